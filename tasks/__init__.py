@@ -1,0 +1,1 @@
+"""The science of masksweep. Internal: import `masksweep` instead. Nothing here imports Ray or MLflow."""

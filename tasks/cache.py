@@ -1,0 +1,98 @@
+"""This machine's cache: downloads, and the digests of files that have not changed since they were read."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
+
+from tasks.errors import InputError
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "masksweep"
+    return Path(os.environ.get("MASKSWEEP_CACHE") or default).expanduser()
+
+
+def digest_of(value: Any) -> str:
+    """The SHA-256 of a value's canonical JSON."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()).hexdigest()
+
+
+def download_once(target: Path, download: Callable[[Path], object], what: str) -> Path:
+    """Have `download` fill a folder that becomes `target` only when it is whole. Other processes wait their turn."""
+    if target.exists():
+        return target
+    partial = target.with_name(target.name + ".partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(target.name + ".lock")):
+            if not target.exists():
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                try:
+                    download(partial)
+                    partial.rename(target)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except Exception as error:
+        raise InputError(
+            f"could not download {what} into {target.parent}: {error}. Run the command again, "
+            "set MASKSWEEP_CACHE to another folder, or point the sweep at a copy on disk."
+        ) from error
+    return target
+
+
+def _file_digest(path: str) -> bytes:
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 18):
+            digest.update(block)
+    return digest.digest()
+
+
+def file_digests(root: Path, names: Sequence[str]) -> list[bytes]:
+    """The SHA-256 of each file under `root`. A file is read again only if its size, times or inode changed."""
+    record = cache_folder() / "digests" / f"{digest_of(str(root.resolve()))}.parquet"
+    known: dict[str, tuple[str, bytes]] = {}
+    with suppress(OSError, pa.ArrowException):
+        columns = pq.read_table(record, page_checksum_verification=True).to_pydict()
+        known = dict(zip(columns["name"], zip(columns["stamp"], columns["digest"], strict=True), strict=True))
+
+    def refresh(part: Sequence[str]) -> bool:
+        changed = False
+        for name in part:
+            path = f"{root}/{name}"
+            stat = os.stat(path)
+            stamp = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+            if name not in known or known[name][0] != stamp:
+                known[name], changed = (stamp, _file_digest(path)), True
+        return changed
+
+    try:
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            changes = list(pool.map(refresh, (names[start : start + 512] for start in range(0, len(names), 512))))
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}. Restore or remove it.") from error
+    if any(changes):
+        stamps, digests = zip(*known.values(), strict=True)
+        with suppress(OSError):  # a read-only cache only costs time
+            record.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=record.parent, delete=False) as file:
+                table = pa.table({"name": list(known), "stamp": stamps, "digest": digests})
+                pq.write_table(table, file, write_page_checksum=True)
+            os.replace(file.name, record)
+    return [known[name][1] for name in names]
+
+
+def file_digest(path: Path) -> str:
+    return file_digests(path.parent, [path.name])[0].hex()

@@ -1,0 +1,132 @@
+"""What every kind of data set offers: splits, an index of each, and one image at a time."""
+
+import hashlib
+import io
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tasks.errors import InputError
+
+MAX_PIXELS = 100_000_000
+TRAIN_NAMES = ("train", "training")
+EVAL_NAMES = ("val", "valid", "validation", "test", "testing")
+WHOLE = ""  # the one split of a data set that has no splits
+
+
+class CorruptImage(InputError):
+    """An image that cannot be decoded."""
+
+
+@dataclass
+class Index:
+    """A split's images: each one's path under the split or row number, and its label."""
+
+    keys: Sequence[str]
+    labels: np.ndarray
+
+
+class Source:
+    """Making one is cheap: nothing is listed or loaded until it is asked for."""
+
+    labelled = True
+    numbered_folders = False
+    """The class names are numbers whose alphabetical and numeric orders differ."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+
+    def splits(self) -> list[str]:
+        raise NotImplementedError
+
+    def classes(self) -> list[str]:
+        raise NotImplementedError
+
+    def index(self, split: str) -> Index:
+        raise NotImplementedError
+
+    def digest(self, split: str, keys: Sequence[str]) -> str:
+        """A fingerprint of these images' content."""
+        raise NotImplementedError
+
+    def open(self, split: str, key: str) -> Any:
+        """An image as a file's path, a file's bytes, or an array of bytes [H, W] or [H, W, 3]."""
+        raise NotImplementedError
+
+    def where(self, split: str, key: str) -> str:
+        return f"image {key} of split '{split}'"
+
+    def neighbourhoods(self, split: str, keys: Sequence[str], rng: np.random.Generator) -> np.ndarray | None:
+        """If random access is dear: a number for each image, such that equal numbers are cheap to read together."""
+        return None
+
+    def segmentation(self, split: str, key: str) -> Image.Image | None:
+        """The class of each pixel, where the data set has that."""
+        return None
+
+    def read(self, split: str, key: str, exif: bool = False) -> Image.Image:
+        """The image in 8-bit RGB."""
+        item = self.open(split, key)
+        try:
+            return _decode(item, exif)
+        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+            cause = "it is empty or not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+            raise CorruptImage(
+                f"cannot read {self.where(split, key)}: {cause}. Replace it, or set on_corrupt: skip on the dataset."
+            ) from error
+
+
+def _decode(item: Any, exif: bool) -> Image.Image:
+    if isinstance(item, np.ndarray):
+        return Image.fromarray(item).convert("RGB")
+    with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as opened:
+        if opened.width * opened.height > MAX_PIXELS:
+            raise ValueError(f"it has {opened.width}x{opened.height} pixels, over the limit of {MAX_PIXELS:,}")
+        image = ImageOps.exif_transpose(opened) if exif else opened
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit values instead of scaling them
+            image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+        if image.mode == "F":
+            raise ValueError("its pixels are floating-point numbers of unknown range")
+        return image.convert("RGB")
+
+
+class ArraySource(Source):
+    """Images held in memory. `splits` maps a name to a function that gives images and labels [N].
+
+    Images are bytes, [N, H, W] or [N, H, W, 3].
+    """
+
+    def __init__(self, classes: Sequence[str], splits: Mapping[str, Callable[[], tuple[Any, Any]]]) -> None:
+        super().__init__()
+        self._classes, self._loaders = [str(name) for name in classes], splits
+        self._loaded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def _arrays(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        if split not in self._loaded:
+            images, labels = (np.ascontiguousarray(array) for array in self._loaders[split]())
+            if images.dtype != np.uint8 or images.ndim < 3 or images.shape[3:] not in ((), (3,)):
+                raise InputError(f"split '{split}': images must be uint8 [N, H, W] or [N, H, W, 3].")
+            if labels.shape != (len(images),):
+                raise InputError(f"split '{split}' has {len(images)} images but labels of shape {labels.shape}.")
+            self._loaded[split] = images, labels.astype(np.int64)
+        return self._loaded[split]
+
+    def splits(self) -> list[str]:
+        return list(self._loaders)
+
+    def classes(self) -> list[str]:
+        return self._classes
+
+    def index(self, split: str) -> Index:
+        labels = self._arrays(split)[1]
+        return Index([str(row) for row in range(len(labels))], labels)
+
+    def digest(self, split: str, keys: Sequence[str]) -> str:
+        images = self._arrays(split)[0]
+        return f"{images.shape}{hashlib.sha256(images.data).hexdigest()}"
+
+    def open(self, split: str, key: str) -> np.ndarray:
+        return self._arrays(split)[0][int(key)]

@@ -1,0 +1,1 @@
+"""Models: from a name or a checkpoint to a module and its preprocessing."""

@@ -1,0 +1,118 @@
+"""Where a model's blocks and attention are, found from outside without changing its code."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from timm.layers import Attention
+from timm.models import ConvNeXt, RegNet, ResNet, ResNetV2, SwinTransformer, VisionTransformer
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The forward pass cut at the sites: `parts[:k]` leads up to site k, counted from 1."""
+
+    parts: list[list[Layer]]
+    layout: Literal["tokens", "channels_last", "channels_first"]
+    prefix_tokens: int = 0
+
+    @property
+    def sites(self) -> int:
+        return len(self.parts) - 1
+
+    def run(self, x: torch.Tensor, start: int, stop: int | None = None) -> torch.Tensor:
+        """From site `start` (0 is the image) to site `stop`, or to the logits."""
+        for part in self.parts[start:stop]:
+            for layer in part:
+                x = layer(x)
+        return x
+
+
+def stages_of(model: Any) -> Stages | None:
+    """A transformer's sites are its blocks' inputs; a CNN's are its stages' inputs and the final pooling's."""
+    if isinstance(model, VisionTransformer):
+        parts: list[list[Any]] = [[model.patch_embed, model._pos_embed, model.patch_drop, model.norm_pre]]
+        parts += [[block] for block in model.blocks]
+        parts[-1] += [model.norm, model.forward_head]
+        return Stages(parts, "tokens", model.num_prefix_tokens)
+    if isinstance(model, SwinTransformer):
+        parts = [[model.patch_embed]]
+        for stage in model.layers:
+            parts[-1].append(stage.downsample)
+            parts += [[block] for block in stage.blocks]
+        parts[-1] += [model.norm, model.forward_head]
+        return Stages(parts, "channels_last")
+    if isinstance(model, ResNet):
+        stem, last = [model.conv1, model.bn1, model.act1, model.maxpool], []
+        stages = [stage for name, stage in model.named_children() if name.startswith("layer")]
+    elif isinstance(model, RegNet):
+        stem, last = [model.stem], [model.final_conv]
+        stages = [stage for name, stage in model.named_children() if name[0] == "s" and name[1:].isdigit()]
+    elif isinstance(model, ConvNeXt | ResNetV2):
+        stem, stages = [model.stem], list(model.stages)
+        last = [model.norm_pre if isinstance(model, ConvNeXt) else model.norm]
+    else:
+        return None
+    return Stages([stem, *([s] for s in stages[:-1]), [stages[-1], *last], [model.forward_head]], "channels_first")
+
+
+def _attentions(model: Any) -> list[Any]:
+    if not isinstance(model, VisionTransformer) or model.cls_token is None:
+        return []
+    found = [getattr(block, "attn", None) for block in model.blocks]
+    return found if all(type(attention) is Attention for attention in found) else []
+
+
+@contextmanager
+def recorded_attention(model: Any, token: int = 0, last_only: bool = False) -> Iterator[list[torch.Tensor]]:
+    """Collects one prefix token's attention to the patches, [N, heads, h, w], for each block as it runs.
+
+    Fused attention never forms its weights, so this one row is computed again from the layer's input.
+    """
+    maps: list[torch.Tensor] = []
+
+    def record(attention: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        query, key, _ = attention.qkv(inputs[0]).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        scores = attention.q_norm(query[:, :, token : token + 1]) @ attention.k_norm(key).transpose(2, 3)
+        weights = (scores[:, :, 0].float() * attention.scale).softmax(dim=-1)
+        maps.append(weights[..., model.num_prefix_tokens :].unflatten(-1, model.patch_embed.grid_size))
+
+    watched = _attentions(model)[-1:] if last_only else _attentions(model)
+    hooks = [attention.register_forward_pre_hook(record) for attention in watched]
+    try:
+        yield maps
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    parameters: int
+    batch_norm: bool
+    sites: int
+    """0 if `feature_drop` does not know the architecture."""
+    heads: int
+    """0 unless the model is a ViT with a class token."""
+    distilled: bool
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, _BatchNorm) for module in model.modules())
+
+
+def anatomy_of(model: nn.Module) -> Anatomy:
+    stages, attentions = stages_of(model), _attentions(model)
+    return Anatomy(
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        batch_norm=has_batch_norm(model),
+        sites=stages.sites if stages else 0,
+        heads=attentions[-1].num_heads if attentions else 0,
+        distilled=hasattr(model, "dist_token"),
+    )

@@ -1,0 +1,250 @@
+"""A model's settings, what planning learns about it, and building it."""
+
+import importlib
+import inspect
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from pydantic import field_validator
+from timm.models import get_pretrained_cfg, split_model_name_tag
+from torch import nn
+
+from tasks.cache import file_digest
+from tasks.errors import InputError, MissingInput, suggest
+from tasks.masks import Size
+from tasks.models import checkpoints, transformers_layout
+from tasks.models.anatomy import Anatomy, anatomy_of
+from tasks.models.preprocess import Preprocess
+from tasks.models.weights import Origin
+from tasks.settings import Settings, Sides, size_of
+
+MAX_SIDE = 4096
+
+
+class Model(Settings):
+    arch: str | None = None
+    """A timm name, a Hugging Face repository, or package.module:function. Default: the model's name."""
+    weights: str = "pretrained"
+    """pretrained, random, a path, a URL or a Hugging Face repository."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the architecture."""
+    image_size: Sides | None = None
+    """The input's size. Default: the weights' own."""
+
+    @field_validator("image_size")
+    @classmethod
+    def _bounded(cls, size: str | None) -> str | None:
+        if size is not None and max(size_of(size)) > MAX_SIDE:
+            raise ValueError(f"a side may be at most {MAX_SIDE} px.")
+        return size
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    args: dict[str, Any]
+    size: Size
+    norm_eps: float | None = None
+    code: str | None = None
+    """For package.module:function, the digest of the module's source."""
+
+    @property
+    def takes_size(self) -> bool:
+        config = None if self.code else get_pretrained_cfg(self.name)
+        return bool(config and config.fixed_input_size)
+
+    def create(self, outputs: int) -> nn.Module:
+        if self.code:
+            model = _function(self.name)(num_classes=outputs, **self.args)
+        else:
+            sized = {"img_size": self.size} if self.takes_size else {}
+            model = timm.create_model(self.name, num_classes=outputs, **(sized | self.args))
+        set_norm_eps(model, self.norm_eps)
+        return model
+
+    def skeleton(self, outputs: int) -> nn.Module:
+        """The modules without their memory, where the architecture allows that."""
+        try:
+            with torch.device("meta"):
+                return self.create(outputs).eval()
+        except Exception:
+            try:
+                return self.create(outputs).eval()
+            except Exception as error:
+                raise InputError(f"cannot build {self.name}: {error!r}. Check args: and image_size:.") from error
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What planning learns about a model, once for all its cells."""
+
+    architecture: Architecture
+    tag: str | None
+    preprocess: Preprocess | None
+    anatomy: Anatomy
+    head_keys: frozenset[str]
+    origin: Origin | None
+    """None for random weights."""
+    digest: str | None = None
+    outputs: int | None = None
+    """The size of the head in the weights."""
+    notes: tuple[str, ...] = ()
+    missing: MissingInput | None = None
+    """Why the weights are not here. All else is known without them."""
+
+    @property
+    def size(self) -> Size:
+        return self.architecture.size
+
+    def identity(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self.architecture).items() if value is not None} | {
+            "weights": self.digest or "random"
+        }
+
+    def build(self, outputs: int, seed: int = 0) -> nn.Module:
+        """The model on the CPU, in evaluation mode. `seed` draws whatever the weights do not give."""
+        torch.manual_seed(seed)
+        model = self.architecture.create(outputs)
+        if self.origin is not None:
+            path = self.origin.weights_file(download=True)
+            if file_digest(path) != self.digest:
+                raise InputError(f"{self.origin} is not the file that the sweep was planned with. Run it again.")
+            state = checkpoints.adapt(checkpoints.read_state(path)[0], model, str(self.origin))
+            dropped = self.head_keys if outputs != self.outputs else frozenset()
+            model.load_state_dict({key: value for key, value in state.items() if key not in dropped}, strict=False)
+        return model.float().eval()
+
+
+def set_norm_eps(model: nn.Module, eps: float | None) -> None:
+    for module in model.modules():
+        if eps is not None and isinstance(module, nn.LayerNorm):
+            module.eps = eps
+
+
+def _function(arch: str) -> Any:
+    module, _, name = arch.partition(":")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise InputError(f"cannot import {arch}: {error!r}. Install its package or put it on PYTHONPATH.") from error
+
+
+def _timm_config(name: str) -> tuple[str, dict[str, Any]]:
+    """The architecture and its weights' configuration. Old names are followed to today's."""
+    for candidate in (name, name.lower().replace("-", "_"), name.lower().replace("-", "")):
+        if current := timm.models.get_deprecated_models().get(candidate):
+            candidate = current
+        arch, tag = split_model_name_tag(candidate)
+        if timm.is_model(arch):
+            tags = [split_model_name_tag(full)[1] for full in timm.list_pretrained(f"{arch}.*")]
+            try:
+                config = get_pretrained_cfg(candidate)
+            except RuntimeError as error:
+                raise InputError(f"timm has no weights '{tag}' for {arch}. {suggest(tag, tags)}") from error
+            return arch, config.to_dict() if config else {}
+    raise InputError(f"timm has no model '{name}'. {suggest(split_model_name_tag(name)[0], timm.list_models())}")
+
+
+def _described(origin: Origin, download: bool) -> dict[str, Any]:
+    """The folder's or repository's own account of its model, in timm's terms."""
+    config = origin.config("config.json", download)
+    if "model_type" in config and "architecture" not in config:
+        return transformers_layout.describe(config, origin.config("preprocessor_config.json", download), str(origin))
+    return config
+
+
+def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo:
+    """Resolve names, fingerprint the weights, and check that they fit. Paths are relative to `base`."""
+    assert model.arch is not None
+    arch, weights = model.arch, {"random": "random", "pretrained": "pretrained"}.get(model.weights.lower())
+    origin = None if weights else Origin.parse(model.weights, base)
+    described: dict[str, Any] = {}
+    custom = ":" in arch and "/" not in arch
+    if not custom and ("/" in arch or (base / arch / "config.json").is_file()):
+        home = Origin.parse(arch, base)
+        if weights == "pretrained":
+            (origin := home).weights_file(download)
+        described = _described(home, download)
+        if "architecture" not in described:
+            if home.kind == "hub" and not download:
+                raise MissingInput(f"not downloaded yet; run will fetch {home} from Hugging Face.", fetchable=True)
+            raise InputError(f"{home} has no config.json that names its architecture. Give arch: and weights: apart.")
+        arch = described["architecture"]
+    elif origin is not None:
+        described = _described(origin, download)
+        if not custom and "architecture" in described and not timm.is_model(arch) and arch not in timm.models.get_deprecated_models():
+            arch = described["architecture"]
+    custom = ":" in arch
+
+    code = None
+    if custom:
+        source = inspect.getsourcefile(inspect.unwrap(_function(arch)))
+        code, config = file_digest(Path(source)) if source else "compiled", {}
+    else:
+        arch, config = _timm_config(arch)
+    if weights == "pretrained" and origin is None and not custom:
+        if config.get("hf_hub_id"):
+            origin = Origin("hub", config["hf_hub_id"].rstrip("/"), config.get("hf_hub_filename"))
+        elif config.get("url"):
+            origin = Origin("url", config["url"])
+        else:
+            raise InputError(f"timm has no pretrained weights for {arch}. Give weights: a checkpoint, or random.")
+    if weights == "pretrained" and origin is None:
+        raise InputError(f"{arch} needs weights: a checkpoint, or random.")
+    tag = config.get("tag") if weights == "pretrained" and not described else None
+    config |= described.get("pretrained_cfg", {})
+    args = described.get("model_args", {}) | model.args
+    wanted_outputs = args.pop("num_classes", None)
+    size = size_of(model.image_size) if model.image_size else tuple(config.get("input_size", (3, 224, 224))[1:])
+    if not custom and "img_size" in args:
+        side = args.pop("img_size")
+        size = size if model.image_size else timm.layers.to_2tuple(side)
+    architecture = Architecture(arch, args, size, described.get("norm_eps"), code)
+
+    skeleton, other = architecture.skeleton(7), architecture.skeleton(11).state_dict()
+    head_keys = frozenset(key for key, value in skeleton.state_dict().items() if value.shape != other[key].shape)
+    if custom:
+        config = (getattr(skeleton, "pretrained_cfg", None) or getattr(skeleton, "default_cfg", None) or {}) | config
+    _check_runs(skeleton, architecture)
+    preprocess = Preprocess.from_timm(config) if config.get("mean") or not custom else None
+    info = ModelInfo(architecture, tag, preprocess, anatomy_of(skeleton), head_keys, origin, outputs=wanted_outputs)
+    if origin is None:
+        return info
+    try:
+        return _with_weights(info, origin, skeleton, download)
+    except MissingInput as missing:
+        return replace(info, missing=missing, outputs=config.get("num_classes") if tag else None)
+
+
+def _check_runs(skeleton: nn.Module, architecture: Architecture) -> None:
+    """Find a size that the architecture cannot take now, not after Ray has started."""
+    device = next(skeleton.parameters(), torch.empty(0)).device
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            skeleton(torch.empty(1, 3, *architecture.size, device=device))
+    except Exception as error:
+        if "meta" not in str(error).lower():
+            height, width = architecture.size
+            raise InputError(f"{architecture.name} cannot take a 3x{height}x{width} input: {error}. Check image_size:.") from error
+
+
+def _with_weights(info: ModelInfo, origin: Origin, skeleton: nn.Module, download: bool) -> ModelInfo:
+    path = origin.weights_file(download)
+    raw, wrappers = checkpoints.read_state(path)
+    state = checkpoints.adapt(raw, skeleton, str(origin))
+    heads = [key for key in sorted(info.head_keys) if key in state]
+    outputs = len(state[heads[0]]) if heads else None
+    if heads:
+        checkpoints.check_fit(state, info.architecture.skeleton(outputs or 0), set(), str(origin))
+    else:
+        checkpoints.check_fit(state, skeleton, set(info.head_keys), str(origin))
+    notes = tuple(f"using the EMA weights under '{key}'" for key in wrappers if "ema" in key)
+    norm_eps = info.architecture.norm_eps
+    if norm_eps is None and any(".layernorm_before." in key for key in raw):
+        norm_eps = 1e-12  # a transformers ViT without its config.json: that library's default
+    architecture = replace(info.architecture, norm_eps=norm_eps)
+    return replace(info, architecture=architecture, digest=file_digest(path), outputs=outputs, notes=notes)

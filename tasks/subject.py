@@ -1,0 +1,90 @@
+"""A model set to work on a data set: its head, its preprocessing and the patch."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+from timm.data import ImageNetInfo
+
+from tasks.data.dataset import DataInfo, Dataset, Selection
+from tasks.data.loader import Images
+from tasks.data.source import Source
+from tasks.errors import InputError, some
+from tasks.masks import Size
+from tasks.models.model import ModelInfo
+from tasks.models.preprocess import Preprocess
+
+
+@cache
+def _imagenet_indices() -> dict[str, int]:
+    return {synset: index for index, synset in enumerate(ImageNetInfo("imagenet-1k").label_names())}
+
+
+@dataclass(frozen=True)
+class Subject:
+    dataset: Dataset
+    data: DataInfo | None
+    """None while the data is not on this machine."""
+    model: ModelInfo
+    preprocess: Preprocess
+    patch: str
+    outputs: int = 0
+    class_outputs: list[int] | None = None
+    """The model's output for each class, where that is not the class's own number."""
+    note: str | None = None
+
+    @property
+    def size(self) -> Size:
+        return self.model.size
+
+    def input_identity(self) -> dict[str, Any]:
+        return {"preprocess": self.preprocess.identity(), "outputs": self.outputs}
+
+    def images(self, source: Source, selection: Selection, index: pa.Table, threads: int = 1, keep: bool = False) -> Images:
+        return Images(
+            self.dataset, source, selection.split, index, self.preprocess, self.size, self.class_outputs, threads, keep
+        )
+
+    def without_indexes(self) -> "Subject":
+        """Light enough to send with every job."""
+        assert self.data is not None
+        train = self.data.train and replace(self.data.train, index=None)
+        return replace(self, data=replace(self.data, eval=replace(self.data.eval, index=None), train=train))
+
+
+def make_subject(
+    dataset: Dataset, data: DataInfo | None, model: ModelInfo, overrides: dict[str, Any], patch: str | None, trains: bool
+) -> Subject:
+    """Fit the head to the data. `overrides` are the sweep file's validated `preprocess` settings."""
+    if model.preprocess is None and model.origin is not None and not {"mean", "std"} <= overrides.keys():
+        raise InputError("the model does not say how to normalise its input. Give preprocess: {mean: ..., std: ...}.")
+    whole = {"crop": 1.0} if data and data.tiny else {}
+    if data and not data.labelled:
+        whole = {"crop": 1.0, "resize": "squash"}
+    preprocess = (model.preprocess or Preprocess()).model_copy(update=whole | overrides)
+    subject = Subject(dataset, data, model, preprocess, patch or dataset.default_patch)
+    if data is None or (model.missing and model.outputs is None):
+        return subject
+    if trains and (data.train is None or not data.labelled):
+        raise InputError("the dataset has no labelled train split. Add one, or set holdout: 20% to split what is there.")
+    classes, head = len(data.classes), model.outputs
+    if not data.labelled:
+        return replace(subject, outputs=head or 0)
+    if head == classes or (model.origin is None and head is None):
+        if data.numbered_folders and model.origin is not None and not trains:
+            raise InputError(
+                "the class folders are numbers, and the weights may count them either way. Set class_order: numeric "
+                "on the dataset if folder 10 is output 10, or alphabetical if they were trained with ImageFolder."
+            )
+        return replace(subject, outputs=classes)
+    if trains:
+        replaced = f"the head of {head} outputs is replaced" if head else "the weights have no head, so one is added"
+        return replace(subject, outputs=classes, note=f"{replaced} for training on {classes} classes")
+    if head == 1000 and all(name in _imagenet_indices() for name in data.classes):
+        return replace(subject, outputs=head, class_outputs=[_imagenet_indices()[name] for name in data.classes])
+    raise InputError(
+        f"the weights have {f'a head of {head} outputs' if head else 'no head'}, but the dataset has {classes} classes "
+        f"({some(data.classes, 3)}). Train it with a strategy other than pretrained, give weights made for these "
+        "classes, or, for an ImageNet head, name the class folders by synset (n01440764)."
+    )

@@ -1,0 +1,1 @@
+"""The training recipe and loop, on one replica or many."""

@@ -1,0 +1,254 @@
+"""The training loop. Every replica runs it on its slice of each batch.
+
+Data order and random draws are functions of the seed and the step, never of the number of replicas or of an
+interruption. So a resumed run ends with the same weights, and a checkpoint suits any number of replicas.
+"""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from tasks.data.loader import Decoded, Images
+from tasks.devices import half_precision, true_float32, upload
+from tasks.errors import InputError
+from tasks.masks import Size
+from tasks.models.anatomy import has_batch_norm
+from tasks.scoring.scorer import ViewScorer
+from tasks.strategies import Batch, Plain, Strategy, make_views
+from tasks.training.recipe import Recipe
+from tasks.training.state import SUMS, TrainingState
+from tasks.training.team import Team, TeamBatchNorm
+
+STEPS_A_POINT = 200
+UNMASKED, SEARCH, MASKED = "unmasked", "search", "masked"
+
+
+class Supervisor:
+    """How a training talks to whoever runs it. This one keeps nothing and never stops it."""
+
+    checkpoint_seconds = math.inf
+
+    def load_checkpoint(self) -> bytes | None:
+        return None
+
+    def save_checkpoint(self, data: bytes) -> None:
+        """Called on the first replica only."""
+
+    def wants_stop(self) -> bool:
+        return False
+
+    def report(self, share_done: float, curve: list[dict[str, Any]]) -> None:
+        """Called after every step."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    epochs: int
+    cost: float
+    """Forward passes an image, with a backward pass counted as two."""
+
+
+def phases(recipe: Recipe, strategy: Strategy, image: Size, patch: Size) -> list[Phase]:
+    passes = strategy.passes(image, patch)
+    frozen = strategy.searches and recipe.search == "frozen"
+    everything = [
+        Phase(UNMASKED, recipe.unmasked_epochs, 3),
+        Phase(SEARCH, int(frozen), passes),
+        Phase(MASKED, recipe.epochs, 3 * strategy.views + (0 if frozen else passes)),
+    ]
+    return [phase for phase in everything if phase.epochs]
+
+
+class Training:
+    """Trains `model`, which is already on its device, in place."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        images: Images,
+        strategy: Strategy,
+        recipe: Recipe,
+        patch: Size,
+        seed: int,
+        team: Team | None = None,
+    ) -> None:
+        self.model, self.images, self.strategy, self.recipe = model, images, strategy, recipe
+        self.patch, self.seed, self.team = patch, seed, team or Team()
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.device = self.parameters[0].device
+        self.mixed = recipe.precision == "mixed"
+        self.scorer = ViewScorer(model, images.preprocess.fill_value(recipe.fill), mixed=self.mixed, guard=False)
+        self.steps_an_epoch = math.ceil(len(images) / recipe.batch_size)
+        self.phases = phases(recipe, strategy, images.size, patch)
+        self.state = TrainingState(np.full((len(images), strategy.memory_size), -1, np.int64))
+        self._team_norm = recipe.batch_norm == "train" and has_batch_norm(model)
+        # Gradients are views of one buffer, so that a step needs one all-reduce and no copy.
+        self._gradients = torch.zeros(sum(p.numel() for p in self.parameters), device=self.device)
+        offset = 0
+        for parameter in self.parameters:
+            parameter.grad = self._gradients.as_strided(parameter.shape, parameter.stride(), offset)
+            offset += parameter.numel()
+
+    def run(self, supervisor: Supervisor | None = None) -> bool:
+        """Train from the last checkpoint to the end. False means stopped on request, with a checkpoint saved."""
+        supervisor = supervisor or Supervisor()
+        if (saved := supervisor.load_checkpoint()) is not None:
+            self.state = TrainingState.from_bytes(saved, self.model)
+        state, work = self.state, sum(phase.epochs * phase.cost for phase in self.phases) * self.steps_an_epoch
+        self.model.train()
+        for module in self.model.modules():
+            if isinstance(module, _BatchNorm) and self.recipe.batch_norm == "frozen":
+                module.eval()
+        first, work_done, saved_at = 0, 0.0, time.monotonic()
+        for phase in self.phases:
+            last = first + phase.epochs * self.steps_an_epoch
+            for stop in self._phase(phase, first, last, supervisor) if state.step < last else ():
+                supervisor.report((work_done + (state.step - first) * phase.cost) / work, state.curve)
+                due = state.step % self.steps_an_epoch == 0 or time.monotonic() - saved_at > supervisor.checkpoint_seconds
+                if (stop or due) and self.team.rank == 0:
+                    supervisor.save_checkpoint(state.to_bytes(self.model))
+                    saved_at = time.monotonic()
+                if stop:
+                    return False
+            work_done += (last - first) * phase.cost
+            first = last
+        self.model.eval()
+        return True
+
+    def example_picks(self, count: int = 6) -> tuple[np.ndarray, np.ndarray]:
+        """A few fixed images [N, C, H, W] as bytes, and the boxes [N, views, masks, 4] that are now chosen for them."""
+        decoded = self.images.decode(np.unique(np.linspace(0, len(self.images) - 1, count).astype(int)))
+        images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
+        return decoded.pixels.numpy(), self._choose(self.strategy, decoded, images, epoch=0)[0]
+
+    def _phase(self, phase: Phase, first: int, last: int, supervisor: Supervisor) -> Iterator[bool]:
+        """Take the phase's remaining steps, yielding after each whether the team has agreed to stop."""
+        state = self.state
+        optimizer, schedule = self.recipe.optimizer_for(self.parameters, phase.epochs, self.steps_an_epoch)
+        if state.step > first:
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": state.optimizer})
+            with warnings.catch_warnings(action="ignore"):
+                for _ in range(state.step - first):
+                    schedule.step()
+        clock = time.perf_counter()
+        for decoded in self.images.stream(self._slices(state.step, last)):
+            totals = self._step(phase, decoded, supervisor.wants_stop())
+            count, loss, hits, passes, stop = self.team.sum(totals).tolist()
+            if not math.isfinite(loss):
+                raise InputError(
+                    f"the training loss became {loss} at step {state.step + 1}. Lower train.lr (now {self.recipe.lr})."
+                )
+            if phase.name != SEARCH:
+                self.team.sum(self._gradients).div_(max(count, 1))
+                optimizer.step()
+                if state.step + 1 < last:
+                    schedule.step()
+            state.step += 1
+            state.optimizer = optimizer.state_dict()["state"] if state.step < last else {}
+            now = time.perf_counter()
+            self._record(phase, count, loss, hits, passes, now - clock)
+            clock = now
+            yield bool(stop)
+
+    def _slices(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        for step in range(start, stop):
+            epoch, batch = divmod(step, self.steps_an_epoch)
+            if batch == 0 or step == start:
+                order = self.images.shuffled(np.random.default_rng([self.seed, 0, epoch]))
+            yield order[batch * self.recipe.batch_size :][: self.recipe.batch_size][self.team.rank :: self.team.size]
+
+    def _choose(self, strategy: Strategy, decoded: Decoded, images: torch.Tensor, epoch: int) -> tuple[np.ndarray, ...]:
+        """The boxes, and the images' memory after choosing them."""
+        rngs = [np.random.default_rng([self.seed, 1, epoch, i]) for i in decoded.indices if strategy.masks_images]
+        batch = Batch(images, decoded.labels, self.patch, self.scorer, rngs, self.state.memory[decoded.indices])
+        if strategy.searches:
+            self.scorer.refresh()
+        return strategy.checked_choice(batch), batch.memory
+
+    def _step(self, phase: Phase, decoded: Decoded, stop: bool) -> torch.Tensor:
+        """Search, and leave this replica's gradients in the buffer. Returns its images, loss, hits, passes, stop."""
+        state, passes = self.state, self.scorer.passes
+        images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
+        strategy = Plain() if phase.name == UNMASKED else self.strategy
+        boxes, memory = np.zeros((0, 1, 0, 4), np.int64), state.memory[:0]
+        chooses = phase.name != MASKED or state.picks is None
+        if not chooses and state.picks is not None:
+            boxes = state.picks[decoded.indices].astype(np.int64)
+        elif len(images):
+            boxes, memory = self._choose(strategy, decoded, images, state.step // self.steps_an_epoch)
+        if chooses and strategy.memory_size:
+            self._share(state.memory, decoded.indices, memory)
+        totals = [len(images), 0.0, 0.0, self.scorer.passes - passes, stop]
+        result = upload(np.array(totals, np.float32), self.device)
+        if phase.name == SEARCH:
+            masks = int(self._gathered(np.array([boxes.shape[2]])).max())
+            if state.picks is None:
+                state.picks = np.zeros((len(self.images), strategy.views, masks, 4), np.int32)
+            self._share(state.picks, decoded.indices, boxes)
+        else:
+            result[1], result[2] = self._backward(images, decoded.labels, boxes)
+        return result
+
+    def _backward(self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray) -> tuple[torch.Tensor, ...]:
+        real, per_image = len(images) > 0, boxes.shape[1]
+        if real:
+            views = make_views(images, upload(boxes, self.device), self.scorer.fill)
+            targets = upload(labels.repeat(per_image), self.device)
+        else:
+            views = torch.zeros(1, *images.shape[1:], device=self.device)
+            targets = torch.zeros(1, dtype=torch.long, device=self.device)
+        torch.manual_seed(int(np.random.default_rng([self.seed, 2, self.state.step, self.team.rank]).integers(2**62)))
+        self._gradients.zero_()
+        with true_float32():
+            norm = TeamBatchNorm(self.team, real) if self._team_norm else nullcontext()
+            with half_precision(self.device, self.mixed, gradients=True), norm:
+                logits = self.model(views.contiguous())
+            loss = F.cross_entropy(logits.float(), targets, reduction="sum") * (real / per_image)
+            loss.backward()
+        return loss.detach(), (logits.argmax(1) == targets).sum() * (real / per_image)
+
+    def _gathered(self, values: np.ndarray) -> np.ndarray:
+        """Every replica's `values`, which are of one shape, stacked."""
+        slots = np.zeros((self.team.size, *values.shape), np.int64)
+        slots[self.team.rank] = values
+        return slots if self.team.size == 1 else self.team.sum(upload(slots, self.device)).cpu().numpy()
+
+    def _share(self, table: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+        """Write each replica's rows into everyone's copy of a table with one row an image."""
+        rows = np.full((math.ceil(self.recipe.batch_size / self.team.size), 1 + table[0].size), -1)
+        if len(indices):
+            rows[: len(indices)] = np.column_stack([indices, values.reshape(len(indices), -1)])
+        rows = self._gathered(rows).reshape(-1, rows.shape[1])
+        rows = rows[rows[:, 0] >= 0]
+        table[rows[:, 0]] = rows[:, 1:].reshape(len(rows), *table.shape[1:])
+
+    def _record(self, phase: Phase, *values: float) -> None:
+        state = self.state
+        sums = state.sums = {key: state.sums[key] + value for key, value in zip(SUMS, values, strict=True)}
+        if state.step % self.steps_an_epoch % STEPS_A_POINT == 0:
+            images, learns = max(sums["images"], 1), phase.name != SEARCH
+            state.curve.append(
+                {
+                    "step": state.step,
+                    "epoch": state.step / self.steps_an_epoch,
+                    "phase": phase.name,
+                    "images": int(sums["images"]),
+                    "seconds": sums["seconds"],
+                    "loss": sums["loss"] / images if learns else None,
+                    "accuracy": sums["hits"] / images if learns else None,
+                    "search_passes": sums["passes"] / images,
+                    "images_per_second": sums["images"] / sums["seconds"],
+                }
+            )
+            state.sums = dict.fromkeys(SUMS, 0.0)
