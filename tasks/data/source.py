@@ -85,12 +85,15 @@ def _decode(item: Any, exif: bool) -> Image.Image:
     with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as opened:
         if opened.width * opened.height > MAX_PIXELS:
             raise ValueError(f"it has {opened.width}x{opened.height} pixels, over the limit of {MAX_PIXELS:,}")
-        image = ImageOps.exif_transpose(opened) if exif else opened
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit values instead of scaling them
-            image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-        if image.mode == "F":
-            raise ValueError("its pixels are floating-point numbers of unknown range")
-        return image.convert("RGB")
+        return to_rgb(ImageOps.exif_transpose(opened) if exif else opened)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit values instead of scaling them
+        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers of unknown range")
+    return image.convert("RGB")
 
 
 class ArraySource(Source):

@@ -1,0 +1,58 @@
+"""Double masking around any classifier."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch import nn
+
+from tasks import certification
+from tasks.errors import InputError
+from tasks.masks import MaskSet, covering_set
+from tasks.models.model import Architecture
+from tasks.models.preprocess import Preprocess
+from tasks.scoring.scorer import ViewScorer
+from tasks.settings import patch_size, pixels, size_of
+
+
+class DefendedModel(nn.Module):
+    """`model` behind PatchCleanser's double masking. Takes the model's own input [N, C, H, W]; gives labels [N].
+
+    `fill` is what a masked pixel becomes in that input; 0 is the mean colour after normalisation.
+    """
+
+    def __init__(self, model: nn.Module, patch: str, masks: int = 6, fill: torch.Tensor | float = 0.0) -> None:
+        super().__init__()
+        self.model, self.patch, self.masks, self.fill = model, patch, masks, fill
+        self._scorer: ViewScorer | None = None
+        self._stamp: tuple[int, ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_scorer": None}
+
+    def _ready(self, images: torch.Tensor) -> tuple[ViewScorer, MaskSet]:
+        if images.ndim != 4 or not images.is_floating_point():
+            raise InputError("images must be a float tensor [N, C, H, W], preprocessed for the model.")
+        size = (images.shape[2], images.shape[3])
+        masks = covering_set(size, patch_size(self.patch, size), self.masks)
+        stamp = tuple(tensor.data_ptr() for tensor in self.model.state_dict().values())
+        if self._scorer is None or stamp != self._stamp:  # moved to another device, or given new layers
+            self._scorer, self._stamp = ViewScorer(self.model, self.fill), stamp
+        self._scorer.refresh()
+        return self._scorer, masks
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        scorer, masks = self._ready(images)
+        labels = certification.defend(scorer, images, masks) if len(images) else np.zeros(0, np.int64)
+        return torch.from_numpy(labels).to(images.device)
+
+    def certify(self, images: torch.Tensor, labels: Any, exhaustive: bool = False) -> list[certification.Certificate]:
+        """One certificate for each image, given its true label."""
+        scorer, masks = self._ready(images)
+        truth = torch.as_tensor(labels).cpu().numpy()
+        if truth.shape != (len(images),):
+            raise InputError(f"there are {len(images)} images but labels of shape {list(truth.shape)}. Give one each.")
+        return certification.certify(scorer, images, truth, masks, exhaustive) if len(images) else []

@@ -1,0 +1,1 @@
+"""Evaluations: one class for each kind, beside its settings."""

@@ -1,0 +1,103 @@
+"""One universal, untargeted adversarial patch."""
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+
+from tasks.certification import defend, predictions
+from tasks.data.loader import Decoded
+from tasks.devices import true_float32, upload
+from tasks.errors import InputError
+from tasks.evaluations.base import Arrays, Bench, Chunk, Outcome
+from tasks.evaluations.certify import Defence
+from tasks.masks import Size
+from tasks.patches import paste
+from tasks.pictures import contact_sheet
+from tasks.registry import register
+from tasks.settings import Positive
+from tasks.subject import Subject
+
+BATCH = 16
+
+
+@register
+class AdversarialPatch(Defence):
+    """Optimise one patch on other images; report accuracy with it, with a random patch, and behind the defence."""
+
+    kind = "adversarial_patch"
+    learns = True
+
+    steps: Positive = 500
+    """Optimisation steps, of 16 images each."""
+    fit_images: Positive = 512
+    """Images to optimise on: from the training split, or else at most half of the evaluation images, set aside."""
+
+    def passes(self, subject: Subject) -> float:
+        images = subject.data.eval.count if subject.data else 1
+        return 2 + self.mask_set(subject.size).pairs + 3 * BATCH * self.steps / images
+
+    def _corners(self, rng: np.random.Generator, image: Size, count: int) -> np.ndarray:
+        return rng.integers(np.subtract(image, self.patch_size) + 1, size=(count, 2))
+
+    def _fitting_images(self, bench: Bench, rng: np.random.Generator) -> tuple[Decoded, np.ndarray]:
+        """The images, and the indices of any that were taken from the evaluation's."""
+        if bench.training_images is not None:
+            training = bench.training_images()
+            return training.decode(np.sort(rng.permutation(len(training))[: self.fit_images])), np.zeros(0, int)
+        # The choice ignores the seed, so that all seeds are evaluated on the same images.
+        aside = np.random.default_rng(0).permutation(len(bench.images))[: min(self.fit_images, len(bench.images) // 2)]
+        if not len(aside):
+            raise InputError("adversarial_patch needs at least two images. Raise the dataset's limit.")
+        return bench.images.decode(np.sort(aside)), aside
+
+    def prepare(self, bench: Bench) -> Arrays:
+        rng, normalise = np.random.default_rng([bench.seed, 3]), bench.subject.preprocess.normalise
+        fitting, aside = self._fitting_images(bench, rng)
+        noise = rng.random((1, 3, *self.patch_size), np.float32)
+        patch = torch.tensor(noise, device=bench.device, requires_grad=True)
+        optimizer = torch.optim.Adam([patch], lr=0.1, maximize=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps, eta_min=0.01)
+        for _ in range(self.steps):
+            bench.pulse()
+            batch = fitting.only(rng.permutation(len(fitting.keys))[:BATCH])
+            corners = self._corners(rng, bench.subject.size, len(batch.keys))
+            images = paste(normalise(upload(batch.pixels, bench.device)), normalise(patch), corners)
+            with true_float32():
+                logits = bench.model(images.contiguous())
+                # The cross-entropy of a confident image has almost no gradient; its margin does.
+                is_true = F.one_hot(upload(batch.labels, bench.device), logits.shape[1]).bool()
+                lead = logits.masked_fill(is_true, -torch.inf).logsumexp(dim=1) - logits[is_true]
+                optimizer.zero_grad()
+                lead.clamp(max=5).mean().backward()
+            optimizer.step()
+            schedule.step()
+            patch.data.clamp_(0, 1)
+        return {"patch": patch.detach().cpu().numpy()[0], "random_patch": noise[0], "set_aside": aside}
+
+    def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
+        rows = np.flatnonzero(~np.isin(chunk.decoded.indices, prepared["set_aside"]))
+        if not len(rows):
+            return Outcome({}, images=rows)
+        scorer = chunk.bench.scorer(self.fill, self.precision)
+        corners = np.vstack([self._corners(rng, chunk.size, 1) for rng in chunk.rngs(self.kind, self.patch)])[rows]
+        attacked, control = (
+            paste(chunk.images[rows], chunk.preprocess.normalise(upload(prepared[name][None], scorer.device)), corners)
+            for name in ("patch", "random_patch")
+        )
+        columns = {
+            "prediction": predictions(scorer.logits(attacked)),
+            "random_patch": predictions(scorer.logits(control)),
+            "defended": defend(scorer, attacked, self.mask_set(chunk.size)),
+            "patch_top": corners[:, 0],
+            "patch_left": corners[:, 1],
+        }
+        return Outcome(columns, chunk.examples(attacked), images=rows)
+
+    def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
+        others = {f"{name}_accuracy": rows[name] == rows["label"] for name in ("random_patch", "defended")}
+        return super().metrics(rows) | others
+
+    def files(self, arrays: Arrays) -> dict[str, bytes]:
+        picture = np.rint(arrays["patch"] * 255).astype(np.uint8)
+        return super().files(arrays) | {"patch.png": contact_sheet(picture[None])}

@@ -1,0 +1,100 @@
+"""Where the class token looks, for every block and head, averaged over the images."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import ValidationError, model_validator
+
+from tasks.certification import predictions
+from tasks.devices import half_precision, true_float32
+from tasks.errors import NotApplicable
+from tasks.evaluations.base import Arrays, Chunk, Evaluation, Outcome
+from tasks.evaluations.feature_drop import FeatureDrop
+from tasks.evaluations.occlusion import Corners, Occlusion
+from tasks.evaluations.salient_drop import Head, Regions
+from tasks.models.anatomy import recorded_attention, stages_of
+from tasks.models.model import Model, ModelInfo
+from tasks.pictures import attention_grid
+from tasks.registry import EVALUATIONS, register
+from tasks.scoring.tuning import batch_size_for
+from tasks.settings import Count, Fill, Share, Sides
+from tasks.subject import Subject
+
+
+def require_class_token(subject: Subject) -> None:
+    if not subject.model.anatomy.heads:
+        raise NotApplicable("the model has no class-token attention")
+
+
+@register
+class Attention(Evaluation):
+    """Mean class-token attention, on the clean images or `under` an occlusion, which takes its usual settings."""
+
+    kind = "attention"
+
+    under: Literal["patch_drop", "pixel_drop", "salient_drop", "feature_drop", "shuffle", "corner"] | None = None
+    drop: Share | None = None
+    grid: Sides | None = None
+    offset: Count | None = None
+    region: Regions | None = None
+    saliency: str | None = None
+    head: Head | None = None
+    site: Count | None = None
+    corner: Corners | None = None
+    fill: Fill | None = None
+
+    @model_validator(mode="after")
+    def _condition_is_whole(self) -> Self:
+        if self.under is None and (given := self._condition_settings()):
+            raise ValueError(f"{next(iter(given))} belongs to an occlusion. Name one with under:.")
+        try:
+            self.condition()
+        except ValidationError as error:
+            raise ValueError(f"under {self.under}, {EVALUATIONS.find(self.under).explain(error.errors()[0])}") from None
+        return self
+
+    def _condition_settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"under", "precision"}, exclude_none=True)
+
+    def condition(self) -> Occlusion | None:
+        return EVALUATIONS.find(self.under)(**self._condition_settings()) if self.under else None
+
+    def resolve(self, subject: Subject) -> list[Self]:
+        require_class_token(subject)
+        if (condition := self.condition()) is None:
+            return [self]
+        return [self.model_copy(update=c.model_dump(exclude={"repeats", "precision"})) for c in condition.resolve(subject)]
+
+    def is_random(self) -> bool:
+        return bool((condition := self.condition()) and condition.is_random())
+
+    def helpers(self, subject: Subject) -> dict[str, Model]:
+        return condition.helpers(subject) if (condition := self.condition()) else {}
+
+    def check_helper(self, helper: ModelInfo) -> None:
+        if condition := self.condition():
+            condition.check_helper(helper)
+
+    def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
+        model, condition = chunk.bench.open_model, self.condition()
+        images = condition.occlude(chunk, 0)[0] if condition else chunk.images
+        batches = images.split(batch_size_for(images))
+        blocks = len(model.blocks)  # type: ignore[arg-type]
+        with torch.inference_mode(), true_float32(), half_precision(images.device, self.precision == "mixed"):
+            with recorded_attention(model) as maps:
+                if isinstance(condition, FeatureDrop) and (stages := stages_of(model)):
+                    at_site = [stages.run(batch, 0, condition.site) for batch in batches]
+                    early = len(maps) // len(batches)
+                    logits = condition.finish(chunk, stages, at_site, 0)
+                    order = [*range(early)] * len(batches) + [*range(early, blocks)] * len(batches)
+                else:
+                    logits, order = torch.cat([model(batch) for batch in batches]), [*range(blocks)] * len(batches)
+            total = np.zeros((blocks, *maps[0].shape[1:]))
+            np.add.at(total, order, torch.stack([batch.sum(dim=0) for batch in maps]).cpu().numpy())
+        sums = {"attention": total, "images": np.array(len(chunk))}
+        return Outcome({"prediction": predictions(logits)}, chunk.examples(images), sums)
+
+    def files(self, arrays: Arrays) -> dict[str, bytes]:
+        mean = arrays["attention"] / arrays["images"]
+        return super().files(arrays | {"attention": mean}) | {"attention.png": attention_grid(mean)}

@@ -1,0 +1,77 @@
+"""PatchCleanser certification as an evaluation."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tasks.certification import Certificate, certify
+from tasks.devices import upload
+from tasks.evaluations.base import EXAMPLES, Arrays, Chunk, Outcome, PatchEvaluation
+from tasks.masks import MaskSet, Size, blank, covering_set
+from tasks.registry import register
+from tasks.settings import Fill, Masks
+from tasks.subject import Subject
+
+
+class Defence(PatchEvaluation):
+    """An evaluation of the model behind double masking."""
+
+    masks: Masks = 6
+    """Masks a side."""
+    fill: Fill = "mean"
+    """The colour of a mask."""
+
+    def mask_set(self, image: Size) -> MaskSet:
+        return covering_set(image, self.patch_size, self.masks)
+
+
+def certificate_columns(certificates: list[Certificate]) -> dict[str, pa.Array]:
+    integers = pa.list_(pa.int32())
+    return {
+        "undefended": pa.array([c.undefended for c in certificates], pa.int64()),
+        "defended": pa.array([c.defended for c in certificates], pa.int64()),
+        "certified": pa.array([c.certified for c in certificates], pa.bool_()),
+        "one_mask": pa.array([c.one_mask for c in certificates], integers),
+        "failing_pair": pa.array([c.failing_pair for c in certificates], integers),
+        "passes": pa.array([c.passes for c in certificates], pa.int64()),
+    }
+
+
+def certificate_metrics(rows: pd.DataFrame) -> dict[str, pd.Series]:
+    return {
+        "undefended_accuracy": rows["undefended"] == rows["label"],
+        "defended_accuracy": rows["defended"] == rows["label"],
+        "certified_accuracy": rows["certified"],
+    }
+
+
+@register
+class Certify(Defence):
+    """Double masking: undefended, defended and certified accuracy against one patch."""
+
+    kind = "certify"
+
+    exhaustive: bool = False
+    """Score every pair, for maps of where certificates fail."""
+
+    def is_random(self) -> bool:
+        return False
+
+    def passes(self, subject: Subject) -> float:
+        return self.mask_set(subject.size).pairs + 1
+
+    def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
+        masks, scorer = self.mask_set(chunk.size), chunk.bench.scorer(self.fill, self.precision)
+        certificates = certify(scorer, chunk.images, chunk.labels, masks, self.exhaustive)
+        tables = np.array([certificate.table for certificate in certificates])
+        wrong, sums = tables != chunk.labels[:, None, None], {}
+        counts = pa.nulls(len(chunk), pa.int64())
+        if self.exhaustive:
+            counts = pa.array(np.triu(wrong).sum(axis=(1, 2)))
+            sums = {"wrong_pairs": wrong.sum(axis=0).reshape(*masks.shape, *masks.shape)}
+        pairs = [c.failing_pair or (0, len(masks) - 1) for c in certificates[:EXAMPLES]]
+        views = blank(chunk.images[:EXAMPLES], upload(masks.boxes[np.array(pairs)], scorer.device), scorer.fill)
+        return Outcome(certificate_columns(certificates) | {"wrong_views": counts}, chunk.examples(views), sums)
+
+    def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
+        return certificate_metrics(rows)

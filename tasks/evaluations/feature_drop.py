@@ -1,0 +1,79 @@
+"""Zero random positions of a feature map or token sequence inside the model."""
+
+import math
+from typing import Self
+
+import numpy as np
+import torch
+
+from tasks.devices import half_precision, true_float32, upload
+from tasks.errors import InputError, NotApplicable
+from tasks.evaluations.base import Arrays, Chunk
+from tasks.evaluations.occlusion import Occlusion, random_cells
+from tasks.models.anatomy import Stages, stages_of
+from tasks.registry import register
+from tasks.scoring.tuning import agrees, batch_size_for
+from tasks.settings import Count, Share
+from tasks.subject import Subject
+
+
+def drop_features(x: torch.Tensor, stages: Stages, rngs: list[np.random.Generator], share: float) -> torch.Tensor:
+    """Zero all channels at a share of the positions. Prefix tokens are not positions."""
+    shape = x.shape[2:] if stages.layout == "channels_first" else x.shape[1:-1]
+    dropped = random_cells(rngs, (1, math.prod(shape) - stages.prefix_tokens), share)[:, 0]
+    flags = upload(np.pad(dropped, ((0, 0), (stages.prefix_tokens, 0))), x.device).view(-1, *shape)
+    return x.masked_fill(flags.unsqueeze(1 if stages.layout == "channels_first" else -1), 0)
+
+
+@register
+class FeatureDrop(Occlusion):
+    """Zero random patch tokens entering a block, or positions entering a CNN's stage or final pooling."""
+
+    kind = "feature_drop"
+    levels = {"drop": [0.25, 0.5, 0.75]}
+
+    drop: Share
+    """The share of the positions to zero."""
+    site: Count | None = None
+    """Counted from 1. Default: all of a CNN's sites, or a transformer's blocks 1, 3 ... 11."""
+
+    def resolve(self, subject: Subject) -> list[Self]:
+        sites = subject.model.anatomy.sites
+        if not sites:
+            raise NotApplicable("feature_drop knows ViT, DeiT, Swin, ResNet, RegNet and ConvNeXt")
+        if self.site is None:
+            default = range(1, sites + 1) if sites <= 5 else range(1, min(sites, 11) + 1, 2)
+            return [self.model_copy(update={"site": site}) for site in default]
+        if not 1 <= self.site <= sites:
+            raise InputError(f"the model has no site {self.site}. Choose from 1 to {sites}.")
+        return [self]
+
+    def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
+        return chunk.images, {}
+
+    def logits(self, chunk: Chunk, images: torch.Tensor, repeat: int) -> torch.Tensor:
+        stages, site, size = self._stages(chunk), self.site or 0, batch_size_for(images)
+        with torch.inference_mode(), true_float32(), half_precision(images.device, self.precision == "mixed"):
+            # Only the latest site's input is kept, and a later site goes on from it.
+            reached, batches = chunk.memo.get((self.kind, self.precision), (math.inf, None))
+            if reached > site:
+                reached, batches = 0, images.split(size)
+            batches = [stages.run(batch, reached, site) for batch in batches]
+            chunk.memo[self.kind, self.precision] = site, batches
+            return self.finish(chunk, stages, batches, repeat)
+
+    def finish(self, chunk: Chunk, stages: Stages, batches: list[torch.Tensor], repeat: int) -> torch.Tensor:
+        """The logits, from the chunk's values at the site."""
+        rngs = iter(chunk.rngs(self.kind, self.site, self.drop, repeat))
+        dropped = (drop_features(x, stages, [next(rngs) for _ in x], self.drop) for x in batches)
+        return torch.cat([stages.run(x, self.site or 0) for x in dropped])
+
+    def _stages(self, chunk: Chunk) -> Stages:
+        def checked() -> Stages:
+            stages, image = stages_of(chunk.bench.open_model), chunk.images[:1]
+            with torch.inference_mode(), true_float32():
+                if stages is None or not agrees("stages", lambda: stages.run(image, 0), chunk.bench.model(image)):
+                    raise InputError("this model's forward pass is not that of its timm family, so its sites are unknown.")
+            return stages
+
+        return chunk.bench.once("stages", checked)

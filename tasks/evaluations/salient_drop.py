@@ -1,0 +1,96 @@
+"""Drop what a self-supervised ViT attends to most, or least."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import BeforeValidator, WithJsonSchema
+
+from tasks.devices import true_float32
+from tasks.errors import InputError
+from tasks.evaluations.base import Arrays, Chunk
+from tasks.evaluations.occlusion import Drop, cells_to_pixels, hide
+from tasks.models.anatomy import recorded_attention
+from tasks.models.model import Model, ModelInfo
+from tasks.registry import register
+from tasks.scoring.fusing import fuse
+from tasks.scoring.tuning import batch_size_for
+from tasks.subject import Subject
+
+
+def _head(value: Any) -> str:
+    if not ((text := str(value).lower()) == "mean" or text.isdecimal()):
+        raise ValueError(f"{value} is neither a head's index, from 0, nor mean.")
+    return text if text == "mean" else str(int(text))
+
+
+Head = Annotated[str, BeforeValidator(_head), WithJsonSchema({"type": ["string", "integer"]})]
+Regions = Literal["foreground", "background"]
+
+
+def cells_holding(attention: np.ndarray, share: float, highest: bool = True) -> np.ndarray:
+    """Flags for the fewest highest cells of each map [..., h, w] that hold `share` of its mass; or the lowest."""
+    flat = attention.reshape(*attention.shape[:-2], -1).astype(np.float64)
+    order = np.argsort(-flat if highest else flat, axis=-1, kind="stable")
+    ranked = np.take_along_axis(flat, order, axis=-1)
+    before = ranked.cumsum(axis=-1) - ranked
+    flags = np.empty(flat.shape, bool)
+    np.put_along_axis(flags, order, (before < share * flat.sum(axis=-1, keepdims=True)) | (share == 1), axis=-1)
+    return flags.reshape(attention.shape)
+
+
+def _saliency(chunk: Chunk, name: str) -> np.ndarray:
+    """The last block's class-token attention [N, heads, h, w], computed once for all levels and models."""
+    bench, info = chunk.bench, chunk.bench.helpers[name]
+
+    def compute() -> Arrays:
+        model = bench.once(name, lambda: fuse(info.build(0).to(bench.device), trace=False, trim=False))
+        assert info.preprocess is not None
+        with torch.inference_mode(), true_float32(), recorded_attention(model, last_only=True) as maps:
+            for pixels in chunk.pixels.split(batch_size_for(chunk.pixels)):
+                model(info.preprocess.normalise(pixels))
+        return {"attention": torch.cat(maps).cpu().numpy()}
+
+    if name not in chunk.memo:
+        assert bench.subject.data is not None
+        geometry = chunk.preprocess.model_dump(exclude={"mean", "std"})
+        key = ["saliency", info.identity(), geometry, bench.subject.data.eval.fingerprint, chunk.keys]
+        chunk.memo[name] = bench.shared(key, compute)["attention"]
+    return chunk.memo[name]
+
+
+@register
+class SalientDrop(Drop):
+    """Blank the cells that hold a share of a saliency model's attention mass."""
+
+    kind = "salient_drop"
+    levels = Drop.levels | {"region": ["foreground", "background"]}
+
+    region: Regions
+    """foreground drops the most attended cells, background the least."""
+    saliency: str = "vit_small_patch16_224.dino"
+    """A ViT with a class token: a timm name or a Hugging Face repository."""
+    head: Head = "1"
+    """The head's index, from 0, or mean."""
+
+    def is_random(self) -> bool:
+        return False
+
+    def helpers(self, subject: Subject) -> dict[str, Model]:
+        return {self.saliency: Model(arch=self.saliency, image_size="{}x{}".format(*subject.size))}
+
+    def check_helper(self, helper: ModelInfo) -> None:
+        if not (heads := helper.anatomy.heads):
+            raise InputError(f"the saliency model {self.saliency} is not a ViT with a class token. Choose one that is.")
+        if self.head != "mean" and int(self.head) >= heads:
+            raise InputError(f"{self.saliency} has no head {self.head}. Choose from 0 to {heads - 1}, or mean.")
+
+    def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
+        attention = _saliency(chunk, self.saliency)
+        attention = attention.mean(axis=1) if self.head == "mean" else attention[:, int(self.head)]
+        hidden = cells_to_pixels(cells_holding(attention, self.drop, self.region == "foreground"), chunk.size)
+        return hide(chunk, hidden, self.fill), {"area_dropped": hidden.mean(axis=(1, 2))}
+
+    def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
+        return super().metrics(rows) | {"area_dropped": rows["area_dropped"]}

@@ -1,0 +1,78 @@
+"""Segmentation from a ViT's last-block attention alone."""
+
+from typing import Literal, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+
+from tasks.devices import half_precision, true_float32
+from tasks.errors import NotApplicable
+from tasks.evaluations.attention import require_class_token
+from tasks.evaluations.base import EXAMPLES, Arrays, Chunk, Evaluation, Outcome
+from tasks.evaluations.occlusion import cells_to_pixels
+from tasks.evaluations.salient_drop import cells_holding
+from tasks.models.anatomy import recorded_attention
+from tasks.pictures import contact_sheet
+from tasks.registry import register
+from tasks.scoring.tuning import batch_size_for
+from tasks.settings import Share
+from tasks.subject import Subject
+
+BACKGROUND, VOID = 0, 255
+
+
+def best_head_jaccard(kept: np.ndarray, truth: np.ndarray) -> float | None:
+    """The mean, over the classes in truth [H, W], of the best Jaccard index among the heads' kept [heads, H, W]."""
+    counted = kept & (truth != VOID)
+    scores = [
+        ((counted & (truth == label)).sum(axis=(1, 2)) / (counted | (truth == label)).sum(axis=(1, 2))).max()
+        for label in np.setdiff1d(truth, [BACKGROUND, VOID])
+    ]
+    return float(np.mean(scores)) if scores else None
+
+
+@register
+class Segment(Evaluation):
+    """Keep each head's most attended cells; with PASCAL VOC ground truth, report the Jaccard index."""
+
+    kind = "segment"
+    needs_labels = False
+
+    mass: Share = 0.9
+    """The share of the attention mass to keep."""
+    token: Literal["class", "distillation"] = "class"
+
+    def resolve(self, subject: Subject) -> list[Self]:
+        require_class_token(subject)
+        if self.token == "distillation" and not subject.model.anatomy.distilled:
+            raise NotApplicable("the model has no distillation token")
+        return [self]
+
+    def is_random(self) -> bool:
+        return False
+
+    def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
+        model, token = chunk.bench.open_model, int(self.token == "distillation")
+        with torch.inference_mode(), true_float32(), half_precision(chunk.bench.device, self.precision == "mixed"):  # noqa: SIM117
+            with recorded_attention(model, token, last_only=True) as maps:
+                for batch in chunk.images.split(batch_size_for(chunk.images)):
+                    model(batch)
+        cells = cells_holding(torch.cat(maps).cpu().numpy(), self.mass)
+        scores = []
+        for key, kept in zip(chunk.keys, cells, strict=True):
+            truth = chunk.bench.images.segmentation(key)
+            scores.append(None if truth is None else best_head_jaccard(cells_to_pixels(kept, chunk.size), truth))
+        rows = {"jaccard": pa.array(scores, pa.float64()), "area_kept": cells.mean(axis=(1, 2, 3))}
+        return Outcome(rows, chunk.examples(chunk.images) | {"segments": cells[:EXAMPLES]})
+
+    def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
+        return {"jaccard": rows["jaccard"], "area_kept": rows["area_kept"]}
+
+    def files(self, arrays: Arrays) -> dict[str, bytes]:
+        """The overlay has a row for each image: the image, then each head with what it does not keep faded out."""
+        images = arrays["examples"][:, None]
+        kept = cells_to_pixels(arrays["segments"], images.shape[-2:])[:, :, None]
+        overlays = np.where(kept, images, images // 6 + 200).astype(np.uint8)
+        return super().files(arrays) | {"segments.png": contact_sheet(np.concatenate([images, overlays], axis=1))}

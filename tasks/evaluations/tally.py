@@ -1,0 +1,100 @@
+"""Running an evaluation on a chunk, and adding the chunks up into rows, metrics and files."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tasks.errors import InputError
+from tasks.evaluations.base import EXAMPLES, Arrays, Chunk, Evaluation
+from tasks.pictures import from_npz, npz
+from tasks.statistics import wilson_interval
+
+
+def chunks(images: int) -> list[np.ndarray]:
+    """The images' indices in runs. Their size depends on the count alone, so results never depend on the replicas."""
+    size = min(max(-(-images // 16), EXAMPLES), 128)
+    return [np.arange(start, min(start + size, images)) for start in range(0, images, size)]
+
+
+@dataclass
+class Part:
+    """One evaluation's result for one chunk."""
+
+    rows: pa.Table | None = None
+    readable: int = 0
+    examples: Arrays = field(default_factory=dict)
+    sums: Arrays = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        arrays: dict[str, Any] = {"readable": self.readable}
+        arrays |= {f"examples/{k}": v for k, v in self.examples.items()} | {f"sums/{k}": v for k, v in self.sums.items()}
+        if self.rows is not None:
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, self.rows.schema) as stream:
+                stream.write_table(self.rows)
+            arrays["rows"] = np.frombuffer(sink.getvalue(), np.uint8)
+        return npz(arrays)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Part":
+        arrays = from_npz(data)
+        rows = pa.ipc.open_stream(arrays["rows"].tobytes()).read_all() if "rows" in arrays else None
+        examples, sums = (
+            {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+            for prefix in ("examples/", "sums/")
+        )
+        return cls(rows, int(arrays["readable"]), examples, sums)
+
+
+def run_chunk(evaluation: Evaluation, chunk: Chunk, prepared: Arrays, with_examples: bool = True) -> Part:
+    if not len(chunk):
+        return Part()
+    outcome = evaluation.run(chunk, prepared)
+    images = np.arange(len(chunk)) if outcome.images is None else outcome.images
+    if not len(images):
+        return Part(readable=len(chunk))
+    labels = pa.array(chunk.labels[images], mask=chunk.labels[images] < 0)
+    rows = pa.table({"image": [chunk.keys[image] for image in images], "label": labels, **outcome.rows})
+    return Part(rows.take(np.argsort(images, kind="stable")), len(chunk), outcome.examples if with_examples else {}, outcome.sums)
+
+
+@dataclass(frozen=True)
+class Result:
+    rows: pa.Table
+    scores: pa.Table
+    """Each metric's value for each image, which paired tests need."""
+    metrics: list[dict[str, Any]]
+    files: dict[str, bytes]
+    readable: int
+
+
+def per_image(evaluation: Evaluation, rows: pa.Table) -> dict[str, Any]:
+    """Each metric as a Series by image, with an image's repeats averaged."""
+    frame = rows.to_pandas()
+    values = {name: column.astype(float) for name, column in evaluation.metrics(frame).items()}
+    return {name: column.groupby(frame["image"], sort=False).mean().dropna() for name, column in values.items()}
+
+
+def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Result:
+    tables, examples, sums, readable = [], {}, {}, 0  # type: ignore[var-annotated]
+    for part in parts:
+        tables += [part.rows] if part.rows is not None else []
+        examples = examples or part.examples
+        sums = {name: sums.get(name, 0) + part.sums.get(name, 0) for name in sums | part.sums}
+        readable += part.readable
+    if not tables:
+        raise InputError("none of the evaluation images could be read. Check the dataset's files.")
+    rows = pa.concat_tables(tables, promote_options="default").combine_chunks()
+    metrics, scores = [], []
+    for name, values in per_image(evaluation, rows).items():
+        if len(values):
+            mean = float(values.mean())
+            low, high = wilson_interval(mean, len(values)) if name.endswith("accuracy") else (None, None)
+            metrics.append({"metric": name, "value": mean, "n": len(values), "ci_low": low, "ci_high": high})
+            scores.append(values.rename(name))
+    table = pa.Table.from_pandas(pd.concat(scores, axis=1).rename_axis("image").reset_index(), preserve_index=False)
+    return Result(rows, table, metrics, evaluation.files(prepared | examples | sums), readable)
