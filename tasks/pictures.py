@@ -34,6 +34,15 @@ def contact_sheet(images: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
+def picked_views(images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Bytes [views, N, 3, H, W] of images [N, 3, H, W] under boxes [N, views, masks, 4], drawn in grey."""
+    views = np.repeat(images[None], boxes.shape[1], axis=0)
+    for image, view, mask in np.ndindex(boxes.shape[:3]):
+        top, left, bottom, right = boxes[image, view, mask].clip(min=0)
+        views[view, image, :, top:bottom, left:right] = 128
+    return views
+
+
 def attention_grid(attention: np.ndarray) -> bytes:
     """Maps [blocks, heads, h, w], each on its own colour scale."""
     from matplotlib.figure import Figure

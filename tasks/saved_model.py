@@ -17,7 +17,6 @@ from tasks.errors import InputError
 from tasks.masks import Size
 from tasks.models.model import Architecture
 from tasks.models.preprocess import Preprocess
-from tasks.settings import patch_size, pixels
 from tasks.subject import Subject
 
 
@@ -31,7 +30,7 @@ def model_config(subject: Subject) -> dict[str, Any]:
         "pretrained_cfg": subject.preprocess.to_timm()
         | {"input_size": [3, *subject.size], "num_classes": subject.outputs, "custom_load": False},
         "norm_eps": architecture.norm_eps,
-        "defence": {"patch": pixels(patch_size(subject.patch, subject.size)), "masks": 6, "fill": "mean"},
+        "defence": {"patch": subject.patch, "masks": 6, "fill": "mean"},
     }
     if subject.data is not None and subject.class_outputs is None:
         config["label_names"] = subject.data.classes

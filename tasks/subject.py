@@ -38,6 +38,20 @@ class Subject:
     def size(self) -> Size:
         return self.model.size
 
+    @property
+    def separate_training(self) -> Selection | None:
+        """The training images, if there are any apart from the evaluation's."""
+        if self.data is None or self.data.train is None:
+            return None
+        shared = self.data.train.split == self.data.eval.split and self.dataset.holdout is None
+        return None if shared else self.data.train
+
+    def local_paths(self) -> list[str]:
+        """The files that a worker must be able to read."""
+        origin = self.model.origin
+        paths = [getattr(self.dataset, key) for key in self.dataset.paths]
+        return [path for path in (*paths, origin and origin.kind == "path" and origin.location) if path]
+
     def input_identity(self) -> dict[str, Any]:
         return {"preprocess": self.preprocess.identity(), "outputs": self.outputs}
 

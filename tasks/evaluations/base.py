@@ -21,7 +21,7 @@ from tasks.pictures import contact_sheet, npz
 from tasks.registry import EVALUATIONS, Component
 from tasks.scoring.fusing import fuse
 from tasks.scoring.scorer import ViewScorer
-from tasks.scoring.tuning import Techniques
+from tasks.scoring.tuning import Techniques, seconds
 from tasks.settings import Fill, Patch, Precision, patch_size, percent, pixels, size_of
 from tasks.subject import Subject
 
@@ -154,6 +154,11 @@ class Evaluation(Component):
     def passes(self, subject: Subject) -> float:
         """The most forward passes that an image takes."""
         return 1
+
+    def seconds_a_pass(self, chunk: Chunk) -> float:
+        """A short timing, in seconds for each of `passes`."""
+        elapsed = seconds(lambda: self.run(chunk, self.prepare(chunk.bench)), chunk.bench.device)
+        return elapsed / len(chunk) / self.passes(chunk.bench.subject)
 
     def columns(self) -> dict[str, Any]:
         """The settings as result columns."""

@@ -9,6 +9,7 @@ from tasks.devices import upload
 from tasks.evaluations.base import EXAMPLES, Arrays, Chunk, Outcome, PatchEvaluation
 from tasks.masks import MaskSet, Size, blank, covering_set
 from tasks.registry import register
+from tasks.scoring.tuning import seconds
 from tasks.settings import Fill, Masks
 from tasks.subject import Subject
 
@@ -23,6 +24,13 @@ class Defence(PatchEvaluation):
 
     def mask_set(self, image: Size) -> MaskSet:
         return covering_set(image, self.patch_size, self.masks)
+
+    def seconds_a_pass(self, chunk: Chunk) -> float:
+        """An untrained model would exit early on every image, so this times whole tables, and takes half."""
+        masks, scorer = self.mask_set(chunk.size), chunk.bench.scorer(self.fill, self.precision)
+        count = min(-(-16 * scorer.batch_size // masks.pairs), len(chunk))
+        elapsed = seconds(lambda: certify(scorer, chunk.images[:count], chunk.labels[:count], masks, True), scorer.device)
+        return elapsed / count / masks.pairs * (1 if getattr(self, "exhaustive", False) else 0.55)
 
 
 def certificate_columns(certificates: list[Certificate]) -> dict[str, pa.Array]:

@@ -1,5 +1,6 @@
 """Running an evaluation on a chunk, and adding the chunks up into rows, metrics and files."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,9 +29,10 @@ class Part:
     readable: int = 0
     examples: Arrays = field(default_factory=dict)
     sums: Arrays = field(default_factory=dict)
+    seconds: float = 0.0
 
     def to_bytes(self) -> bytes:
-        arrays: dict[str, Any] = {"readable": self.readable}
+        arrays: dict[str, Any] = {"readable": self.readable, "seconds": self.seconds}
         arrays |= {f"examples/{k}": v for k, v in self.examples.items()} | {f"sums/{k}": v for k, v in self.sums.items()}
         if self.rows is not None:
             sink = pa.BufferOutputStream()
@@ -47,19 +49,21 @@ class Part:
             {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
             for prefix in ("examples/", "sums/")
         )
-        return cls(rows, int(arrays["readable"]), examples, sums)
+        return cls(rows, int(arrays["readable"]), examples, sums, float(arrays["seconds"]))
 
 
 def run_chunk(evaluation: Evaluation, chunk: Chunk, prepared: Arrays, with_examples: bool = True) -> Part:
     if not len(chunk):
         return Part()
+    start = time.perf_counter()
     outcome = evaluation.run(chunk, prepared)
     images = np.arange(len(chunk)) if outcome.images is None else outcome.images
     if not len(images):
         return Part(readable=len(chunk))
     labels = pa.array(chunk.labels[images], mask=chunk.labels[images] < 0)
     rows = pa.table({"image": [chunk.keys[image] for image in images], "label": labels, **outcome.rows})
-    return Part(rows.take(np.argsort(images, kind="stable")), len(chunk), outcome.examples if with_examples else {}, outcome.sums)
+    rows, examples = rows.take(np.argsort(images, kind="stable")), outcome.examples if with_examples else {}
+    return Part(rows, len(chunk), examples, outcome.sums, time.perf_counter() - start)
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Result:
     metrics: list[dict[str, Any]]
     files: dict[str, bytes]
     readable: int
+    seconds: float
 
 
 def per_image(evaluation: Evaluation, rows: pa.Table) -> dict[str, Any]:
@@ -80,12 +85,14 @@ def per_image(evaluation: Evaluation, rows: pa.Table) -> dict[str, Any]:
 
 
 def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Result:
-    tables, examples, sums, readable = [], {}, {}, 0  # type: ignore[var-annotated]
+    tables, readable, seconds = [], 0, 0.0
+    examples: Arrays = {}
+    sums: dict[str, Any] = {}
     for part in parts:
         tables += [part.rows] if part.rows is not None else []
         examples = examples or part.examples
         sums = {name: sums.get(name, 0) + part.sums.get(name, 0) for name in sums | part.sums}
-        readable += part.readable
+        readable, seconds = readable + part.readable, seconds + part.seconds
     if not tables:
         raise InputError("none of the evaluation images could be read. Check the dataset's files.")
     rows = pa.concat_tables(tables, promote_options="default").combine_chunks()
@@ -97,4 +104,4 @@ def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Re
             metrics.append({"metric": name, "value": mean, "n": len(values), "ci_low": low, "ci_high": high})
             scores.append(values.rename(name))
     table = pa.Table.from_pandas(pd.concat(scores, axis=1).rename_axis("image").reset_index(), preserve_index=False)
-    return Result(rows, table, metrics, evaluation.files(prepared | examples | sums), readable)
+    return Result(rows, table, metrics, evaluation.files(prepared | examples | sums), readable, seconds)

@@ -126,6 +126,16 @@ class Training:
         self.model.eval()
         return True
 
+    def summary(self) -> dict[str, Any]:
+        """Of a finished training: its seconds, search passes an image a masked epoch, and unreadable images."""
+        curve, epochs = self.state.curve, sum(phase.epochs for phase in self.phases)
+        readable = sum(point["images"] for point in curve) // epochs
+        if not readable:
+            raise InputError("none of the training images could be read. Check the dataset's files.")
+        passes = sum(point["search_passes"] * point["images"] for point in curve) / readable / self.recipe.epochs
+        seconds = sum(point["seconds"] for point in curve)
+        return {"seconds": seconds, "search_passes": passes, "skipped": len(self.images) - readable}
+
     def example_picks(self, count: int = 6) -> tuple[np.ndarray, np.ndarray]:
         """A few fixed images [N, C, H, W] as bytes, and the boxes [N, views, masks, 4] that are now chosen for them."""
         decoded = self.images.decode(np.unique(np.linspace(0, len(self.images) - 1, count).astype(int)))

@@ -37,7 +37,7 @@ class Recipe(Settings):
         default = 0.01 if arch.startswith("resnetv2") else 0.001
         return self if self.lr is not None else self.model_copy(update={"lr": default})
 
-    def used_by(self, strategy: Strategy, has_batch_norm: bool) -> dict[str, Any]:
+    def columns(self, strategy: Strategy, has_batch_norm: bool) -> dict[str, Any]:
         """The settings that bear on this training's result."""
         used = {
             "momentum": self.optimizer == "sgd",
@@ -45,7 +45,7 @@ class Recipe(Settings):
             "search": strategy.searches,
             "fill": strategy.masks_images,
         }
-        return {key: value for key, value in self.identity().items() if used.get(key, True)}
+        return {key: value for key, value in self.model_dump(mode="json").items() if used.get(key, True)}
 
     def optimizer_for(
         self, parameters: list[torch.nn.Parameter], epochs: int, steps_an_epoch: int

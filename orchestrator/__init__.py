@@ -1,0 +1,1 @@
+"""Sweep files, planning, the store, Ray, MLflow and the command line. Internal: import `masksweep` instead."""

@@ -1,0 +1,105 @@
+"""Starting a private Ray, or joining a cluster, with nothing leaking in or out."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.provenance import CODE_ROOT
+from orchestrator.redaction import redact
+from tasks.errors import InputError
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000",
+}
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def private_home(folder: Path) -> Path:
+    """A Ray head asks the cloud metadata addresses where it is, unless this file is in its HOME."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return folder
+
+
+def allotted_cpus() -> int:
+    """What this process may use, which under SLURM or taskset is less than the host has."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    counts += [int(value) for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE") if (value := os.environ.get(name, "")).isdecimal()]
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        counts.append(int(quota) // int(period))
+    return max(min(counts), 1)
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None) -> Iterator[Path]:
+    """Connected to Ray, with a scratch folder. Ray reads its settings on import, so this must come before any."""
+    os.environ.update(QUIET)
+    if address is None:
+        # The token keeps other users of this machine from running code through the private Ray.
+        os.environ.update(LOOPBACK_ONLY, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+
+    # Ray's sockets live in this folder, and a socket's path may have about 100 characters.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="ms", dir=parent, ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        (scratch / "empty").mkdir()
+        options: dict[str, Any] = {"address": address or "local", "logging_level": logging.WARNING}
+        environment = {}
+        if address is None:
+            paths = [str(CODE_ROOT), *map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
+            environment = {"HOME": str(private_home(scratch / "home")), "PYTHONPATH": os.pathsep.join(paths)}
+            environment["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or site.getuserbase()
+            options |= {"num_cpus": allotted_cpus(), "include_dashboard": False, "object_store_memory": 256 << 20}
+            options |= {"_temp_dir": name, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
+        elif "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # a submitted job brings its code along
+            options["runtime_env"] = {"py_modules": [str(CODE_ROOT / package) for package in ("tasks", "orchestrator")]}
+        try:
+            # Workers import from the folder that Ray starts in, where a stray tasks.py would shadow our package.
+            with contextlib.chdir(scratch / "empty"), _environment(environment):
+                _connect(options)
+            yield scratch
+        finally:
+            ray.shutdown()
+
+
+def _connect(options: dict[str, Any]) -> None:
+    import ray
+
+    address = options["address"]
+    try:
+        if address not in ("local", "auto"):  # Ray itself would keep trying for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(**options)
+    except Exception as error:
+        if address == "local":
+            raise InputError(f"a private Ray would not start: {error}. See the log for more.") from error
+        raise InputError(
+            f"cannot join the Ray cluster at {redact(address)}: {redact(error)}. Run this on one of its nodes, with its "
+            "RAY_AUTH_MODE and RAY_AUTH_TOKEN if it has them, or submit a job with --address http://HEAD:8265."
+        ) from error

@@ -1,0 +1,161 @@
+"""A Tune trial: it claims one cell's steps and takes its replicas through them. It holds no model, and no state.
+
+A cell's own error is recorded and ends the trial normally. A dead process raises, so that Tune starts the trial
+again, from what the store holds.
+"""
+
+import json
+import time
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import tune
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from orchestrator.cluster.replica import BROKEN, FAILED, OK, Launch, Replica
+from orchestrator.store.claims import Claim
+from orchestrator.store.files import StoreError
+from orchestrator.store.steps import Store
+
+POLL_SECONDS = 1.0
+SAVE_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Job:
+    cell: bytes
+    """Pickled apart, so that only replicas import torch and the plug-ins."""
+    training: str | None
+    steps: list[str]
+
+
+class _CellFailed(Exception):
+    pass
+
+
+class Trial(tune.Trainable):
+    def setup(self, config: dict[str, Any], launch: Launch | None = None, jobs: list[Job] | None = None) -> None:
+        assert launch is not None and jobs is not None
+        self.launch, self.jobs, self.store = launch, jobs, Store(launch.store)
+        self.replicas: list[Any] = []
+        self.running: list[Any] = []
+        self.claim: Claim | None = None
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.news: dict[str, Any] = {"phase": "starting", "failures": {}}
+        self.course = self._course(self.jobs[new_config["job"]])
+        return True
+
+    def step(self) -> dict[str, Any]:
+        try:
+            done = next(self.course, True) is True
+        except BaseException:
+            self._disband()
+            raise
+        if self.replicas and self.news["phase"] != "starting":
+            with suppress(ray.exceptions.RayError, TimeoutError):
+                self.news |= ray.get(self.replicas[0].progress.remote(), timeout=5)
+        return {"done": done, "news": json.dumps(self.news)}
+
+    def cleanup(self) -> None:
+        """Tune is stopping: let the replicas save where they are."""
+        if self.running:
+            for replica in self.replicas:
+                replica.stop.remote()
+            ray.wait(self.running, num_returns=len(self.running), timeout=SAVE_SECONDS)
+        self._disband()
+        self._release()
+
+    def _disband(self) -> None:
+        """Peers of a replica that has raised would sit in a collective for half an hour."""
+        for replica in self.replicas:
+            ray.kill(replica)
+        self.replicas, self.running = [], []
+
+    def _release(self) -> None:
+        if self.claim is not None:
+            self.claim.release()
+            self.claim = None
+
+    def _wait(self, calls: list[Any], until: Any = lambda answer: False) -> Generator[None, None, list[Any]]:
+        """The calls' answers, or as many as came until one that `until` accepts. Yields now and then, for Tune."""
+        answers, self.running = {}, list(calls)
+        while self.running:
+            ready, self.running = ray.wait(self.running, timeout=POLL_SECONDS)
+            if not ready:
+                yield
+            elif until(answers.setdefault(ready[0], ray.get(ready[0]))):
+                break
+        return [answers[call] for call in calls if call in answers]
+
+    def _assemble(self) -> Iterator[None]:
+        launch, group = self.launch, ray.util.get_current_placement_group()
+        actor = ray.remote(Replica).options
+        self.replicas = [
+            actor(
+                num_cpus=launch.cpus,
+                num_gpus=launch.gpus,
+                max_concurrency=4,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank),
+            ).remote(launch)
+            for rank in range(launch.replicas)
+        ]
+        listens = [rank == 0 and launch.replicas > 1 for rank in range(launch.replicas)]
+        places = yield from self._wait([r.place.remote(flag) for r, flag in zip(self.replicas, listens, strict=True)])
+        yield from self._wait([replica.join.remote(rank, places) for rank, replica in enumerate(self.replicas)])
+
+    def _call(self, replicas: list[Any], steps: list[str], method: str, *args: Any) -> Generator[None, None, list[Any]]:
+        calls = [replica.call.remote(method, *args) for replica in replicas]
+        answers = yield from self._wait(calls, until=lambda answer: answer[0] != OK)
+        for status, value in answers:
+            if status == FAILED:
+                if len(replicas) > 1:
+                    self._disband()
+                self._record(dict.fromkeys(steps, value))
+                raise _CellFailed
+            if status == BROKEN:
+                raise RuntimeError(f"a replica lost its peers: {value}")
+        return [value for _, value in answers]
+
+    def _record(self, failures: dict[str, tuple[str, dict[str, bytes]]]) -> None:
+        for step, (cause, files) in failures.items():
+            self.news["failures"][step] = cause  # the launcher hears of it even if the disk is full
+            with suppress(StoreError):
+                self.store.fail(step, cause, files)
+
+    def _course(self, job: Job) -> Iterator[None]:
+        self.claim = Claim(self.store.files, job.steps)
+        try:
+            while holder := self.claim.try_take():
+                self.news["phase"] = f"waiting for {holder}"
+                time.sleep(POLL_SECONDS)
+                yield
+            self.news["phase"] = "starting"
+            if not self.replicas:
+                yield from self._assemble()
+            yield from self._steps(job)
+        except _CellFailed:
+            pass
+        except StoreError as error:
+            self._record(dict.fromkeys(job.steps, (str(error), {})))
+        finally:
+            self._release()
+
+    def _steps(self, job: Job) -> Iterator[None]:
+        everyone, first = self.replicas, self.replicas[:1]
+        yield from self._call(everyone, job.steps, "begin", job.cell)
+        (todo,) = yield from self._call(first, job.steps, "survey")
+        if job.training and job.training in todo:
+            self.news["phase"] = "training"
+            yield from self._call(everyone, [job.training], "train")
+            (todo,) = yield from self._call(first, job.steps, "survey")
+        self.news["phase"] = "evaluating"
+        for replicas, method, *args in ((first, "prepare"), (everyone, "evaluate", uuid.uuid4().hex), (first, "finish")):
+            for failures in (yield from self._call(replicas, todo, method, todo, *args)) if todo else ():
+                self._record(failures)
+                todo = [step for step in todo if step not in failures]

@@ -1,0 +1,78 @@
+"""Hands the jobs to Ray Tune, and passes what the trials say on to a listener."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from ray import tune
+
+from orchestrator.cluster.replica import Launch
+from orchestrator.cluster.trial import Job, Trial
+
+RETRIES = 3
+
+
+class Listener(Protocol):
+    def news(self, job: int, news: dict[str, Any]) -> None: ...
+    def retrying(self, job: int) -> None: ...
+    def finished(self, job: int, lost: str | None) -> None: ...
+
+
+class _Relay(tune.Callback):
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+
+    def __reduce__(self) -> Any:
+        """Tune pickles its callbacks for a restore that is never used."""
+        return tune.Callback, ()
+
+    def on_trial_result(self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any) -> None:
+        self.listener.news(trial.config["job"], json.loads(result["news"]))
+
+    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.listener.retrying(trial.config["job"])
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.listener.finished(trial.config["job"], None)
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        lines = str(trial.get_error() or "").strip().splitlines() or ["no cause given"]
+        cause = f"its processes died {RETRIES + 1} times, perhaps for lack of memory. Ray said: {lines[-1][:300]}"
+        self.listener.finished(trial.config["job"], cause)
+
+
+class _Stopper(tune.Stopper):
+    def __init__(self, stopping: Callable[[], bool] = bool) -> None:
+        self.stopping = stopping
+
+    def __reduce__(self) -> Any:
+        return _Stopper, ()
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self.stopping()
+
+
+def run_jobs(
+    launch: Launch, jobs: list[Job], most_at_once: int | None, scratch: Path, listener: Listener, stopping: Callable[[], bool]
+) -> None:
+    bundle = {"CPU": launch.cpus} | ({"GPU": launch.gpus} if launch.gpus else {})
+    # The empty first bundle is the trial's own, and Ray drops it. PACK keeps replicas on one node where they fit.
+    placement = tune.PlacementGroupFactory([{}, *[bundle] * launch.replicas], strategy="PACK")
+    tune.run(
+        tune.with_parameters(Trial, launch=launch, jobs=jobs),
+        name="sweep",
+        config={"job": tune.grid_search(list(range(len(jobs))))},
+        resources_per_trial=placement,
+        reuse_actors=True,
+        max_concurrent_trials=most_at_once,
+        max_failures=RETRIES,
+        raise_on_failed_trial=False,
+        storage_path=str(scratch / "tune"),
+        stop=_Stopper(stopping),
+        callbacks=[_Relay(listener)],
+        verbose=0,
+    )

@@ -1,0 +1,103 @@
+"""Turns the cells that lack steps into Tune's jobs, and follows them for the terminal and for MLflow."""
+
+import pickle
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cluster import checks
+from orchestrator.cluster.replica import Launch
+from orchestrator.cluster.trial import Job
+from orchestrator.cluster.tuning import run_jobs
+from orchestrator.planning import Cell, Plan
+from orchestrator.progress import CellProgress
+from orchestrator.store.files import StoreError
+from orchestrator.store.steps import Store
+from orchestrator.sweep_map import DONE, CellState, read_states
+from orchestrator.terminal import Terminal, duration
+from orchestrator.tracking import BackgroundMirror
+
+
+def _costs(cell: Cell, missing: list[str]) -> tuple[float, float]:
+    """Passes of training and of evaluation. Early exits are taken to save half of the latter."""
+    training = cell.training.passes or 0 if cell.training and cell.training.id in missing else 0
+    return training, sum(step.passes or 0 for step in cell.evaluations if step.id in missing) / 2
+
+
+class Launcher:
+    def __init__(self, plan: Plan, store: Store, states: list[CellState], mirror: BackgroundMirror, terminal: Terminal) -> None:
+        self.plan, self.store, self.mirror, self.terminal = plan, store, mirror, terminal
+        self.failures: dict[str, str] = {}
+        self.work: list[tuple[Cell, CellState]] = []
+        covered: set[str] = set()
+        for cell, state in zip(plan.cells, states, strict=True):
+            if not covered.issuperset(state.missing):
+                covered.update(state.missing)
+                self.work.append((cell, state))
+        self.work.sort(key=lambda pair: -sum(_costs(pair[0], pair[1].missing)))  # longest first packs best
+        self._started: dict[int, float] = {}
+        self._points: dict[int, int] = {}
+        self._said: set[str] = set()
+        self._finished = 0
+
+    def run(self, private: bool, scratch: Path, proof: str, log: Path, stopping: Callable[[], bool]) -> None:
+        wanted, document = self.plan.grid.resources, self.plan.grid.document
+        shape = checks.settle_shape(self.plan, len(self.work), private, self.terminal.say)
+        if not private:
+            checks.check_visibility(self.plan, shape, self.store.files.location, proof)
+        self.terminal.say(f"Each cell gets {shape}. Ray's log: {log}")
+        launch = Launch(
+            self.store.files.location,
+            document.base,
+            document.plugins,
+            shape.replicas,
+            shape.cpus,
+            shape.gpus,
+            accelerate=wanted.gpus_per_replica != 0,
+            checkpoint_seconds=wanted.checkpoint_seconds,
+        )
+        jobs = [
+            Job(pickle.dumps(replace(cell, subject=cell.subject.without_indexes())), state.record.training, state.record.step_ids)
+            for cell, state in self.work
+            if cell.subject
+        ]
+        with CellProgress(self.terminal) as self.progress:
+            if not stopping():
+                run_jobs(launch, jobs, wanted.max_concurrent, scratch, self, stopping)
+
+    def news(self, job: int, news: dict[str, Any]) -> None:
+        cell, state = self.work[job]
+        self._started.setdefault(job, time.monotonic())
+        self.failures |= news["failures"]
+        training, evaluation = _costs(cell, state.missing)
+        share = news.get("share", 0.0)
+        done = {"training": share * training, "evaluating": training + share * evaluation}.get(news["phase"], 0)
+        self.progress.update(cell.label, news["phase"], min(done / max(training + evaluation, 1), 1))
+        for note in set(news.get("notes", ())) - self._said:
+            self._said.add(note)
+            self.terminal.warn(note)
+        curve = news.get("curve", [])
+        if self._points.get(job) != len(curve):
+            self._points[job] = len(curve)
+            self.mirror.update(replace(state, claimed=True, started=True), curve)
+
+    def retrying(self, job: int) -> None:
+        self.terminal.warn(f"{self.work[job][0].label}: a process or node died. Resuming from the last checkpoint.")
+
+    def finished(self, job: int, lost: str | None) -> None:
+        cell, before = self.work[job]
+        self.progress.remove(cell.label)
+        self._finished += 1
+        with suppress(StoreError):
+            for step in before.missing if lost else ():
+                self.failures[step] = lost or ""
+            for step in read_states(self.store, [before.record])[0].missing if lost else ():
+                self.store.fail(step, lost or "", {})
+            (state,) = read_states(self.store, [before.record])
+            self.mirror.update(state)
+            seconds = time.monotonic() - self._started.get(job, time.monotonic())
+            outcome = f"done in {duration(seconds)}" if state.status == DONE else "failed"
+            self.terminal.say(f"[{self._finished}/{len(self.work)}] {cell.label}: {outcome}")

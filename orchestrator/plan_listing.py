@@ -1,0 +1,88 @@
+"""What `plan` and `list` print."""
+
+import inspect
+from typing import Any
+
+from orchestrator.estimating import Stopwatch, disk_bytes
+from orchestrator.planning import Plan
+from orchestrator.store.steps import Store
+from orchestrator.sweep.document import shipped_sweeps
+from orchestrator.sweep.resources import Resources
+from orchestrator.sweep_map import read_states
+from orchestrator.terminal import Terminal, amount, count, duration, size
+from tasks.data.dataset import Dataset
+from tasks.models.model import Model
+from tasks.models.preprocess import Preprocess
+from tasks.registry import DATASETS, EVALUATIONS, STRATEGIES
+from tasks.settings import Settings, choices_of
+from tasks.training.recipe import Recipe
+
+
+def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch | None = None) -> None:
+    states = read_states(store, plan.sweep_map().cells)
+    rows, seen = [], set()
+    passes = disk = seconds = 0.0
+    counts = dict.fromkeys(("done", "to do", "unresolved", "not applicable"), 0)
+    for cell, state in zip(plan.cells, states, strict=True):
+        steps: list[tuple[str, Any]] = [("training", cell.training)] if cell.training else []
+        for title, step in steps + [(step.title, step) for step in cell.evaluations]:
+            reason = getattr(step, "not_applicable", None)
+            status = "not applicable" if reason else "done" if step.id in state.manifests else "to do" if step.id else "unresolved"
+            cost = reason or (amount(step.passes) if step.passes is not None else "")
+            time = ""
+            if step.id is None or step.id not in seen:
+                seen.add(step.id)
+                counts[status] += 1
+                if status in ("to do", "unresolved") and step.passes is not None:
+                    passes, disk = passes + step.passes, disk + disk_bytes(cell, step)
+                if stopwatch and status == "to do":
+                    seconds += (estimate := stopwatch.seconds(cell, step))
+                    time = duration(estimate)
+            rows.append([cell.label, title, status, (step.id or "")[:10], cost, time])
+    terminal.table(["cell", "step", "status", "id", "passes", "time" if stopwatch else ""], rows)
+    terminal.say()
+    for note in plan.notes:
+        terminal.say(f"Note: {note}")
+    for facts in {str(s.record.facts): (s.record.names, s.record.facts) for s in states if s.record.facts}.values():
+        terminal.say(_model_line(*facts))
+    trainings = len({cell.training.id or cell.id for cell in plan.cells if cell.training})
+    tally = ", ".join(f"{number:,} {status}" for status, number in counts.items() if number)
+    terminal.say(f"{plan.grid.name}: {count(len(plan.cells), 'cell')}, {count(trainings, 'training')}. Steps: {tally}.")
+    if passes:
+        partial = " for the steps whose data is here" if counts["unresolved"] else ""
+        terminal.say(f"Cost{partial}: at most {amount(passes)} forward passes (a backward pass counts as two), about {size(disk)} of disk.")
+    if stopwatch:
+        terminal.say(f"Measured: about {duration(seconds)} ({seconds / 3600:.3g} hours) of compute on {stopwatch}, if half of the images certify.")
+    for missing in plan.missing:
+        (terminal.say if missing.fetchable else terminal.error)(missing)
+
+
+def _model_line(names: dict[str, Any], facts: dict[str, Any]) -> str:
+    mean, std = ("/".join(f"{value:g}" for value in facts[key]) for key in ("mean", "std"))
+    arch = f"{facts['arch']}.{facts['tag']}" if facts["tag"] else facts["arch"]
+    return f"Model {names['model']}: {arch}, {facts['image_size']}, crop {facts['crop']:.3g}, {facts['interpolation']}, mean {mean}, std {std}"
+
+
+def _show_settings(terminal: Terminal, cls: type[Settings], skip: Any = ()) -> None:
+    for key, field in cls.model_fields.items():
+        if key not in skip:
+            levels = getattr(cls, "levels", {}).get(key)
+            default = levels or (None if field.is_required() or isinstance(field.default, Settings) else field.default)
+            choices = f"({' | '.join(choices)})" if len(choices := choices_of(field.annotation)) > 1 and not levels else ""
+            head = key if default is None else f"{key}={default}"
+            terminal.say(f"      {' '.join(filter(None, (head, choices)))}  {field.description or ''}".rstrip())
+
+
+def show_catalogue(terminal: Terminal) -> None:
+    for heading, registry in (("Strategies", STRATEGIES), ("Evaluations", EVALUATIONS), ("Datasets", DATASETS)):
+        terminal.say(heading, "bold")
+        for kind, cls in registry.all().items():
+            terminal.say(f"  {kind:<18}{(inspect.getdoc(cls) or ' ').splitlines()[0]}")
+            _show_settings(terminal, cls, Dataset.model_fields if registry is DATASETS and cls is not Dataset else ())
+        terminal.say()
+    for heading, settings in (("A model", Model), ("preprocess", Preprocess), ("train", Recipe), ("resources", Resources)):
+        terminal.say(heading, "bold")
+        _show_settings(terminal, settings)
+    terminal.say("\nShipped sweeps", "bold")
+    for name, path in shipped_sweeps().items():
+        terminal.say(f"  {name:<28}{path.read_text().splitlines()[0].removeprefix('# ')}")

@@ -1,0 +1,103 @@
+"""The tidy results table and the per-image rows, from the store alone."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from orchestrator.store.steps import Store, parquet_bytes
+from orchestrator.sweep_map import DONE, NOT_APPLICABLE, CellState, SweepMap
+from tasks.errors import InputError, suggest
+
+_KEYS = {"dataset": "string", "model": "string", "strategy": "string", "seed": "int64", "evaluation": "string"}
+_VALUES = {"metric": "string", "value": "double", "n": "int64", "ci_low": "double", "ci_high": "double"}
+_NOTES = {"skipped": "int64", "search_passes": "double", "training_seconds": "double", "status": "string", "note": "string"}
+
+
+def _schema(types: dict[str, str]) -> pa.Schema:
+    return pa.schema([(name, pa.type_for_alias(kind)) for name, kind in types.items()])
+
+
+def result_rows(states: list[CellState], unfinished: bool = False) -> Iterator[dict[str, Any]]:
+    """A row for each metric, and one without a metric for each evaluation that does not apply or, if asked, has none yet."""
+    for state in states:
+        cell = state.record.columns
+        if state.training:
+            cell |= {"search_passes": state.training.result["search_passes"], "training_seconds": state.training.result["seconds"]}
+        for step in state.record.evaluations:
+            status = state.status_of(step)
+            row = cell | step.columns | {"evaluation": step.kind, "step_id": step.id, "status": status, "title": step.title}
+            if status == DONE:
+                result = state.manifests[step.id or ""].result
+                yield from (row | metric | {"skipped": result["skipped"]} for metric in result["metrics"])
+            elif unfinished or status == NOT_APPLICABLE:
+                yield row | {"note": step.not_applicable or state.cause}
+
+
+def results_table(sweep: SweepMap, states: list[CellState]) -> pa.Table:
+    schema = _schema(_KEYS | _VALUES | sweep.column_types | _NOTES | {"step_id": "string"})
+    return pa.Table.from_pylist(list(result_rows(states)), schema)
+
+
+def write_results(store: Store, sweep: SweepMap, states: list[CellState]) -> None:
+    store.files.write(f"sweeps/{sweep.name}/results.parquet", parquet_bytes(results_table(sweep, states)))
+
+
+def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str | None) -> Iterator[pa.Table]:
+    """One table for each finished evaluation of that kind, all with the same columns."""
+    kinds = list(dict.fromkeys(step.kind for state in states for step in state.record.evaluations))
+    wanted = kinds[0] if kind is None and len(kinds) == 1 else (kind or "").lower().replace("-", "_")
+    if wanted not in kinds:
+        raise InputError(f"{f'the sweep has no evaluation {kind!r}' if kind else 'name an evaluation'}. {suggest(kind, kinds)}")
+    done = [(s, e) for s in states for e in s.record.evaluations if e.kind == wanted and e.id and e.id in s.manifests]
+    if not done:
+        raise InputError(f"no {wanted} evaluation of '{sweep.name}' has finished. See masksweep status.")
+    keys = _schema(_KEYS | {"step_id": "string"} | sweep.column_types)
+    for state, step in done:
+        rows = store.table(state.manifests[step.id or ""], "rows.parquet")
+        values = state.record.columns | step.columns | {"evaluation": step.kind, "step_id": step.id}
+        fields = [field for field in keys if field.name not in rows.column_names]
+        constants = [pa.repeat(pa.scalar(values.get(field.name), field.type), len(rows)) for field in fields]
+        yield pa.table([*constants, *rows.columns], names=[*(field.name for field in fields), *rows.column_names])
+
+
+def spreadsheet_text(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    return f"'{text}" if re.match(r"\s*[=+@-]|[\t\r]", text) else text
+
+
+def _for_csv(table: pa.Table) -> pa.Table:
+    for number, field in enumerate(table.schema):
+        if pa.types.is_string(field.type) or pa.types.is_list(field.type):
+            convert = spreadsheet_text if pa.types.is_string(field.type) else json.dumps
+            texts = [None if value is None else convert(value) for value in table[number].to_pylist()]
+            table = table.set_column(number, field.name, pa.array(texts, pa.string()))
+    return table
+
+
+def export_rows(tables: Iterator[pa.Table], path: Path) -> int:
+    """Write Parquet or CSV by the file's ending, one evaluation in memory at a time. Returns the row count."""
+    from pyarrow import csv
+
+    if (ending := path.suffix.lower()) not in (".parquet", ".csv"):
+        raise InputError(f"cannot tell the format of {path}. End its name in .parquet or .csv.")
+    partial, writer, rows = path.with_name(f".{path.name}.partial"), None, 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for table in map(_for_csv, tables) if ending == ".csv" else tables:
+            writer = writer or (csv.CSVWriter if ending == ".csv" else pq.ParquetWriter)(str(partial), table.schema)
+            writer.write_table(table)
+            rows += len(table)
+        if writer:
+            writer.close()
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}. Choose another place.") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return rows

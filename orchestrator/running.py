@@ -1,0 +1,160 @@
+"""`run`: plan, claim the sweep, have Ray do what the store lacks, and take the outcome from the store."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from orchestrator import listings
+from orchestrator.cluster.session import ray_session
+from orchestrator.interruption import Interruption
+from orchestrator.planning import Plan, make_plan
+from orchestrator.results import write_results
+from orchestrator.store.claims import PRUNING, Claim, live_claims
+from orchestrator.store.files import Damaged, StoreError
+from orchestrator.store.steps import Store, parquet_bytes
+from orchestrator.sweep.document import Document
+from orchestrator.sweep.grid import expand
+from orchestrator.sweep_map import DONE, CellState, SweepMap, read_states
+from orchestrator.terminal import Terminal, count
+from orchestrator.tracking import BackgroundMirror
+from tasks.errors import InputError, suggest
+from tasks.settings import spelling
+
+
+def _chosen_for_redo(sweep: SweepMap, selectors: list[str]) -> set[str]:
+    """Each selector is words joined by commas, all of which must fit. Redoing a training redoes its evaluations."""
+    steps = []
+    for cell in sweep.cells:
+        names = {"all", f"seed={cell.names['seed']}", *(str(cell.names[key]) for key in ("dataset", "model", "strategy"))}
+        steps += [(cell.training, names | {"training"}, cell.step_ids)] if cell.training else []
+        steps += [(step.id, names | {step.kind, step.title}, [step.id]) for step in cell.evaluations if step.id]
+    chosen: set[str] = set()
+    for selector in selectors:
+        words = [spelling(word) for word in selector.split(",")]
+        hits = [
+            ids
+            for step, names, ids in steps
+            if all(word in map(spelling, names) or (len(word) >= 8 and step.startswith(word)) for word in words)
+        ]
+        if not hits:
+            raise InputError(f"--redo {selector} matches no step. {suggest(selector, set().union(*(s[1] for s in steps)))}")
+        chosen.update(step for ids in hits for step in ids)
+    return chosen
+
+
+@contextmanager
+def _sole_launcher(store: Store, name: str, terminal: Terminal) -> Iterator[Claim]:
+    store.create()
+    claim = Claim(store.files, [f"sweep {name}"])
+    holder = claim.take_unless_alive(lambda holder: terminal.say(f"Checking whether {holder} is still running this sweep"))
+    if holder:
+        raise InputError(f"the sweep '{name}' is being run by {holder}. Follow it with masksweep status, or stop it first.")
+    try:
+        yield claim
+    finally:
+        claim.release()
+
+
+def _ready_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Terminal) -> list[CellState]:
+    sweep.save(store)
+    while any(PRUNING in holder.keys for holder in live_claims(store.files)):
+        time.sleep(1)
+    if redo:
+        claim = Claim(store.files, redo)
+        if holder := claim.take_unless_alive(lambda holder: None):
+            raise InputError(f"--redo names a step that {holder} is using. Wait for that to end.")
+        try:
+            for step in redo:
+                store.forget(step)
+        finally:
+            claim.release()
+    steps = {step for cell in sweep.cells for step in cell.step_ids}
+    for problem in store.verify(steps):
+        terminal.warn(problem)
+    for step in steps.intersection(store.files.names("failures")):
+        store.files.delete(f"failures/{step}")
+    return read_states(store, sweep.cells)
+
+
+def _save_indexes(store: Store, plan: Plan) -> None:
+    infos = {id(cell.subject.data): cell.subject.data for cell in plan.cells if cell.subject and cell.subject.data}
+    for selection in [selection for data in infos.values() for selection in (data.eval, data.train) if selection]:
+        name, saved = f"indexes/{selection.fingerprint}", None
+        with suppress(Damaged):
+            saved = store.files.read_sealed(name)
+        # Two copies of one data set share a fingerprint even if macOS has respelled the accents in one's names.
+        if saved != (data := parquet_bytes(selection.index)):
+            store.files.write_sealed(name, data)
+
+
+def _local_plan(document: Document, on_cluster: bool, terminal: Terminal) -> Plan:
+    """Nothing is downloaded until all that can be checked without it has passed."""
+    grid = expand(document)
+    plan = make_plan(grid)
+    if absent := [missing for missing in plan.missing if not missing.fetchable]:
+        if on_cluster:
+            return plan
+        raise InputError("\n".join(map(str, absent)))
+    if plan.missing:
+        plan = make_plan(grid, download=True, announce=terminal.say)
+    if plan.missing:
+        raise plan.missing[0]
+    return plan
+
+
+def run_sweep(
+    document: Document, location: str, address: str | None, tracking_uri: str | None, redo: list[str], terminal: Terminal
+) -> int:
+    """Returns the exit code."""
+    with Interruption(terminal) as interruption, ExitStack() as ending:
+        store, plan = Store(location), _local_plan(document, address is not None, terminal)
+        name, scratch = plan.grid.name, None
+        log = store.files.local_folder() / "sweeps" / name / "ray.log"
+
+        with ExitStack() as session:
+
+            def connect() -> Path:
+                session.enter_context(terminal.others_to(log))
+                folder = session.enter_context(ray_session(address))
+                interruption.install()  # Ray has put in handlers of its own
+                return folder
+
+            if plan.missing:
+                scratch = connect()
+                from orchestrator.cluster.checks import plan_on_a_worker
+
+                plan = plan_on_a_worker(document)
+            sweep = plan.sweep_map()
+            to_redo = _chosen_for_redo(sweep, redo) if redo else set()
+            for note in plan.notes:
+                terminal.say(f"Note: {note}")
+            claim = ending.enter_context(_sole_launcher(store, name, terminal))
+            states = _ready_store(store, sweep, to_redo, terminal)
+            missing = {step for state in states for step in state.missing}
+            terminal.say(f"{name}: {count(len(states), 'cell')}, {count(len(missing), 'step')} to run.")
+            mirror, heard = BackgroundMirror(store, sweep, tracking_uri, terminal), {}
+            if missing:
+                _save_indexes(store, plan)
+                write_results(store, sweep, states)
+                interruption.defer()
+                scratch = scratch or connect()
+                from orchestrator.launching import Launcher
+
+                launcher = Launcher(plan, store, states, mirror, terminal)
+                launcher.run(address is None, scratch, claim.name, log, interruption.requested)
+                heard = launcher.failures
+
+        states = read_states(store, sweep.cells)
+        for state in states:
+            state.failures = {step: heard[step] for step in state.missing if step in heard} | state.failures
+        try:
+            write_results(store, sweep, states)
+            complete = all(state.status == DONE for state in states)
+        except StoreError as error:
+            terminal.error(error)
+            complete = False
+        mirror.finish(states)
+    listings.show_results(terminal, states)
+    listings.show_next(terminal, document, store, states, interrupted=interruption.requested())
+    return interruption.exit_code or (0 if complete else 1)

@@ -1,0 +1,1 @@
+"""The store: the only truth about what has been done."""

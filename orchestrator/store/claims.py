@@ -1,0 +1,140 @@
+"""Who is working on what, with nothing but whole-file writes, so that it holds on NFS and object stores too.
+
+A claimant writes its file and then reads the others; if any live one overlaps, it withdraws. Of two that race, at
+least one sees the other. A holder on this host is alive while its process is; one elsewhere, while it keeps
+rewriting its file.
+"""
+
+import getpass
+import json
+import os
+import random
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from orchestrator.store.files import Files, StoreError
+
+HEARTBEAT_SECONDS = 10.0
+LEASE_SECONDS = 60.0
+PRUNING = "prune"
+
+
+@cache
+def _machine() -> str:
+    """Tells apart containers that share a host name but not their processes."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
+    return " ".join(parts)
+
+
+def _birth(pid: int) -> float | None:
+    """Seconds from boot to the process's start, which tells a reused pid; None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
+    except psutil.Error:
+        return None
+
+
+@dataclass(frozen=True)
+class Holder:
+    token: str
+    keys: list[str]
+    user: str
+    machine: str
+    pid: int
+    birth: float
+    since: str
+    beat: int
+
+    @property
+    def is_here(self) -> bool:
+        return self.machine == _machine()
+
+    def __str__(self) -> str:
+        return f"{self.user} on {self.machine.split()[0]} (process {self.pid}, since {self.since})"
+
+
+def live_claims(files: Files, own: str | None = None) -> list[Holder]:
+    """With `own`, time is told by that fresh file instead of this machine's clock, and dead claims are deleted."""
+    entries = [entry for entry in files.entries("claims") if entry.base_name.endswith(".json")]
+    now = next((entry.mtime_ns / 1e9 for entry in entries if entry.base_name == f"{own}.json"), time.time())
+    holders = []
+    for entry in entries:
+        try:
+            holder = Holder(**json.loads(files.read(f"claims/{entry.base_name}") or b"null"))
+        except (ValueError, TypeError):
+            continue
+        if holder.is_here:
+            alive = (birth := _birth(holder.pid)) is not None and abs(birth - holder.birth) < 2
+        else:
+            alive = now - entry.mtime_ns / 1e9 < LEASE_SECONDS
+        if alive and holder.token != own:
+            holders.append(holder)
+        elif own and not alive:
+            files.delete(f"claims/{entry.base_name}")
+    return holders
+
+
+class Claim:
+    """All of `keys` or none, so that two claimants never wait for each other."""
+
+    def __init__(self, files: Files, keys: Iterable[str]) -> None:
+        self.files, self.keys, self.token = files, sorted(keys), uuid.uuid4().hex
+        self.name = f"claims/{self.token}.json"
+        self._since = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+        self._released, self._heart = threading.Event(), threading.Thread(target=self._beat, daemon=True)
+
+    def _write(self, beat: int) -> None:
+        try:
+            user = getpass.getuser()
+        except (KeyError, OSError):
+            user = "someone"
+        holder = Holder(self.token, self.keys, user, _machine(), os.getpid(), _birth(os.getpid()) or 0, self._since, beat)
+        self.files.write(self.name, json.dumps(vars(holder)).encode())
+
+    def _beat(self) -> None:
+        beat = 0
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(StoreError):
+                self._write(beat := beat + 1)
+
+    def try_take(self) -> Holder | None:
+        """None if the claim is now ours; otherwise who is in the way."""
+        self._write(0)
+        for holder in live_claims(self.files, own=self.token):
+            if not set(holder.keys).isdisjoint(self.keys):
+                self.files.delete(self.name)
+                time.sleep(random.SystemRandom().uniform(0.05, 0.5))  # so that two who raced do not race again
+                return holder
+        self._heart.start()
+        return None
+
+    def take_unless_alive(self, waiting: Callable[[Holder], None]) -> Holder | None:
+        """Like `try_take`, but a holder on another machine is watched until it shows life or its lease ends."""
+        seen: dict[str, int] = {}
+        sightings = 0
+        while holder := self.try_take():
+            if holder.token not in seen and not holder.is_here:
+                waiting(holder)
+            sightings += 1
+            if seen.setdefault(holder.token, holder.beat) != holder.beat or (holder.is_here and sightings > 2):
+                return holder
+        return None
+
+    def release(self) -> None:
+        self._released.set()
+        if self._heart.is_alive():
+            self._heart.join()
+        with suppress(StoreError):
+            self.files.delete(self.name)

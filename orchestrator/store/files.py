@@ -1,0 +1,120 @@
+"""Whole-file reads and atomic writes, on a local or shared disk or at any URI that pyarrow.fs opens."""
+
+import hashlib
+import os
+import re
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import pyarrow as pa
+from pyarrow import fs
+
+from orchestrator.redaction import redact
+from tasks.cache import cache_folder, digest_of
+from tasks.errors import InputError
+
+
+class StoreError(InputError):
+    """The store cannot be read or written."""
+
+
+def absolute(location: str) -> str:
+    """A URI as it is, or a path that means the same in any folder."""
+    if location.startswith("file://"):
+        location = url2pathname(urlsplit(location).path)
+    return location if re.match(r"\w+://", location) else os.path.abspath(os.path.expanduser(location))
+
+
+class Files:
+    def __init__(self, location: str) -> None:
+        self.location = absolute(location)
+        self.local = "://" not in self.location
+        try:
+            self.fs, root = (fs.LocalFileSystem(), self.location) if self.local else fs.FileSystem.from_uri(self.location)
+        except (OSError, pa.ArrowException) as error:
+            raise StoreError(f"cannot open the store {self}: {redact(error)}. Use a path, s3:// or gs://.") from None
+        self.root = root.rstrip("/")
+
+    def __str__(self) -> str:
+        return self.location if self.local else redact(self.location).partition("?")[0].rstrip("/")
+
+    def local_folder(self) -> Path:
+        """For what cannot live on a remote store: MLflow's database, and logs."""
+        return Path(self.root) if self.local else cache_folder() / "stores" / digest_of(str(self))[:16]
+
+    def _trouble(self, action: str, name: str, error: OSError) -> StoreError:
+        cause = os.strerror(error.errno) if error.errno else redact(error)
+        remedy = "Free some space (masksweep prune may help)" if "space" in cause or "quota" in cause else "Fix that"
+        return StoreError(f"cannot {action} {self}/{name}: {cause}. {remedy}, then run the same command again.")
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self.fs.open_input_stream(f"{self.root}/{name}", compression=None) as file:
+                return file.read()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise self._trouble("read", name, error) from None
+
+    def write(self, name: str, data: bytes) -> None:
+        """Readers see the old content or the new, never a part."""
+        path = f"{self.root}/{name}"
+        temporary = f"{path}.{uuid.uuid4().hex}.tmp"
+        try:
+            if not self.local:  # an object appears only once its upload is whole
+                with self.fs.open_output_stream(path, compression=None) as stream:
+                    stream.write(data)
+                return
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(temporary, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, path)
+        except OSError as error:
+            if self.local:
+                with suppress(OSError):
+                    os.unlink(temporary)
+            raise self._trouble("write", name, error) from None
+
+    def write_sealed(self, name: str, data: bytes) -> None:
+        """For files that no manifest vouches for: the content, then its SHA-256."""
+        self.write(name, data + hashlib.sha256(data).digest())
+
+    def read_sealed(self, name: str) -> bytes | None:
+        """A damaged file is deleted and raises `Damaged`."""
+        if (data := self.read(name)) is None:
+            return None
+        if hashlib.sha256(memoryview(data)[:-32]).digest() != data[-32:]:
+            self.delete(name)
+            raise Damaged(f"{self}/{name} is damaged")
+        return data[:-32]
+
+    def entries(self, folder: str, recursive: bool = False) -> list[fs.FileInfo]:
+        selector = fs.FileSelector(f"{self.root}/{folder}", allow_not_found=True, recursive=recursive)
+        try:
+            return self.fs.get_file_info(selector)
+        except OSError as error:
+            raise self._trouble("list", folder, error) from None
+
+    def names(self, folder: str) -> list[str]:
+        return [entry.base_name for entry in self.entries(folder) if not entry.base_name.endswith(".tmp")]
+
+    def delete(self, name: str) -> None:
+        """A file or a folder, if it is there."""
+        path = f"{self.root}/{name}"
+        try:
+            kind = self.fs.get_file_info(path).type
+            if kind != fs.FileType.NotFound:
+                (self.fs.delete_dir if kind == fs.FileType.Directory else self.fs.delete_file)(path)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise self._trouble("delete", name, error) from None
+
+
+class Damaged(StoreError):
+    """A file whose content is not what was written."""

@@ -1,0 +1,27 @@
+"""What a trial asks of the cluster. None of it bears on a step's id."""
+
+from pydantic import field_validator
+
+from tasks.settings import Positive, Rate, Settings
+
+
+class Resources(Settings):
+    replicas: Positive | None = None
+    """Model replicas that share each cell. Default: one, or more when the cells would leave devices idle."""
+    gpus_per_replica: Rate | None = None
+    """1, a fraction, or 0. Default: 1 if the cluster has GPUs."""
+    cpus_per_replica: Positive | None = None
+    """Also the replica's thread count."""
+    max_concurrent: Positive | None = None
+    """The most cells at once."""
+    checkpoint_seconds: Rate = 300
+    """The most training that a crash can cost. Each epoch ends in a checkpoint too."""
+    wait: bool = False
+    """Wait for missing nodes even if the cluster is not seen to autoscale."""
+
+    @field_validator("gpus_per_replica")
+    @classmethod
+    def _at_most_one(cls, gpus: float | None) -> float | None:
+        if gpus is not None and (gpus > 1 or 0 < gpus < 0.01):
+            raise ValueError("it must be 0, or from 0.01 to 1. A replica uses one GPU; raise replicas to use more.")
+        return gpus

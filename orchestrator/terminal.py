@@ -1,0 +1,83 @@
+"""What the user reads. Users' text is printed as text, never as markup or control codes."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rich.cells import cell_len
+from rich.console import Console
+
+from orchestrator.redaction import redact
+
+
+def clean(text: object) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", redact(text))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def amount(number: float, units: Sequence[str] = ("", "k", "M", "G", "T")) -> str:
+    power = max((power for power in range(len(units)) if number >= 999.5 * 1000 ** (power - 1) and power), default=0)
+    return f"{number / 1000**power:.3g}{units[power]}"
+
+
+def size(number: float) -> str:
+    return amount(number, (" B", " kB", " MB", " GB", " TB"))
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+    def write(self, text: str) -> None:
+        self.out.file.write(text)
+        self.out.file.flush()
+
+    def say(self, text: object = "", style: str | None = None) -> None:
+        self.out.print(clean(text), style=style)
+
+    def warn(self, text: object) -> None:
+        self.err.print(f"Warning: {clean(text)}", style="yellow")
+
+    def error(self, text: object) -> None:
+        self.err.print(f"Error: {clean(text)}", style="red")
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """Aligned by hand, because Rich's tables take seconds over ten thousand rows and cut long names short."""
+        cells = [[clean(cell) for cell in row] for row in (header, *rows)]
+        widths = [max(cell_len(row[column]) for row in cells) for column in range(len(header))]
+        lines = ["  ".join(cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)).rstrip() for row in cells]
+        self.say(lines[0], "bold")
+        self.write("".join(f"{line}\n" for line in lines[1:]))
+
+    @contextmanager
+    def others_to(self, log: Path) -> Iterator[None]:
+        """Send all other output, that of child processes and C libraries too, to a file."""
+        log.parent.mkdir(parents=True, exist_ok=True)
+        streams = ((1, self.out, sys.stdout), (2, self.err, sys.stderr))
+        with log.open("ab") as file:
+            for number, console, stream in streams:
+                stream.flush()
+                console.file = os.fdopen(os.dup(number), "w", encoding=stream.encoding, errors="replace")
+                os.dup2(file.fileno(), number)
+        try:
+            yield
+        finally:
+            for number, console, stream in streams:
+                with suppress(OSError):  # the log's disk may be full
+                    stream.flush()
+                os.dup2(console.file.fileno(), number)
+                console.file.close()
+                console.file = stream

@@ -1,0 +1,204 @@
+"""MLflow as a mirror of the store: one experiment a sweep, one run a cell. Mirroring twice changes nothing."""
+
+import logging
+import os
+import re
+import tempfile
+import threading
+import time
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from orchestrator.redaction import redact
+from orchestrator.store.steps import WEIGHTS, Store
+from orchestrator.sweep_map import DONE, FAILED, RUNNING, CellState, SweepMap
+from orchestrator.terminal import Terminal
+from tasks.cache import digest_of
+
+QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+CELL_TAG, STATE_TAG = "masksweep.cell", "masksweep.state"
+CURVES = ("loss", "accuracy", "search_passes", "images_per_second")
+RETRY_SECONDS = 60
+Curve = list[dict[str, Any]]
+
+
+def default_uri(store: Store) -> str:
+    return f"sqlite:///{store.files.local_folder() / 'mlflow.db'}"
+
+
+def metric_key(title: str, metric: str) -> str:
+    """MLflow allows few characters in a key, and no part that looks like a way out of a folder."""
+    key = re.sub(r"[^\w .:/-]|\.(?=\.)|(?<=/)[./]", "_", f"{title}/{metric}".replace("%", "pct"))
+    return key if len(key) <= 250 else f"{key[:200]}_{digest_of(key)[:8]}/{metric[-40:]}"
+
+
+class Mirror:
+    def __init__(self, store: Store, sweep: SweepMap, uri: str | None) -> None:
+        os.environ.update(IMPATIENT | dict(os.environ) | QUIET)
+        import mlflow
+
+        for name in ("mlflow", "alembic", "urllib3"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        self.store, self.sweep, self.entities = store, sweep, mlflow.entities
+        folder = store.files.local_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        uri = uri or default_uri(store)
+        own_database = uri.startswith("sqlite:")
+        self._turn: AbstractContextManager[Any] = FileLock(folder / "mlflow.lock") if own_database else nullcontext()
+        with self._turn:
+            self.client = mlflow.MlflowClient(uri)
+            self.experiment = self._experiment((folder / "mlartifacts").as_uri() if own_database else None)
+            self._runs = self._find_runs()
+        self._curve_steps: dict[tuple[str, str], set[int]] = {}
+
+    def _experiment(self, artifacts: str | None) -> str:
+        if (found := self.client.get_experiment_by_name(self.sweep.name)) is None:
+            tags = {"mlflow.experimentKind": "custom_model_development"}  # opens the UI on runs, not traces
+            return self.client.create_experiment(self.sweep.name, artifacts, tags)
+        if found.lifecycle_stage != "active":
+            self.client.restore_experiment(found.experiment_id)
+        return found.experiment_id
+
+    def _find_runs(self) -> dict[str, Any]:
+        runs, token = {}, None
+        while True:
+            page = self.client.search_runs([self.experiment], page_token=token)
+            runs |= {run.data.tags[CELL_TAG]: run for run in page if CELL_TAG in run.data.tags}
+            if not (token := page.token):
+                return runs
+
+    def cell(self, state: CellState, live_curve: Curve | None = None) -> None:
+        record = state.record
+        if not state.started and record.id not in self._runs:
+            return
+        status = {DONE: "FINISHED", FAILED: "FAILED", RUNNING: "RUNNING"}.get(state.status, "KILLED")
+        stamps = {step: manifest.provenance["finished"] for step, manifest in state.manifests.items()}
+        summary = digest_of([record.label, status, stamps, state.cause, len(live_curve or ())])
+        with self._turn:
+            if record.id not in self._runs:
+                self._runs[record.id] = self.client.create_run(self.experiment, tags={CELL_TAG: record.id}, run_name=record.label)
+                self._curve_steps |= {(record.id, name): set() for name in CURVES}
+            run = self._runs[record.id]
+            if run.data.tags.get(STATE_TAG) == summary:
+                return
+            run_id, training = run.info.run_id, state.training
+            curve = self.store.table(training, "curves.parquet").to_pylist() if training else live_curve or []
+            values = record.columns | record.facts
+            params = [self.entities.Param(k, redact(v)[:500]) for k, v in values.items() if v is not None and k not in run.data.params]
+            tags = {"masksweep.cause": state.cause[:4000]} if state.cause or "masksweep.cause" in run.data.tags else {}
+            tags["weights"] = f"{self.store}/steps/{training.id}/{WEIGHTS}" if training else "" if record.training else record.facts["weights"]
+            metrics = self._new_points(record.id, run_id, curve) + self._new_results(state, run.data.metrics)
+            self.client.log_batch(run_id, metrics, params, [self.entities.RunTag(*tag) for tag in tags.items()])
+            self._pictures(state, run_id)
+            if status == "RUNNING":
+                self.client.update_run(run_id, status, record.label)
+            else:
+                self.client.update_run(run_id, name=record.label)
+                self.client.set_terminated(run_id, status)
+            self.client.set_tag(run_id, STATE_TAG, summary)  # last, so that a half-mirrored run is taken up again
+            self._runs[record.id] = self.client.get_run(run_id)
+
+    def _metric(self, key: str, value: float, step: int = 0) -> Any:
+        return self.entities.Metric(key, value, int(time.time() * 1000), step)
+
+    def _new_points(self, cell: str, run_id: str, curve: Curve) -> list[Any]:
+        metrics = []
+        for name in CURVES if curve else ():
+            if (cell, name) not in self._curve_steps:
+                self._curve_steps[cell, name] = {m.step for m in self.client.get_metric_history(run_id, f"train/{name}")}
+            logged = self._curve_steps[cell, name]
+            metrics += [self._metric(f"train/{name}", p[name], p["step"]) for p in curve if p["step"] not in logged and p[name] is not None]
+            logged.update(point["step"] for point in curve)
+        return metrics
+
+    def _new_results(self, state: CellState, logged: dict[str, float]) -> list[Any]:
+        values = {"train/seconds": state.training.result["seconds"]} if state.training else {}
+        for step in state.record.evaluations:
+            if manifest := state.manifests.get(step.id or ""):
+                values |= {metric_key(step.title, m["metric"]): m["value"] for m in manifest.result["metrics"]}
+        return [self._metric(key, value) for key, value in values.items() if logged.get(key) != value]
+
+    def _pictures(self, state: CellState, run_id: str) -> None:
+        if state.status == RUNNING:
+            return
+        titles = {step.id: step.title for step in state.record.evaluations} | {state.record.training: "training"}
+        with tempfile.TemporaryDirectory() as folder:
+            for step, manifest in state.manifests.items():
+                for name in (name for name in manifest.files if name.endswith(".png")):
+                    Path(folder, metric_key(titles[step], name).replace("/", "_")).write_bytes(self.store.read(manifest, name))
+            if os.listdir(folder):
+                self.client.log_artifacts(run_id, folder, "pictures")
+
+    def report(self) -> None:
+        """An artifact needs a run, and a sweep has none of its own; so its first cell's run holds the report."""
+        page = self.store.files.read(f"sweeps/{self.sweep.name}/report/index.html")
+        run = next((self._runs[cell.id] for cell in self.sweep.cells if cell.id in self._runs), None)
+        if page is not None and run is not None:
+            with self._turn:
+                self.client.log_text(run.info.run_id, page.decode(), "report.html")
+                link = f"[The sweep's report](#/experiments/{self.experiment}/runs/{run.info.run_id}/artifacts/report.html)"
+                self.client.set_experiment_tag(self.experiment, "mlflow.note.content", link)
+
+    def everything(self, states: list[CellState]) -> None:
+        for state in states:
+            self.cell(state)
+        self.report()
+
+
+class BackgroundMirror:
+    """Mirrors on a thread of its own, so that MLflow can never slow or fail a sweep. It warns once."""
+
+    def __init__(self, store: Store, sweep: SweepMap, uri: str | None, terminal: Terminal) -> None:
+        self._open = lambda: Mirror(store, sweep, uri)
+        self._uri, self._terminal = uri or default_uri(store), terminal
+        self._mirror: Mirror | None = None
+        self._pending: dict[str, tuple[CellState, Curve | None]] = {}
+        self._thread: threading.Thread | None = None
+        self._ending, self._warned = threading.Event(), False
+
+    def update(self, state: CellState, curve: Curve | None = None) -> None:
+        self._pending[state.record.id] = state, curve
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._follow, daemon=True)
+            self._thread.start()
+
+    def _attempt(self, action: Any) -> bool:
+        try:
+            self._mirror = self._mirror or self._open()
+            action(self._mirror)
+            return True
+        except Exception as error:
+            self._mirror = None  # what was logged is read back before anything more is
+            if not self._warned:
+                cause = redact(error).strip().splitlines()[0][:160] if str(error).strip() else type(error).__name__
+                self._terminal.warn(
+                    f"MLflow at {self._uri} cannot be updated ({cause}). The store has every result, and "
+                    "masksweep sync fills the gap later."
+                )
+            self._warned = True
+            return False
+
+    def _follow(self) -> None:
+        pause = 0.0
+        while not self._ending.wait(pause):
+            pause = 0.5
+            while self._pending and not self._ending.is_set():
+                update = self._pending.pop(next(iter(list(self._pending))))
+                if not self._attempt(lambda mirror, update=update: mirror.cell(*update)):
+                    pause = RETRY_SECONDS
+                    break
+
+    def finish(self, states: list[CellState]) -> None:
+        self._ending.set()
+        if self._thread is not None:
+            self._thread.join()
+        self._attempt(lambda mirror: mirror.everything(states))

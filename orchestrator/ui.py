@@ -1,0 +1,28 @@
+"""Serving MLflow's UI on a store's own database."""
+
+import os
+import socket
+import sys
+
+from orchestrator.opened import OpenedSweep
+from orchestrator.terminal import Terminal
+from orchestrator.tracking import QUIET, default_uri
+from tasks.errors import InputError
+
+
+def serve(sweeps: list[OpenedSweep], port: int, terminal: Terminal) -> None:
+    """Becomes the server, so that whatever stops this process stops it."""
+    if not sweeps:
+        raise InputError("the store holds no sweep yet. Run one first.")
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise InputError(f"port {port} is taken. Choose another with --port.") from error
+    for sweep in sweeps:
+        sweep.sync(None)
+    terminal.say(f"MLflow is starting at http://127.0.0.1:{port} (Ctrl-C stops it).")
+    options = ["--backend-store-uri", default_uri(sweeps[0].store), "--host", "127.0.0.1", "--port", str(port)]
+    environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    command = [sys.executable, "-P", "-m", "mlflow", "server", *options, "--workers", "1", "--no-serve-artifacts"]
+    os.chdir(sweeps[0].store.files.local_folder())
+    os.execve(sys.executable, command, environment)
