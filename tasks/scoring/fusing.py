@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import threading
 from typing import Any
 
 from timm import layers as timm_layers
@@ -11,7 +12,26 @@ from tasks.scoring.class_token import trim_last_block
 from tasks.scoring.layers import Conv, Linear
 
 
+_TRACING = threading.Lock()
+
+
 class _Tracer(fx.Tracer):
+    """Tracing patches `nn.Module` for the whole process, so other threads (decoders, say) are let through."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
+        return super().call_module(m, forward, args, kwargs)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return attr_val
+        return super().getattr(attr, attr_val, parameter_proxy_cache)
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         from_timm = type(module).__module__.startswith("timm.layers")
         if from_timm and not isinstance(module, timm_layers.Mlp | timm_layers.ConvNormAct):
@@ -96,7 +116,8 @@ def fuse(model: nn.Module, trace: bool = True, trim: bool = True) -> nn.Module:
     if not trace:
         return fast.eval()
     try:
-        graph = fx.GraphModule(fast, _Tracer().trace(fast))
+        with _TRACING:
+            graph = fx.GraphModule(fast, _Tracer().trace(fast))
     except Exception:  # Tracing fails in many ways on control flow; the untraced twin is as right.
         return fast.eval()
     _fold(graph)
