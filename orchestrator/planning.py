@@ -259,3 +259,17 @@ def make_plan(grid: Grid, download: bool = False, announce: Callable[[str], None
     planner = _Planner(grid, download, announce)
     cells = {cell.id: cell for cell in map(planner.cell, grid.cells)}
     return Plan(grid, list(cells.values()), list(planner.notes), planner.missing)
+
+
+def ready_plan(grid: Grid, announce: Callable[[str], None], may_be_elsewhere: bool = False) -> Plan:
+    """A plan with its inputs fetched. Nothing is downloaded until all that can be checked without it has passed."""
+    plan = make_plan(grid)
+    if absent := [missing for missing in plan.missing if not missing.fetchable]:
+        if may_be_elsewhere:
+            return plan
+        raise InputError("\n".join(map(str, absent)))
+    if plan.missing:
+        plan = make_plan(grid, download=True, announce=announce)
+    if plan.missing:
+        raise plan.missing[0]
+    return plan

@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator import listings
 from orchestrator.cluster.session import ray_session
 from orchestrator.interruption import Interruption
-from orchestrator.planning import Plan, make_plan
+from orchestrator.planning import Plan, ready_plan
 from orchestrator.results import write_results
 from orchestrator.store.claims import PRUNING, Claim, live_claims
 from orchestrator.store.files import Damaged, StoreError
@@ -88,27 +88,12 @@ def _save_indexes(store: Store, plan: Plan) -> None:
             store.files.write_sealed(name, data)
 
 
-def _local_plan(document: Document, on_cluster: bool, terminal: Terminal) -> Plan:
-    """Nothing is downloaded until all that can be checked without it has passed."""
-    grid = expand(document)
-    plan = make_plan(grid)
-    if absent := [missing for missing in plan.missing if not missing.fetchable]:
-        if on_cluster:
-            return plan
-        raise InputError("\n".join(map(str, absent)))
-    if plan.missing:
-        plan = make_plan(grid, download=True, announce=terminal.say)
-    if plan.missing:
-        raise plan.missing[0]
-    return plan
-
-
 def run_sweep(
     document: Document, location: str, address: str | None, tracking_uri: str | None, redo: list[str], terminal: Terminal
 ) -> int:
     """Returns the exit code."""
     with Interruption(terminal) as interruption, ExitStack() as ending:
-        store, plan = Store(location), _local_plan(document, address is not None, terminal)
+        store, plan = Store(location), ready_plan(expand(document), terminal.say, may_be_elsewhere=address is not None)
         name, scratch = plan.grid.name, None
         log = store.files.local_folder() / "sweeps" / name / "ray.log"
 

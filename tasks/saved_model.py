@@ -37,6 +37,11 @@ def model_config(subject: Subject) -> dict[str, Any]:
     return config
 
 
+def architecture_of(config: dict[str, Any]) -> Architecture:
+    name, size = config["architecture"], tuple(config["pretrained_cfg"]["input_size"][1:])
+    return Architecture(name, config["model_args"], size, config["norm_eps"], "unknown" if ":" in name else None)
+
+
 @dataclass(frozen=True)
 class SavedModel:
     model: nn.Module
@@ -49,13 +54,12 @@ class SavedModel:
 
     @classmethod
     def from_parts(cls, config: dict[str, Any], weights: bytes) -> "SavedModel":
-        name, size = config["architecture"], tuple(config["pretrained_cfg"]["input_size"][1:])
-        architecture = Architecture(name, config["model_args"], size, config["norm_eps"], "custom" if ":" in name else None)
+        architecture = architecture_of(config)
         model = architecture.create(config["num_classes"]).eval()
         model.load_state_dict(safetensors.torch.load(weights))
         preprocess, defence = Preprocess.from_timm(config["pretrained_cfg"]), config["defence"]
         defended = DefendedModel(model, defence["patch"], defence["masks"], preprocess.fill_value(defence["fill"]))
-        return cls(model, defended.eval(), _Transform(preprocess, size), config)
+        return cls(model, defended.eval(), _Transform(preprocess, architecture.size), config)
 
     @classmethod
     def read(cls, folder: Path) -> "SavedModel":

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
-from tasks.errors import suggest
+from tasks.errors import InputError, suggest
 from tasks.masks import MAX_MASKS_A_SIDE, Size, check_patch, patch_side
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
@@ -62,7 +62,10 @@ def size_of(text: object) -> Size:
 
 def patch_size(patch: str, image: Size) -> Size:
     """The patch in pixels of the model's input."""
-    patch = _patch(patch)
+    try:
+        patch = _patch(patch)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     size = (patch_side(_share(patch), image),) * 2 if patch.endswith("%") else size_of(patch)
     check_patch(image, size)
     return size

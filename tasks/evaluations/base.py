@@ -191,6 +191,10 @@ class Evaluation(Component):
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
         raise NotImplementedError
 
+    def illustrate(self, chunk: Chunk) -> torch.Tensor | None:
+        """For previews: the model's input under this evaluation, if that is quick to make."""
+        return None
+
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         """Each metric's value in each row. Names that end in `accuracy` get a Wilson interval."""
         return {"accuracy": rows["prediction"] == rows["label"]}

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import torch
 
 from tasks.certification import Certificate, certify
 from tasks.devices import upload
@@ -24,6 +25,11 @@ class Defence(PatchEvaluation):
 
     def mask_set(self, image: Size) -> MaskSet:
         return covering_set(image, self.patch_size, self.masks)
+
+    def illustrate(self, chunk: Chunk) -> torch.Tensor:
+        masks, device = self.mask_set(chunk.size), chunk.bench.device
+        pairs = np.array([rng.integers(len(masks), size=2) for rng in chunk.rngs("preview")])
+        return blank(chunk.images, upload(masks.boxes[pairs], device), chunk.preprocess.fill_value(self.fill).to(device))
 
     def seconds_a_pass(self, chunk: Chunk) -> float:
         """An untrained model would exit early on every image, so this times whole tables, and takes half."""
@@ -72,11 +78,12 @@ class Certify(Defence):
         masks, scorer = self.mask_set(chunk.size), chunk.bench.scorer(self.fill, self.precision)
         certificates = certify(scorer, chunk.images, chunk.labels, masks, self.exhaustive)
         tables = np.array([certificate.table for certificate in certificates])
-        wrong, sums = tables != chunk.labels[:, None, None], {}
+        wrong = tables != chunk.labels[:, None, None]
+        sums = {"wrong_masks": wrong.diagonal(axis1=1, axis2=2).sum(axis=0).reshape(masks.shape)}
         counts = pa.nulls(len(chunk), pa.int64())
         if self.exhaustive:
             counts = pa.array(np.triu(wrong).sum(axis=(1, 2)))
-            sums = {"wrong_pairs": wrong.sum(axis=0).reshape(*masks.shape, *masks.shape)}
+            sums["wrong_pairs"] = wrong.sum(axis=0).reshape(*masks.shape, *masks.shape)
         pairs = [c.failing_pair or (0, len(masks) - 1) for c in certificates[:EXAMPLES]]
         views = blank(chunk.images[:EXAMPLES], upload(masks.boxes[np.array(pairs)], scorer.device), scorer.fill)
         return Outcome(certificate_columns(certificates) | {"wrong_views": counts}, chunk.examples(views), sums)

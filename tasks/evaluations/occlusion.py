@@ -58,6 +58,10 @@ class Occlusion(Evaluation):
     def logits(self, chunk: Chunk, images: torch.Tensor, repeat: int) -> torch.Tensor:
         return chunk.bench.scorer(precision=self.precision).logits(images)
 
+    def illustrate(self, chunk: Chunk) -> torch.Tensor | None:
+        images = self.occlude(chunk, 0)[0]
+        return None if images is chunk.images else images
+
     def passes(self, subject: Subject) -> float:
         return self.repeats
 

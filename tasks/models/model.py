@@ -63,7 +63,9 @@ class Architecture:
         else:
             sized = {"img_size": self.size} if self.takes_size else {}
             model = timm.create_model(self.name, num_classes=outputs, **(sized | self.args))
-        set_norm_eps(model, self.norm_eps)
+        for module in model.modules():
+            if self.norm_eps is not None and isinstance(module, nn.LayerNorm):
+                module.eps = self.norm_eps
         return model
 
     def skeleton(self, outputs: int) -> nn.Module:
@@ -107,22 +109,28 @@ class ModelInfo:
 
     def build(self, outputs: int, seed: int = 0) -> nn.Module:
         """The model on the CPU, in evaluation mode. `seed` draws whatever the weights do not give."""
-        torch.manual_seed(seed)
-        model = self.architecture.create(outputs)
-        if self.origin is not None:
-            path = self.origin.weights_file(download=True)
-            if file_digest(path) != self.digest:
-                raise InputError(f"{self.origin} is not the file that the sweep was planned with. Run it again.")
-            state = checkpoints.adapt(checkpoints.read_state(path)[0], model, str(self.origin))
-            dropped = self.head_keys if outputs != self.outputs else frozenset()
-            model.load_state_dict({key: value for key, value in state.items() if key not in dropped}, strict=False)
-        return model.float().eval()
+        dropped = self.head_keys if outputs != self.outputs else frozenset()
+        return build_model(self.architecture, outputs, seed, self.origin, self.digest, dropped)
 
 
-def set_norm_eps(model: nn.Module, eps: float | None) -> None:
-    for module in model.modules():
-        if eps is not None and isinstance(module, nn.LayerNorm):
-            module.eps = eps
+def build_model(
+    architecture: Architecture,
+    outputs: int,
+    seed: int,
+    origin: Origin | None,
+    digest: str | None,
+    dropped: frozenset[str] = frozenset(),
+) -> nn.Module:
+    """Loads leniently, because planning has checked the fit of the file with this digest."""
+    torch.manual_seed(seed)
+    model = architecture.create(outputs)
+    if origin is not None:
+        path = origin.weights_file(download=True)
+        if file_digest(path) != digest:
+            raise InputError(f"{origin} is not the file that the sweep was planned with. Run the sweep again.")
+        state = checkpoints.adapt(checkpoints.read_state(path)[0], model, str(origin))
+        model.load_state_dict({key: value for key, value in state.items() if key not in dropped}, strict=False)
+    return model.float().eval()
 
 
 def _function(arch: str) -> Any:

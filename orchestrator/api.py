@@ -1,0 +1,90 @@
+"""Sweeps from Python."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import pyarrow as pa
+
+from orchestrator.opened import OpenedSweep
+from orchestrator.provenance import CODE_ROOT
+from orchestrator.results import results_table
+from tasks.errors import InputError
+
+if TYPE_CHECKING:
+    from tasks.saved_model import SavedModel
+
+Where = str | os.PathLike[str]
+
+
+class SweepFailed(RuntimeError):
+    """Some cell failed. The others' results are in the store, and `results` reads them."""
+
+
+def _store(store: Where | None) -> str:
+    return os.fspath(store or os.environ.get("MASKSWEEP_STORE") or "results")
+
+
+def run(
+    file: Where,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    store: Where | None = None,
+    address: str | None = None,
+    tracking_uri: str | None = None,
+) -> pd.DataFrame:
+    """Run what the store lacks, and return the results. `overrides` maps dotted keys to values.
+
+    The run is a process of its own, since Ray takes its settings on import and takes over signals and output.
+    """
+    pairs = [f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in (overrides or {}).items()]
+    options = ["--address", address] if address else []
+    start = f"import sys; sys.path.insert(0, {str(CODE_ROOT)!r}); from orchestrator.cli import main; main()"
+    environment = os.environ | {"MASKSWEEP_STORE": _store(store), "PYTHONIOENCODING": "utf-8"}
+    environment |= {"MLFLOW_TRACKING_URI": tracking_uri} if tracking_uri else {}
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as errors:
+        command = [sys.executable, "-P", "-c", start, "run", *options, "--", os.fspath(file), *pairs]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8", env=environment) as process:
+            try:
+                for line in process.stdout or ():
+                    print(line, end="", flush=True)
+            except KeyboardInterrupt:
+                process.send_signal(signal.SIGTERM)
+                process.communicate()
+                raise
+        errors.seek(0)
+        complaints = errors.read().strip()
+    if process.returncode:
+        raise (InputError if process.returncode == 2 else SweepFailed)(complaints.removeprefix("Error: "))
+    if complaints:
+        print(complaints, file=sys.stderr)
+    opened = OpenedSweep.open(os.fspath(file), pairs, _store(store))
+    return results_table(opened.sweep, opened.states).to_pandas()
+
+
+def results(file: Where, *, store: Where | None = None) -> pd.DataFrame:
+    """The tidy results table of a sweep, finished or not. `file` may also be the sweep's name."""
+    opened = OpenedSweep.open(os.fspath(file), [], _store(store))
+    return results_table(opened.sweep, opened.states).to_pandas()
+
+
+def rows(file: Where, evaluation: str | None = None, *, store: Where | None = None) -> pd.DataFrame:
+    """The per-image rows of one kind of evaluation."""
+    return pa.concat_tables(OpenedSweep.open(os.fspath(file), [], _store(store)).image_rows(evaluation)).to_pandas()
+
+
+def load_model(file: Where, cell: str = "", *, store: Where | None = None) -> "SavedModel":
+    """A cell's model from the store, by words of its label (`"greedy,seed=1"`); or a folder from `save-model`."""
+    from orchestrator.saving import model_parts
+    from tasks.saved_model import SavedModel
+
+    if Path(file, "config.json").is_file():
+        return SavedModel.read(Path(file))
+    return SavedModel.from_parts(*model_parts(OpenedSweep.open(os.fspath(file), [], _store(store)), cell))

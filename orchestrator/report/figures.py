@@ -1,0 +1,113 @@
+"""Drawing. Each function takes plain numbers and returns a figure at print size."""
+
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers; markers differ too, for print.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999999", "#B8A800")
+_MARKERS = "os^DvPX*"
+STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "pdf.fonttype": 42,
+    "text.parse_math": False,
+}
+
+
+@dataclass(frozen=True)
+class Trace:
+    name: str
+    x: Sequence[float]
+    y: Sequence[float]
+    low: Sequence[float] | None = None
+    high: Sequence[float] | None = None
+
+
+def _panels(count: int, most_across: int = 3, width: float = 3.0, height: float = 2.5) -> tuple[Figure, list[Any]]:
+    across = 2 if count == 4 and most_across == 3 else min(count, most_across)
+    down = math.ceil(count / across)
+    figure = Figure(figsize=(max(width * across, 4.2), height * down + 0.45), layout="constrained")
+    axes = list(figure.subplots(down, across, squeeze=False).flat)
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]
+
+
+@matplotlib.rc_context(STYLE)
+def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, markers: bool = True) -> Figure:
+    """A name has one colour in all panels. A trace of one point gets an error bar, a longer one a band."""
+    figure, axes = _panels(len(panels))
+    names = list(dict.fromkeys(trace.name for traces in panels.values() for trace in traces))
+    handles = {}
+    for axis, (title, traces) in zip(axes, panels.items(), strict=True):
+        for trace in traces:
+            number = names.index(trace.name)
+            colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)] if markers else ""
+            style = "" if len(trace.x) == 1 else "-" if number < len(_COLOURS) else "--"
+            (handles[trace.name],) = axis.plot(trace.x, trace.y, color=colour, marker=marker, ms=4.5, lw=1.3, ls=style, clip_on=False)
+            if trace.low is not None and len(trace.x) == 1:
+                axis.vlines(trace.x, trace.low, trace.high, color=colour, lw=1.2)
+            elif trace.low is not None:
+                axis.fill_between(trace.x, trace.low, trace.high, color=colour, alpha=0.13, lw=0)
+        axis.set(title=title, xlabel=x_label, ylabel=y_label)
+        axis.set_xlim(left=0)
+        axis.set_ylim(0, min(axis.get_ylim()[1], 100) if "%" in f"{y_label}{title}" else None)
+        axis.grid(alpha=0.25, lw=0.5)
+    across = max(int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, names)))), 1)
+    legend = figure.legend([handles[n] for n in names], ["x"] * len(names), loc="outside lower center", ncols=across, frameon=False)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(name)  # given as a label, a name that starts with an underscore would be dropped
+    figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(names) / across) - 1))
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def heat_maps(panels: dict[str, tuple[np.ndarray, list[str], list[str]]], x_label: str, y_label: str, scale: str) -> Figure:
+    """Each panel is percentages [rows, columns], with the labels of its rows and of its columns."""
+    figure, axes = _panels(len(panels), width=2.7, height=2.4)
+    top = max(float(np.nanmax(values)) for values, _, _ in panels.values()) or 1
+    for axis, (title, (values, rows, columns)) in zip(axes, panels.items(), strict=True):
+        image = axis.imshow(values, vmin=0, vmax=top, cmap="viridis", aspect="auto")
+        axis.set(title=title, xlabel=x_label, ylabel=y_label)
+        axis.set_xticks(range(len(columns)), columns)
+        axis.set_yticks(range(len(rows)), rows)
+        for (row, column), value in np.ndenumerate(values) if max(values.shape) <= 12 else ():
+            if not np.isnan(value):
+                axis.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, c="k" if value > 0.6 * top else "w")
+    figure.colorbar(image, ax=axes, label=scale, shrink=0.85, ticks=MaxNLocator(5))
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def gallery(columns: list[tuple[str, np.ndarray]], most_across: int = 9) -> Figure:
+    """Each column is a title and images [N, 3, H, W] of bytes. Columns wrap into bands."""
+    bands = math.ceil(len(columns) / most_across)
+    across, down = math.ceil(len(columns) / bands), len(columns[0][1])
+    figure = Figure(figsize=(1.05 * across, bands * (1.02 * down + 0.35)), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.01, h_pad=0.01, wspace=0, hspace=0)  # type: ignore[union-attr,call-arg]
+    axes = figure.subplots(bands * down, across, squeeze=False)
+    for axis in axes.flat:
+        axis.set_axis_off()
+    for number, (title, images) in enumerate(columns):
+        band, column = divmod(number, across)
+        axes[band * down, column].set_title(title, size=7)
+        for row, image in enumerate(images):
+            axes[band * down + row, column].imshow(image.transpose(1, 2, 0), interpolation="nearest" if image.shape[1] < 100 else None)
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def save_figure(figure: Figure, ending: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=ending, dpi=170, bbox_inches="tight")
+    return buffer.getvalue()

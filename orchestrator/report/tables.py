@@ -1,0 +1,129 @@
+"""The report's tables: methods down, and evaluations and data sets across, as in the papers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from orchestrator.report.estimates import Comparison, Line, Series, compare, excluded_lines
+from orchestrator.report.formats import Entry, Table, slug
+from orchestrator.report.published import PUBLISHED
+from orchestrator.sweep_map import NOT_APPLICABLE, SweepMap
+
+T = TypeVar("T")
+K = TypeVar("K")
+Column = tuple[str, str, str]  # group, heading, data set
+_MARKS = {NOT_APPLICABLE: "n/a", "excluded": "\u2013"}
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def condition(series: Series) -> str:
+    """The evaluation's title without its kind."""
+    return series.step.title.partition("/")[2].replace("/", ", ") or "default"
+
+
+def _column(series: Series) -> Column:
+    """With masks, as Table A1: the mask set above, the data set and its patch below."""
+    parts, dataset = series.step.title.split("/")[1:], series.line.dataset
+    if "masks" in series.step.columns and "patch_h" in series.step.columns:
+        return ", ".join([f"{parts[1]} masks", *parts[2:]]), f"{dataset}, {parts[0]}", dataset
+    return dataset, condition(series), dataset
+
+
+def _entry(series: Series, metric: str, paper: str | None, bold: bool) -> tuple[Entry, dict[str, Any]]:
+    estimate, cited = series.estimate(metric), series.published(paper, metric)
+    published = f"published {cited.percent:g}" if cited else ""
+    record = vars(series.line) | {"evaluation": series.step.title, "metric": metric, "status": series.status}
+    record |= {"search_passes": series.training_mean("search_passes")} | ({"published": round(cited.percent / 100, 6)} if cited else {})
+    if estimate is None:
+        status = NOT_APPLICABLE if series.manifests else series.status
+        return Entry(_MARKS.get(status, status), slug(status), published=published), record | {"status": status}
+    text = f"{100 * estimate.value:.1f}" + (f" \u00b1{100 * estimate.spread:.1f}" if estimate.spread is not None else "")
+    detail = "" if estimate.low is None or estimate.high is None else f"[{100 * estimate.low:.1f}, {100 * estimate.high:.1f}]"
+    entry = Entry(text + "\u2020" * series.partial, detail=detail, published=published, bold=bold)
+    return entry, record | asdict(estimate) | {"best_or_tied": bold}
+
+
+def _legend(table: Table, paper: str | None) -> str:
+    entries = [entry for row in table.rows for entry in row if entry.state != "name"]
+    parts = {
+        "Brackets: 95% Wilson interval over images.": any(e.detail for e in entries),
+        "\u00b1: standard deviation over seeds.": any("\u00b1" in e.text for e in entries),
+        "\u2020: some seeds are missing.": any("\u2020" in e.text for e in entries),
+        "Bold: a model's best strategy, and any that a paired test cannot tell from it (Holm-corrected, 5%).": any(e.bold for e in entries),
+        "\u2013: excluded from the sweep.": any(e.state == "excluded" for e in entries),
+    }
+    if paper and any(entry.published for entry in entries):
+        parts[f"Published figures are from {PUBLISHED[paper].citation}, not measured here."] = True
+    return " ".join(text for text, shown in parts.items() if shown)
+
+
+def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests: list[tuple[str, Comparison]]) -> Table:
+    kind, excluded = all_series[0].step.kind, excluded_lines(sweep)
+    by_column = grouped(all_series, _column)
+    group_order = list(dict.fromkeys(column[0] for column in by_column))
+    columns = sorted(by_column, key=lambda column: group_order.index(column[0]))
+    tied: list[Series] = []
+    for column in columns if metric.endswith("accuracy") else ():
+        for rivals in grouped(by_column[column], lambda series: series.line.model).values():
+            best, comparisons = compare(rivals, metric)
+            tied += best
+            tests += [(metric, comparison) for comparison in comparisons]
+
+    rows = grouped(all_series, lambda series: (series.line.model, series.line.strategy, series.line.variant))
+    present = {row[:2] for row in rows}
+    rows |= {(model, strategy, ""): [] for _, model, strategy in sorted(excluded) if (model, strategy) not in present}
+    models = list(dict.fromkeys(row[0] for row in rows))
+    trained = any(state.record.training for series in all_series for state in series.states)
+    header = [("", "Model"), ("", "Strategy")] + [("", "Search passes")] * trained + [column[:2] for column in columns]
+    table = Table(slug(f"{kind} {metric}"), f"{kind}: {metric.replace('_', ' ')} (%).", header)
+    for row in sorted(rows, key=lambda row: models.index(row[0])):
+        entries = [Entry(row[0], "name"), Entry(f"{row[1]} {row[2]}".strip(), "name")]
+        if trained:
+            passes = [value for series in rows[row] if (value := series.training_mean("search_passes")) is not None]
+            entries.append(Entry(f"{sum(passes) / len(passes):.1f}".removesuffix(".0") if passes else ""))
+        found = {_column(series): series for series in rows[row]}
+        for column in columns:
+            if column in found:
+                entry, record = _entry(found[column], metric, sweep.published, found[column] in tied)
+            else:
+                status = "excluded" if (column[2], *row[:2]) in excluded else NOT_APPLICABLE
+                entry = Entry(_MARKS[status], slug(status))
+                record = vars(Line(column[2], *row)) | {"evaluation": by_column[column][0].step.title, "metric": metric, "status": status}
+            entries.append(entry)
+            table.records.append(record)
+        table.rows.append(entries)
+    table.note = _legend(table, sweep.published)
+    return table
+
+
+def _test_table(kind: str, tests: list[tuple[str, Comparison]]) -> Table:
+    headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Against", "Lead (points)", "p", "Holm p")
+    note = "McNemar's exact test on the same images; a paired t-test on each image's mean where there are several seeds or repeats. "
+    table = Table(slug(f"{kind} paired tests"), f"{kind}: paired tests.", [("", heading) for heading in headings])
+    table.note = note + "The tests are about these trained models on new images, not about new seeds."
+    for metric, test in tests:
+        line = test.best.line
+        names = dict(dataset=line.dataset, model=line.model, evaluation=condition(test.best), metric=metric)
+        names |= {"best": line.method, "against": test.other.line.method}
+        numbers = [Entry(f"{100 * test.lead:.1f}"), Entry(f"{test.p_value:.2g}"), Entry(f"{test.adjusted:.2g}")]
+        table.rows.append([Entry(name, "name") for name in names.values()] + numbers)
+        table.records.append(names | {"lead": test.lead, "p": test.p_value, "holm_p": test.adjusted})
+    return table
+
+
+def tables_for(sweep: SweepMap, all_series: list[Series]) -> Iterator[Table]:
+    """For the series of one kind of evaluation: a table for each metric, the headline one first, then the tests."""
+    metrics = list(dict.fromkeys(metric for series in all_series for metric in series.metrics))
+    if not metrics:
+        metrics = ["certified_accuracy" if "masks" in all_series[0].step.columns else "accuracy"]
+    tests: list[tuple[str, Comparison]] = []
+    for metric in metrics[::-1] if metrics[0].startswith("undefended") else metrics:
+        yield _metric_table(sweep, all_series, metric, tests)
+    if tests:
+        yield _test_table(all_series[0].step.kind, tests)

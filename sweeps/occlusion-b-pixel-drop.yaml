@@ -1,0 +1,18 @@
+# Occlusion paper, appendix B: random PixelDrop, and the series of grid sizes at 50%.
+# ImageNet must be at data/imagenet, or pass datasets.imagenet.path=...
+datasets:
+  - name: imagenet
+    path: data/imagenet
+    preprocess: {crop: 0.875}  # the paper resizes to 256 and crops 224 for every model
+models:
+  - {name: resnet50, arch: resnet50.tv_in1k}
+  - {name: deit-t, arch: deit_tiny_patch16_224.fb_in1k}
+  - {name: deit-s, arch: deit_small_patch16_224.fb_in1k}
+  - {name: deit-b, arch: deit_base_patch16_224.fb_in1k}
+  - {name: tnt-s, arch: tnt_s_legacy_patch16_224.in1k}
+  - {name: vit-l, arch: vit_large_patch16_224.augreg_in21k_ft_in1k}
+  # T2T-ViT is not in timm. With its authors' repository on PYTHONPATH:
+  # - {name: t2t-24, arch: "models.t2t_vit:t2t_vit_24", weights: checkpoints/t2t_vit_24.pth}
+evaluations:
+  - pixel_drop
+  - {kind: patch_drop, drop: 50%, grid: [4, 7, 8, 14, 16, 28, 56, 112, 224]}
