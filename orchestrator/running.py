@@ -18,6 +18,7 @@ from orchestrator.sweep.grid import expand
 from orchestrator.sweep_map import DONE, CellState, SweepMap, read_states
 from orchestrator.terminal import Terminal, count
 from orchestrator.tracking import BackgroundMirror
+from orchestrator.work import save_indexes
 from tasks.errors import InputError, suggest
 from tasks.settings import spelling
 
@@ -77,17 +78,6 @@ def _ready_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Termin
     return read_states(store, sweep.cells)
 
 
-def _save_indexes(store: Store, plan: Plan) -> None:
-    infos = {id(cell.subject.data): cell.subject.data for cell in plan.cells if cell.subject and cell.subject.data}
-    for selection in [selection for data in infos.values() for selection in (data.eval, data.train) if selection]:
-        name, saved = f"indexes/{selection.fingerprint}", None
-        with suppress(Damaged):
-            saved = store.files.read_sealed(name)
-        # Two copies of one data set share a fingerprint even if macOS has respelled the accents in one's names.
-        if saved != (data := parquet_bytes(selection.index)):
-            store.files.write_sealed(name, data)
-
-
 def run_sweep(
     document: Document, location: str, address: str | None, tracking_uri: str | None, redo: list[str], terminal: Terminal
 ) -> int:
@@ -120,7 +110,7 @@ def run_sweep(
             terminal.say(f"{name}: {count(len(states), 'cell')}, {count(len(missing), 'step')} to run.")
             mirror, heard = BackgroundMirror(store, sweep, tracking_uri, terminal), {}
             if missing:
-                _save_indexes(store, plan)
+                save_indexes(store, plan)
                 write_results(store, sweep, states)
                 interruption.defer()
                 scratch = scratch or connect()

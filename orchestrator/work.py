@@ -4,7 +4,7 @@ import logging
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import pyarrow as pa
 import safetensors.torch
 import torch
 
-from orchestrator.planning import Cell, EvaluationStep
+from orchestrator.planning import Cell, EvaluationStep, Plan
 from orchestrator.provenance import software
 from orchestrator.redaction import redact
 from orchestrator.store.claims import Claim
@@ -49,6 +49,18 @@ def describe_failure(error: BaseException) -> tuple[str, dict[str, bytes]]:
         return redact(error), getattr(error, "files", {})
     trace = redact("".join(traceback.format_exception(error)))
     return redact(f"{type(error).__name__}: {error}").splitlines()[0][:500], {"traceback.txt": trace.encode()}
+
+
+def save_indexes(store: Store, plan: Plan) -> None:
+    """The launcher indexes each data set once, and replicas read that index from the store."""
+    infos = {id(cell.subject.data): cell.subject.data for cell in plan.cells if cell.subject and cell.subject.data}
+    for selection in [selection for data in infos.values() for selection in (data.eval, data.train) if selection]:
+        name, saved = f"indexes/{selection.fingerprint}", None
+        with suppress(Damaged):
+            saved = store.files.read_sealed(name)
+        # Two copies of one data set share a fingerprint even if macOS has respelled the accents in one's names.
+        if saved != (data := parquet_bytes(selection.index)):
+            store.files.write_sealed(name, data)
 
 
 @dataclass

@@ -1,0 +1,97 @@
+"""The data's part: ten times the images, and ten occlusion levels in one pass."""
+
+import argparse
+import io
+import itertools
+import json
+import multiprocessing
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from torchvision.datasets import ImageFolder
+
+from benchmarks.common import SHARED, peak_megabytes, reset_peak_memory, spread, timed
+from benchmarks.orchestration import TINY
+from orchestrator.planning import Plan, ready_plan
+from orchestrator.store.steps import Store
+from orchestrator.sweep.document import Document
+from orchestrator.sweep.grid import expand
+from orchestrator.work import CellWork, Seat, save_indexes
+from tasks.data.dataset import Dataset, inspect_dataset
+
+
+def plan_of(sweep: dict[str, Any]) -> Plan:
+    return ready_plan(expand(Document("bench.yaml", json.dumps(sweep), os.getcwd())), lambda message: None)
+
+
+def evaluate(plan: Plan) -> tuple[float, float]:
+    """Seconds and peak megabytes of all that a replica does for the plan's one cell, store included."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_indexes(store := Store(folder), plan)
+        work = CellWork(plan.cells[0], store, Seat(torch.device("cpu"), threads=torch.get_num_threads()))
+        ids = work.survey()
+        reset_peak_memory()
+        seconds = timed(lambda: (work.evaluate(ids, itertools.count().__next__), work.finish(ids)))
+        assert not work.survey()
+        return seconds, peak_megabytes()
+
+
+def _measure_folder(count: int) -> tuple[float, float, float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MASKSWEEP_CACHE"] = f"{folder}/cache"
+        buffer = io.BytesIO()
+        Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)).save(buffer, "PNG")
+        for number in range(count):
+            path = Path(folder, "data", "val", f"class{number % 100}", f"{number}.png")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(buffer.getvalue() + number.to_bytes(4))
+        first, again = (timed(lambda: inspect_dataset(Dataset(path=f"{folder}/data"))) for _ in range(2))
+        sweep = {
+            "datasets": [{"name": "generated", "path": f"{folder}/data"}],
+            "models": [{"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 16, "args": TINY}],
+            "evaluations": [{"kind": "patch_drop", "grid": 2, "drop": 0.5}],
+        }
+        return first, again, *evaluate(plan_of(sweep))
+
+
+def scale(count: int) -> None:
+    figures = []
+    for images in (count, 10 * count):
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            figures.append(fresh.apply(_measure_folder, (images,)))
+    print(f"| | {count:,} images | {10 * count:,} | Ratio |\n|---|---|---|---|")
+    names = ("First index, s", "Index again, s", "Evaluation, s", "Evaluation, peak MB")
+    for name, small, large in zip(names, *figures, strict=True):
+        print(f"| {name} | {small:.1f} | {large:.1f} | {large / small:.2f}x |", flush=True)
+
+
+def levels(rounds: int, images: int) -> None:
+    folder = SHARED / "data/imagenet-200"
+    plan = plan_of({"datasets": [{"name": "imagenet", "path": str(folder), "limit": images}], "models": ["resnet50.a1_in1k"], "evaluations": ["patch_drop"]})
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    dataset = ImageFolder(folder / "val", timm.data.create_transform(**timm.data.resolve_data_config(model=model)))
+    loader = torch.utils.data.DataLoader(torch.utils.data.Subset(dataset, range(0, 200, 200 // images)[:images]), 16)
+
+    @torch.no_grad()
+    def plain_pass() -> int:
+        return sum(len(model(batch).argmax(1)) for batch, _ in loader)
+
+    plain_pass()
+    ratios = [10 * timed(plain_pass) / evaluate(plan)[0] for _ in range(rounds)]
+    print(f"\nten patch_drop levels on ResNet-50, against ten plain passes over {images} images: {spread(ratios)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=20_000, help="in the smaller generated folder")
+    parser.add_argument("--real-images", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    scale(options.images)
+    levels(options.rounds, options.real_images)

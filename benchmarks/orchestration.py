@@ -1,0 +1,62 @@
+"""Ray's part: what a second replica gains, and what one more cell costs."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from benchmarks.common import ROOT, SHARED, spread, timed
+
+TINY = {"patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 1}
+
+
+def run(sweep: dict[str, Any]) -> tuple[float, pd.DataFrame]:
+    """The whole command's seconds in a fresh store, and its results."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "bench.yaml").write_text(json.dumps(sweep))
+        command = [sys.executable, "-m", "orchestrator", "run", f"{folder}/bench.yaml", "--store", folder]
+        seconds = timed(lambda: subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.DEVNULL))
+        return seconds, pd.read_parquet(f"{folder}/sweeps/bench/results.parquet")
+
+
+def replicas(rounds: int) -> None:
+    def training_seconds(count: int) -> float:
+        sweep = {
+            "datasets": [{"name": "cifar10", "path": str(SHARED / "data/cifar10-6k"), "limit": {"train": 256, "eval": 4}}],
+            "models": [{"name": "resnet18.a1_in1k", "image_size": 64}],
+            "strategies": ["greedy"],
+            "patch": "10px",
+            "train": {"epochs": 1},
+            "evaluations": [{"kind": "certify", "masks": 1}],
+            "resources": {"replicas": count, "cpus_per_replica": 1, "gpus_per_replica": 0},
+        }
+        return float(run(sweep)[1]["training_seconds"].iloc[0])
+
+    print(f"greedy training, 2 one-thread replicas against 1: {spread([training_seconds(1) / training_seconds(2) for _ in range(rounds)])}", flush=True)
+
+
+def cells() -> None:
+    def seconds(count: int) -> float:
+        sweep = {
+            "datasets": [{"name": "digits", "limit": 4}],
+            "models": [{"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 16, "args": TINY}],
+            "seeds": list(range(count)),
+            "evaluations": [{"kind": "certify", "masks": 1}],
+            "resources": {"replicas": 1, "max_concurrent": 1},
+        }
+        return run(sweep)[0]
+
+    one, many = seconds(1), seconds(101)
+    print(f"one more trivial cell, one at a time: {(many - one) / 100:.2f} s (1 cell {one:.0f} s, 101 cells {many:.0f} s)")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    replicas(parser.parse_args().rounds)
+    cells()

@@ -1,0 +1,134 @@
+"""Small models, images and sweeps for tests."""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+
+from orchestrator import cli
+from orchestrator.opened import OpenedSweep
+from orchestrator.planning import make_plan, ready_plan
+from orchestrator.results import write_results
+from orchestrator.store.steps import Store
+from orchestrator.sweep.document import Document
+from orchestrator.sweep.grid import expand
+from orchestrator.work import CellWork, Seat, save_indexes
+
+ROOT = Path(__file__).resolve().parents[1]
+VIT_ARGS = {"patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
+TINY = {"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 32, "args": VIT_ARGS}
+CNN = {"name": "cnn", "arch": "test_resnet", "weights": "random", "image_size": 32}
+SWEEP = {
+    "datasets": [{"name": "digits", "limit": {"train": 32, "eval": 12}}],
+    "models": [TINY],
+    "strategies": ["rand"],
+    "patch": "5px",
+    "train": {"epochs": 1, "batch_size": 16},
+    "evaluations": [{"kind": "certify", "masks": 3}],
+}
+
+
+def lively(name, **options):
+    """Random weights with nothing left at zero or one, so that every branch and statistic matters."""
+    torch.manual_seed(0)
+    model = timm.create_model(name, **{"num_classes": 10} | options).eval()
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim == 1 and tensor.is_floating_point():
+            tensor.uniform_(-0.2, 0.2) if key.endswith(("bias", "mean")) else tensor.uniform_(0.5, 1.0)
+    return model
+
+
+def write_image(path, colour=0, size=(40, 40), **options):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(colour).integers(256, size=(*size, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path, "PNG", **options)
+    return path
+
+
+def write_folders(root, splits=("train", "val"), classes=("cat", "dog"), each=2):
+    for number, (split, name, image) in enumerate(itertools.product(splits, classes, range(each))):
+        write_image(Path(root, split, name, f"{image}.png"), number)
+    return Path(root)
+
+
+def write_sweep(folder=".", file="s.yaml", **changes):
+    path = Path(folder, file)
+    path.write_text(json.dumps({k: v for k, v in (SWEEP | changes).items() if v is not None}, indent=1, default=str))
+    return path
+
+
+def plan_of(folder=".", **changes):
+    return make_plan(expand(Document.read(write_sweep(folder, **changes))))
+
+
+def step_ids(plan):
+    return [step for cell in plan.cells for step in cell.record().step_ids]
+
+
+def run_here(folder=".", file=None, **changes):
+    """A sweep through a replica's own code, in this process, for tests that are not about Ray."""
+    plan = ready_plan(expand(Document.read(file or write_sweep(folder, **changes))), lambda message: None)
+    store, sweep = Store(str(Path(folder, "results"))), plan.sweep_map()
+    store.create()
+    sweep.save(store)
+    save_indexes(store, plan)
+    for cell in plan.cells:
+        work = CellWork(cell, store, Seat(torch.device("cpu")))
+        if cell.training and cell.training.id in work.survey():
+            work.train()
+        for phase in (work.prepare, lambda ids, work=work: work.evaluate(ids, itertools.count().__next__), work.finish):
+            ids = [step for step in work.survey() if store.failure(step) is None]
+            for step, failure in (phase(ids) if ids else {}).items():
+                store.fail(step, *failure)
+    opened = OpenedSweep.named(store, sweep.name)
+    write_results(store, sweep, opened.states)
+    return opened
+
+
+def command(*arguments):
+    """The command line in this process, for verbs and refusals that start no Ray."""
+    out, code = io.StringIO(), 0
+    with mock.patch.object(sys, "argv", ["masksweep", *map(str, arguments)]):
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):
+            try:
+                cli.main()
+            except SystemExit as exit:
+                code = exit.code or 0
+    return SimpleNamespace(code=code, text=out.getvalue())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=180, process=None):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        assert process is None or process.poll() is None, f"the process ended early with {process.returncode}"
+        time.sleep(0.03)
+    return value
+
+
+def listening(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        return True
+    return False
+
+
+def environment(**more):
+    return os.environ | {"PYTHONPATH": str(ROOT)} | more

@@ -1,0 +1,129 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from benchmarks import literal
+from tasks.certification import UNKNOWN, certify, defend, verdict
+from tasks.defended import DefendedModel
+from tasks.errors import InputError
+from tasks.masks import covering_set
+from tasks.scoring.scorer import ViewScorer
+from tasks.scoring.tuning import Techniques
+
+
+def judge(full, label, margins, exhaustive=False):
+    table = np.full_like(full, UNKNOWN)
+    np.fill_diagonal(table, full.diagonal())
+    rule, asked = verdict(table, label, margins, exhaustive), []
+    try:
+        while True:
+            i, j = next(rule).T
+            assert (table[i, j] == UNKNOWN).all(), "a view was scored twice"
+            table[i, j] = table[j, i] = full[i, j]
+            asked += zip(i, j, strict=True)
+    except StopIteration as end:
+        return *end.value, asked
+
+
+def test_published_verdicts(shared):
+    cases = [json.loads(line) for line in (shared / "expected/double_masking.jsonl").read_text().splitlines()]
+    assert len(cases) == 120
+    for case, exhaustive in itertools.product(cases, (False, True)):
+        full = np.array(case["predictions"])
+        defended, failing, _ = judge(full, case["label"], np.random.default_rng(0).random(len(full)), exhaustive)
+        assert (defended, failing is None) == (case["defended"], case["certified"])
+        assert failing is None or full[failing] != case["label"]
+        assert literal.defended(full) == case["defended"]
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 2**32), st.integers(1, 12), st.sampled_from([0, 0.02, 0.3]), st.integers(0, 2))
+def test_early_exit_equals_the_whole_table(seed, masks, noise, captured):
+    rng = np.random.default_rng(seed)
+    full = np.triu(np.where(rng.random((masks, masks)) < noise, rng.integers(3, size=(masks, masks)), 0))
+    full = np.maximum(full, full.T)
+    for mask in rng.integers(masks, size=captured):
+        full[mask] = full[:, mask] = rng.integers(3)
+    defended, failing, _ = judge(full, 0, rng.random(masks))
+    assert (defended, failing is None) == (literal.defended(full), not full.any())
+
+
+def test_pairs_go_by_margin_and_stop_at_the_first_wrong_round():
+    full, margins = np.zeros((36, 36), int), np.arange(36.0)[::-1]
+    full[34, 35] = full[35, 34] = 1
+    assert judge(full, 0, margins) == (0, (34, 35), [(34, 35), (33, 35)])
+    assert judge(np.ones((36, 36), int), 0, margins)[2] == []
+
+
+class Voter(nn.Module):
+    """Linear in the pixels, so that a large enough patch can have any label."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.linear = nn.Linear(64, 3)
+        self.linear.bias.data = torch.tensor([0.6, 0.0, 0.0])
+
+    def forward(self, x):
+        return self.linear(x.flatten(1))
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1000), st.integers(1, 3), st.integers(1, 3), st.integers(2, 4))
+def test_no_patch_moves_a_certified_image(seed, height, width, count):
+    model, masks = Voter(seed), covering_set((8, 8), (height, width), count)
+    scorer, images = ViewScorer(model), torch.randn(40, 1, 8, 8) * 0.5
+    certified = [c.certified for c in certify(scorer, images, np.zeros(40, int), masks)]
+    assert any(certified)
+    image = images[certified.index(True)]
+    weights, attacked = model.linear.weight.detach().view(3, 1, 8, 8), []
+    for top, left in itertools.product(range(9 - height), range(9 - width)):
+        area = np.s_[:, top : top + height, left : left + width]
+        strongest = [scale * (weights[target] - weights[0])[area].sign() for target in (1, 2) for scale in (3, 1000)]
+        for content in [*strongest, torch.randn(1, height, width) * 30]:
+            attacked.append(image.clone())
+            attacked[-1][area] = content
+    attacked = torch.stack(attacked)
+    assert model(attacked).argmax(1).any(), "the patches must fool the bare model"
+    assert not defend(scorer, attacked, masks).any()
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 500])
+def test_rows_match_the_literal_loop_at_any_batch_size(batch_size):
+    model, masks, images = Voter(1), covering_set((8, 8), (2, 2), 3), torch.randn(60, 1, 8, 8)
+    tables, labels = literal.tables(model, images, masks.boxes), np.zeros(60, int)
+    ours = certify(ViewScorer(model, techniques=Techniques(batch_size=batch_size)), images, labels, masks)
+    alone = [certify(ViewScorer(model), image[None], labels[:1], masks)[0] for image in images[:8]]
+    assert [(c.defended, c.certified) for c in ours] == [(literal.defended(t), not t.any()) for t in tables]
+    assert [(c.passes, c.failing_pair) for c in ours[:8]] == [(c.passes, c.failing_pair) for c in alone]
+    assert 0 < sum(c.certified for c in ours) < 60
+
+
+def test_a_6x6_certificate_is_666_views_and_the_clean_image():
+    model, seen = nn.Sequential(nn.Flatten(), nn.Linear(32 * 32, 2)), []
+    model[1].bias.data[0] = 100
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    (one,) = certify(ViewScorer(model), torch.rand(1, 1, 32, 32), np.zeros(1, int), covering_set((32, 32), (5, 5), 6))
+    assert one.certified and one.passes == 666 and sum(seen) == 667
+
+
+def test_nan_logits_never_certify():
+    model = Voter(0)
+    model.linear.bias.data[:] = torch.nan
+    with pytest.raises(InputError, match="NaN"):
+        DefendedModel(model, "2px", 3).certify(torch.rand(1, 1, 8, 8), [0])
+
+
+def test_the_defended_model_follows_its_weights_and_leaves_the_mode_alone():
+    model = nn.Sequential(nn.Conv2d(1, 3, 8), nn.BatchNorm2d(3), nn.Flatten()).train()
+    defended, images = DefendedModel(model, "2px", 3), torch.rand(5, 1, 8, 8)
+    for label in (1, 2):
+        model[1].bias.data[label] = 100.0 * label
+        assert defended(images).tolist() == [label] * 5
+    assert model.training and not model[1].running_mean.any()

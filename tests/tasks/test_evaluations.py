@@ -1,0 +1,172 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import masksweep
+from orchestrator.estimating import local_bench
+from tasks.evaluations import salient_drop
+from tasks.evaluations.base import Chunk
+from tasks.evaluations.certify import Defence
+from tasks.evaluations.feature_drop import drop_features
+from tasks.evaluations.occlusion import Corner, PatchDrop, PixelDrop, Shuffle, random_cells
+from tasks.evaluations.segment import best_head_jaccard
+from tasks.masks import covering_set
+from tasks.models.anatomy import recorded_attention, stages_of
+from tests.helpers import CNN, TINY, VIT_ARGS, command, lively, plan_of, run_here, write_image
+
+
+def chunk_of(indices=range(6), model=TINY, seed=0):
+    bench = local_bench(plan_of(models=[model], seeds=seed).cells[0], torch.device("cpu"))
+    decoded = bench.images.decode(np.array(indices))
+    return Chunk(bench, replace(decoded, pixels=decoded.pixels.clamp(min=1)))  # so that black means blanked
+
+
+def black(evaluation, chunk, repeat=0):
+    return (chunk.preprocess.to_pixels(evaluation.occlude(chunk, repeat)[0]) == 0).all(dim=1).numpy()
+
+
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 100))
+def test_exactly_the_stated_number_of_cells(rows, columns, percent):
+    (cells,) = random_cells([np.random.default_rng(0)], (rows, columns), percent / 100)
+    assert cells.sum() == round(percent * rows * columns / 100)
+
+
+def test_drops_blank_whole_cells_in_black(here):
+    chunk = chunk_of()
+    assert (black(PatchDrop(drop="25%", grid="4x8"), chunk).sum(axis=(1, 2)) == 8 * 8 * 4).all()
+    assert (black(PixelDrop(drop="10%"), chunk).sum(axis=(1, 2)) == 102).all()
+    assert black(PatchDrop(drop=1, grid=14), chunk).all() and not black(PatchDrop(drop=1, fill="mean"), chunk).any()
+    plain, shifted = (black(PatchDrop(drop=0.5, grid=5, offset=offset), chunk) for offset in (0, 3))
+    assert (shifted[:, 3:, 3:] == plain[:, :-3, :-3]).all() and not shifted[:, :3].any() and not shifted[:, :, :3].any()
+
+
+def test_draws_depend_on_seed_image_and_repeat_alone(here):
+    drop = PatchDrop(drop=0.5)
+    whole = black(drop, chunk_of())
+    assert (whole[[4, 2]] == black(drop, chunk_of([4, 2], CNN))).all() and (whole[0] != whole[1]).any()
+    assert (whole != black(drop, chunk_of(), repeat=1)).any() and (whole != black(drop, chunk_of(seed=1))).any()
+
+
+def test_shuffle_and_corner(here):
+    chunk = chunk_of()
+    moved = Shuffle(grid="4x2").occlude(chunk, 0)[0]
+
+    def cells(image):
+        return sorted(cell.tolist() for band in image.split(8, 1) for cell in band.split(16, 2))
+
+    assert not torch.equal(moved, chunk.images) and cells(moved[0]) == cells(chunk.images[0])
+    shown = ~black(Corner(corner="bottom_left"), chunk)
+    assert shown[:, 14:, :18].all() and shown.sum() == 6 * 18 * 18
+
+
+def test_prefix_tokens_are_never_dropped():
+    stages = stages_of(lively("deit_tiny_distilled_patch16_224", img_size=32, **VIT_ARGS))
+    for share, count in ((1, 16), (0.25, 4)):
+        kept = drop_features(torch.ones(3, 18, 5), stages, [np.random.default_rng(i) for i in range(3)], share)
+        assert kept[:, :2].all() and (kept == 0).all(dim=2).sum(dim=1).tolist() == [count] * 3
+
+
+def test_feature_drop_equals_a_hook_and_runs_early_layers_once(here):
+    chunk, calls = chunk_of(model=CNN), []
+    model = chunk.bench.model
+    model.load_state_dict(lively("test_resnet").state_dict())
+    steps = plan_of(models=[CNN], evaluations=[{"kind": "feature_drop"}]).cells[0].evaluations
+    steps[0].evaluation._stages(chunk)
+    chunk.bench.open_model.layer1.register_forward_hook(lambda *_: calls.append(1))
+    for evaluation in [step.evaluation for step in steps if step.evaluation.site > 1]:
+        rngs = chunk.rngs("feature_drop", evaluation.site, evaluation.drop, 0)
+        module = [model.layer2, model.layer3, model.layer4, model.global_pool][evaluation.site - 2]
+        with module.register_forward_pre_hook(lambda _, x, rngs=rngs, e=evaluation: drop_features(x[0], stages_of(model), rngs, e.drop)):
+            expected = model(chunk.images)
+        torch.testing.assert_close(evaluation.logits(chunk, chunk.images, 0), expected, rtol=1e-4, atol=1e-4)
+    assert len(calls) == 1
+
+
+def test_attention_is_that_of_the_unfused_layer():
+    model, images, seen = lively("vit_tiny_patch16_224", img_size=32, **VIT_ARGS), torch.randn(2, 3, 32, 32), []
+    with recorded_attention(model) as maps:
+        model(images)
+    model.blocks[1].attn.fused_attn = False
+    model.blocks[1].attn.attn_drop.register_forward_hook(lambda _, __, weights: seen.append(weights))
+    model(images)
+    torch.testing.assert_close(maps[1].flatten(2), seen[0][:, :, 0, 1:])
+
+
+def test_cells_by_attention_mass():
+    attention = np.array([[0.5, 0.1], [0.3, 0.1]])
+    counts = [salient_drop.cells_holding(attention, share).sum() for share in (0, 0.5, 0.6, 1)]
+    assert counts == [0, 1, 2, 4]
+    assert salient_drop.cells_holding(attention, 0.15, highest=False).tolist() == [[False, True], [False, True]]
+
+
+def test_saliency_is_computed_once_for_all_levels_and_models(here, monkeypatch):
+    run_here()
+    assert command("save-model", "s.yaml", "-o", "eyes").code == 0
+    calls = []
+    monkeypatch.setattr(salient_drop, "recorded_attention", lambda *a, **k: calls.append(1) or recorded_attention(*a, **k))
+    evaluations = [{"kind": "salient_drop", "saliency": "./eyes", "drop": [0, 0.5]}, {"kind": "attention", "under": "salient_drop", "saliency": "./eyes", "drop": 0.5, "region": "foreground"}]
+    opened = run_here(models=[TINY, CNN | {"preprocess": {"mean": 0.3}}], strategies=None, evaluations=evaluations)
+    assert [state.status for state in opened.states] == ["done"] * 2 and len(calls) == 3  # one for each chunk
+    areas = masksweep.results("s.yaml").query("metric == 'area_dropped' and model == 'cnn'").set_index(["region", "drop"])["value"]
+    assert areas["foreground", 0] == 0 < areas["foreground", 0.5] <= areas["background", 0.5]
+
+
+def test_jaccard_takes_the_best_head_and_ignores_void():
+    truth = np.array([[1, 1, 255, 0], [2, 2, 2, 0]])
+    kept = np.array([[[1, 1, 1, 1], [0, 0, 0, 0]], [[0, 0, 0, 0], [1, 0, 0, 0]]], bool)
+    assert best_head_jaccard(kept, truth) == pytest.approx((2 / 3 + 1 / 3) / 2)
+    assert best_head_jaccard(kept, truth * 0) is None
+
+
+def test_segment_on_voc_and_studies_that_do_not_apply(here):
+    write_image("voc/JPEGImages/a.jpg", size=(40, 80))
+    (here / "voc/SegmentationClass").mkdir()
+    truth = Image.fromarray(np.repeat([[7] * 20 + [0] * 60], 40, axis=0).astype(np.uint8))
+    truth.putpalette(list(range(256)) * 3)
+    truth.save("voc/SegmentationClass/a.png")
+    evaluations = [{"kind": "segment", "mass": 1}, {"kind": "attention", "under": "feature_drop", "drop": 0.5, "site": 2}]
+    opened = run_here(datasets=[{"name": "voc", "path": "voc"}, {"name": "digits", "limit": 5}], models=[TINY, CNN], strategies=None, evaluations=evaluations)
+    results = pd.read_parquet("results/sweeps/s/results.parquet")
+    assert results.query("metric == 'jaccard'")[["dataset", "value"]].values.tolist() == [["voc", 0.25]]
+    assert (results.query("model == 'cnn'")["status"] == "not applicable").all() and "not applicable" in command("plan", "s.yaml").text
+    assert {"segments.png", "attention.png", "arrays.npz", "examples.png"} <= {name for m in opened.states[2].manifests.values() for name in m.files}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    train = {"unmasked_epochs": 8, "epochs": 4, "optimizer": "adamw", "lr": 5e-3, "schedule": "one_cycle"}
+    model = TINY | {"args": VIT_ARGS | {"embed_dim": 32, "depth": 1}}
+    return {"folder": folder, "datasets": [{"name": "digits", "limit": {"eval": 60}}], "models": [model], "train": train}
+
+
+def test_the_attack_brackets_the_truth(trained):
+    evaluations = [{"kind": "attack", "masks": 3, "steps": 15, "tries": 2}, {"kind": "adversarial_patch", "masks": 3, "steps": 60, "patch": "12px"}]
+    opened = run_here(**trained, evaluations=evaluations)
+    rows = next(opened.image_rows("attack")).to_pandas()
+    held, right = rows["attacked"] == rows["label"], rows["defended"] == rows["label"]
+    assert 0 < rows["certified"].sum() <= held.sum() < right.sum() and held[rows["certified"]].all()
+    patched = next(opened.image_rows("adversarial_patch")).to_pandas()
+    assert (patched["prediction"] == patched["label"]).sum() < (patched["random_patch"] == patched["label"]).sum()
+
+
+def test_the_audit_catches_a_broken_mask_set(trained, monkeypatch):
+    monkeypatch.setattr(Defence, "mask_set", lambda self, image: replace(covering_set(image, (5, 5), 3), mask=(2, 2)))
+    (state,) = run_here(**trained, evaluations=[{"kind": "attack", "masks": 3, "patch": "12px"}]).states
+    assert state.status == "failed" and "AUDIT FAILED" in state.cause
+    assert len(list(trained["folder"].glob("results/failures/*/broken.png"))) == 1
+
+
+def test_without_training_images_the_patch_is_fitted_on_images_set_aside(here):
+    for number in range(9):
+        write_image(f"d/{'ab'[number % 2]}/{number}.png", number)
+    opened = run_here(datasets=[{"name": "d", "path": "d"}], strategies=None, evaluations=[{"kind": "adversarial_patch", "masks": 2, "steps": 2}])
+    arrays = np.load(next(here.glob("results/steps/*/arrays.npz")))
+    assert len(next(opened.image_rows(None))) == 5 and len(arrays["set_aside"]) == 4
+    assert 0 <= arrays["patch"].min() <= arrays["patch"].max() <= 1

@@ -1,0 +1,108 @@
+"""Real weights on real images, against answers that were computed outside the project."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from orchestrator.estimating import local_bench
+from orchestrator.planning import ready_plan
+from orchestrator.sweep.document import Document
+from orchestrator.sweep.grid import expand
+from tasks.devices import best_device
+from tasks.evaluations.base import Chunk
+from tasks.evaluations.tally import run_chunk
+from tasks.registry import EVALUATIONS, STRATEGIES
+from tasks.strategies import Batch
+from tests.helpers import write_sweep
+
+VIT, DINO, R18, R50 = "google/vit-base-patch16-224", "facebook/dinov2-small", "resnet18.a1_in1k", "resnet50.a1_in1k"
+slow = pytest.mark.slow
+
+
+def bench_of(shared, model, evaluation="certify"):
+    data = [{"name": "imagenet", "path": shared / "data/imagenet-200"}]
+    file = write_sweep(datasets=data, models=[model], strategies=None, patch="3%", evaluations=[evaluation])
+    return local_bench(ready_plan(expand(Document.read(file)), print).cells[0], best_device())
+
+
+def chunk_of(bench, images):
+    keys = bench.images.keys.to_pylist()
+    return Chunk(bench, bench.images.decode(np.array([keys.index(image) if isinstance(image, str) else image for image in images])))
+
+
+def rows_of(chunk, kind, prepared=None, **settings):
+    (evaluation,) = EVALUATIONS.find(kind)(**settings).resolve(chunk.bench.subject)
+    return run_chunk(evaluation, chunk, prepared or {}).rows.to_pandas()
+
+
+def accuracy(rows, column="prediction"):
+    return 100 * (rows[column] == rows["label"]).mean()
+
+
+@pytest.mark.parametrize(
+    ("model", "masks", "every"),
+    [(R18, 3, 8), (R18, 6, 5), (R50, 3, 7), (VIT, 3, 10)] + [pytest.param(*case, 1, marks=slow) for case in [(R18, 3), (R18, 6), (R50, 3), (VIT, 3)]],
+)
+def test_certificates(shared, here, model, masks, every):
+    expected = pd.read_csv(shared / "expected/certify.csv").query("model == @model and masks_per_side == @masks")[::every]
+    chunk, columns = chunk_of(bench_of(shared, model), expected["image"]), ["image", "label", "undefended", "defended", "certified"]
+    assert rows_of(chunk, "certify", masks=masks)[columns].values.tolist() == expected[columns].values.tolist()
+    if every == 1 or (model, masks) == (R18, 3):
+        columns.append("wrong_views")
+        assert rows_of(chunk, "certify", masks=masks, exhaustive=True)[columns].values.tolist() == expected[columns].values.tolist()
+
+
+def test_searches(shared, here):
+    expected = pd.read_csv(shared / "expected/search.csv")
+    chunk = chunk_of(bench_of(shared, R18), expected["image"])
+    batch = Batch(chunk.images, chunk.labels, (39, 39), chunk.bench.scorer(), [], np.zeros((len(chunk), 0)))
+
+    def boxes(side, name):
+        return batch.mask_set(side).boxes[expected[[f"{name}_1", f"{name}_2"]].to_numpy()]
+
+    assert (STRATEGIES.find("greedy")().choose(batch) == np.stack([boxes(3, "greedy_coarse"), boxes(6, "greedy_fine")], 1)).all()
+    for name in ("greedy_3x3", "grid_3x3"):
+        assert (STRATEGIES.find(name)().choose(batch)[:, 0] == boxes(3, name)).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "table", "sites"),
+    [(R50, [95, 70, 26, 6, 82, 76], {1: 0, 5: 93}), pytest.param(VIT, [87, 70, 34, 16, 78, 72], {1: 76}, marks=slow)],
+)
+def test_the_occlusion_table(shared, here, model, table, sites):
+    chunk = chunk_of(bench_of(shared, model), range(0, 200, 2))
+    conditions = [("patch_drop", {"drop": drop}) for drop in (0, 0.5, 0.8)]
+    conditions += [("pixel_drop", {"drop": 0.5}), ("corner", {"corner": "top_left"}), ("shuffle", {"grid": 4})]
+    conditions += [("feature_drop", {"drop": 0.5, "site": site}) for site in sites]
+    ours = [round(accuracy(rows_of(chunk, kind, **settings))) for kind, settings in conditions]
+    print(model, ours)
+    assert ours[0] == table[0] and ours == pytest.approx([*table, *sites.values()], abs=8)
+
+
+@slow
+def test_foreground_matters_more_than_background_of_the_same_area(shared, here):
+    chunk = chunk_of(bench_of(shared, R18, {"kind": "salient_drop", "saliency": DINO}), range(0, 200, 2))
+    settings = {"saliency": DINO, "head": "mean"}
+    foreground = rows_of(chunk, "salient_drop", region="foreground", drop=0.9, **settings)
+    background = rows_of(chunk, "salient_drop", region="background", drop=0.1, **settings)
+    print([(accuracy(rows), rows["area_dropped"].mean()) for rows in (foreground, background)])
+    assert foreground["area_dropped"].mean() < background["area_dropped"].mean() + 0.1
+    assert accuracy(foreground) < accuracy(background) - 15
+
+
+def test_late_attention_gathers_on_the_occupied_corner(shared, here):
+    chunk = chunk_of(bench_of(shared, VIT), range(0, 200, 40))
+    for corner, area in (("top_left", np.s_[:8, :8]), ("bottom_right", np.s_[6:, 6:])):
+        late = run_chunk(EVALUATIONS.find("attention")(under="corner", corner=corner), chunk, {}).sums["attention"][-3:].sum((0, 1))
+        print(corner, late[area].sum() / late.sum())
+        assert late[area].sum() / late.sum() > 0.5  # the image fills a third of the canvas
+
+
+@slow
+def test_an_optimised_patch_beats_a_random_one_on_other_images(shared, here):
+    bench, settings = bench_of(shared, R18), {"patch": "50px", "masks": 3, "steps": 150}
+    prepared = EVALUATIONS.find("adversarial_patch")(**settings).prepare(bench)
+    rows = rows_of(chunk_of(bench, range(200)), "adversarial_patch", prepared, **settings)
+    ours = {column: accuracy(rows, column) for column in ("prediction", "random_patch", "defended")}
+    print(ours)
+    assert len(rows) == 100 and ours["prediction"] < min(ours["random_patch"], ours["defended"]) - 25

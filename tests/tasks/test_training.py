@@ -1,0 +1,107 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tasks.errors import InputError
+from tasks.registry import STRATEGIES
+from tasks.training.loop import Supervisor, Training
+from tasks.training.recipe import Recipe
+from tests.helpers import CNN, TINY, plan_of
+
+
+def training(strategy="greedy", model=TINY, images=20, **recipe):
+    plan = plan_of(datasets=[{"name": "digits", "limit": images}], models=[model])
+    subject = plan.cells[0].subject
+    data = subject.images(subject.dataset.source(False), subject.data.train, subject.data.train.index)
+    recipe = Recipe(**{"epochs": 2, "batch_size": 8, "lr": 0.01} | recipe)
+    return Training(subject.model.build(10), data, STRATEGIES.find(strategy)(), recipe, (5, 5), seed=0)
+
+
+class StopsEvery(Supervisor):
+    def __init__(self, steps):
+        self.steps, self.asked, self.saved = steps, 0, None
+
+    def wants_stop(self):
+        self.asked += 1
+        return self.asked % self.steps == 0
+
+    def load_checkpoint(self):
+        return self.saved
+
+    def save_checkpoint(self, data):
+        self.saved = data
+
+
+def test_steps_match_a_plain_loop(here):
+    ours = training("greedy", CNN, images=8, epochs=2, weight_decay=0.01)
+    model, choose = copy.deepcopy(ours.model), copy.deepcopy(ours)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=0.01)
+    decoded = ours.images.decode(np.arange(8))
+    images = ours.images.preprocess.normalise(decoded.pixels)
+    for _ in range(2):
+        choose.model.load_state_dict(model.state_dict())
+        views = images.repeat_interleave(2, 0)
+        for view, boxes in zip(views, choose._choose(choose.strategy, decoded, images, 0)[0].reshape(16, 2, 4), strict=True):
+            for top, left, bottom, right in boxes:
+                view[:, top:bottom, left:right] = 0
+        optimizer.zero_grad()
+        F.cross_entropy(model.train()(views), torch.tensor(decoded.labels.repeat(2))).backward()
+        optimizer.step()
+    assert ours.run()
+    torch.testing.assert_close(ours.model.state_dict(), model.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "model", "recipe"),
+    [
+        ("recall", CNN, {"optimizer": "adamw", "schedule": "one_cycle"}),
+        ("greedy", TINY | {"args": TINY["args"] | {"drop_rate": 0.2}}, {"search": "frozen", "schedule": "cosine"}),
+        ("cutout", TINY, {"epochs": 7}),
+    ],
+)
+def test_a_resumed_training_is_bit_for_bit_the_same(here, strategy, model, recipe):
+    whole, supervisor = training(strategy, model, unmasked_epochs=1, **recipe), StopsEvery(2)
+    whole.run()
+    while not (resumed := training(strategy, model, unmasked_epochs=1, **recipe)).run(supervisor):
+        pass
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    assert supervisor.asked == whole.state.step and (resumed.state.memory == whole.state.memory).all()
+    assert [point["loss"] for point in resumed.state.curve] == [point["loss"] for point in whole.state.curve]
+
+
+def test_a_frozen_search_runs_once(here):
+    frozen = training("greedy_3x3", search="frozen", unmasked_epochs=1, epochs=2)
+    frozen.run()
+    assert [(p["phase"], p["search_passes"]) for p in frozen.state.curve] == [("unmasked", 0), ("search", 17), ("masked", 0), ("masked", 0)]
+    assert frozen.summary()["search_passes"] == 8.5 and frozen.state.picks[..., 2:].min() > 0
+
+
+def test_the_default_recipe():
+    assert [Recipe().for_architecture(arch).lr for arch in ("vit_base_patch16_224", "resnetv2_50x1_bit")] == [0.001, 0.01]
+    optimizer, schedule = Recipe(lr=1).optimizer_for([torch.nn.Parameter(torch.zeros(1))], 10, 2)
+    rates = [(optimizer.param_groups[0]["lr"], optimizer.step(), schedule.step())[0] for _ in range(20)]
+    assert rates == pytest.approx([1] * 10 + [0.1] * 10) and optimizer.param_groups[0]["momentum"] == 0.9
+
+
+@pytest.mark.parametrize("steps", range(1, 12))
+def test_one_cycle_takes_any_number_of_steps(steps):
+    optimizer, schedule = Recipe(lr=1, schedule="one_cycle").optimizer_for([torch.nn.Parameter(torch.zeros(1))], 1, steps)
+    for _ in range(steps - 1):
+        optimizer.step()
+        schedule.step()
+        assert 0 <= optimizer.param_groups[0]["lr"] <= 1
+
+
+@pytest.mark.parametrize("batch_norm", ["train", "frozen"])
+def test_batch_norm_and_a_last_batch_of_one(here, batch_norm):
+    run = training("plain", CNN, images=9, batch_norm=batch_norm, precision="mixed")
+    assert run.run() and [point["images"] for point in run.state.curve] == [9, 9]
+    assert bool(run.model.bn1.running_mean.any()) == (batch_norm == "train")
+
+
+def test_a_nan_loss_names_the_remedy(here):
+    with pytest.raises(InputError, match="loss became nan.*Lower train.lr"):
+        training("plain", lr=1e30).run()
