@@ -1,0 +1,233 @@
+"""Real processes are killed in the middle of their work, and the outcome is compared with an undisturbed run's."""
+
+import os
+import random
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import boto3
+import mlflow
+import pandas as pd
+import pytest
+
+import masksweep
+from orchestrator.opened import OpenedSweep
+from orchestrator.store.steps import Store
+from tests.helpers import ROOT, command, free_port, wait_until, write_sweep
+from tests.processes import launch, run, server, three_nodes
+
+MODEL = """
+import os, time, ray, torch
+from torch import nn
+
+class Watched(nn.Sequential):
+    def forward(self, x):
+        if len(x) and ray.is_initialized():
+            with open(os.path.join(os.path.dirname(__file__), "calls"), "a") as file:
+                print("step" if self.training else "view", os.getpid(), ray.get_runtime_context().get_node_id(), file=file)
+            time.sleep(0.08 if self.training else 0.03)
+        return super().forward(x)
+
+def make(num_classes):
+    return Watched(nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.Dropout(0.1), nn.Flatten(), nn.Linear(64, num_classes))
+"""
+STEPS = 36
+
+
+class Scene:
+    def __init__(self, folder, store="results"):
+        self.folder, self.store = folder, str(folder / store) if "://" not in store else store
+        (folder / "watched.py").write_text(MODEL)
+        (folder / "calls").touch()
+        write_sweep(
+            folder,
+            datasets=[{"name": "digits", "limit": {"train": 96, "eval": 64}}],
+            models=[{"name": "m", "arch": "watched:make", "weights": "random", "image_size": 32}],
+            strategies=["recall"],
+            train={"epochs": 3, "batch_size": 8, "optimizer": "adamw", "lr": 0.02, "schedule": "one_cycle"},
+            evaluations=[{"kind": "certify", "masks": 6, "exhaustive": True}],
+            resources={"replicas": 2, "cpus_per_replica": 1, "checkpoint_seconds": 0.5},
+        )
+
+    def launch(self, *more, **variables):
+        return launch("run", "s.yaml", "--store", self.store, *more, cwd=self.folder, **variables)
+
+    def calls(self, kind="step"):
+        lines = (line.split() for line in (self.folder / "calls").read_text().splitlines())
+        return [(int(line[1]), line[2]) for line in lines if len(line) == 3 and line[0] == kind]
+
+    def training(self, steps=16):
+        return len(self.calls()) >= 2 * steps
+
+    def certifying(self):
+        return sum(entry.base_name.isdecimal() for entry in Store(self.store).files.entries("work", recursive=True)) >= 4
+
+    def outcome(self):
+        (state,) = OpenedSweep.open("s", [], self.store).states
+        return state.training.weights, masksweep.rows("s", store=self.store).to_json()
+
+    def matches(self, undisturbed, kills_in_training):
+        assert self.outcome() == undisturbed.outcome()
+        assert len(self.calls()) <= 2 * (STEPS + 6 * kills_in_training), "more than a checkpoint interval was redone"
+        assert len(self.calls("view")) < len(undisturbed.calls("view")) * 1.35 + 24 * kills_in_training, "chunks were redone"
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """It runs against an MLflow server that is stopped in mid-training, which must not disturb it either."""
+    scene, port = Scene(tmp_path_factory.mktemp("calm")), free_port()
+    options = ["--backend-store-uri", f"sqlite:///{scene.folder}/server.db", "--port", port, "--workers", 1]
+    scene.server = lambda: server(sys.executable, "-m", "mlflow", "server", *options, port=port, cwd=scene.folder, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    scene.plain_uri, scene.uri = f"http://127.0.0.1:{port}", f"http://someone:hunter2@127.0.0.1:{port}"
+    with scene.server() as tracking, scene.launch("--tracking-uri", scene.uri) as launched:
+        launched.until(scene.training)
+        scene.live = launched.until(lambda: [run for run in runs_at(scene.plain_uri) if "train/loss" in run.data.metrics])
+        for process in tracking.survivors():
+            process.kill()
+        scene.text = launched.ends_with(0)
+    assert len(scene.calls()) == 2 * STEPS
+    return scene
+
+
+def runs_at(uri):
+    client = mlflow.MlflowClient(uri)
+    return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+
+
+def test_mlflow_going_down_loses_nothing_and_sync_adds_no_duplicates(undisturbed):
+    scene = undisturbed
+    assert scene.live[0].info.status == "RUNNING" and scene.text.count("cannot be updated") == 1
+    assert len(pd.read_parquet(f"{scene.store}/sweeps/s/results.parquet")) == 3
+    sync = ("sync", "s", "--store", scene.store, "--tracking-uri", scene.uri)
+    down = command(*sync)
+    with scene.server():
+        assert [command(*sync).code for _ in range(2)] == [0, 0]
+        (only,) = runs_at(scene.plain_uri)
+        history = mlflow.MlflowClient(scene.plain_uri).get_metric_history(only.info.run_id, "train/loss")
+    assert only.info.status == "FINISHED" and "certify/5px/6x6/exhaustive/certified_accuracy" in only.data.metrics
+    assert sorted(point.step for point in history) == [12, 24, 36] and down.code == 2
+    assert "hunter2" not in scene.text + down.text
+    assert not [path for path in scene.folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_killed_replicas_are_replaced(undisturbed, tmp_path):
+    scene = Scene(tmp_path)
+    with scene.launch() as launched:
+        for moment, kind in ((scene.training, "step"), (scene.certifying, "view")):
+            launched.until(moment)
+            os.kill(scene.calls(kind)[-1][0], signal.SIGKILL)
+        assert launched.ends_with(0).count("Resuming from the last checkpoint") == 2
+    scene.matches(undisturbed, 1)
+
+
+def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tmp_path, monkeypatch):
+    port = free_port()
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "testing")
+    with server(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port, port=port):
+        boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="bucket")
+        scene = Scene(tmp_path, f"s3://key:hunter2@bucket/store?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1")
+        for moment in (scene.training, scene.certifying):
+            with scene.launch() as launched:
+                launched.until(moment)
+                launched.process.kill()
+                launched.ends_with(-signal.SIGKILL)
+        with scene.launch() as launched:
+            assert "hunter2" not in launched.ends_with(0)
+        scene.matches(undisturbed, 1)
+        files = Store(scene.store).files
+        assert "mlflow.db" not in files.names("") and (files.local_folder() / "mlflow.db").exists() and not files.names("work")
+
+
+def test_signals_save_and_stop_and_a_second_launcher_is_turned_away(undisturbed, tmp_path):
+    scene = Scene(tmp_path)
+    with scene.launch("resources.checkpoint_seconds=300") as launched:
+        launched.until(lambda: scene.calls())
+        launched.process.send_signal(signal.SIGINT)
+        assert "To resume" in launched.ends_with(130)
+    assert len(scene.calls()) < 2 * STEPS and [run.info.status for run in runs_at(f"sqlite:///{scene.store}/mlflow.db")] == ["KILLED"]
+    with scene.launch() as launched:
+        launched.until(lambda: "to run" in launched.text)
+        second = command("run", tmp_path / "s.yaml", "--store", scene.store)
+        assert second.code == 2 and f"process {launched.process.pid}" in second.text
+        launched.until(scene.certifying)
+        assert "1 running" in command("status", "s", "--store", scene.store).text
+        launched.process.terminate()
+        launched.ends_with(143)
+    with scene.launch("resources.replicas=1") as launched:
+        launched.ends_with(0)
+    scene.matches(undisturbed, 0)
+
+
+def test_two_sweeps_share_a_step_at_the_same_time(undisturbed, tmp_path):
+    scene = Scene(tmp_path)
+    with scene.launch() as first, scene.launch("name=other") as second:
+        first.ends_with(0), second.ends_with(0)
+    scene.matches(undisturbed, 0)
+    assert len(masksweep.results("other", store=scene.store)) == 3
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with three_nodes() as nodes:
+        yield nodes
+
+
+def test_a_trial_spans_two_nodes_and_outlives_them(undisturbed, cluster, tmp_path):
+    scene = Scene(tmp_path)
+    with scene.launch("--address", cluster.address, **cluster.variables) as launched:
+        launched.until(scene.training)
+        assert len({node for _, node in scene.calls()}) == 2
+        cluster.replace_node(scene.calls()[-1][1])
+        launched.until(scene.certifying)
+        cluster.replace_node(scene.calls("view")[-1][1])
+        assert "2 replicas of 1 CPU and 1 GPU" in launched.ends_with(0)
+    assert len({node for _, node in scene.calls("view")}) >= 3
+    scene.matches(undisturbed, 1)
+
+
+def test_the_documented_plug_ins_run_as_a_job(cluster, here):
+    (here / "my_plugins.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S)))
+    write_sweep(plugins=["my_plugins.py"], datasets=["noise"], strategies=["worst_single"], evaluations=["darken"])
+    assert "2 replicas" in run("run", "s.yaml", "--address", cluster.dashboard, **cluster.variables)
+    results = masksweep.results("s")
+    assert (results["evaluation"].tolist(), results["search_passes"].tolist()) == (["darken"], [9])
+    assert "Submitted job" in run("run", "s.yaml", "name=detached", "--address", cluster.dashboard, "--detach", **cluster.variables)
+    wait_until(Path("results/sweeps/detached/results.parquet").exists)
+    assert "2 done" in run("plan", "s.yaml")
+    with (here / "my_plugins.py").open("a") as file:
+        file.write("# changed\n")
+    assert "2 to do" in run("plan", "s.yaml")
+
+
+def test_a_path_that_a_worker_cannot_see_is_refused(cluster, here):
+    text = run("run", write_sweep(), "--address", cluster.address, "--store", "/proc/self/cwd/results", code=2, **cluster.variables)
+    assert re.search(r"node \S+ \[\w+\] does not see the store", text)
+    write_sweep(datasets=[{"name": "d", "path": "absent"}])
+    assert re.search(r"on node .*absent does not exist", run("run", "s.yaml", "--address", cluster.address, code=2, **cluster.variables))
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments(undisturbed, tmp_path):
+    """Every kill lands after some new work, at a random moment; a replica's and the driver's take turns."""
+    scene, rng, kills = Scene(tmp_path), random.Random(0), 0
+    while kills < 20:
+        with scene.launch("seeds=[1,2,0]") as launched:
+            for victim in ("replica", "replica", "replica", "driver"):
+                before = {pid for pid, _ in scene.calls("view")}
+                launched.until(lambda before=before: scene.calls("view") and scene.calls("view")[-1][0] not in before)
+                time.sleep(rng.uniform(0, 1.2))
+                os.kill(launched.process.pid if victim == "driver" else scene.calls("view")[-1][0], signal.SIGKILL)
+                kills += 1
+                time.sleep(0.3)
+            launched.ends_with(-signal.SIGKILL)
+    with scene.launch("seeds=[0,1,2]") as launched:
+        launched.ends_with(0)
+    with (calm := Scene(tmp_path, "calm")).launch("seeds=[0,1,2]") as launched:
+        launched.ends_with(0)
+    weights = [[state.training.weights for state in OpenedSweep.open("s", [], one.store).states] for one in (scene, calm)]
+    assert weights[0] == weights[1] and weights[0][0] == undisturbed.outcome()[0]
+    pd.testing.assert_frame_equal(*(masksweep.rows("s", store=one.store) for one in (scene, calm)))

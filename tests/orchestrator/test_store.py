@@ -1,0 +1,149 @@
+import errno
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import masksweep
+from orchestrator import work
+from orchestrator.opened import OpenedSweep
+from orchestrator.store import claims
+from orchestrator.store.claims import Claim
+from orchestrator.store.files import Files, StoreError
+from orchestrator.store.steps import Store
+from tests.helpers import ROOT, command, environment, plan_of, run_here
+
+
+def test_a_format_1_store_opens_whole(here):
+    """Written by the first release. Never regenerate it: add a fixture for each new format instead."""
+    shutil.copytree(ROOT / "tests/fixtures/store-format-1", "results")
+    opened = OpenedSweep.open("fixture", [], "results")
+    assert [state.status for state in opened.states] == ["done", "done"]
+    assert not opened.store.verify(step for cell in opened.sweep.cells for step in cell.step_ids)
+    saved = pd.read_parquet("results/sweeps/fixture/results.parquet")
+    pd.testing.assert_frame_equal(masksweep.results("fixture")[saved.columns], saved)
+    assert len(masksweep.rows("fixture", "certify")) == 16 and command("report", "fixture").code == 0
+    assert masksweep.load_model("fixture", "greedy").defended(torch.zeros(1, 3, 32, 32)).shape == (1,)
+    assert "Steps: 5 done" in command("plan", "results/fixture.yaml").text
+
+
+def test_a_newer_format_is_refused(here):
+    Files("results").write("masksweep-store.json", b'{"format": 99}')
+    assert "Upgrade" in command("status", "quickstart").text
+
+
+def test_columns_keep_their_types_in_every_sweep(here):
+    run_here(name="a")
+    run_here(name="b", strategies=None, evaluations=[{"kind": "patch_drop", "drop": "25%"}])
+    a, b = (pq.read_table(f"results/sweeps/{name}/results.parquet") for name in "ab")
+    assert a.schema == b.schema
+    assert a.to_pylist()[2].items() >= {"metric": "certified_accuracy", "n": 12, "masks": 3, "train_patch_h": 5, "train_lr": 0.001, "drop": None}.items()
+    assert b.to_pylist()[0].items() >= {"strategy": "pretrained", "drop": 0.25, "grid": "14x14", "train_lr": None}.items()
+
+
+def test_export(here):
+    run_here(datasets=[{"name": "=cmd()", "kind": "digits", "limit": 12}], seeds=[0, 1])
+    assert [command("export", "s.yaml", "--evaluation", "certify", "-o", f"r.{end}").code for end in ("csv", "parquet", "xls")] == [0, 0, 2]
+    text, typed = pd.read_csv("r.csv"), pd.read_parquet("r.parquet")
+    assert len(typed) == 24 and list(text) == list(typed) and (text["dataset"][0], typed["dataset"][0]) == ("'=cmd()", "=cmd()")
+    assert json.loads(text["one_mask"][0]) == typed["one_mask"][0].tolist()
+    assert "Did you mean 'certify'" in command("export", "s.yaml", "--evaluation", "certfy", "-o", "r.csv").text
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "manifest.json", "rows.parquet"])
+def test_a_damaged_file_is_never_trusted(here, name):
+    opened = run_here()
+    before, path = masksweep.rows("s"), sorted(here.glob(f"results/steps/*/{name}"))[0]
+    data = path.read_bytes()
+    path.write_bytes(data.replace(b'"seconds": 0', b'"seconds": 1') if name == "manifest.json" else data[:-9] + b"?" + data[-8:])
+    (problem,) = opened.store.verify(opened.states[0].record.step_ids)
+    assert f"{name} is damaged" in problem and OpenedSweep.named(opened.store, "s").states[0].status == "waiting"
+    assert run_here().states[0].status == "done"
+    pd.testing.assert_frame_equal(masksweep.rows("s"), before)
+
+
+def test_rows_from_other_weights_do_not_count(here):
+    opened = run_here()
+    trained = opened.states[0].training
+    opened.store.commit(trained.identity, {"model.safetensors": b"other"}, trained.result, trained.provenance)
+    assert OpenedSweep.named(opened.store, "s").states[0].missing == [opened.states[0].record.evaluations[0].id]
+
+
+def test_saved_chunks_are_reused_and_a_damaged_one_is_redone(here, monkeypatch):
+    plan, store, runs = plan_of(strategies=None), Store("results"), []
+    monkeypatch.setattr(work, "run_chunk", lambda *a, real=work.run_chunk, **k: runs.append(1) or real(*a, **k))
+    work.save_indexes(store, plan)
+    cell = work.CellWork(plan.cells[0], store, work.Seat(torch.device("cpu")))
+    ids = cell.survey()
+    cell.evaluate(ids, iter([0, 1, 9]).__next__)
+    next(here.glob("results/work/*/given/0")).write_bytes(b"x" * 99)
+    cell.evaluate(ids, itertools.count().__next__)
+    assert not cell.finish(ids) and len(runs) == 4 and "damaged" in cell.notes[0]
+    assert not cell.survey() and not store.files.names("work")
+
+
+def test_a_full_disk_keeps_the_old_file(here, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    files = Files("results")
+    files.write("a/b", b"old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(StoreError, match="No space left on device. Free some space"):
+        files.write("a/b", b"new")
+    assert files.read("a/b") == b"old" and os.listdir("results/a") == ["b"]
+
+
+def test_racing_claims_never_overlap(here):
+    files, inside = Files("results"), []
+
+    def contend(number):
+        claim = Claim(files, ["shared", f"own {number}"])
+        while claim.try_take():
+            pass
+        inside.append(number)
+        time.sleep(0.02)
+        alone = inside == [number]
+        inside.remove(number)
+        claim.release()
+        return alone
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(contend, range(16)))
+
+
+def test_dead_holders_do_not_block(here, monkeypatch):
+    script = "from orchestrator.store import claims, files; claims.Claim(files.Files('results'), ['k']).try_take()"
+    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)
+    files, (path,) = Files("results"), here.glob("results/claims/*.json")
+    left = json.loads(path.read_text())
+    assert (first := Claim(files, ["k"])).try_take() is None
+    assert Claim(files, ["k"]).take_unless_alive(print).pid == os.getpid()
+    first.release()
+    path.write_text(json.dumps(left | {"machine": "far-away"}))
+    assert "far-away" in str(Claim(files, ["k"]).try_take())
+    monkeypatch.setattr(claims, "LEASE_SECONDS", 1)
+    assert (second := Claim(files, ["k"])).take_unless_alive(print) is None
+    second.release()
+
+
+def test_prune_spares_what_is_mapped_or_claimed(here):
+    old = run_here(seeds=[0, 1, 2])
+    run_here(name="other", seeds=[1])
+    run_here(seeds=[0])
+    training, evaluation = old.states[2].record.step_ids
+    assert "Nothing was deleted" in command("prune").text and len(os.listdir("results/steps")) == 6
+    (claim := Claim(old.store.files, [training])).try_take()
+    assert evaluation[:10] in command("prune", "--yes").text and len(os.listdir("results/steps")) == 5
+    claim.release()
+    command("prune", "--yes")
+    assert set(os.listdir("results/steps")) == {step for state in old.states[:2] for step in state.record.step_ids}

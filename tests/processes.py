@@ -1,0 +1,114 @@
+"""Real processes on loopback: the command, a Ray cluster, and servers. Each is ended by its own id."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+import psutil
+
+from orchestrator.cluster.session import private_home
+from tests.helpers import environment, free_port, listening, wait_until
+
+MASKSWEEP = str(Path(sys.executable).with_name("masksweep"))
+
+
+class Launched:
+    """A command, whose descendants are found again by a mark in their environment."""
+
+    def __init__(self, *command, cwd=".", stdin=None, **variables):
+        self.mark, self.log = uuid.uuid4().hex, tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
+        with open(self.log.name, "a") as output:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=cwd,
+                env=environment(TEST_MARK=self.mark, SPT_NOENV="1", **variables),
+                stdin=stdin or subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+
+    @property
+    def text(self):
+        return Path(self.log.name).read_text(errors="replace")
+
+    def survivors(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def until(self, condition):
+        return wait_until(condition, process=self.process)
+
+    def ends_with(self, code):
+        assert self.process.wait(400) == code, self.text
+        assert "Traceback" not in self.text, self.text
+        wait_until(lambda: not self.survivors(), 40)
+        return self.text
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        print(self.text[-4000:])
+        for process in self.survivors():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+        self.log.close()
+
+
+def launch(*arguments, **options):
+    return Launched(MASKSWEEP, *arguments, **options)
+
+
+def run(*arguments, code=0, **options):
+    with launch(*arguments, **options) as launched:
+        return launched.ends_with(code)
+
+
+@contextlib.contextmanager
+def server(*command, port, **options):
+    with Launched(*command, **options) as launched:
+        launched.until(lambda: listening(port))
+        yield launched
+
+
+_CLUSTER = """
+import sys
+from ray.cluster_utils import Cluster
+small = {"object_store_memory": 100 << 20}
+cluster = Cluster(enable_token_auth=False)
+cluster.add_node(num_cpus=0, include_dashboard=True, dashboard_port=int(sys.argv[1]), **small)
+nodes = [cluster.add_node(num_cpus=1, num_gpus=1, **small) for _ in range(2)]
+print("ADDRESS", cluster.address, flush=True)
+for line in sys.stdin:
+    (node,) = [node for node in nodes if node.node_id == line.strip()]
+    cluster.remove_node(node, allow_graceful=False)
+    nodes.append(cluster.add_node(num_cpus=1, num_gpus=1, **small))
+cluster.shutdown()
+"""
+
+
+@contextlib.contextmanager
+def three_nodes():
+    """A head without resources, and two nodes of one CPU and one logical GPU each."""
+    with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        port, variables = free_port(), {"HOME": str(private_home(Path(folder, "home"))), "RAY_TMPDIR": folder}
+        variables |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "RAY_AUTH_MODE": "disabled"}
+        variables |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "1000"}
+        with Launched(sys.executable, "-c", _CLUSTER, port, cwd=folder, stdin=subprocess.PIPE, **variables) as cluster:
+            cluster.until(lambda: "ADDRESS" in cluster.text)
+            cluster.address, cluster.dashboard = cluster.text.split("ADDRESS")[1].split()[0], f"http://127.0.0.1:{port}"
+            cluster.variables = {"RAY_TMPDIR": folder, "RAY_AUTH_MODE": "disabled"}
+            cluster.replace_node = lambda node: print(node, file=cluster.process.stdin, flush=True)
+            yield cluster
+            cluster.process.stdin.close()
+            cluster.process.wait(60)

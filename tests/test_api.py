@@ -1,0 +1,65 @@
+import re
+import sys
+
+import pytest
+import torch
+
+import masksweep
+from tests.helpers import CNN, ROOT, TINY, command, run_here, write_folders, write_sweep
+from tests.processes import Launched
+
+
+def test_every_public_name_loads_and_is_documented():
+    docs = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/plugins.md").read_text()
+    assert all(getattr(masksweep, name) and name in docs for name in masksweep.__all__)
+
+
+def test_the_documented_examples_run_beside_a_stray_tasks_module(here):
+    (here / "tasks.py").write_text("raise SystemExit('the wrong tasks')")
+    write_sweep(file="study.yaml", strategies=["greedy"], resources={"replicas": 1})
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S))
+    (here / "examples.py").write_text(code + "\nimport sys\nassert 'ray' not in sys.modules and len(verdicts) == len(images)\n")
+    with Launched(sys.executable, "examples.py") as launched:
+        assert "certified_accuracy" in launched.ends_with(0)
+
+
+def test_bad_input_raises(here):
+    with pytest.raises(masksweep.InputError, match="no sweep file"):
+        masksweep.run("absent.yaml")
+    model, images = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2)), torch.rand(2, 3, 8, 8)
+    for call, message in (
+        (lambda: masksweep.certify(model, images, [0, 1], patch="3"), "no unit"),
+        (lambda: masksweep.certify(model, images, [0, 2], patch="3px"), "from 0 to 1"),
+        (lambda: masksweep.Masker(model, "recall", patch="2px")(images, torch.tensor([0, 1])), "indices"),
+    ):
+        with pytest.raises(masksweep.InputError, match=message):
+            call()
+
+
+CHECK = """
+import masksweep, timm, torch
+from PIL import Image
+for model in ("tiny", "cnn"):
+    rows = masksweep.rows("s").query("strategy == 'rand' and model == @model")
+    saved, plain = masksweep.load_model(model), timm.create_model(f"local-dir:{model}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(model=plain))
+    pictures = [Image.open(f"d/val/{image}") for image in rows["image"]]
+    images = torch.stack([saved.transform(picture) for picture in pictures])
+    assert torch.equal(images, torch.stack([transform(picture) for picture in pictures]))
+    assert saved.defended(images).tolist() == rows["defended"].tolist()
+    assert plain(images).argmax(1).tolist() == rows["undefended"].tolist()
+    assert saved.config["defence"] == {"patch": "9px", "masks": 2, "fill": "black"}
+assert masksweep.rows("s")["defended"].nunique() > 2
+"""
+
+
+def test_a_saved_model_gives_the_sweeps_predictions_in_a_fresh_process(here):
+    data = [{"name": "d", "path": write_folders("d", classes="abcde", each=4), "preprocess": {"crop": 0.8, "mean": 0.3}}]
+    evaluations = [{"kind": "certify", "masks": 2, "patch": "9px", "fill": "black"}]
+    run_here(datasets=data, models=[TINY, CNN], strategies=["rand", "pretrained"], evaluations=evaluations)
+    assert "fits 4 cells" in command("save-model", "s.yaml", "-o", "x").text
+    for model in ("tiny", "cnn"):
+        assert [command("save-model", "s.yaml", "--cell", f"{model},rand", "-o", model).code for _ in range(2)] == [0, 2]
+    with Launched(sys.executable, "-c", CHECK) as launched:
+        launched.ends_with(0)
+    assert masksweep.load_model("s", "cnn,pretrained").config["label_names"] == list("abcde")
