@@ -35,7 +35,9 @@ def _import_own(package: str) -> None:
         sys.modules[package] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[package])
     elif Path(getattr(sys.modules[package], "__file__", None) or "").resolve() != source:
-        raise ImportError(f"masksweep needs the module name '{package}', which {sys.modules[package]} has taken. Rename that.")
+        raise ImportError(
+            f"masksweep needs the module name '{package}', which {sys.modules[package]} has taken. Rename that."
+        )
 
 
 def __getattr__(name: str) -> Any:

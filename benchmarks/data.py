@@ -54,7 +54,9 @@ def _measure_folder(count: int) -> tuple[float, float, float, float]:
         first, again = (timed(lambda: inspect_dataset(Dataset(path=f"{folder}/data"))) for _ in range(2))
         sweep = {
             "datasets": [{"name": "generated", "path": f"{folder}/data"}],
-            "models": [{"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 16, "args": TINY}],
+            "models": [
+                {"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 16, "args": TINY}
+            ],
             "evaluations": [{"kind": "patch_drop", "grid": 2, "drop": 0.5}],
         }
         return first, again, *evaluate(plan_of(sweep))
@@ -73,7 +75,13 @@ def scale(count: int) -> None:
 
 def levels(rounds: int, images: int) -> None:
     folder = SHARED / "data/imagenet-200"
-    plan = plan_of({"datasets": [{"name": "imagenet", "path": str(folder), "limit": images}], "models": ["resnet50.a1_in1k"], "evaluations": ["patch_drop"]})
+    plan = plan_of(
+        {
+            "datasets": [{"name": "imagenet", "path": str(folder), "limit": images}],
+            "models": ["resnet50.a1_in1k"],
+            "evaluations": ["patch_drop"],
+        }
+    )
     model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
     dataset = ImageFolder(folder / "val", timm.data.create_transform(**timm.data.resolve_data_config(model=model)))
     loader = torch.utils.data.DataLoader(torch.utils.data.Subset(dataset, range(0, 200, 200 // images)[:images]), 16)

@@ -71,7 +71,9 @@ class Case:
         boxes = covering_set(SIZE, PATCH, 6).boxes
         calls = 20 if self.device.type == "cuda" else 1 if self.name == VIT else 2
         with true_float32():
-            seconds, peak = self.clock(lambda: [literal.forward(self.model, self.batch, boxes[[i, -i]]).argmax(1).cpu() for i in range(calls)])
+            seconds, peak = self.clock(
+                lambda: [literal.forward(self.model, self.batch, boxes[[i, -i]]).argmax(1).cpu() for i in range(calls)]
+            )
         return seconds / calls / BATCH, peak
 
     def race(self, title: str, work: Callable[[], object], views: int, more: Callable[[], str] = str) -> None:
@@ -82,14 +84,20 @@ class Case:
             after = self.baseline()
             ratios.append(statistics.mean([before[0], after[0]]) * views / seconds)
             before = after
-        print(f"| {self.name} | {title} | {spread(ratios)} | {1000 * before[0]:.1f} | {peak:.0f} | {more()} |", flush=True)
+        print(
+            f"| {self.name} | {title} | {spread(ratios)} | {1000 * before[0]:.1f} | {peak:.0f} | {more()} |", flush=True
+        )
 
     def check(self, side: int, every: int, certificates: list[Certificate]) -> None:
         ours = {f"{p.parent.name}/{p.name}": c for p, c in zip(self.paths[::every], certificates, strict=False)}
         with (SHARED / "expected/certify.csv").open() as file:
             for row in csv.DictReader(file) if self.real else ():
                 if (row["model"], int(row["masks_per_side"])) == (self.name, side) and (c := ours.get(row["image"])):  # noqa: SIM102
-                    if (c.undefended, c.defended, c.certified) != (int(row["undefended"]), int(row["defended"]), row["certified"] == "true"):
+                    if (c.undefended, c.defended, c.certified) != (
+                        int(row["undefended"]),
+                        int(row["defended"]),
+                        row["certified"] == "true",
+                    ):
                         self.wrong.append(f"{self.name}: {row['image']} differs from the expected verdict")
 
     def certification(self, side: int, every: int) -> None:
@@ -110,7 +118,9 @@ class Case:
         self.race(f"certify {side}x{side}", lambda: run(len(images), False), len(images) * masks.pairs, outcome)
         count = len(images) if self.device.type == "cuda" else self.options.in_full
         with true_float32():
-            for table, label, ours in zip(literal.tables(self.model, images[:count], masks.boxes) if count else (), labels, found, strict=False):
+            for table, label, ours in zip(
+                literal.tables(self.model, images[:count], masks.boxes) if count else (), labels, found, strict=False
+            ):
                 if (literal.defended(table), (table == label).all()) != (ours.defended, ours.certified):
                     self.wrong.append(f"{self.name}: an image of class {label} differs from the literal verdict")
 

@@ -27,7 +27,9 @@ def run(sweep: dict[str, Any]) -> tuple[float, pd.DataFrame]:
 def replicas(rounds: int) -> None:
     def training_seconds(count: int) -> float:
         sweep = {
-            "datasets": [{"name": "cifar10", "path": str(SHARED / "data/cifar10-6k"), "limit": {"train": 256, "eval": 4}}],
+            "datasets": [
+                {"name": "cifar10", "path": str(SHARED / "data/cifar10-6k"), "limit": {"train": 256, "eval": 4}}
+            ],
             "models": [{"name": "resnet18.a1_in1k", "image_size": 64}],
             "strategies": ["greedy"],
             "patch": "10px",
@@ -37,14 +39,19 @@ def replicas(rounds: int) -> None:
         }
         return float(run(sweep)[1]["training_seconds"].iloc[0])
 
-    print(f"greedy training, 2 one-thread replicas against 1: {spread([training_seconds(1) / training_seconds(2) for _ in range(rounds)])}", flush=True)
+    print(
+        f"greedy training, 2 one-thread replicas against 1: {spread([training_seconds(1) / training_seconds(2) for _ in range(rounds)])}",
+        flush=True,
+    )
 
 
 def cells() -> None:
     def seconds(count: int) -> float:
         sweep = {
             "datasets": [{"name": "digits", "limit": 4}],
-            "models": [{"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 16, "args": TINY}],
+            "models": [
+                {"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 16, "args": TINY}
+            ],
             "seeds": list(range(count)),
             "evaluations": [{"kind": "certify", "masks": 1}],
             "resources": {"replicas": 1, "max_concurrent": 1},
@@ -52,7 +59,9 @@ def cells() -> None:
         return run(sweep)[0]
 
     one, many = seconds(1), seconds(101)
-    print(f"one more trivial cell, one at a time: {(many - one) / 100:.2f} s (1 cell {one:.0f} s, 101 cells {many:.0f} s)")
+    print(
+        f"one more trivial cell, one at a time: {(many - one) / 100:.2f} s (1 cell {one:.0f} s, 101 cells {many:.0f} s)"
+    )
 
 
 if __name__ == "__main__":

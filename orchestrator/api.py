@@ -44,14 +44,18 @@ def run(
 
     The run is a process of its own, since Ray takes its settings on import and takes over signals and output.
     """
-    pairs = [f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in (overrides or {}).items()]
+    pairs = [
+        f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in (overrides or {}).items()
+    ]
     options = ["--address", address] if address else []
     start = f"import sys; sys.path.insert(0, {str(CODE_ROOT)!r}); from orchestrator.cli import main; main()"
     environment = os.environ | {"MASKSWEEP_STORE": _store(store), "PYTHONIOENCODING": "utf-8"}
     environment |= {"MLFLOW_TRACKING_URI": tracking_uri} if tracking_uri else {}
     with tempfile.TemporaryFile("w+", encoding="utf-8") as errors:
         command = [sys.executable, "-P", "-c", start, "run", *options, "--", os.fspath(file), *pairs]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8", env=environment) as process:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8", env=environment
+        ) as process:
             try:
                 for line in process.stdout or ():
                     print(line, end="", flush=True)

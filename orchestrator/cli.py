@@ -16,11 +16,16 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-File = Annotated[str, typer.Argument(metavar="FILE", help="A sweep file, or a shipped sweep's name such as quickstart.")]
+File = Annotated[
+    str, typer.Argument(metavar="FILE", help="A sweep file, or a shipped sweep's name such as quickstart.")
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Replace a value: train.lr=1e-4")]
 StoreAt = Annotated[str, typer.Option("--store", envvar="MASKSWEEP_STORE", help="A path, s3:// or gs://.")]
 Tracking = Annotated[
-    str | None, typer.Option("--tracking-uri", envvar="MLFLOW_TRACKING_URI", help="An MLflow server. Default: SQLite in the store.")
+    str | None,
+    typer.Option(
+        "--tracking-uri", envvar="MLFLOW_TRACKING_URI", help="An MLflow server. Default: SQLite in the store."
+    ),
 ]
 STORE = "results"
 
@@ -39,7 +44,9 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Sweeps of mask training, patch certification and occlusion studies. Start with: masksweep run quickstart"""
 
@@ -49,10 +56,13 @@ def run(
     file: File,
     overrides: Overrides = None,
     store: StoreAt = STORE,
-    address: Annotated[str | None, typer.Option(help="Join a cluster (auto, host:port) or submit a job (http://...).")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="Join a cluster (auto, host:port) or submit a job (http://...).")
+    ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Submit the job and return.")] = False,
     redo: Annotated[
-        list[str] | None, typer.Option(help="Run finished steps again: all, training, certify, greedy,seed=1 or a step's id.")
+        list[str] | None,
+        typer.Option(help="Run finished steps again: all, training, certify, greedy,seed=1 or a step's id."),
     ] = None,
     tracking_uri: Tracking = None,
 ) -> None:
@@ -81,8 +91,12 @@ def plan(
     file: File,
     overrides: Overrides = None,
     store: StoreAt = STORE,
-    measure: Annotated[bool, typer.Option("--measure", help="Time a short probe, and estimate hours on this device.")] = False,
-    address: Annotated[str | None, typer.Option(help="The sweep is bound for a cluster, so paths may be missing here.")] = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Time a short probe, and estimate hours on this device.")
+    ] = False,
+    address: Annotated[
+        str | None, typer.Option(help="The sweep is bound for a cluster, so paths may be missing here.")
+    ] = None,
 ) -> None:
     """Check a sweep, and list its steps and their cost. Downloads nothing and starts no Ray."""
     from orchestrator.sweep.document import Document
@@ -113,7 +127,9 @@ def export(
     file: File,
     output: Annotated[Path, typer.Option("--output", "-o", help="A .parquet or .csv file.")],
     overrides: Overrides = None,
-    evaluation: Annotated[str | None, typer.Option(help="The kind, such as certify. Needed if the sweep has several.")] = None,
+    evaluation: Annotated[
+        str | None, typer.Option(help="The kind, such as certify. Needed if the sweep has several.")
+    ] = None,
     store: StoreAt = STORE,
 ) -> None:
     """Write an evaluation's per-image rows."""
@@ -127,7 +143,9 @@ def export(
 def report(
     file: File,
     overrides: Overrides = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder. Default: beside results.parquet.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A folder. Default: beside results.parquet.")
+    ] = None,
     store: StoreAt = STORE,
     tracking_uri: Tracking = None,
 ) -> None:
@@ -220,7 +238,9 @@ def save_model(
 
 @app.command()
 def prune(
-    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="Not needed: all the store's sweeps are kept.")] = None,
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="Not needed: all the store's sweeps are kept.")
+    ] = None,
     store: StoreAt = STORE,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
@@ -233,7 +253,10 @@ def prune(
         terminal.say("Nothing to prune.")
         return
     manifests = opened.manifests(set(found))
-    kinds = {key: manifests[key].identity["kind"] if key in manifests else "unfinished" if len(key) == 64 else "cache" for key in found}
+    kinds = {
+        key: manifests[key].identity["kind"] if key in manifests else "unfinished" if len(key) == 64 else "cache"
+        for key in found
+    }
     terminal.table(["unused", "kind", "size"], [[key[:10], kinds[key], size(total)] for key, total in found.items()])
     if yes or (sys.stdin.isatty() and typer.confirm(f"Delete these {size(sum(found.values()))}?")):
         terminal.say(f"Freed {size(sum(delete_unused(opened, set(found)).values()))}.")
@@ -251,5 +274,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(1)
     except OSError as error:
-        Terminal().error(f"{error.filename or 'a file'}: {error.strerror or error}. Fix that, then run the command again.")
+        Terminal().error(
+            f"{error.filename or 'a file'}: {error.strerror or error}. Fix that, then run the command again."
+        )
         sys.exit(2)

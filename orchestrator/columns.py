@@ -27,5 +27,7 @@ def column_types() -> dict[str, str]:
             column, kind = prefix + key, _type_of(field.annotation)
             taken = column in _RESERVED or (prefix and cls is not Recipe and key in Recipe.model_fields)
             if key != "patch" and (taken or types.setdefault(column, kind) != kind):
-                raise InputError(f"the setting '{key}' of {cls.__name__} clashes with the result column {column}. Rename it.")
+                raise InputError(
+                    f"the setting '{key}' of {cls.__name__} clashes with the result column {column}. Rename it."
+                )
     return dict(sorted(types.items(), key=lambda item: (not item[0].startswith("train_"), item[0])))

@@ -57,11 +57,23 @@ class Stopwatch:
     def seconds(self, cell: Cell, step: TrainingStep | EvaluationStep) -> float:
         """Seconds a pass are measured once for steps that differ only in their level, seed, rate or length."""
         if isinstance(step, TrainingStep):
-            key: Any = (cell.model_key, step.strategy.kind, step.recipe.precision, step.recipe.search, step.recipe.unmasked_epochs)
+            key: Any = (
+                cell.model_key,
+                step.strategy.kind,
+                step.recipe.precision,
+                step.recipe.search,
+                step.recipe.unmasked_epochs,
+            )
             if key not in self._known:
                 self._known[key] = self._training(cell, step)
         else:
-            key = (cell.model_key, step.evaluation.kind, step.evaluation.precision, step.columns.get("masks"), step.columns.get("exhaustive"))
+            key = (
+                cell.model_key,
+                step.evaluation.kind,
+                step.evaluation.precision,
+                step.columns.get("masks"),
+                step.columns.get("exhaustive"),
+            )
             if key not in self._known:
                 if self._bench is None or self._bench[0] != cell.model_key:
                     self._bench = cell.model_key, local_bench(cell, self.device)

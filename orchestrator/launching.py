@@ -28,7 +28,9 @@ def _costs(cell: Cell, missing: list[str]) -> tuple[float, float]:
 
 
 class Launcher:
-    def __init__(self, plan: Plan, store: Store, states: list[CellState], mirror: BackgroundMirror, terminal: Terminal) -> None:
+    def __init__(
+        self, plan: Plan, store: Store, states: list[CellState], mirror: BackgroundMirror, terminal: Terminal
+    ) -> None:
         self.plan, self.store, self.mirror, self.terminal = plan, store, mirror, terminal
         self.failures: dict[str, str] = {}
         self.work: list[tuple[Cell, CellState]] = []
@@ -60,7 +62,11 @@ class Launcher:
             checkpoint_seconds=wanted.checkpoint_seconds,
         )
         jobs = [
-            Job(pickle.dumps(replace(cell, subject=cell.subject.without_indexes())), state.record.training, state.record.step_ids)
+            Job(
+                pickle.dumps(replace(cell, subject=cell.subject.without_indexes())),
+                state.record.training,
+                state.record.step_ids,
+            )
             for cell, state in self.work
             if cell.subject
         ]

@@ -26,11 +26,18 @@ def show_results(terminal: Terminal, states: list[CellState]) -> None:
                 values = {m["metric"].removesuffix("_accuracy"): f"{m['value']:6.1%}" for m in metrics}
                 values["images"] = str(max((m["n"] for m in metrics), default=0))
             tables.setdefault(step.kind, []).append((state.record.label, step.title, values))
-        skipped |= {(state.record.names["dataset"], m.result["skipped"]) for m in state.manifests.values() if m.result["skipped"]}
+        skipped |= {
+            (state.record.names["dataset"], m.result["skipped"])
+            for m in state.manifests.values()
+            if m.result["skipped"]
+        }
     for rows in tables.values():
         names = sorted(dict.fromkeys(name for _, _, values in rows for name in values), key=lambda name: not name)
         terminal.say()
-        terminal.table(["cell", "evaluation", *names], [[*row[:2], *(row[2].get(n, "") for n in names)] for row in rows[:MOST_ROWS]])
+        terminal.table(
+            ["cell", "evaluation", *names],
+            [[*row[:2], *(row[2].get(n, "") for n in names)] for row in rows[:MOST_ROWS]],
+        )
         if len(rows) > MOST_ROWS:
             terminal.say(f"... and {count(len(rows) - MOST_ROWS, 'more row')} in results.parquet")
     for dataset, images in sorted(skipped):
@@ -64,4 +71,6 @@ def show_status(terminal: Terminal, states: list[CellState]) -> None:
         rows.append([state.record.label, state.status, steps, state.cause if state.status == FAILED else ""])
     terminal.table(["cell", "status", "steps", "cause" if any(row[3] for row in rows) else ""], rows)
     totals = Counter(state.status for state in states)
-    terminal.say(f"\n{count(len(states), 'cell')}: {', '.join(f'{number:,} {status}' for status, number in totals.items())}.")
+    terminal.say(
+        f"\n{count(len(states), 'cell')}: {', '.join(f'{number:,} {status}' for status, number in totals.items())}."
+    )

@@ -43,7 +43,11 @@ class OpenedSweep:
     @classmethod
     def all_in(cls, location: str) -> list["OpenedSweep"]:
         store = existing_store(location)
-        return [cls.named(store, name) for name in store.files.names("sweeps") if "sweep.json" in store.files.names(f"sweeps/{name}")]
+        return [
+            cls.named(store, name)
+            for name in store.files.names("sweeps")
+            if "sweep.json" in store.files.names(f"sweeps/{name}")
+        ]
 
     def image_rows(self, evaluation: str | None) -> Iterator[pa.Table]:
         return results.image_rows(self.store, self.sweep, self.states, evaluation)
@@ -54,11 +58,19 @@ class OpenedSweep:
         hits = [
             state
             for state in self.states
-            if words <= {state.record.label, *state.record.label.split(), f"seed={state.record.names['seed']}", *map(str, state.record.names.values())}
+            if words
+            <= {
+                state.record.label,
+                *state.record.label.split(),
+                f"seed={state.record.names['seed']}",
+                *map(str, state.record.names.values()),
+            }
         ]
         if len(hits) != 1:
             labels = some((f"'{state.record.label}'" for state in hits or self.states), 8)
-            raise InputError(f"'{selector}' fits {len(hits)} cells. Choose one by words of its label, joined by commas: {labels}.")
+            raise InputError(
+                f"'{selector}' fits {len(hits)} cells. Choose one by words of its label, joined by commas: {labels}."
+            )
         return hits[0]
 
     def sync(self, tracking_uri: str | None) -> None:

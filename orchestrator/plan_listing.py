@@ -27,7 +27,15 @@ def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch
         steps: list[tuple[str, Any]] = [("training", cell.training)] if cell.training else []
         for title, step in steps + [(step.title, step) for step in cell.evaluations]:
             reason = getattr(step, "not_applicable", None)
-            status = "not applicable" if reason else "done" if step.id in state.manifests else "to do" if step.id else "unresolved"
+            status = (
+                "not applicable"
+                if reason
+                else "done"
+                if step.id in state.manifests
+                else "to do"
+                if step.id
+                else "unresolved"
+            )
             cost = reason or (amount(step.passes) if step.passes is not None else "")
             time = ""
             if step.id is None or step.id not in seen:
@@ -50,9 +58,13 @@ def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch
     terminal.say(f"{plan.grid.name}: {count(len(plan.cells), 'cell')}, {count(trainings, 'training')}. Steps: {tally}.")
     if passes:
         partial = " for the steps whose data is here" if counts["unresolved"] else ""
-        terminal.say(f"Cost{partial}: at most {amount(passes)} forward passes (a backward pass counts as two), about {size(disk)} of disk.")
+        terminal.say(
+            f"Cost{partial}: at most {amount(passes)} forward passes (a backward pass counts as two), about {size(disk)} of disk."
+        )
     if stopwatch:
-        terminal.say(f"Measured: about {duration(seconds)} ({seconds / 3600:.3g} hours) of compute on {stopwatch}, if half of the images certify.")
+        terminal.say(
+            f"Measured: about {duration(seconds)} ({seconds / 3600:.3g} hours) of compute on {stopwatch}, if half of the images certify."
+        )
     for missing in plan.missing:
         (terminal.say if missing.fetchable else terminal.error)(missing)
 
@@ -68,7 +80,9 @@ def _show_settings(terminal: Terminal, cls: type[Settings], skip: Any = ()) -> N
         if key not in skip:
             levels = getattr(cls, "levels", {}).get(key)
             default = levels or (None if field.is_required() or isinstance(field.default, Settings) else field.default)
-            choices = f"({' | '.join(choices)})" if len(choices := choices_of(field.annotation)) > 1 and not levels else ""
+            choices = (
+                f"({' | '.join(choices)})" if len(choices := choices_of(field.annotation)) > 1 and not levels else ""
+            )
             head = key if default is None else f"{key}={default}"
             terminal.say(f"      {' '.join(filter(None, (head, choices)))}  {field.description or ''}".rstrip())
 
@@ -80,7 +94,12 @@ def show_catalogue(terminal: Terminal) -> None:
             terminal.say(f"  {kind:<18}{(inspect.getdoc(cls) or ' ').splitlines()[0]}")
             _show_settings(terminal, cls, Dataset.model_fields if registry is DATASETS and cls is not Dataset else ())
         terminal.say()
-    for heading, settings in (("A model", Model), ("preprocess", Preprocess), ("train", Recipe), ("resources", Resources)):
+    for heading, settings in (
+        ("A model", Model),
+        ("preprocess", Preprocess),
+        ("train", Recipe),
+        ("resources", Resources),
+    ):
         terminal.say(heading, "bold")
         _show_settings(terminal, settings)
     terminal.say("\nShipped sweeps", "bold")

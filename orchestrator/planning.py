@@ -75,10 +75,19 @@ class Cell:
             model = subject.model
             facts = {"arch": model.architecture.name, "tag": model.tag, "weights": str(model.origin or "random")}
             facts |= {"image_size": "{}x{}".format(*subject.size), **subject.preprocess.model_dump(mode="json")}
-        evaluations = [EvaluationRecord(s.id, s.evaluation.kind, s.title, s.columns, s.not_applicable) for s in self.evaluations]
+        evaluations = [
+            EvaluationRecord(s.id, s.evaluation.kind, s.title, s.columns, s.not_applicable) for s in self.evaluations
+        ]
         training, key = self.training, self.model_key
         return CellRecord(
-            self.id, self.label, self.names, facts, training and training.id, training.columns if training else {}, evaluations, key
+            self.id,
+            self.label,
+            self.names,
+            facts,
+            training and training.id,
+            training.columns if training else {},
+            evaluations,
+            key,
         )
 
 
@@ -152,7 +161,9 @@ class _Planner:
         pairing = f"{cell.model.name} on {cell.dataset.name}"
         with located(cell.model.at, pairing):
             overrides = cell.dataset.preprocess | cell.model.preprocess
-            subject = make_subject(cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains)
+            subject = make_subject(
+                cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains
+            )
         if subject.note:
             self.notes[f"{pairing}: {subject.note}"] = None
         return subject
@@ -188,7 +199,10 @@ class _Planner:
         if subject.model.missing or len(helpers) < len(wanted):
             return step
         # A helper enters by its content, in place of its name.
-        settings = {k: helpers[v].identity() if isinstance(v, str) and v in helpers else v for k, v in evaluation.identity().items()}
+        settings = {
+            k: helpers[v].identity() if isinstance(v, str) and v in helpers else v
+            for k, v in evaluation.identity().items()
+        }
         identity = evaluation.code() | {"settings": settings, "data": data.eval.fingerprint} | subject.input_identity()
         if evaluation.learns and subject.separate_training:
             identity["training_data"] = subject.separate_training.fingerprint

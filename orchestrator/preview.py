@@ -28,10 +28,15 @@ def _columns(cells: list[Cell]) -> Iterator[tuple[str, np.ndarray]]:
     for name, step in trainings.items():
         if step.strategy.masks_images:
             fill = chunk.preprocess.fill_value(step.recipe.fill)
-            masker = Masker(bench.model, step.strategy.kind, patch=pixels(step.patch), fill=fill, **step.strategy.model_dump())
+            masker = Masker(
+                bench.model, step.strategy.kind, patch=pixels(step.patch), fill=fill, **step.strategy.model_dump()
+            )
             views, _ = masker(chunk.images, upload(chunk.labels, bench.device), chunk.decoded.indices)
             for view in range(count := step.strategy.views):
-                yield name + (f"\nview {view + 1}" if count > 1 else ""), chunk.preprocess.to_pixels(views[view::count]).numpy()
+                yield (
+                    name + (f"\nview {view + 1}" if count > 1 else ""),
+                    chunk.preprocess.to_pixels(views[view::count]).numpy(),
+                )
     for kind in dict.fromkeys(step.evaluation.kind for step in cells[0].evaluations):
         steps = [step for step in cells[0].evaluations if step.evaluation.kind == kind and not step.not_applicable]
         for index in np.unique(np.linspace(0, len(steps) - 1, MOST_LEVELS).round().astype(int)) if steps else ():

@@ -22,7 +22,11 @@ class _Row:
 class CellProgress:
     def __init__(self, terminal: Terminal) -> None:
         self.terminal, self.rows = terminal, dict[str, _Row]()
-        columns = TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[state]}", markup=False)
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TextColumn("{task.fields[state]}", markup=False),
+        )
         self.bars = Progress(
             *columns,
             console=terminal.out,

@@ -15,7 +15,13 @@ from tasks.errors import InputError, suggest
 
 _KEYS = {"dataset": "string", "model": "string", "strategy": "string", "seed": "int64", "evaluation": "string"}
 _VALUES = {"metric": "string", "value": "double", "n": "int64", "ci_low": "double", "ci_high": "double"}
-_NOTES = {"skipped": "int64", "search_passes": "double", "training_seconds": "double", "status": "string", "note": "string"}
+_NOTES = {
+    "skipped": "int64",
+    "search_passes": "double",
+    "training_seconds": "double",
+    "status": "string",
+    "note": "string",
+}
 
 
 def _schema(types: dict[str, str]) -> pa.Schema:
@@ -27,10 +33,17 @@ def result_rows(states: list[CellState], unfinished: bool = False) -> Iterator[d
     for state in states:
         cell = state.record.columns
         if state.training:
-            cell |= {"search_passes": state.training.result["search_passes"], "training_seconds": state.training.result["seconds"]}
+            cell |= {
+                "search_passes": state.training.result["search_passes"],
+                "training_seconds": state.training.result["seconds"],
+            }
         for step in state.record.evaluations:
             status = state.status_of(step)
-            row = cell | step.columns | {"evaluation": step.kind, "step_id": step.id, "status": status, "title": step.title}
+            row = (
+                cell
+                | step.columns
+                | {"evaluation": step.kind, "step_id": step.id, "status": status, "title": step.title}
+            )
             if status == DONE:
                 result = state.manifests[step.id or ""].result
                 yield from (row | metric | {"skipped": result["skipped"]} for metric in result["metrics"])
@@ -52,7 +65,9 @@ def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str
     kinds = list(dict.fromkeys(step.kind for state in states for step in state.record.evaluations))
     wanted = kinds[0] if kind is None and len(kinds) == 1 else (kind or "").lower().replace("-", "_")
     if wanted not in kinds:
-        raise InputError(f"{f'the sweep has no evaluation {kind!r}' if kind else 'name an evaluation'}. {suggest(kind, kinds)}")
+        raise InputError(
+            f"{f'the sweep has no evaluation {kind!r}' if kind else 'name an evaluation'}. {suggest(kind, kinds)}"
+        )
     done = [(s, e) for s in states for e in s.record.evaluations if e.kind == wanted and e.id and e.id in s.manifests]
     if not done:
         raise InputError(f"no {wanted} evaluation of '{sweep.name}' has finished. See masksweep status.")

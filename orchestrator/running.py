@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from orchestrator import listings
 from orchestrator.cluster.session import ray_session
 from orchestrator.interruption import Interruption
-from orchestrator.planning import Plan, ready_plan
+from orchestrator.planning import ready_plan
 from orchestrator.results import write_results
 from orchestrator.store.claims import PRUNING, Claim, live_claims
-from orchestrator.store.files import Damaged, StoreError
-from orchestrator.store.steps import Store, parquet_bytes
+from orchestrator.store.files import StoreError
+from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from orchestrator.sweep_map import DONE, CellState, SweepMap, read_states
@@ -27,7 +27,11 @@ def _chosen_for_redo(sweep: SweepMap, selectors: list[str]) -> set[str]:
     """Each selector is words joined by commas, all of which must fit. Redoing a training redoes its evaluations."""
     steps = []
     for cell in sweep.cells:
-        names = {"all", f"seed={cell.names['seed']}", *(str(cell.names[key]) for key in ("dataset", "model", "strategy"))}
+        names = {
+            "all",
+            f"seed={cell.names['seed']}",
+            *(str(cell.names[key]) for key in ("dataset", "model", "strategy")),
+        }
         steps += [(cell.training, names | {"training"}, cell.step_ids)] if cell.training else []
         steps += [(step.id, names | {step.kind, step.title}, [step.id]) for step in cell.evaluations if step.id]
     chosen: set[str] = set()
@@ -39,7 +43,9 @@ def _chosen_for_redo(sweep: SweepMap, selectors: list[str]) -> set[str]:
             if all(word in map(spelling, names) or (len(word) >= 8 and step.startswith(word)) for word in words)
         ]
         if not hits:
-            raise InputError(f"--redo {selector} matches no step. {suggest(selector, set().union(*(s[1] for s in steps)))}")
+            raise InputError(
+                f"--redo {selector} matches no step. {suggest(selector, set().union(*(s[1] for s in steps)))}"
+            )
         chosen.update(step for ids in hits for step in ids)
     return chosen
 
@@ -48,9 +54,13 @@ def _chosen_for_redo(sweep: SweepMap, selectors: list[str]) -> set[str]:
 def _sole_launcher(store: Store, name: str, terminal: Terminal) -> Iterator[Claim]:
     store.create()
     claim = Claim(store.files, [f"sweep {name}"])
-    holder = claim.take_unless_alive(lambda holder: terminal.say(f"Checking whether {holder} is still running this sweep"))
+    holder = claim.take_unless_alive(
+        lambda holder: terminal.say(f"Checking whether {holder} is still running this sweep")
+    )
     if holder:
-        raise InputError(f"the sweep '{name}' is being run by {holder}. Follow it with masksweep status, or stop it first.")
+        raise InputError(
+            f"the sweep '{name}' is being run by {holder}. Follow it with masksweep status, or stop it first."
+        )
     try:
         yield claim
     finally:
@@ -79,7 +89,12 @@ def _ready_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Termin
 
 
 def run_sweep(
-    document: Document, location: str, address: str | None, tracking_uri: str | None, redo: list[str], terminal: Terminal
+    document: Document,
+    location: str,
+    address: str | None,
+    tracking_uri: str | None,
+    redo: list[str],
+    terminal: Terminal,
 ) -> int:
     """Returns the exit code."""
     with Interruption(terminal) as interruption, ExitStack() as ending:

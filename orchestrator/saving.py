@@ -16,15 +16,23 @@ from tasks.settings import patch_size, pixels
 from tasks.training.state import weights_bytes
 
 
-def model_parts(opened: OpenedSweep, cell: str, patch: str | None = None, masks: int | None = None) -> tuple[dict[str, Any], bytes]:
+def model_parts(
+    opened: OpenedSweep, cell: str, patch: str | None = None, masks: int | None = None
+) -> tuple[dict[str, Any], bytes]:
     """config.json and model.safetensors. The defence is that of the cell's finest certificate, unless one is given."""
     state = opened.cell(cell)
     saved = opened.sweep.models[state.record.model_key]
     config = saved["config"]
     defence, size = dict(config["defence"]), tuple(config["pretrained_cfg"]["input_size"][1:])
-    if defences := [step.columns for step in state.record.evaluations if {"masks", "patch_h", "fill"} <= step.columns.keys()]:
+    if defences := [
+        step.columns for step in state.record.evaluations if {"masks", "patch_h", "fill"} <= step.columns.keys()
+    ]:
         finest = max(defences, key=lambda columns: columns["masks"])
-        defence = {"patch": pixels((finest["patch_h"], finest["patch_w"])), "masks": finest["masks"], "fill": finest["fill"]}
+        defence = {
+            "patch": pixels((finest["patch_h"], finest["patch_w"])),
+            "masks": finest["masks"],
+            "fill": finest["fill"],
+        }
     sides = patch_size(patch or defence["patch"], size)
     defence |= {"patch": pixels(sides), "masks": defence["masks"] if masks is None else masks}
     covering_set(size, sides, defence["masks"])
@@ -34,7 +42,9 @@ def model_parts(opened: OpenedSweep, cell: str, patch: str | None = None, masks:
         raise InputError(f"{state.record.label} has not finished training. Run the sweep first.")
     else:
         origin, seed = saved["origin"] and Origin(**saved["origin"]), state.record.names["seed"]
-        weights = weights_bytes(build_model(architecture_of(config), config["num_classes"], seed, origin, saved["digest"]))
+        weights = weights_bytes(
+            build_model(architecture_of(config), config["num_classes"], seed, origin, saved["digest"])
+        )
     return config | {"defence": defence}, weights
 
 

@@ -60,7 +60,9 @@ class SweepMap:
         if (data := store.files.read(f"sweeps/{name}/sweep.json")) is None:
             known = store.files.names("sweeps")
             others = f" It holds other sweeps. {suggest(name, known)}" if known else ""
-            raise InputError(f"the sweep '{name}' has not been run in the store {store}. Run it, or pass --store.{others}")
+            raise InputError(
+                f"the sweep '{name}' has not been run in the store {store}. Run it, or pass --store.{others}"
+            )
         try:
             saved = json.loads(data)
             cells = [

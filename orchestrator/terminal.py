@@ -58,7 +58,10 @@ class Terminal:
         """Aligned by hand, because Rich's tables take seconds over ten thousand rows and cut long names short."""
         cells = [[clean(cell) for cell in row] for row in (header, *rows)]
         widths = [max(cell_len(row[column]) for row in cells) for column in range(len(header))]
-        lines = ["  ".join(cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)).rstrip() for row in cells]
+        lines = [
+            "  ".join(cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)).rstrip()
+            for row in cells
+        ]
         self.say(lines[0], "bold")
         self.write("".join(f"{line}\n" for line in lines[1:]))
 

@@ -85,7 +85,9 @@ class Mirror:
         summary = digest_of([record.label, status, stamps, state.cause, len(live_curve or ())])
         with self._turn:
             if record.id not in self._runs:
-                self._runs[record.id] = self.client.create_run(self.experiment, tags={CELL_TAG: record.id}, run_name=record.label)
+                self._runs[record.id] = self.client.create_run(
+                    self.experiment, tags={CELL_TAG: record.id}, run_name=record.label
+                )
                 self._curve_steps |= {(record.id, name): set() for name in CURVES}
             run = self._runs[record.id]
             if run.data.tags.get(STATE_TAG) == summary:
@@ -93,9 +95,19 @@ class Mirror:
             run_id, training = run.info.run_id, state.training
             curve = self.store.table(training, "curves.parquet").to_pylist() if training else live_curve or []
             values = record.columns | record.facts
-            params = [self.entities.Param(k, redact(v)[:500]) for k, v in values.items() if v is not None and k not in run.data.params]
+            params = [
+                self.entities.Param(k, redact(v)[:500])
+                for k, v in values.items()
+                if v is not None and k not in run.data.params
+            ]
             tags = {"masksweep.cause": state.cause[:4000]} if state.cause or "masksweep.cause" in run.data.tags else {}
-            tags["weights"] = f"{self.store}/steps/{training.id}/{WEIGHTS}" if training else "" if record.training else record.facts["weights"]
+            tags["weights"] = (
+                f"{self.store}/steps/{training.id}/{WEIGHTS}"
+                if training
+                else ""
+                if record.training
+                else record.facts["weights"]
+            )
             metrics = self._new_points(record.id, run_id, curve) + self._new_results(state, run.data.metrics)
             self.client.log_batch(run_id, metrics, params, [self.entities.RunTag(*tag) for tag in tags.items()])
             self._pictures(state, run_id)
@@ -114,9 +126,15 @@ class Mirror:
         metrics = []
         for name in CURVES if curve else ():
             if (cell, name) not in self._curve_steps:
-                self._curve_steps[cell, name] = {m.step for m in self.client.get_metric_history(run_id, f"train/{name}")}
+                self._curve_steps[cell, name] = {
+                    m.step for m in self.client.get_metric_history(run_id, f"train/{name}")
+                }
             logged = self._curve_steps[cell, name]
-            metrics += [self._metric(f"train/{name}", p[name], p["step"]) for p in curve if p["step"] not in logged and p[name] is not None]
+            metrics += [
+                self._metric(f"train/{name}", p[name], p["step"])
+                for p in curve
+                if p["step"] not in logged and p[name] is not None
+            ]
             logged.update(point["step"] for point in curve)
         return metrics
 
@@ -134,7 +152,9 @@ class Mirror:
         with tempfile.TemporaryDirectory() as folder:
             for step, manifest in state.manifests.items():
                 for name in (name for name in manifest.files if name.endswith(".png")):
-                    Path(folder, metric_key(titles[step], name).replace("/", "_")).write_bytes(self.store.read(manifest, name))
+                    Path(folder, metric_key(titles[step], name).replace("/", "_")).write_bytes(
+                        self.store.read(manifest, name)
+                    )
             if os.listdir(folder):
                 self.client.log_artifacts(run_id, folder, "pictures")
 

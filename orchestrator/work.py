@@ -288,6 +288,13 @@ class CellWork(Supervisor):
         assert planned.identity is not None
         prepared = self._prepared(step, folder)
         result = tally(planned.evaluation, self._parts(step, folder, prepared), prepared)
-        files = result.files | {"rows.parquet": parquet_bytes(result.rows), "scores.parquet": parquet_bytes(result.scores)}
-        summary = {"metrics": result.metrics, "skipped": self.data.eval.count - result.readable, "seconds": result.seconds}
+        files = result.files | {
+            "rows.parquet": parquet_bytes(result.rows),
+            "scores.parquet": parquet_bytes(result.scores),
+        }
+        summary = {
+            "metrics": result.metrics,
+            "skipped": self.data.eval.count - result.readable,
+            "seconds": result.seconds,
+        }
         self.store.commit(planned.identity, files, summary, self._provenance(), trained and trained.weights)

@@ -46,7 +46,14 @@ class Masker:
     """A strategy in your own loop: `views, targets = masker(images, labels)`, then train on those as usual."""
 
     def __init__(
-        self, model: nn.Module, strategy: str, *, patch: str, fill: torch.Tensor | float = 0.0, seed: int = 0, **settings: Any
+        self,
+        model: nn.Module,
+        strategy: str,
+        *,
+        patch: str,
+        fill: torch.Tensor | float = 0.0,
+        seed: int = 0,
+        **settings: Any,
     ) -> None:
         cls = STRATEGIES.find(strategy)
         try:
@@ -60,7 +67,9 @@ class Masker:
         self._scorer: ViewScorer | None = None
         self._rng = np.random.default_rng(seed)
 
-    def __call__(self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(
+        self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Views [N * views, C, H, W] and their labels. `recall` needs each image's index in the data set."""
         if self.strategy.memory_size and indices is None:
             raise InputError(f"{self.strategy.kind} remembers each image: pass indices, their numbers in the data set.")

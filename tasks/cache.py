@@ -25,7 +25,9 @@ def cache_folder() -> Path:
 
 def digest_of(value: Any) -> str:
     """The SHA-256 of a value's canonical JSON."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+    ).hexdigest()
 
 
 def download_once(target: Path, download: Callable[[Path], object], what: str) -> Path:

@@ -1,21 +1,16 @@
 """Double masking around any classifier."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from torch import nn
 
 from tasks import certification
 from tasks.errors import InputError
 from tasks.masks import MaskSet, covering_set
-from tasks.models.model import Architecture
-from tasks.models.preprocess import Preprocess
 from tasks.scoring.scorer import ViewScorer
-from tasks.settings import patch_size, pixels, size_of
+from tasks.settings import patch_size
 
 
 class DefendedModel(nn.Module):

@@ -51,7 +51,12 @@ class Losses:
 
 
 def search(
-    scorer: ViewScorer, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, pick: Callable[[Losses], np.ndarray], reuse: bool = True
+    scorer: ViewScorer,
+    images: torch.Tensor,
+    labels: np.ndarray,
+    boxes: np.ndarray,
+    pick: Callable[[Losses], np.ndarray],
+    reuse: bool = True,
 ) -> np.ndarray:
     """Apply `pick` to every group of images [N, C, H, W], with masks from the table boxes [M, 4]."""
     groups = scorer.groups(images, boxes, reuse)

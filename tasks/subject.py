@@ -55,7 +55,9 @@ class Subject:
     def input_identity(self) -> dict[str, Any]:
         return {"preprocess": self.preprocess.identity(), "outputs": self.outputs}
 
-    def images(self, source: Source, selection: Selection, index: pa.Table, threads: int = 1, keep: bool = False) -> Images:
+    def images(
+        self, source: Source, selection: Selection, index: pa.Table, threads: int = 1, keep: bool = False
+    ) -> Images:
         return Images(
             self.dataset, source, selection.split, index, self.preprocess, self.size, self.class_outputs, threads, keep
         )
@@ -68,7 +70,12 @@ class Subject:
 
 
 def make_subject(
-    dataset: Dataset, data: DataInfo | None, model: ModelInfo, overrides: dict[str, Any], patch: str | None, trains: bool
+    dataset: Dataset,
+    data: DataInfo | None,
+    model: ModelInfo,
+    overrides: dict[str, Any],
+    patch: str | None,
+    trains: bool,
 ) -> Subject:
     """Fit the head to the data. `overrides` are the sweep file's validated `preprocess` settings."""
     if model.preprocess is None and model.origin is not None and not {"mean", "std"} <= overrides.keys():
@@ -81,7 +88,9 @@ def make_subject(
     if data is None or (model.missing and model.outputs is None):
         return subject
     if trains and (data.train is None or not data.labelled):
-        raise InputError("the dataset has no labelled train split. Add one, or set holdout: 20% to split what is there.")
+        raise InputError(
+            "the dataset has no labelled train split. Add one, or set holdout: 20% to split what is there."
+        )
     classes, head = len(data.classes), model.outputs
     if not data.labelled:
         return replace(subject, outputs=head or 0)

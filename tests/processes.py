@@ -102,7 +102,10 @@ def three_nodes():
     """A head without resources, and two nodes of one CPU and one logical GPU each."""
     with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp", ignore_cleanup_errors=True) as folder:
         port, variables = free_port(), {"HOME": str(private_home(Path(folder, "home"))), "RAY_TMPDIR": folder}
-        variables |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "RAY_AUTH_MODE": "disabled"}
+        variables |= {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "RAY_AUTH_MODE": "disabled",
+        }
         variables |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "1000"}
         with Launched(sys.executable, "-c", _CLUSTER, port, cwd=folder, stdin=subprocess.PIPE, **variables) as cluster:
             cluster.until(lambda: "ADDRESS" in cluster.text)

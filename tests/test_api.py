@@ -18,7 +18,9 @@ def test_the_documented_examples_run_beside_a_stray_tasks_module(here):
     (here / "tasks.py").write_text("raise SystemExit('the wrong tasks')")
     write_sweep(file="study.yaml", strategies=["greedy"], resources={"replicas": 1})
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S))
-    (here / "examples.py").write_text(code + "\nimport sys\nassert 'ray' not in sys.modules and len(verdicts) == len(images)\n")
+    (here / "examples.py").write_text(
+        code + "\nimport sys\nassert 'ray' not in sys.modules and len(verdicts) == len(images)\n"
+    )
     with Launched(sys.executable, "examples.py") as launched:
         assert "certified_accuracy" in launched.ends_with(0)
 
@@ -54,12 +56,17 @@ assert masksweep.rows("s")["defended"].nunique() > 2
 
 
 def test_a_saved_model_gives_the_sweeps_predictions_in_a_fresh_process(here):
-    data = [{"name": "d", "path": write_folders("d", classes="abcde", each=4), "preprocess": {"crop": 0.8, "mean": 0.3}}]
+    data = [
+        {"name": "d", "path": write_folders("d", classes="abcde", each=4), "preprocess": {"crop": 0.8, "mean": 0.3}}
+    ]
     evaluations = [{"kind": "certify", "masks": 2, "patch": "9px", "fill": "black"}]
     run_here(datasets=data, models=[TINY, CNN], strategies=["rand", "pretrained"], evaluations=evaluations)
     assert "fits 4 cells" in command("save-model", "s.yaml", "-o", "x").text
     for model in ("tiny", "cnn"):
-        assert [command("save-model", "s.yaml", "--cell", f"{model},rand", "-o", model).code for _ in range(2)] == [0, 2]
+        assert [command("save-model", "s.yaml", "--cell", f"{model},rand", "-o", model).code for _ in range(2)] == [
+            0,
+            2,
+        ]
     with Launched(sys.executable, "-c", CHECK) as launched:
         launched.ends_with(0)
     assert masksweep.load_model("s", "cnn,pretrained").config["label_names"] == list("abcde")

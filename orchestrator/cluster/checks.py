@@ -24,7 +24,12 @@ CHECK_SECONDS = 120  # a healthy node answers in a few; this leaves time to unpa
 
 def alive_nodes() -> list[Node]:
     return [
-        Node(f"{n['NodeManagerHostname']} [{n['NodeID'][:8]}]", n["Resources"].get("CPU", 0), n["Resources"].get("GPU", 0), n["NodeID"])
+        Node(
+            f"{n['NodeManagerHostname']} [{n['NodeID'][:8]}]",
+            n["Resources"].get("CPU", 0),
+            n["Resources"].get("GPU", 0),
+            n["NodeID"],
+        )
         for n in ray.nodes()
         if n["Alive"]
     ]

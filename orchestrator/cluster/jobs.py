@@ -22,13 +22,21 @@ STORE_VARIABLE, TRACKING_VARIABLE = "MASKSWEEP_STORE", "MLFLOW_TRACKING_URI"
 
 
 def submit(
-    document: Document, store: str, address: str, tracking_uri: str | None, redo: list[str], detach: bool, terminal: Terminal
+    document: Document,
+    store: str,
+    address: str,
+    tracking_uri: str | None,
+    redo: list[str],
+    detach: bool,
+    terminal: Terminal,
 ) -> int:
     """Returns the job's exit code, or 0 once a detached job has been accepted."""
     from ray.job_submission import JobSubmissionClient
 
     # URIs may hold credentials, so they travel in the environment and not in the command, which Ray logs.
-    variables = {STORE_VARIABLE: store, "PYTHONUNBUFFERED": "1"} | ({TRACKING_VARIABLE: tracking_uri} if tracking_uri else {})
+    variables = {STORE_VARIABLE: store, "PYTHONUNBUFFERED": "1"} | (
+        {TRACKING_VARIABLE: tracking_uri} if tracking_uri else {}
+    )
     with tempfile.TemporaryDirectory() as folder:
         for package in ("tasks", "orchestrator"):
             shutil.copytree(CODE_ROOT / package, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))

@@ -53,7 +53,9 @@ class Replica:
     def place(self, listens: bool) -> Place:
         address, port = ray.util.get_node_ip_address(), 0
         if listens:  # torch would listen on every interface unless it is handed a bound socket
-            self._socket = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+            self._socket = socket.create_server(
+                (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+            )
             port = self._socket.getsockname()[1]
         return Place(ray.get_runtime_context().get_node_id(), address, port, next(map(str, ray.get_gpu_ids()), None))
 
@@ -84,7 +86,12 @@ class Replica:
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
             listener = self._socket.detach() if rank == 0 else None
             self._meeting = dist.TCPStore(
-                places[0].address, places[0].port, len(places), rank == 0, timedelta(minutes=5), master_listen_fd=listener
+                places[0].address,
+                places[0].port,
+                len(places),
+                rank == 0,
+                timedelta(minutes=5),
+                master_listen_fd=listener,
             )
             dist.init_process_group("nccl" if nccl else "gloo", store=self._meeting, rank=rank, world_size=len(places))
         team = Team(rank, len(places), through_host=device.type != "cpu" and not nccl)

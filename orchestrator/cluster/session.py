@@ -36,7 +36,11 @@ def private_home(folder: Path) -> Path:
 def allotted_cpus() -> int:
     """What this process may use, which under SLURM or taskset is less than the host has."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    counts += [int(value) for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE") if (value := os.environ.get(name, "")).isdecimal()]
+    counts += [
+        int(value)
+        for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
+        if (value := os.environ.get(name, "")).isdecimal()
+    ]
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         counts.append(int(quota) // int(period))
@@ -71,7 +75,10 @@ def ray_session(address: str | None) -> Iterator[Path]:
         options: dict[str, Any] = {"address": address or "local", "logging_level": logging.WARNING}
         environment = {}
         if address is None:
-            paths = [str(CODE_ROOT), *map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
+            paths = [
+                str(CODE_ROOT),
+                *map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))),
+            ]
             environment = {"HOME": str(private_home(scratch / "home")), "PYTHONPATH": os.pathsep.join(paths)}
             environment["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or site.getuserbase()
             options |= {"num_cpus": allotted_cpus(), "include_dashboard": False, "object_store_memory": 256 << 20}

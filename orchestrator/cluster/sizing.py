@@ -58,7 +58,13 @@ def choose_shape(wanted: Resources, nodes: list[Node], cells: int, single_device
 
 def refuse_shape(shape: Shape, nodes: list[Node]) -> InputError:
     room = sum(map(shape.room_on, nodes))
-    key = "replicas" if room else "gpus_per_replica" if shape.gpus and not any(n.gpus for n in nodes) else "cpus_per_replica"
+    key = (
+        "replicas"
+        if room
+        else "gpus_per_replica"
+        if shape.gpus and not any(n.gpus for n in nodes)
+        else "cpus_per_replica"
+    )
     listed = "; ".join(map(str, nodes[:8])) + (" ..." if len(nodes) > 8 else "")
     return InputError(
         f"a cell needs {shape}, but the cluster has room for {room}: {listed}. "

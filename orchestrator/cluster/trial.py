@@ -155,7 +155,11 @@ class Trial(tune.Trainable):
             yield from self._call(everyone, [job.training], "train")
             (todo,) = yield from self._call(first, job.steps, "survey")
         self.news["phase"] = "evaluating"
-        for replicas, method, *args in ((first, "prepare"), (everyone, "evaluate", uuid.uuid4().hex), (first, "finish")):
+        for replicas, method, *args in (
+            (first, "prepare"),
+            (everyone, "evaluate", uuid.uuid4().hex),
+            (first, "finish"),
+        ):
             for failures in (yield from self._call(replicas, todo, method, todo, *args)) if todo else ():
                 self._record(failures)
                 todo = [step for step in todo if step not in failures]

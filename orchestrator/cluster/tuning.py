@@ -27,7 +27,9 @@ class _Relay(tune.Callback):
         """Tune pickles its callbacks for a restore that is never used."""
         return tune.Callback, ()
 
-    def on_trial_result(self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any) -> None:
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
         self.listener.news(trial.config["job"], json.loads(result["news"]))
 
     def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
@@ -57,7 +59,12 @@ class _Stopper(tune.Stopper):
 
 
 def run_jobs(
-    launch: Launch, jobs: list[Job], most_at_once: int | None, scratch: Path, listener: Listener, stopping: Callable[[], bool]
+    launch: Launch,
+    jobs: list[Job],
+    most_at_once: int | None,
+    scratch: Path,
+    listener: Listener,
+    stopping: Callable[[], bool],
 ) -> None:
     bundle = {"CPU": launch.cpus} | ({"GPU": launch.gpus} if launch.gpus else {})
     # The empty first bundle is the trial's own, and Ray drops it. PACK keeps replicas on one node where they fit.

@@ -52,7 +52,9 @@ class Series:
 
     @property
     def metrics(self) -> list[str]:
-        return list(dict.fromkeys(m["metric"] for manifest in self.manifests.values() for m in manifest.result["metrics"]))
+        return list(
+            dict.fromkeys(m["metric"] for manifest in self.manifests.values() for m in manifest.result["metrics"])
+        )
 
     @cached_property
     def scores(self) -> pd.DataFrame:
@@ -71,7 +73,9 @@ class Series:
         values, images = [m["value"] for m in found], min(m["n"] for m in found)
         mean = float(np.mean(values))
         low, high = wilson_interval(mean, images) if found[0]["ci_low"] is not None else (None, None)
-        return Estimate(mean, low, high, float(np.std(values, ddof=1)) if len(values) > 1 else None, len(values), images)
+        return Estimate(
+            mean, low, high, float(np.std(values, ddof=1)) if len(values) > 1 else None, len(values), images
+        )
 
     def published(self, paper: str | None, metric: str) -> Figure | None:
         ours = vars(self.line) | self.step.columns | {"evaluation": self.step.kind}
@@ -98,7 +102,9 @@ def lines_of(states: list[CellState]) -> list[Line]:
         for key, value in state.record.train.items():
             seen.setdefault((*name, key), set()).add(str(value))
     return [
-        Line(*name, " ".join(f"{key}={value}" for key, value in state.record.train.items() if len(seen[*name, key]) > 1))  # type: ignore[call-arg]
+        Line(
+            *name, " ".join(f"{key}={value}" for key, value in state.record.train.items() if len(seen[*name, key]) > 1)
+        )  # type: ignore[call-arg]
         for name, state in zip(names, states, strict=True)
     ]
 

@@ -54,7 +54,9 @@ def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, mar
             number = names.index(trace.name)
             colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)] if markers else ""
             style = "" if len(trace.x) == 1 else "-" if number < len(_COLOURS) else "--"
-            (handles[trace.name],) = axis.plot(trace.x, trace.y, color=colour, marker=marker, ms=4.5, lw=1.3, ls=style, clip_on=False)
+            (handles[trace.name],) = axis.plot(
+                trace.x, trace.y, color=colour, marker=marker, ms=4.5, lw=1.3, ls=style, clip_on=False
+            )
             if trace.low is not None and len(trace.x) == 1:
                 axis.vlines(trace.x, trace.low, trace.high, color=colour, lw=1.2)
             elif trace.low is not None:
@@ -64,7 +66,9 @@ def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, mar
         axis.set_ylim(0, min(axis.get_ylim()[1], 100) if "%" in f"{y_label}{title}" else None)
         axis.grid(alpha=0.25, lw=0.5)
     across = max(int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, names)))), 1)
-    legend = figure.legend([handles[n] for n in names], ["x"] * len(names), loc="outside lower center", ncols=across, frameon=False)
+    legend = figure.legend(
+        [handles[n] for n in names], ["x"] * len(names), loc="outside lower center", ncols=across, frameon=False
+    )
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)  # given as a label, a name that starts with an underscore would be dropped
     figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(names) / across) - 1))
@@ -72,7 +76,9 @@ def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, mar
 
 
 @matplotlib.rc_context(STYLE)
-def heat_maps(panels: dict[str, tuple[np.ndarray, list[str], list[str]]], x_label: str, y_label: str, scale: str) -> Figure:
+def heat_maps(
+    panels: dict[str, tuple[np.ndarray, list[str], list[str]]], x_label: str, y_label: str, scale: str
+) -> Figure:
     """Each panel is percentages [rows, columns], with the labels of its rows and of its columns."""
     figure, axes = _panels(len(panels), width=2.7, height=2.4)
     top = max(float(np.nanmax(values)) for values, _, _ in panels.values()) or 1
@@ -83,7 +89,9 @@ def heat_maps(panels: dict[str, tuple[np.ndarray, list[str], list[str]]], x_labe
         axis.set_yticks(range(len(rows)), rows)
         for (row, column), value in np.ndenumerate(values) if max(values.shape) <= 12 else ():
             if not np.isnan(value):
-                axis.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, c="k" if value > 0.6 * top else "w")
+                axis.text(
+                    column, row, f"{value:.0f}", ha="center", va="center", size=8, c="k" if value > 0.6 * top else "w"
+                )
     figure.colorbar(image, ax=axes, label=scale, shrink=0.85, ticks=MaxNLocator(5))
     return figure
 
@@ -102,7 +110,9 @@ def gallery(columns: list[tuple[str, np.ndarray]], most_across: int = 9) -> Figu
         band, column = divmod(number, across)
         axes[band * down, column].set_title(title, size=7)
         for row, image in enumerate(images):
-            axes[band * down + row, column].imshow(image.transpose(1, 2, 0), interpolation="nearest" if image.shape[1] < 100 else None)
+            axes[band * down + row, column].imshow(
+                image.transpose(1, 2, 0), interpolation="nearest" if image.shape[1] < 100 else None
+            )
     return figure
 
 

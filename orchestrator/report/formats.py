@@ -64,18 +64,25 @@ def _latex(text: str) -> str:
 def to_latex(table: Table) -> str:
     def cell(entry: Entry) -> str:
         text = _latex(entry.text)
-        text = rf"\textbf{{{text}}}" if entry.bold else text if entry.state in ("done", "name") else rf"\textit{{{text}}}"
+        text = (
+            rf"\textbf{{{text}}}" if entry.bold else text if entry.state in ("done", "name") else rf"\textit{{{text}}}"
+        )
         extras = [rf"{{\scriptsize {_latex(extra)}}}" for extra in (entry.detail, entry.published) if extra]
         return r"\begin{tabular}[t]{@{}c@{}}" + r"\\[-2pt]".join([text, *extras]) + r"\end{tabular}" if extras else text
 
     alignment = "".join("l" if entry.state == "name" else "c" for entry in table.rows[0])
     lines = [r"% Needs \usepackage{booktabs} and \usepackage{adjustbox}.", r"\begin{table}", r"\centering"]
-    lines += [rf"\caption{{{_latex(f'{table.caption} {table.note}'.strip())}}}", r"\begin{adjustbox}{max width=\linewidth}"]
+    lines += [
+        rf"\caption{{{_latex(f'{table.caption} {table.note}'.strip())}}}",
+        r"\begin{adjustbox}{max width=\linewidth}",
+    ]
     lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
     if groups := table.groups:
         lines.append(" & ".join(rf"\multicolumn{{{span}}}{{c}}{{{_latex(name)}}}" for name, span in groups) + r" \\")
         ends = itertools.accumulate(span for _, span in groups)
-        lines += [rf"\cmidrule(lr){{{end - span + 1}-{end}}}" for (name, span), end in zip(groups, ends, strict=True) if name]
+        lines += [
+            rf"\cmidrule(lr){{{end - span + 1}-{end}}}" for (name, span), end in zip(groups, ends, strict=True) if name
+        ]
     lines += [" & ".join(_latex(heading) for _, heading in table.header) + r" \\", r"\midrule"]
     lines += [" & ".join(map(cell, row)) + r" \\" for row in table.rows]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}", ""])
@@ -88,17 +95,25 @@ def _markdown(text: str) -> str:
 def to_markdown(table: Table) -> str:
     def cell(entry: Entry) -> str:
         mark = "**" if entry.bold else "" if entry.state in ("done", "name") else "*"
-        return " ".join(filter(None, (f"{mark}{_markdown(entry.text)}{mark}", _markdown(entry.detail), _markdown(entry.published))))
+        return " ".join(
+            filter(None, (f"{mark}{_markdown(entry.text)}{mark}", _markdown(entry.detail), _markdown(entry.published)))
+        )
 
     rows = [[_markdown(": ".join(filter(None, column))) for column in table.header]]
     rows.append([":--" if entry.state == "name" else "--:" for entry in table.rows[0]])
     rows += [[cell(entry) for entry in row] for row in table.rows]
-    return "\n".join([_markdown(table.caption), "", *(f"| {' | '.join(row)} |" for row in rows), "", _markdown(table.note), ""])
+    return "\n".join(
+        [_markdown(table.caption), "", *(f"| {' | '.join(row)} |" for row in rows), "", _markdown(table.note), ""]
+    )
 
 
 def to_csv(table: Table) -> str:
     out = io.StringIO()
-    writer = csv.DictWriter(out, list(dict.fromkeys(key for record in table.records for key in record)), lineterminator="\n")
+    writer = csv.DictWriter(
+        out, list(dict.fromkeys(key for record in table.records for key in record)), lineterminator="\n"
+    )
     writer.writeheader()
-    writer.writerows({k: spreadsheet_text(v) if isinstance(v, str) else v for k, v in record.items()} for record in table.records)
+    writer.writerows(
+        {k: spreadsheet_text(v) if isinstance(v, str) else v for k, v in record.items()} for record in table.records
+    )
     return out.getvalue()

@@ -45,7 +45,12 @@ class _Writer:
             self.files.write(f"{self.folder}{stem}.{ending}", data)
         width = Image.open(io.BytesIO(rendered["png"])).width
         shown = round(width * 0.65) if isinstance(plot.content, Figure) else width
-        return {"caption": plot.caption, "stem": stem, "width": shown, "png": base64.b64encode(rendered["png"]).decode()}
+        return {
+            "caption": plot.caption,
+            "stem": stem,
+            "width": shown,
+            "png": base64.b64encode(rendered["png"]).decode(),
+        }
 
 
 def _render(content: Figure | Image.Image, ending: str) -> bytes:
@@ -64,7 +69,11 @@ def write_report(opened: OpenedSweep, folder: Path | None) -> str:
         store.files.delete(in_store.rstrip("/"))
     writer = _Writer(Files(str(folder)), "", Counter()) if folder else _Writer(store.files, in_store, Counter())
     sections = [
-        {"title": kind, "tables": [writer.table(t) for t in tables_for(sweep, own)], "plots": [writer.plot(p) for p in plots_for(own)]}
+        {
+            "title": kind,
+            "tables": [writer.table(t) for t in tables_for(sweep, own)],
+            "plots": [writer.plot(p) for p in plots_for(own)],
+        }
         for kind, own in grouped(collect(store, states), lambda series: series.step.kind).items()
     ]
     if plots := [writer.plot(plot) for plot in training_plots(store, states)]:
@@ -76,7 +85,9 @@ def write_report(opened: OpenedSweep, folder: Path | None) -> str:
         for manifest in s.manifests.values()
         for metric in manifest.result.get("metrics", ())[:1]
     }
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
+    )
     page = environment.get_template("page.html").render(
         name=sweep.name,
         version=version(),

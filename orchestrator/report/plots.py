@@ -47,25 +47,41 @@ def _pages(panels: dict[str, object]) -> Iterator[dict]:
 
 def _cost(all_series: list[Series]) -> Iterator[Plot]:
     panels: dict[str, list[Trace]] = {}
-    points = [(s, seconds, e) for s in all_series if (seconds := s.training_mean("seconds")) and (e := s.estimate("certified_accuracy"))]
+    points = [
+        (s, seconds, e)
+        for s in all_series
+        if (seconds := s.training_mean("seconds")) and (e := s.estimate("certified_accuracy"))
+    ]
     unit, divisor = ("h", 3600) if max((seconds for _, seconds, _ in points), default=0) > 7200 else ("s", 1)
     for series, seconds, estimate in points:
         title = f"{series.line.dataset}, {series.line.model}\n{condition(series)}"
         panels.setdefault(title, []).append(_trace(series.line.method, [(seconds / divisor, estimate)]))
     for page in _pages(dict(panels)):
         caption = "Certified accuracy against measured training time, with 95% intervals."
-        yield Plot(slug(f"{all_series[0].step.kind} cost"), caption, chart(page, f"Training time ({unit})", "Certified accuracy (%)"))
+        yield Plot(
+            slug(f"{all_series[0].step.kind} cost"),
+            caption,
+            chart(page, f"Training time ({unit})", "Certified accuracy (%)"),
+        )
 
 
 def _without(series: Series, *keys: str) -> str:
     """The condition without the settings that run along an axis."""
     parts = series.step.title.split("/")[1:]
-    kept = [p for p in parts if not ("drop" in keys and p.endswith("%")) and not any(p.startswith(f"{key} ") for key in keys)]
+    kept = [
+        p
+        for p in parts
+        if not ("drop" in keys and p.endswith("%")) and not any(p.startswith(f"{key} ") for key in keys)
+    ]
     return ", ".join([series.line.dataset, *kept])
 
 
 def _information_loss(all_series: list[Series]) -> Iterator[Plot]:
-    usable = [s for s in all_series if s.step.columns.get("drop") is not None and s.step.columns.get("site") is None and s.estimate("accuracy")]
+    usable = [
+        s
+        for s in all_series
+        if s.step.columns.get("drop") is not None and s.step.columns.get("site") is None and s.estimate("accuracy")
+    ]
     names, panels = _namer([series.line for series in usable]), {}
     for title, group in grouped(usable, lambda series: _without(series, "drop")).items():
         traces = [
@@ -77,16 +93,30 @@ def _information_loss(all_series: list[Series]) -> Iterator[Plot]:
     for page in _pages(dict(panels)):
         kind = usable[0].step.kind
         x_label = "Attention mass dropped (%)" if "area_dropped" in usable[0].metrics else "Information lost (%)"
-        yield Plot(slug(f"{kind} accuracy"), f"{kind}: accuracy against information lost, with 95% intervals.", chart(page, x_label, "Top-1 accuracy (%)"))
+        yield Plot(
+            slug(f"{kind} accuracy"),
+            f"{kind}: accuracy against information lost, with 95% intervals.",
+            chart(page, x_label, "Top-1 accuracy (%)"),
+        )
 
 
 def _sites(all_series: list[Series]) -> Iterator[Plot]:
     usable = [s for s in all_series if s.step.columns.get("site") is not None and s.estimate("accuracy")]
     names, panels = _namer([series.line for series in usable]), {}
     for title, group in grouped(usable, lambda s: f"{names[s.line]}\n{_without(s, 'drop', 'site')}").items():
-        values = [(s.step.columns["site"], s.step.columns["drop"], 100 * e.value) for s in group if (e := s.estimate("accuracy"))]
-        frame = pd.DataFrame(values, columns=["site", "drop", "value"]).pivot(index="site", columns="drop", values="value")
-        panels[title] = frame.to_numpy(), [str(site) for site in frame.index], [f"{100 * drop:g}" for drop in frame.columns]
+        values = [
+            (s.step.columns["site"], s.step.columns["drop"], 100 * e.value)
+            for s in group
+            if (e := s.estimate("accuracy"))
+        ]
+        frame = pd.DataFrame(values, columns=["site", "drop", "value"]).pivot(
+            index="site", columns="drop", values="value"
+        )
+        panels[title] = (
+            frame.to_numpy(),
+            [str(site) for site in frame.index],
+            [f"{100 * drop:g}" for drop in frame.columns],
+        )
     for page in _pages(dict(panels)):
         figure = heat_maps(page, "Features dropped (%)", "Site", "Top-1 accuracy (%)")
         yield Plot(slug(f"{usable[0].step.kind} sites"), "Accuracy when features are dropped at each site.", figure)
@@ -125,7 +155,9 @@ def _pictures(all_series: list[Series]) -> Iterator[Plot]:
     done = [series for series in all_series if series.manifests]
     found = [(s, name) for s in done for name in next(iter(s.manifests.values())).files if name.endswith(".png")]
     examples = [(s, name) for s, name in found if name == "examples.png" and s.line == found[0][0].line]
-    for series, name in [pair for pair in found if pair[1] != "examples.png"][:MOST_PICTURES] + examples[len(examples) // 2 :][:1]:
+    for series, name in [pair for pair in found if pair[1] != "examples.png"][:MOST_PICTURES] + examples[
+        len(examples) // 2 :
+    ][:1]:
         data = series.store.read(next(iter(series.manifests.values())), name)
         what = "inputs as the model saw them" if name == "examples.png" else name.removesuffix(".png")
         line = series.line

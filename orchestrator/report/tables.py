@@ -39,12 +39,20 @@ def _entry(series: Series, metric: str, paper: str | None, bold: bool) -> tuple[
     estimate, cited = series.estimate(metric), series.published(paper, metric)
     published = f"published {cited.percent:g}" if cited else ""
     record = vars(series.line) | {"evaluation": series.step.title, "metric": metric, "status": series.status}
-    record |= {"search_passes": series.training_mean("search_passes")} | ({"published": round(cited.percent / 100, 6)} if cited else {})
+    record |= {"search_passes": series.training_mean("search_passes")} | (
+        {"published": round(cited.percent / 100, 6)} if cited else {}
+    )
     if estimate is None:
         status = NOT_APPLICABLE if series.manifests else series.status
         return Entry(_MARKS.get(status, status), slug(status), published=published), record | {"status": status}
-    text = f"{100 * estimate.value:.1f}" + (f" \u00b1{100 * estimate.spread:.1f}" if estimate.spread is not None else "")
-    detail = "" if estimate.low is None or estimate.high is None else f"[{100 * estimate.low:.1f}, {100 * estimate.high:.1f}]"
+    text = f"{100 * estimate.value:.1f}" + (
+        f" \u00b1{100 * estimate.spread:.1f}" if estimate.spread is not None else ""
+    )
+    detail = (
+        ""
+        if estimate.low is None or estimate.high is None
+        else f"[{100 * estimate.low:.1f}, {100 * estimate.high:.1f}]"
+    )
     entry = Entry(text + "\u2020" * series.partial, detail=detail, published=published, bold=bold)
     return entry, record | asdict(estimate) | {"best_or_tied": bold}
 
@@ -55,7 +63,9 @@ def _legend(table: Table, paper: str | None) -> str:
         "Brackets: 95% Wilson interval over images.": any(e.detail for e in entries),
         "\u00b1: standard deviation over seeds.": any("\u00b1" in e.text for e in entries),
         "\u2020: some seeds are missing.": any("\u2020" in e.text for e in entries),
-        "Bold: a model's best strategy, and any that a paired test cannot tell from it (Holm-corrected, 5%).": any(e.bold for e in entries),
+        "Bold: a model's best strategy, and any that a paired test cannot tell from it (Holm-corrected, 5%).": any(
+            e.bold for e in entries
+        ),
         "\u2013: excluded from the sweep.": any(e.state == "excluded" for e in entries),
     }
     if paper and any(entry.published for entry in entries):
@@ -94,7 +104,11 @@ def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests:
             else:
                 status = "excluded" if (column[2], *row[:2]) in excluded else NOT_APPLICABLE
                 entry = Entry(_MARKS[status], slug(status))
-                record = vars(Line(column[2], *row)) | {"evaluation": by_column[column][0].step.title, "metric": metric, "status": status}
+                record = vars(Line(column[2], *row)) | {
+                    "evaluation": by_column[column][0].step.title,
+                    "metric": metric,
+                    "status": status,
+                }
             entries.append(entry)
             table.records.append(record)
         table.rows.append(entries)

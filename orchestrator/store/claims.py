@@ -100,7 +100,9 @@ class Claim:
             user = getpass.getuser()
         except (KeyError, OSError):
             user = "someone"
-        holder = Holder(self.token, self.keys, user, _machine(), os.getpid(), _birth(os.getpid()) or 0, self._since, beat)
+        holder = Holder(
+            self.token, self.keys, user, _machine(), os.getpid(), _birth(os.getpid()) or 0, self._since, beat
+        )
         self.files.write(self.name, json.dumps(vars(holder)).encode())
 
     def _beat(self) -> None:

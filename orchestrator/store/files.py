@@ -33,7 +33,9 @@ class Files:
         self.location = absolute(location)
         self.local = "://" not in self.location
         try:
-            self.fs, root = (fs.LocalFileSystem(), self.location) if self.local else fs.FileSystem.from_uri(self.location)
+            self.fs, root = (
+                (fs.LocalFileSystem(), self.location) if self.local else fs.FileSystem.from_uri(self.location)
+            )
         except (OSError, pa.ArrowException) as error:
             raise StoreError(f"cannot open the store {self}: {redact(error)}. Use a path, s3:// or gs://.") from None
         self.root = root.rstrip("/")

@@ -89,7 +89,9 @@ class Store:
         weights = listed[WEIGHTS]["sha256"] if WEIGHTS in listed else weights
         manifest = Manifest(step, identity, listed, weights, result, provenance)
         saved = json.loads(json.dumps(vars(manifest)))
-        self.files.write(f"steps/{step}/manifest.json", json.dumps(saved | {"checksum": digest_of(saved)}, indent=1).encode())
+        self.files.write(
+            f"steps/{step}/manifest.json", json.dumps(saved | {"checksum": digest_of(saved)}, indent=1).encode()
+        )
         self.files.delete(f"work/{step}")
         self.files.delete(f"failures/{step}")
         return manifest
@@ -112,7 +114,11 @@ class Store:
         def check(step: str) -> str | None:
             sizes = {entry.base_name: entry.size for entry in self.files.entries(f"steps/{step}")}
             if (manifest := self.manifest(step)) is None:
-                return f"{self}/steps/{step}/manifest.json is damaged. Its step is redone." if "manifest.json" in sizes else None
+                return (
+                    f"{self}/steps/{step}/manifest.json is damaged. Its step is redone."
+                    if "manifest.json" in sizes
+                    else None
+                )
             try:
                 for name, file in manifest.files.items():
                     if file["bytes"] <= HASHED_AT_ONCE or sizes.get(name) != file["bytes"]:
@@ -122,7 +128,9 @@ class Store:
             return None
 
         with ThreadPoolExecutor(1 if self.files.local else 32) as pool:
-            return [problem for problem in pool.map(check, set(steps).intersection(self.files.names("steps"))) if problem]
+            return [
+                problem for problem in pool.map(check, set(steps).intersection(self.files.names("steps"))) if problem
+            ]
 
     def forget(self, step: str) -> None:
         for name in (f"steps/{step}/manifest.json", f"steps/{step}", f"work/{step}", f"failures/{step}"):

@@ -85,7 +85,9 @@ class _Parser:
 
     def _check_size(self, mark: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
-            self.at(mark).refuse(f"values are nested more than {MAX_DEPTH} deep. Flatten them; an alias may not hold itself.")
+            self.at(mark).refuse(
+                f"values are nested more than {MAX_DEPTH} deep. Flatten them; an alias may not hold itself."
+            )
         if self.values > MAX_VALUES:
             self.at(mark).refuse(f"the file expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
 
@@ -173,7 +175,9 @@ class Document:
             path, base = shipped[str(file)], Path.cwd()
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path}:1: a sweep file may have at most {MAX_BYTES // 1024} KiB. Split the sweep.")
-        return cls(path.name if base else str(path), read_text(path), str(base or path.absolute().parent), list(overrides))
+        return cls(
+            path.name if base else str(path), read_text(path), str(base or path.absolute().parent), list(overrides)
+        )
 
     def __post_init__(self) -> None:
         root = _Parser(self.filename, numbered=True).parse(self.text)
@@ -191,7 +195,11 @@ class Document:
     def name(self) -> str:
         value = self.root.content.get("name") or Value(Path(self.filename).stem, f"{self.filename}:1")
         name = str(value.content).strip()
-        if not isinstance(value.content, str) or not re.fullmatch(r"[^\x00-\x1f/\\.~][^\x00-\x1f/\\]*", name) or len(name.encode()) > 120:
+        if (
+            not isinstance(value.content, str)
+            or not re.fullmatch(r"[^\x00-\x1f/\\.~][^\x00-\x1f/\\]*", name)
+            or len(name.encode()) > 120
+        ):
             simple = re.sub(r"[^\w-]+", "-", name).strip("-")[-40:] or "study"
             value.refuse(f"the sweep's name '{name:.130}' must be a short word, not a path. Try name: {simple}")
         return name

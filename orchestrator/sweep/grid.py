@@ -155,7 +155,9 @@ def _dataset(at: Value, base: Path) -> Entry[Dataset]:
         pairs[key] = Value(str(base / pairs[key].path()), pairs[key].where)
     settings = _validate(cls, pairs, at, ("name", "kind", "train", "patch", "preprocess"))
     if cls is Dataset and "path" not in pairs:
-        at.refuse(f"unknown dataset '{name}'. {suggest(name, DATASETS.all().keys() - {cls.kind})} For your own images, add path:.")
+        at.refuse(
+            f"unknown dataset '{name}'. {suggest(name, DATASETS.all().keys() - {cls.kind})} For your own images, add path:."
+        )
     return Entry(cls.kind if spelling(name) == spelling(cls.kind) else name, settings, at, **overrides)
 
 
@@ -212,7 +214,9 @@ def _exclusion(rule: Value, axes: dict[str, list[Any]]) -> dict[str, set[Any]]:
             hits = {name for name in axes[key] if str(name) == str(value.content)}
             hits = hits or {name for name in axes[key] if spelling(name) == spelling(value.content)}
             if not hits:
-                value.refuse(f"this exclude matches nothing: no {key} is '{value.plain()}'. {suggest(value.content, map(str, axes[key]))}")
+                value.refuse(
+                    f"this exclude matches nothing: no {key} is '{value.plain()}'. {suggest(value.content, map(str, axes[key]))}"
+                )
             matched.setdefault(key, set()).update(hits)
     if not matched:
         rule.refuse("this exclude is empty. Name a dataset, model, strategy or seed.")
@@ -247,7 +251,9 @@ def expand(document: Document) -> Grid:
     evaluations, patch, train = _evaluations(given("evaluations", "certify")), _patch(top), _train(top)
     resources = _validate(Resources, given("resources", None).mapping(), given("resources", None))
     if (published := given("published", None)).plain() not in (None, *PUBLISHED):
-        published.refuse(f"no published figures are called '{published.plain()}'. {suggest(published.plain(), PUBLISHED)}")
+        published.refuse(
+            f"no published figures are called '{published.plain()}'. {suggest(published.plain(), PUBLISHED)}"
+        )
     axes: dict[str, list[Any]] = {"dataset": datasets, "model": models, "strategy": strategies}
     names = {key: [entry.name for entry in entries] for key, entries in axes.items()} | {"seed": seeds}
     rules = [_exclusion(rule, names) for rule in top["exclude"].each()] if given("exclude", None).content else []
@@ -259,12 +265,16 @@ def expand(document: Document) -> Grid:
     cells, excluded = [], []
     for dataset, model, strategy in itertools.product(datasets, models, strategies):
         merged = train | dataset.train | model.train | strategy.train if strategy.settings.trains else {}
-        varying = tuple(key for key, value in merged.items() if isinstance(value.content, list) and len(value.content) > 1)
+        varying = tuple(
+            key for key, value in merged.items() if isinstance(value.content, list) and len(value.content) > 1
+        )
         recipes = _recipes(merged, root)
         if len(cells) + len(recipes) * len(seeds) > most:
             root.refuse(too_many)
         for (recipe, training_patch), seed in itertools.product(recipes, seeds):
-            cell = GridCell(dataset, model, strategy, seed, recipe, model.patch or dataset.patch or patch, training_patch, varying)
+            cell = GridCell(
+                dataset, model, strategy, seed, recipe, model.patch or dataset.patch or patch, training_patch, varying
+            )
             if any(all(cell.names()[key] in hits for key, hits in rule.items()) for rule in rules):
                 excluded.append(cell.names())
             else:

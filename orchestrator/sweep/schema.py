@@ -53,7 +53,9 @@ def json_schema() -> Schema:
     }
     dataset = _object(shared | {"kind": _names(DATASETS)} | fields(Dataset), closed=False)
     strategy = _object({"name": _TEXT, "kind": _names(STRATEGIES)} | train, closed=False)
-    rule = _object({key: _one_or_list({"type": ["string", "integer"]}) for key in ("dataset", "model", "strategy", "seed")})
+    rule = _object(
+        {key: _one_or_list({"type": ["string", "integer"]}) for key in ("dataset", "model", "strategy", "seed")}
+    )
     properties = {
         "name": _TEXT,
         "datasets": _one_or_list({"anyOf": [_names(DATASETS), dataset]}),
@@ -69,4 +71,8 @@ def json_schema() -> Schema:
         "published": {"enum": list(PUBLISHED)},
     }
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "masksweep sweep file"}
-    return header | _object(properties) | {"required": ["datasets", "models"], "patternProperties": {"^x-": {}}, "$defs": definitions}
+    return (
+        header
+        | _object(properties)
+        | {"required": ["datasets", "models"], "patternProperties": {"^x-": {}}, "$defs": definitions}
+    )

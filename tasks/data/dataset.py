@@ -156,7 +156,9 @@ def _eval_split(dataset: Dataset, source: Source) -> str:
 
 def _select(dataset: Dataset, source: Source, split: str, index: Index, limit: int | None) -> Selection:
     if not len(index.keys):
-        raise InputError(f"no images are left in {f'split {split!r}' if split else dataset.path}. Check path: and holdout:.")
+        raise InputError(
+            f"no images are left in {f'split {split!r}' if split else dataset.path}. Check path: and holdout:."
+        )
     if source.labelled and not 0 <= index.labels.min() <= index.labels.max() < len(source.classes()):
         raise InputError(f"split '{split}' has labels outside 0 to {len(source.classes()) - 1}, its classes.")
     if limit is not None and limit < len(index.keys):

@@ -29,7 +29,9 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
     """A folder's content, without what editors and operating systems leave there."""
     try:
         with os.scandir(folder) as found:
-            return [e for e in found if not e.name.startswith(".") and e.name not in ("__MACOSX", "__pycache__", "@eaDir")]
+            return [
+                e for e in found if not e.name.startswith(".") and e.name not in ("__MACOSX", "__pycache__", "@eaDir")
+            ]
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
 

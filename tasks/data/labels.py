@@ -32,7 +32,9 @@ def _spellings(keys_by_split: dict[str, list[str]]) -> dict[str, tuple[str, str]
 def _rows(path: Path, text: str, separator: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, [_tidy(cell).replace("\\", "/").removeprefix("./") for cell in row]) for row in reader]
+        rows = [
+            (reader.line_num, [_tidy(cell).replace("\\", "/").removeprefix("./") for cell in row]) for row in reader
+        ]
     except csv.Error as error:
         raise InputError(f"{path}:{reader.line_num}: {error}. Check the quotes on this line.") from error
     return [(line, cells) for line, cells in rows if any(cells)]
@@ -56,7 +58,10 @@ def read_labels(path: Path, keys_by_split: dict[str, list[str]]) -> dict[str, di
     for separator in ",;\t| ":
         candidate = _rows(path, text, separator)
         hits = Counter(
-            column for column, _ in {(c, cell) for _, row in candidate if len(row) > 1 for c, cell in enumerate(row) if cell in names}
+            column
+            for column, _ in {
+                (c, cell) for _, row in candidate if len(row) > 1 for c, cell in enumerate(row) if cell in names
+            }
         )
         for column, count in sorted(hits.items()):
             if count > best:

@@ -36,7 +36,10 @@ class Digits(Dataset):
         test = np.arange(len(images)) % 5 == 0
         return ArraySource(
             [str(digit) for digit in range(10)],
-            {"train": lambda: (images[~test], digits.target[~test]), "test": lambda: (images[test], digits.target[test])},
+            {
+                "train": lambda: (images[~test], digits.target[~test]),
+                "test": lambda: (images[test], digits.target[test]),
+            },
         )
 
 
@@ -88,7 +91,9 @@ class _Downloaded(Dataset):
         except RuntimeError as error:
             if options.get("download"):
                 raise
-            raise InputError(f"the files in {root} are incomplete or fail their checksums. Delete or replace them.") from error
+            raise InputError(
+                f"the files in {root} are incomplete or fail their checksums. Delete or replace them."
+            ) from error
 
 
 @register

@@ -37,7 +37,9 @@ class ParquetSource(Source):
         self.root = path if path.is_dir() else path.parent
         self._files: dict[str, list[str]] = {}
         for name in sorted(files_under(path, (".parquet",))) if path.is_dir() else [path.name]:
-            words = [word for word in re.split(r"[^a-z]+", name.lower()) if word in (*TRAIN_NAMES, *EVAL_NAMES, "extra")]
+            words = [
+                word for word in re.split(r"[^a-z]+", name.lower()) if word in (*TRAIN_NAMES, *EVAL_NAMES, "extra")
+            ]
             self._files.setdefault(words[-1] if words and path.is_dir() else WHOLE, []).append(name)
         self._groups: dict[str, tuple[list[_RowGroup], np.ndarray]] = {}
         self._held: OrderedDict[_RowGroup, pa.ChunkedArray] = OrderedDict()

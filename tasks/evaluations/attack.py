@@ -87,7 +87,9 @@ class Attack(Defence):
     def _sway(self, chunk: Chunk) -> np.ndarray:
         """[N, tops, lefts]: how strongly the pixels under each position bear on the true label."""
         size, maps = batch_size_for(chunk.images), []
-        for images, labels in zip(chunk.images.split(size), upload(chunk.labels, chunk.bench.device).split(size), strict=True):
+        for images, labels in zip(
+            chunk.images.split(size), upload(chunk.labels, chunk.bench.device).split(size), strict=True
+        ):
             inputs = images.contiguous().detach().requires_grad_()
             (gradient,) = torch.autograd.grad(_lead(chunk.bench.model(inputs), labels).sum(), inputs)
             maps.append(F.avg_pool2d(gradient.abs().sum(dim=1), self.patch_size, stride=1))
@@ -107,7 +109,9 @@ class Attack(Defence):
         top, left = np.unravel_index(np.where(guards == guards.min(), appeal, -1).argmax(), sway.shape)
         return int(top), int(left)
 
-    def _optimise(self, chunk: Chunk, rows: np.ndarray, corners: np.ndarray, start: np.ndarray, masks: MaskSet) -> torch.Tensor:
+    def _optimise(
+        self, chunk: Chunk, rows: np.ndarray, corners: np.ndarray, start: np.ndarray, masks: MaskSet
+    ) -> torch.Tensor:
         """The images with their patches, after sign-gradient steps against all one-mask views."""
         bench, normalise = chunk.bench, chunk.preprocess.normalise
         clean, patches = chunk.images[rows], upload(start, bench.device)

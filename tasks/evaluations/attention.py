@@ -64,7 +64,9 @@ class Attention(Evaluation):
         require_class_token(subject)
         if (condition := self.condition()) is None:
             return [self]
-        return [self.model_copy(update=c.model_dump(exclude={"repeats", "precision"})) for c in condition.resolve(subject)]
+        return [
+            self.model_copy(update=c.model_dump(exclude={"repeats", "precision"})) for c in condition.resolve(subject)
+        ]
 
     def is_random(self) -> bool:
         return bool((condition := self.condition()) and condition.is_random())

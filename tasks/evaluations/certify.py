@@ -29,13 +29,17 @@ class Defence(PatchEvaluation):
     def illustrate(self, chunk: Chunk) -> torch.Tensor:
         masks, device = self.mask_set(chunk.size), chunk.bench.device
         pairs = np.array([rng.integers(len(masks), size=2) for rng in chunk.rngs("preview")])
-        return blank(chunk.images, upload(masks.boxes[pairs], device), chunk.preprocess.fill_value(self.fill).to(device))
+        return blank(
+            chunk.images, upload(masks.boxes[pairs], device), chunk.preprocess.fill_value(self.fill).to(device)
+        )
 
     def seconds_a_pass(self, chunk: Chunk) -> float:
         """An untrained model would exit early on every image, so this times whole tables, and takes half."""
         masks, scorer = self.mask_set(chunk.size), chunk.bench.scorer(self.fill, self.precision)
         count = min(-(-16 * scorer.batch_size // masks.pairs), len(chunk))
-        elapsed = seconds(lambda: certify(scorer, chunk.images[:count], chunk.labels[:count], masks, True), scorer.device)
+        elapsed = seconds(
+            lambda: certify(scorer, chunk.images[:count], chunk.labels[:count], masks, True), scorer.device
+        )
         return elapsed / count / masks.pairs * (1 if getattr(self, "exhaustive", False) else 0.55)
 
 

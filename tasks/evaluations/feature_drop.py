@@ -73,7 +73,9 @@ class FeatureDrop(Occlusion):
             stages, image = stages_of(chunk.bench.open_model), chunk.images[:1]
             with torch.inference_mode(), true_float32():
                 if stages is None or not agrees("stages", lambda: stages.run(image, 0), chunk.bench.model(image)):
-                    raise InputError("this model's forward pass is not that of its timm family, so its sites are unknown.")
+                    raise InputError(
+                        "this model's forward pass is not that of its timm family, so its sites are unknown."
+                    )
             return stages
 
         return chunk.bench.once("stages", checked)

@@ -98,7 +98,9 @@ class PatchDrop(Drop):
     def resolve(self, subject: Subject) -> list[Self]:
         _check_grid(self.grid, subject.size)
         if self.offset >= min(subject.size):
-            raise InputError(f"offset {self.offset} moves the mask off the image. Choose from 0 to {min(subject.size) - 1}.")
+            raise InputError(
+                f"offset {self.offset} moves the mask off the image. Choose from 0 to {min(subject.size) - 1}."
+            )
         return [self]
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:

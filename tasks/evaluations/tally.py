@@ -33,7 +33,9 @@ class Part:
 
     def to_bytes(self) -> bytes:
         arrays: dict[str, Any] = {"readable": self.readable, "seconds": self.seconds}
-        arrays |= {f"examples/{k}": v for k, v in self.examples.items()} | {f"sums/{k}": v for k, v in self.sums.items()}
+        arrays |= {f"examples/{k}": v for k, v in self.examples.items()} | {
+            f"sums/{k}": v for k, v in self.sums.items()
+        }
         if self.rows is not None:
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, self.rows.schema) as stream:

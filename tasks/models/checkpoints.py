@@ -43,13 +43,17 @@ def _load(path: Path) -> Any:
                 f"{path} holds a Python object ({culprit[1]}), and loading that could run code. "
                 "Save the weights alone: torch.save(model.state_dict(), path)."
             ) from error
-        raise InputError(f"{path} is cut off, or is not a safetensors or PyTorch checkpoint. Fetch it again.") from error
+        raise InputError(
+            f"{path} is cut off, or is not a safetensors or PyTorch checkpoint. Fetch it again."
+        ) from error
 
 
 def read_state(path: Path) -> tuple[State, list[str]]:
     """The tensors without wrappers or prefixes, and the wrappers that were opened. EMA weights win, as in timm."""
     state, opened = _load(path), []
-    while isinstance(state, Mapping) and (key := next((k for k in _WRAPPERS if isinstance(state.get(k), Mapping) and state[k]), None)):
+    while isinstance(state, Mapping) and (
+        key := next((k for k in _WRAPPERS if isinstance(state.get(k), Mapping) and state[k]), None)
+    ):
         state = state[key]
         opened.append(key)
     tensors = {k: v for k, v in state.items() if isinstance(v, torch.Tensor)} if isinstance(state, Mapping) else {}

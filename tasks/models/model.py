@@ -184,7 +184,12 @@ def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo
         arch = described["architecture"]
     elif origin is not None:
         described = _described(origin, download)
-        if not custom and "architecture" in described and not timm.is_model(arch) and arch not in timm.models.get_deprecated_models():
+        if (
+            not custom
+            and "architecture" in described
+            and not timm.is_model(arch)
+            and arch not in timm.models.get_deprecated_models()
+        ):
             arch = described["architecture"]
     custom = ":" in arch
 
@@ -237,7 +242,9 @@ def _check_runs(skeleton: nn.Module, architecture: Architecture) -> None:
     except Exception as error:
         if "meta" not in str(error).lower():
             height, width = architecture.size
-            raise InputError(f"{architecture.name} cannot take a 3x{height}x{width} input: {error}. Check image_size:.") from error
+            raise InputError(
+                f"{architecture.name} cannot take a 3x{height}x{width} input: {error}. Check image_size:."
+            ) from error
 
 
 def _with_weights(info: ModelInfo, origin: Origin, skeleton: nn.Module, download: bool) -> ModelInfo:

@@ -19,7 +19,9 @@ def _channels(value: Any) -> Any:
     return values * (3 // len(values))
 
 
-Channels = Annotated[tuple[float, float, float], BeforeValidator(_channels), WithJsonSchema({"type": ["array", "number"]})]
+Channels = Annotated[
+    tuple[float, float, float], BeforeValidator(_channels), WithJsonSchema({"type": ["array", "number"]})
+]
 
 
 class Preprocess(Settings):

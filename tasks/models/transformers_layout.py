@@ -66,7 +66,10 @@ def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> d
     }
     normalises = processor.get("do_normalize", True)
     side = config["image_size"]
-    data = {"mean": processor["image_mean"] if normalises else [0] * 3, "std": processor["image_std"] if normalises else [1] * 3}
+    data = {
+        "mean": processor["image_mean"] if normalises else [0] * 3,
+        "std": processor["image_std"] if normalises else [1] * 3,
+    }
     if processor.get("do_center_crop") and isinstance(processor.get("crop_size"), dict):
         side = processor["crop_size"]["height"]
         data["crop_pct"] = side / processor["size"]["shortest_edge"]
@@ -74,5 +77,6 @@ def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> d
         "architecture": _ARCHITECTURES[kind],
         "model_args": args,
         "norm_eps": config.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
-        "pretrained_cfg": {key: value for key, value in data.items() if value is not None} | {"input_size": [3, side, side]},
+        "pretrained_cfg": {key: value for key, value in data.items() if value is not None}
+        | {"input_size": [3, side, side]},
     }

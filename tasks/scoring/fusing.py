@@ -11,7 +11,6 @@ from torch import fx, nn
 from tasks.scoring.class_token import trim_last_block
 from tasks.scoring.layers import Conv, Linear
 
-
 _TRACING = threading.Lock()
 
 

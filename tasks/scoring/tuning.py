@@ -52,7 +52,9 @@ def is_observed(model: nn.Module) -> bool:
     return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
-def fastest_twin(model: nn.Module, views: torch.Tensor, expected: torch.Tensor, allowed: Techniques) -> nn.Module | None:
+def fastest_twin(
+    model: nn.Module, views: torch.Tensor, expected: torch.Tensor, allowed: Techniques
+) -> nn.Module | None:
     """The first twin that agrees with the plain model, from the boldest to the plainest."""
     builders: list[Callable[[], nn.Module]] = [lambda: twin(model)]
     if allowed.fuse:

@@ -115,7 +115,9 @@ class Training:
             last = first + phase.epochs * self.steps_an_epoch
             for stop in self._phase(phase, first, last, supervisor) if state.step < last else ():
                 supervisor.report((work_done + (state.step - first) * phase.cost) / work, state.curve)
-                due = state.step % self.steps_an_epoch == 0 or time.monotonic() - saved_at > supervisor.checkpoint_seconds
+                due = (
+                    state.step % self.steps_an_epoch == 0 or time.monotonic() - saved_at > supervisor.checkpoint_seconds
+                )
                 if (stop or due) and self.team.rank == 0:
                     supervisor.save_checkpoint(state.to_bytes(self.model))
                     saved_at = time.monotonic()

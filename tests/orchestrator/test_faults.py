@@ -63,7 +63,9 @@ class Scene:
         return len(self.calls()) >= 2 * steps
 
     def certifying(self):
-        return sum(entry.base_name.isdecimal() for entry in Store(self.store).files.entries("work", recursive=True)) >= 4
+        return (
+            sum(entry.base_name.isdecimal() for entry in Store(self.store).files.entries("work", recursive=True)) >= 4
+        )
 
     def outcome(self):
         (state,) = OpenedSweep.open("s", [], self.store).states
@@ -72,7 +74,9 @@ class Scene:
     def matches(self, undisturbed, kills_in_training):
         assert self.outcome() == undisturbed.outcome()
         assert len(self.calls()) <= 2 * (STEPS + 6 * kills_in_training), "more than a checkpoint interval was redone"
-        assert len(self.calls("view")) < len(undisturbed.calls("view")) * 1.35 + 24 * kills_in_training, "chunks were redone"
+        assert len(self.calls("view")) < len(undisturbed.calls("view")) * 1.35 + 24 * kills_in_training, (
+            "chunks were redone"
+        )
 
 
 @pytest.fixture(scope="module")
@@ -80,11 +84,22 @@ def undisturbed(tmp_path_factory):
     """It runs against an MLflow server that is stopped in mid-training, which must not disturb it either."""
     scene, port = Scene(tmp_path_factory.mktemp("calm")), free_port()
     options = ["--backend-store-uri", f"sqlite:///{scene.folder}/server.db", "--port", port, "--workers", 1]
-    scene.server = lambda: server(sys.executable, "-m", "mlflow", "server", *options, port=port, cwd=scene.folder, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    scene.server = lambda: server(
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        *options,
+        port=port,
+        cwd=scene.folder,
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+    )
     scene.plain_uri, scene.uri = f"http://127.0.0.1:{port}", f"http://someone:hunter2@127.0.0.1:{port}"
     with scene.server() as tracking, scene.launch("--tracking-uri", scene.uri) as launched:
         launched.until(scene.training)
-        scene.live = launched.until(lambda: [run for run in runs_at(scene.plain_uri) if "train/loss" in run.data.metrics])
+        scene.live = launched.until(
+            lambda: [run for run in runs_at(scene.plain_uri) if "train/loss" in run.data.metrics]
+        )
         for process in tracking.survivors():
             process.kill()
         scene.text = launched.ends_with(0)
@@ -129,7 +144,9 @@ def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tm
         monkeypatch.setenv(name, "testing")
     with server(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port, port=port):
         boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="bucket")
-        scene = Scene(tmp_path, f"s3://key:hunter2@bucket/store?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1")
+        scene = Scene(
+            tmp_path, f"s3://key:hunter2@bucket/store?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1"
+        )
         for moment in (scene.training, scene.certifying):
             with scene.launch() as launched:
                 launched.until(moment)
@@ -139,7 +156,11 @@ def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tm
             assert "hunter2" not in launched.ends_with(0)
         scene.matches(undisturbed, 1)
         files = Store(scene.store).files
-        assert "mlflow.db" not in files.names("") and (files.local_folder() / "mlflow.db").exists() and not files.names("work")
+        assert (
+            "mlflow.db" not in files.names("")
+            and (files.local_folder() / "mlflow.db").exists()
+            and not files.names("work")
+        )
 
 
 def test_signals_save_and_stop_and_a_second_launcher_is_turned_away(undisturbed, tmp_path):
@@ -148,7 +169,9 @@ def test_signals_save_and_stop_and_a_second_launcher_is_turned_away(undisturbed,
         launched.until(lambda: scene.calls())
         launched.process.send_signal(signal.SIGINT)
         assert "To resume" in launched.ends_with(130)
-    assert len(scene.calls()) < 2 * STEPS and [run.info.status for run in runs_at(f"sqlite:///{scene.store}/mlflow.db")] == ["KILLED"]
+    assert len(scene.calls()) < 2 * STEPS and [
+        run.info.status for run in runs_at(f"sqlite:///{scene.store}/mlflow.db")
+    ] == ["KILLED"]
     with scene.launch() as launched:
         launched.until(lambda: "to run" in launched.text)
         second = command("run", tmp_path / "s.yaml", "--store", scene.store)
@@ -190,12 +213,16 @@ def test_a_trial_spans_two_nodes_and_outlives_them(undisturbed, cluster, tmp_pat
 
 
 def test_the_documented_plug_ins_run_as_a_job(cluster, here):
-    (here / "my_plugins.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S)))
+    (here / "my_plugins.py").write_text(
+        "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S))
+    )
     write_sweep(plugins=["my_plugins.py"], datasets=["noise"], strategies=["worst_single"], evaluations=["darken"])
     assert "2 replicas" in run("run", "s.yaml", "--address", cluster.dashboard, **cluster.variables)
     results = masksweep.results("s")
     assert (results["evaluation"].tolist(), results["search_passes"].tolist()) == (["darken"], [9])
-    assert "Submitted job" in run("run", "s.yaml", "name=detached", "--address", cluster.dashboard, "--detach", **cluster.variables)
+    assert "Submitted job" in run(
+        "run", "s.yaml", "name=detached", "--address", cluster.dashboard, "--detach", **cluster.variables
+    )
     wait_until(Path("results/sweeps/detached/results.parquet").exists)
     assert "2 done" in run("plan", "s.yaml")
     with (here / "my_plugins.py").open("a") as file:
@@ -204,10 +231,22 @@ def test_the_documented_plug_ins_run_as_a_job(cluster, here):
 
 
 def test_a_path_that_a_worker_cannot_see_is_refused(cluster, here):
-    text = run("run", write_sweep(), "--address", cluster.address, "--store", "/proc/self/cwd/results", code=2, **cluster.variables)
+    text = run(
+        "run",
+        write_sweep(),
+        "--address",
+        cluster.address,
+        "--store",
+        "/proc/self/cwd/results",
+        code=2,
+        **cluster.variables,
+    )
     assert re.search(r"node \S+ \[\w+\] does not see the store", text)
     write_sweep(datasets=[{"name": "d", "path": "absent"}])
-    assert re.search(r"on node .*absent does not exist", run("run", "s.yaml", "--address", cluster.address, code=2, **cluster.variables))
+    assert re.search(
+        r"on node .*absent does not exist",
+        run("run", "s.yaml", "--address", cluster.address, code=2, **cluster.variables),
+    )
 
 
 @pytest.mark.slow
@@ -228,6 +267,8 @@ def test_twenty_kills_at_random_moments(undisturbed, tmp_path):
         launched.ends_with(0)
     with (calm := Scene(tmp_path, "calm")).launch("seeds=[0,1,2]") as launched:
         launched.ends_with(0)
-    weights = [[state.training.weights for state in OpenedSweep.open("s", [], one.store).states] for one in (scene, calm)]
+    weights = [
+        [state.training.weights for state in OpenedSweep.open("s", [], one.store).states] for one in (scene, calm)
+    ]
     assert weights[0] == weights[1] and weights[0][0] == undisturbed.outcome()[0]
     pd.testing.assert_frame_equal(*(masksweep.rows("s", store=one.store) for one in (scene, calm)))

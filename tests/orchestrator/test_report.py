@@ -21,7 +21,10 @@ NAME = "=a<script>&_%$x^$|\\"
 def report(tmp_path_factory):
     """A partial sweep with a cell of each state, and a hostile name."""
     folder = tmp_path_factory.mktemp("report")
-    data = [{"name": name, "kind": "digits", "limit": {"train": 16, "eval": size}} for name, size in ((NAME, 12), ("more", 16))]
+    data = [
+        {"name": name, "kind": "digits", "limit": {"train": 16, "eval": size}}
+        for name, size in ((NAME, 12), ("more", 16))
+    ]
     opened = run_here(
         folder,
         datasets=data,
@@ -29,9 +32,17 @@ def report(tmp_path_factory):
         strategies=["rand", "greedy"],
         seeds=[0, 1],
         exclude=[{"dataset": "more", "strategy": "greedy"}],
-        evaluations=[{"kind": "certify", "masks": 3, "exhaustive": True}, {"kind": "patch_drop", "drop": [0, 0.5]}, {"kind": "feature_drop", "site": [1, 2], "drop": 0.5}, "attention"],
+        evaluations=[
+            {"kind": "certify", "masks": 3, "exhaustive": True},
+            {"kind": "patch_drop", "drop": [0, 0.5]},
+            {"kind": "feature_drop", "site": [1, 2], "drop": 0.5},
+            "attention",
+        ],
     )
-    failed, unfinished = ([s.record.evaluations[0].id for s in opened.states if s.record.label.startswith(f"more {m}")] for m in ("tiny", "cnn"))
+    failed, unfinished = (
+        [s.record.evaluations[0].id for s in opened.states if s.record.label.startswith(f"more {m}")]
+        for m in ("tiny", "cnn")
+    )
     for step in failed + unfinished:
         opened.store.forget(step)
     opened.store.fail(failed[0], "<b>out of luck</b>", {})
@@ -43,48 +54,88 @@ def test_tables_hold_the_stored_numbers_and_names_stay_text(report):
     tables = report / "out/tables"
     with (tables / "certify-undefended-accuracy.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert {row["status"] for row in rows} == {"done", "excluded", "failed", "unfinished"} and rows[0]["dataset"] == f"'{NAME}"
+    assert {row["status"] for row in rows} == {"done", "excluded", "failed", "unfinished"} and rows[0][
+        "dataset"
+    ] == f"'{NAME}"
     stored = pd.read_parquet(report / "results/sweeps/s/results.parquet")
-    values = stored.query("dataset == @NAME and model == 'tiny' and strategy == 'rand' and metric == 'undefended_accuracy'")["value"]
-    assert [float(rows[0][key]) for key in ("value", "spread", "seeds", "images")] == pytest.approx([values.mean(), values.std(), 2, 12])
-    assert r"=a\textless{}script\textgreater{}\&\_\%\$x\textasciicircum{}\$\textbar{}\textbackslash{}" in (tables / "certify-certified-accuracy.tex").read_text()
+    values = stored.query(
+        "dataset == @NAME and model == 'tiny' and strategy == 'rand' and metric == 'undefended_accuracy'"
+    )["value"]
+    assert [float(rows[0][key]) for key in ("value", "spread", "seeds", "images")] == pytest.approx(
+        [values.mean(), values.std(), 2, 12]
+    )
+    assert (
+        r"=a\textless{}script\textgreater{}\&\_\%\$x\textasciicircum{}\$\textbar{}\textbackslash{}"
+        in (tables / "certify-certified-accuracy.tex").read_text()
+    )
     assert r"=a\<script\>\&\_%\$x^\$\|\\" in (tables / "certify-certified-accuracy.md").read_text()
     figures = {path.stem for path in (report / "out/figures").glob("*.pdf")}
     assert figures == {path.stem for path in (report / "out/figures").glob("*.png")}
-    assert all(any(word in name for name in figures) for word in ("cost", "patch-drop-accuracy", "sites", "curves", "masks", "failures", "attention"))
+    assert all(
+        any(word in name for name in figures)
+        for word in ("cost", "patch-drop-accuracy", "sites", "curves", "masks", "failures", "attention")
+    )
 
 
 def test_mlflow_gets_the_report(report):
     client = mlflow.MlflowClient(f"sqlite:///{report}/results/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
-    assert len(runs) == 12 and sum("report.html" in [file.path for file in client.list_artifacts(run.info.run_id)] for run in runs) == 1
+    assert (
+        len(runs) == 12
+        and sum("report.html" in [file.path for file in client.list_artifacts(run.info.run_id)] for run in runs) == 1
+    )
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_in_a_browser(report):
     with sync_playwright() as playwright:
-        page, requests = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]).new_page(), []
+        page, requests = (
+            playwright.chromium.launch(
+                executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+            ).new_page(),
+            [],
+        )
         page.on("request", lambda request: requests.append(request.url))
         page.goto((report / "out/index.html").as_uri())
         for width in (1280, 375):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0) && document.images.length") > 8
-        assert NAME in page.inner_text("body") and "<b>out of luck</b>" in page.inner_text("body") and not page.locator("script").count()
+        assert (
+            page.evaluate("[...document.images].every(image => image.naturalWidth > 0) && document.images.length") > 8
+        )
+        assert (
+            NAME in page.inner_text("body")
+            and "<b>out of luck</b>" in page.inner_text("body")
+            and not page.locator("script").count()
+        )
         states = ("done", "excluded", "failed", "unfinished", "not-applicable")
-        assert len({page.locator(f"td.{state}").first.evaluate("cell => getComputedStyle(cell).background") for state in states}) == 5
+        assert (
+            len(
+                {
+                    page.locator(f"td.{state}").first.evaluate("cell => getComputedStyle(cell).background")
+                    for state in states
+                }
+            )
+            == 5
+        )
         assert len([url for url in requests if not url.startswith("data:")]) == 1
 
 
 def test_only_seeds_are_pooled(here):
-    opened = run_here(seeds=[0, 1], train={"epochs": 1, "lr": [0.1, 0.2]}, evaluations=[{"kind": "certify", "masks": 2, "patch": ["3px", "4px"]}])
+    opened = run_here(
+        seeds=[0, 1],
+        train={"epochs": 1, "lr": [0.1, 0.2]},
+        evaluations=[{"kind": "certify", "masks": 2, "patch": ["3px", "4px"]}],
+    )
     assert [len(series.manifests) for series in collect(opened.store, opened.states)] == [2] * 4
 
 
 def test_bold_marks_the_best_and_what_cannot_be_told_from_it():
     def series(hits, first_image=0):
         made = type("Known", (Series,), {"metrics": ["accuracy"]})(None, None, None)
-        made.scores = pd.DataFrame({"accuracy": 1.0 * (np.arange(100) < hits)}, index=range(first_image, first_image + 100))
+        made.scores = pd.DataFrame(
+            {"accuracy": 1.0 * (np.arange(100) < hits)}, index=range(first_image, first_image + 100)
+        )
         return made
 
     far, best, near = series(50), series(80), series(77)
@@ -97,14 +148,28 @@ def test_published_figures_match_the_papers(shared):
     for paper, file, count in (("greedy-cutout", "greedy-cutout", 74), ("vit-occlusion", "vit-occlusion", 67)):
         words = (shared / f"papers/{file}-appendix.txt").read_text().split()
         printed = {float(word) for word in words if word.replace(".", "", 1).isdecimal() and word.isascii()}
-        assert len(PUBLISHED[paper].figures) == count and {figure.percent for figure in PUBLISHED[paper].figures} <= printed
+        assert (
+            len(PUBLISHED[paper].figures) == count
+            and {figure.percent for figure in PUBLISHED[paper].figures} <= printed
+        )
     step = EvaluationRecord(None, "certify", "", {"masks": 6, "patch_h": 39, "patch_w": 39}, None)
-    assert Series(None, Line("imagenet", "vit-b", "greedy", ""), step).published("greedy-cutout", "certified_accuracy").percent == 62.3
+    assert (
+        Series(None, Line("imagenet", "vit-b", "greedy", ""), step)
+        .published("greedy-cutout", "certified_accuracy")
+        .percent
+        == 62.3
+    )
 
 
 def test_published_figures_are_labelled(here):
     data = [{"name": "imagenet", "kind": "digits", "limit": 4}]
-    run_here(datasets=data, models=[CNN | {"name": "resnet50"}], strategies=None, evaluations=["corner"], published="vit-occlusion")
+    run_here(
+        datasets=data,
+        models=[CNN | {"name": "resnet50"}],
+        strategies=None,
+        evaluations=["corner"],
+        published="vit-occlusion",
+    )
     command("report", "s.yaml")
     text = (here / "results/sweeps/s/report/tables/corner-accuracy.md").read_text()
     assert "published 5.71" in text and "2105.10497" in text and OpenedSweep.open("s", [], "results").sweep.published

@@ -32,7 +32,9 @@ class Raises(masksweep.Strategy):
 
 def mlflow_runs(uri):
     client = mlflow.MlflowClient(uri)
-    return client, {run.info.run_name: run for run in client.search_runs([client.get_experiment_by_name("s").experiment_id])}
+    return client, {
+        run.info.run_name: run for run in client.search_runs([client.get_experiment_by_name("s").experiment_id])
+    }
 
 
 def test_a_sweep_runs_fails_in_part_extends_and_rests(here):
@@ -40,7 +42,11 @@ def test_a_sweep_runs_fails_in_part_extends_and_rests(here):
     (here / "trouble.py").write_text(f"LOG = {str(here / 'tries')!r}" + TROUBLE)
     (long := here / ("t" * (120 - len(str(here))))).mkdir()
     strategies = ["greedy", "raises", {"name": "nan", "kind": "plain", "train": {"lr": 1e30, "epochs": 3}}]
-    write_sweep(strategies=strategies, plugins=["trouble.py"], resources={"replicas": 1, "cpus_per_replica": 1, "max_concurrent": 1})
+    write_sweep(
+        strategies=strategies,
+        plugins=["trouble.py"],
+        resources={"replicas": 1, "cpus_per_replica": 1, "max_concurrent": 1},
+    )
     text = run("run", "s.yaml", code=1, TMPDIR=str(long))
     assert "ValueError: no such mask" in text and "loss became nan" in text and "Next: masksweep status s.yaml" in text
     assert (here / "tries").read_text() == "tried\n" and "pid=" not in text
@@ -48,20 +54,32 @@ def test_a_sweep_runs_fails_in_part_extends_and_rests(here):
 
     client, runs = mlflow_runs(f"sqlite:///{here}/results/mlflow.db")
     good = runs["digits tiny greedy"]
-    assert {name: run.info.status for name, run in runs.items() if run is not good} == {"digits tiny raises": "FAILED", "digits tiny nan": "FAILED"}
+    assert {name: run.info.status for name, run in runs.items() if run is not good} == {
+        "digits tiny raises": "FAILED",
+        "digits tiny nan": "FAILED",
+    }
     results = pd.read_parquet("results/sweeps/s/results.parquet").set_index("metric")["value"]
     assert good.data.metrics["certify/5px/3x3/defended_accuracy"] == results["defended_accuracy"]
-    assert good.data.params["train_lr"] == "0.001" and len(client.get_metric_history(good.info.run_id, "train/loss")) == 1
-    assert safetensors.torch.load_file(good.data.tags["weights"]) and len(client.list_artifacts(good.info.run_id, "pictures")) == 2
+    assert (
+        good.data.params["train_lr"] == "0.001" and len(client.get_metric_history(good.info.run_id, "train/loss")) == 1
+    )
+    assert (
+        safetensors.torch.load_file(good.data.tags["weights"])
+        and len(client.list_artifacts(good.info.run_id, "pictures")) == 2
+    )
 
     write_sweep(strategies=["greedy"], evaluations=[{"kind": "certify", "masks": [3, 2]}], resources={"replicas": 1})
     weights = next(here.glob("results/steps/*/model.safetensors"))
     written = weights.stat().st_mtime_ns
-    assert "2 steps to run" in run("run", "s.yaml", "--redo", "greedy,certify") and weights.stat().st_mtime_ns == written
+    assert (
+        "2 steps to run" in run("run", "s.yaml", "--redo", "greedy,certify") and weights.stat().st_mtime_ns == written
+    )
     (here / "results/sweeps/s/ray.log").unlink()
     assert "0 steps to run" in run("run", "s.yaml") and not (here / "results/sweeps/s/ray.log").exists()
     after = mlflow_runs(f"sqlite:///{here}/results/mlflow.db")[1]
-    assert after.keys() == runs.keys() and "certify/5px/2x2/certified_accuracy" in after["digits tiny greedy"].data.metrics
+    assert (
+        after.keys() == runs.keys() and "certify/5px/2x2/certified_accuracy" in after["digits tiny greedy"].data.metrics
+    )
     assert "matches no step" in command("run", "s.yaml", "--redo", "rand").text
 
 
@@ -69,7 +87,19 @@ def traced_run(*arguments):
     """Under strace, where there is one: every address that any process of the run listened on or sent to."""
     if not shutil.which("strace"):
         return run(*arguments), None
-    calls = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", "calls", "-e", "trace=bind,listen,connect", "-e", "signal=none", "-yy"]
+    calls = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-o",
+        "calls",
+        "-e",
+        "trace=bind,listen,connect",
+        "-e",
+        "signal=none",
+        "-yy",
+    ]
     with Launched(*calls, MASKSWEEP, *arguments) as launched, open("calls", "a+") as file:
         text = launched.ends_with(0)
         file.seek(0)
@@ -82,7 +112,12 @@ def two_replicas(tmp_path_factory):
     sweep = {
         "datasets": [{"name": "digits", "limit": {"train": 33, "eval": 101}}],
         "models": [TINY, CNN],
-        "strategies": ["pretrained", "greedy", "recall", {"name": "frozen", "kind": "greedy_3x3", "train": {"search": "frozen"}}],
+        "strategies": [
+            "pretrained",
+            "greedy",
+            "recall",
+            {"name": "frozen", "kind": "greedy_3x3", "train": {"search": "frozen"}},
+        ],
         "evaluations": [{"kind": "certify", "masks": 3}, {"kind": "patch_drop", "drop": 0.5, "repeats": 2}],
         "resources": {"replicas": 2, "cpus_per_replica": 1},
     }
@@ -96,13 +131,18 @@ def two_replicas(tmp_path_factory):
 def test_replicas_change_no_row_no_pick_and_no_weight(two_replicas):
     one, two, _ = two_replicas
     for kind in ("certify", "patch_drop"):
-        first, second = (masksweep.rows("s", kind, store=str(opened.store)).query("strategy == 'pretrained'") for opened in (one, two))
+        first, second = (
+            masksweep.rows("s", kind, store=str(opened.store)).query("strategy == 'pretrained'")
+            for opened in (one, two)
+        )
         assert first["image"].nunique() == 101
         pd.testing.assert_frame_equal(first, second)
     for alone, shared in zip(one.states, two.states, strict=True):
         if alone.training:
             files = [(opened.store, state.training) for opened, state in ((one, alone), (two, shared))]
-            torch.testing.assert_close(*(safetensors.torch.load(s.read(m, "model.safetensors")) for s, m in files), rtol=1e-3, atol=2e-5)
+            torch.testing.assert_close(
+                *(safetensors.torch.load(s.read(m, "model.safetensors")) for s, m in files), rtol=1e-3, atol=2e-5
+            )
             assert np.array_equal(*(np.load(f"{s}/steps/{m.id}/picks.npz")["boxes"] for s, m in files))
             curves = [s.table(m, "curves.parquet").to_pandas()[["images", "loss", "search_passes"]] for s, m in files]
             pd.testing.assert_frame_equal(*curves, rtol=1e-4)
@@ -125,8 +165,12 @@ def test_resources_that_cannot_be_met_are_refused(here):
 
 
 def test_help_loads_nothing_heavy():
-    script = "import sys, masksweep, orchestrator.cli; assert not {'torch', 'ray', 'mlflow', 'pandas'} & sys.modules.keys()"
+    script = (
+        "import sys, masksweep, orchestrator.cli; assert not {'torch', 'ray', 'mlflow', 'pandas'} & sys.modules.keys()"
+    )
     with Launched(sys.executable, "-c", script) as launched:
         launched.ends_with(0)
     assert "save-model" in command("--help").text and command("--version").text.startswith("masksweep 0.")
-    assert all(name in command("list").text for name in ("greedy_6x6", "salient_drop", "svhn", "unmasked_epochs", "quickstart"))
+    assert all(
+        name in command("list").text for name in ("greedy_6x6", "salient_drop", "svhn", "unmasked_epochs", "quickstart")
+    )

@@ -29,7 +29,9 @@ def test_default_shapes(nodes, cells, wanted, shape):
 
 def test_what_cannot_fit():
     assert Shape(8, 1, 0.6).fits(GPUS) and not Shape(9, 1, 0.6).fits(GPUS)
-    assert "gpus_per_replica" in str(refuse_shape(Shape(1, 1, 1), LAPTOP)) and "here (8 CPUs" in str(refuse_shape(Shape(1, 9, 0), LAPTOP))
+    assert "gpus_per_replica" in str(refuse_shape(Shape(1, 1, 1), LAPTOP)) and "here (8 CPUs" in str(
+        refuse_shape(Shape(1, 9, 0), LAPTOP)
+    )
 
 
 @pytest.mark.parametrize(("affinity", "slurm"), [(1, ""), (64, "1")])

@@ -46,15 +46,34 @@ def test_columns_keep_their_types_in_every_sweep(here):
     run_here(name="b", strategies=None, evaluations=[{"kind": "patch_drop", "drop": "25%"}])
     a, b = (pq.read_table(f"results/sweeps/{name}/results.parquet") for name in "ab")
     assert a.schema == b.schema
-    assert a.to_pylist()[2].items() >= {"metric": "certified_accuracy", "n": 12, "masks": 3, "train_patch_h": 5, "train_lr": 0.001, "drop": None}.items()
-    assert b.to_pylist()[0].items() >= {"strategy": "pretrained", "drop": 0.25, "grid": "14x14", "train_lr": None}.items()
+    assert (
+        a.to_pylist()[2].items()
+        >= {
+            "metric": "certified_accuracy",
+            "n": 12,
+            "masks": 3,
+            "train_patch_h": 5,
+            "train_lr": 0.001,
+            "drop": None,
+        }.items()
+    )
+    assert (
+        b.to_pylist()[0].items() >= {"strategy": "pretrained", "drop": 0.25, "grid": "14x14", "train_lr": None}.items()
+    )
 
 
 def test_export(here):
     run_here(datasets=[{"name": "=cmd()", "kind": "digits", "limit": 12}], seeds=[0, 1])
-    assert [command("export", "s.yaml", "--evaluation", "certify", "-o", f"r.{end}").code for end in ("csv", "parquet", "xls")] == [0, 0, 2]
+    assert [
+        command("export", "s.yaml", "--evaluation", "certify", "-o", f"r.{end}").code
+        for end in ("csv", "parquet", "xls")
+    ] == [0, 0, 2]
     text, typed = pd.read_csv("r.csv"), pd.read_parquet("r.parquet")
-    assert len(typed) == 24 and list(text) == list(typed) and (text["dataset"][0], typed["dataset"][0]) == ("'=cmd()", "=cmd()")
+    assert (
+        len(typed) == 24
+        and list(text) == list(typed)
+        and (text["dataset"][0], typed["dataset"][0]) == ("'=cmd()", "=cmd()")
+    )
     assert json.loads(text["one_mask"][0]) == typed["one_mask"][0].tolist()
     assert "Did you mean 'certify'" in command("export", "s.yaml", "--evaluation", "certfy", "-o", "r.csv").text
 
@@ -64,7 +83,9 @@ def test_a_damaged_file_is_never_trusted(here, name):
     opened = run_here()
     before, path = masksweep.rows("s"), sorted(here.glob(f"results/steps/*/{name}"))[0]
     data = path.read_bytes()
-    path.write_bytes(data.replace(b'"seconds": 0', b'"seconds": 1') if name == "manifest.json" else data[:-9] + b"?" + data[-8:])
+    path.write_bytes(
+        data.replace(b'"seconds": 0', b'"seconds": 1') if name == "manifest.json" else data[:-9] + b"?" + data[-8:]
+    )
     (problem,) = opened.store.verify(opened.states[0].record.step_ids)
     assert f"{name} is damaged" in problem and OpenedSweep.named(opened.store, "s").states[0].status == "waiting"
     assert run_here().states[0].status == "done"

@@ -46,7 +46,10 @@ def test_example_ids_are_pinned(here):
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         TEXT.replace("\n", "\r\n"),
-        TEXT.replace("[digits]", "Digits").replace("[greedy_3x3]", "Greedy-3x3").replace("3%", "3 %").replace("masks: 3", "masks: 3x3"),
+        TEXT.replace("[digits]", "Digits")
+        .replace("[greedy_3x3]", "Greedy-3x3")
+        .replace("3%", "3 %")
+        .replace("masks: 3", "masks: 3x3"),
         TEXT.replace("3%", "6px").replace("name: tiny", "name: off") + "name: off\nresources: {replicas: 3}\n",
         "x-base: &base {lr: 1e-3, epochs: 1}\n" + TEXT.replace("{lr: 1e-3}", "{<<: *base, epochs: 10, optimizer: SGD}"),
     ],
@@ -115,16 +118,26 @@ def test_overrides(here):
 def test_models_override_data_sets_key_by_key_and_lists_are_axes(here):
     data = [{"name": "digits", "train": {"lr": 0.2, "epochs": 2}, "patch": "3px"}]
     plan = plan_of(datasets=data, models=[TINY | {"train": {"lr": [0.3, 0.4]}}], strategies=["rand", "pretrained"])
-    assert [cell.label for cell in plan.cells] == ["digits tiny rand lr=0.3", "digits tiny rand lr=0.4", "digits tiny pretrained"]
+    assert [cell.label for cell in plan.cells] == [
+        "digits tiny rand lr=0.3",
+        "digits tiny rand lr=0.4",
+        "digits tiny pretrained",
+    ]
     assert plan.cells[1].training.columns.items() >= {"lr": 0.4, "epochs": 2, "batch_size": 16, "patch_h": 3}.items()
 
 
 @pytest.mark.parametrize(
     ("change", "strategy", "matters"),
     [
-        *((change, "greedy", True) for change in ({"lr": 0.1}, {"search": "frozen"}, {"fill": "black"}, {"precision": "mixed"})),
+        *(
+            (change, "greedy", True)
+            for change in ({"lr": 0.1}, {"search": "frozen"}, {"fill": "black"}, {"precision": "mixed"})
+        ),
         ({"patch": "4px"}, "rand", True),
-        *((change, "plain", False) for change in ({"search": "frozen"}, {"fill": "black"}, {"patch": "4px"}, {"batch_norm": "frozen"})),
+        *(
+            (change, "plain", False)
+            for change in ({"search": "frozen"}, {"fill": "black"}, {"patch": "4px"}, {"batch_norm": "frozen"})
+        ),
     ],
 )
 def test_ids_hold_the_settings_that_a_step_uses(here, change, strategy, matters):
@@ -138,7 +151,9 @@ def test_extending_a_sweep_keeps_its_steps(here):
     assert before < set(step_ids(more)) and len({cell.training.id for cell in more.cells}) == 4
     assert before.isdisjoint(step_ids(plan_of(models=[TINY | {"preprocess": {"mean": 0.1}}])))
     write_folders("a"), write_folders("b")
-    assert step_ids(plan_of(datasets=[{"name": "a", "path": "a"}])) == step_ids(plan_of(datasets=[{"name": "b", "path": "b"}]))
+    assert step_ids(plan_of(datasets=[{"name": "a", "path": "a"}])) == step_ids(
+        plan_of(datasets=[{"name": "b", "path": "b"}])
+    )
 
 
 def test_a_later_setting_stays_out_of_old_ids():
@@ -153,13 +168,19 @@ def test_each_shipped_sweep_plans_and_fits_the_schema(here, name):
     jsonschema.validate(YAML(typ="safe").load(shipped_sweeps()[name]), json_schema())
     result = command("plan", name)
     errors = [line for line in result.text.splitlines() if line.startswith("Error")]
-    assert f"\n{name}: " in result.text and all("not exist" in line for line in errors) and result.code == 2 * bool(errors)
+    assert (
+        f"\n{name}: " in result.text and all("not exist" in line for line in errors) and result.code == 2 * bool(errors)
+    )
     if name == "greedy-cutout-table-a1":
         assert "37 cells, 37 trainings" in result.text and result.text.count(" training ") == 37
-        assert all(f"dataset {data}: " in result.text for data in ("imagenet", "imagenette", "cifar10", "cifar100", "svhn"))
+        assert all(
+            f"dataset {data}: " in result.text for data in ("imagenet", "imagenette", "cifar10", "cifar100", "svhn")
+        )
 
 
 def test_the_published_schema_is_current_and_strict():
-    assert json.loads((ROOT / "docs/masksweep.schema.json").read_text()) == json_schema(), "masksweep list --schema rewrites it"
+    assert json.loads((ROOT / "docs/masksweep.schema.json").read_text()) == json_schema(), (
+        "masksweep list --schema rewrites it"
+    )
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(SWEEP | {"evaluations": [{"kind": "certify", "mask": 3}]}, json_schema())

@@ -50,7 +50,11 @@ def test_the_fingerprint_follows_content_alone(here):
     (copy / "val/caf\u00e9 noir").rename(copy / unicodedata.normalize("NFD", "val/caf\u00e9 noir"))
     assert inspect(copy).eval == before.eval and inspect(copy).classes == before.classes
     seen = {before.eval.fingerprint}
-    for change in (lambda: write_image(root / "val/dog/9.png"), lambda: write_image(root / "val/dog/0.png", 99), (root / "val/dog/1.png").unlink):
+    for change in (
+        lambda: write_image(root / "val/dog/9.png"),
+        lambda: write_image(root / "val/dog/0.png", 99),
+        (root / "val/dog/1.png").unlink,
+    ):
         change()
         seen.add(inspect(root).eval.fingerprint)
     assert len(seen) == 4 and inspect(root).train == before.train
@@ -76,7 +80,14 @@ def test_val_wins_over_test_and_a_missing_class_shifts_nothing(here):
 
 def test_limit_and_holdout_are_balanced_and_apart(here):
     info = inspect(write_folders("d", ("train",), each=10), holdout="20%", limit={"train": 6})
-    assert sorted(labels(info.eval).values()) == [0, 0, 1, 1] and sorted(labels(info.train).values()) == [0, 0, 0, 1, 1, 1]
+    assert sorted(labels(info.eval).values()) == [0, 0, 1, 1] and sorted(labels(info.train).values()) == [
+        0,
+        0,
+        0,
+        1,
+        1,
+        1,
+    ]
     assert not labels(inspect("d", holdout="20%").train).keys() & labels(info.eval).keys()
     with pytest.raises(InputError, match="holdout"):
         inspect("d")
@@ -124,7 +135,9 @@ def test_a_broken_image_is_named_or_counted(here, kept):
 def test_synsets_keep_their_imagenet_indices_only_under_that_head(here):
     write_folders("d", classes=("n01440764", "n03888257"))
     model = TINY | {"args": TINY["args"] | {"num_classes": 1000}}
-    given, trained = plan_of(datasets=[{"name": "d", "path": "d"}], models=[model], strategies=["pretrained", "plain"]).cells
+    given, trained = plan_of(
+        datasets=[{"name": "d", "path": "d"}], models=[model], strategies=["pretrained", "plain"]
+    ).cells
     assert (given.subject.outputs, given.subject.class_outputs) == (1000, [0, 701])
     assert (trained.subject.outputs, trained.subject.class_outputs) == (2, None)
 
@@ -187,9 +200,14 @@ def test_doubtful_labels_are_refused(here, content, message):
 
 def write_parquet(path, classes, first=0, names=("zebra", "ant")):
     path.parent.mkdir(parents=True, exist_ok=True)
-    images = [{"bytes": write_image(path.parent / ".x", first + row).read_bytes(), "path": None} for row in range(len(classes))]
+    images = [
+        {"bytes": write_image(path.parent / ".x", first + row).read_bytes(), "path": None}
+        for row in range(len(classes))
+    ]
     metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
-    pq.write_table(pa.table({"img": images, "label": classes}).replace_schema_metadata(metadata), path, row_group_size=2)
+    pq.write_table(
+        pa.table({"img": images, "label": classes}).replace_schema_metadata(metadata), path, row_group_size=2
+    )
 
 
 def test_sharded_parquet_is_read_lazily_and_in_order(here, monkeypatch):
@@ -242,7 +260,9 @@ def publish(name, server, patch):
 
     if name == "svhn":
         for split in ("train", "test"):
-            scipy.io.savemat(file := folder / f"{split}_32x32.mat", {"X": pixels.transpose(1, 2, 3, 0), "y": [[10], [1], [9]]})
+            scipy.io.savemat(
+                file := folder / f"{split}_32x32.mat", {"X": pixels.transpose(1, 2, 3, 0), "y": [[10], [1], [9]]}
+            )
             patch.setitem(datasets.SVHN.split_list, split, [f"{server.url}/{file.name}", file.name, md5(file)])
         return [0, 1, 9], pixels
     if name == "imagenette":

@@ -82,7 +82,9 @@ def test_feature_drop_equals_a_hook_and_runs_early_layers_once(here):
     for evaluation in [step.evaluation for step in steps if step.evaluation.site > 1]:
         rngs = chunk.rngs("feature_drop", evaluation.site, evaluation.drop, 0)
         module = [model.layer2, model.layer3, model.layer4, model.global_pool][evaluation.site - 2]
-        with module.register_forward_pre_hook(lambda _, x, rngs=rngs, e=evaluation: drop_features(x[0], stages_of(model), rngs, e.drop)):
+        with module.register_forward_pre_hook(
+            lambda _, x, rngs=rngs, e=evaluation: drop_features(x[0], stages_of(model), rngs, e.drop)
+        ):
             expected = model(chunk.images)
         torch.testing.assert_close(evaluation.logits(chunk, chunk.images, 0), expected, rtol=1e-4, atol=1e-4)
     assert len(calls) == 1
@@ -109,11 +111,20 @@ def test_saliency_is_computed_once_for_all_levels_and_models(here, monkeypatch):
     run_here()
     assert command("save-model", "s.yaml", "-o", "eyes").code == 0
     calls = []
-    monkeypatch.setattr(salient_drop, "recorded_attention", lambda *a, **k: calls.append(1) or recorded_attention(*a, **k))
-    evaluations = [{"kind": "salient_drop", "saliency": "./eyes", "drop": [0, 0.5]}, {"kind": "attention", "under": "salient_drop", "saliency": "./eyes", "drop": 0.5, "region": "foreground"}]
+    monkeypatch.setattr(
+        salient_drop, "recorded_attention", lambda *a, **k: calls.append(1) or recorded_attention(*a, **k)
+    )
+    evaluations = [
+        {"kind": "salient_drop", "saliency": "./eyes", "drop": [0, 0.5]},
+        {"kind": "attention", "under": "salient_drop", "saliency": "./eyes", "drop": 0.5, "region": "foreground"},
+    ]
     opened = run_here(models=[TINY, CNN | {"preprocess": {"mean": 0.3}}], strategies=None, evaluations=evaluations)
     assert [state.status for state in opened.states] == ["done"] * 2 and len(calls) == 3  # one for each chunk
-    areas = masksweep.results("s.yaml").query("metric == 'area_dropped' and model == 'cnn'").set_index(["region", "drop"])["value"]
+    areas = (
+        masksweep.results("s.yaml")
+        .query("metric == 'area_dropped' and model == 'cnn'")
+        .set_index(["region", "drop"])["value"]
+    )
     assert areas["foreground", 0] == 0 < areas["foreground", 0.5] <= areas["background", 0.5]
 
 
@@ -130,12 +141,24 @@ def test_segment_on_voc_and_studies_that_do_not_apply(here):
     truth = Image.fromarray(np.repeat([[7] * 20 + [0] * 60], 40, axis=0).astype(np.uint8))
     truth.putpalette(list(range(256)) * 3)
     truth.save("voc/SegmentationClass/a.png")
-    evaluations = [{"kind": "segment", "mass": 1}, {"kind": "attention", "under": "feature_drop", "drop": 0.5, "site": 2}]
-    opened = run_here(datasets=[{"name": "voc", "path": "voc"}, {"name": "digits", "limit": 5}], models=[TINY, CNN], strategies=None, evaluations=evaluations)
+    evaluations = [
+        {"kind": "segment", "mass": 1},
+        {"kind": "attention", "under": "feature_drop", "drop": 0.5, "site": 2},
+    ]
+    opened = run_here(
+        datasets=[{"name": "voc", "path": "voc"}, {"name": "digits", "limit": 5}],
+        models=[TINY, CNN],
+        strategies=None,
+        evaluations=evaluations,
+    )
     results = pd.read_parquet("results/sweeps/s/results.parquet")
     assert results.query("metric == 'jaccard'")[["dataset", "value"]].values.tolist() == [["voc", 0.25]]
-    assert (results.query("model == 'cnn'")["status"] == "not applicable").all() and "not applicable" in command("plan", "s.yaml").text
-    assert {"segments.png", "attention.png", "arrays.npz", "examples.png"} <= {name for m in opened.states[2].manifests.values() for name in m.files}
+    assert (results.query("model == 'cnn'")["status"] == "not applicable").all() and "not applicable" in command(
+        "plan", "s.yaml"
+    ).text
+    assert {"segments.png", "attention.png", "arrays.npz", "examples.png"} <= {
+        name for m in opened.states[2].manifests.values() for name in m.files
+    }
 
 
 @pytest.fixture(scope="module")
@@ -143,11 +166,19 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     train = {"unmasked_epochs": 8, "epochs": 4, "optimizer": "adamw", "lr": 5e-3, "schedule": "one_cycle"}
     model = TINY | {"args": VIT_ARGS | {"embed_dim": 32, "depth": 1}}
-    return {"folder": folder, "datasets": [{"name": "digits", "limit": {"eval": 60}}], "models": [model], "train": train}
+    return {
+        "folder": folder,
+        "datasets": [{"name": "digits", "limit": {"eval": 60}}],
+        "models": [model],
+        "train": train,
+    }
 
 
 def test_the_attack_brackets_the_truth(trained):
-    evaluations = [{"kind": "attack", "masks": 3, "steps": 15, "tries": 2}, {"kind": "adversarial_patch", "masks": 3, "steps": 60, "patch": "12px"}]
+    evaluations = [
+        {"kind": "attack", "masks": 3, "steps": 15, "tries": 2},
+        {"kind": "adversarial_patch", "masks": 3, "steps": 60, "patch": "12px"},
+    ]
     opened = run_here(**trained, evaluations=evaluations)
     rows = next(opened.image_rows("attack")).to_pandas()
     held, right = rows["attacked"] == rows["label"], rows["defended"] == rows["label"]
@@ -166,7 +197,11 @@ def test_the_audit_catches_a_broken_mask_set(trained, monkeypatch):
 def test_without_training_images_the_patch_is_fitted_on_images_set_aside(here):
     for number in range(9):
         write_image(f"d/{'ab'[number % 2]}/{number}.png", number)
-    opened = run_here(datasets=[{"name": "d", "path": "d"}], strategies=None, evaluations=[{"kind": "adversarial_patch", "masks": 2, "steps": 2}])
+    opened = run_here(
+        datasets=[{"name": "d", "path": "d"}],
+        strategies=None,
+        evaluations=[{"kind": "adversarial_patch", "masks": 2, "steps": 2}],
+    )
     arrays = np.load(next(here.glob("results/steps/*/arrays.npz")))
     assert len(next(opened.image_rows(None))) == 5 and len(arrays["set_aside"]) == 4
     assert 0 <= arrays["patch"].min() <= arrays["patch"].max() <= 1

@@ -27,7 +27,10 @@ def bench_of(shared, model, evaluation="certify"):
 
 def chunk_of(bench, images):
     keys = bench.images.keys.to_pylist()
-    return Chunk(bench, bench.images.decode(np.array([keys.index(image) if isinstance(image, str) else image for image in images])))
+    return Chunk(
+        bench,
+        bench.images.decode(np.array([keys.index(image) if isinstance(image, str) else image for image in images])),
+    )
 
 
 def rows_of(chunk, kind, prepared=None, **settings):
@@ -41,15 +44,24 @@ def accuracy(rows, column="prediction"):
 
 @pytest.mark.parametrize(
     ("model", "masks", "every"),
-    [(R18, 3, 8), (R18, 6, 5), (R50, 3, 7), (VIT, 3, 10)] + [pytest.param(*case, 1, marks=slow) for case in [(R18, 3), (R18, 6), (R50, 3), (VIT, 3)]],
+    [(R18, 3, 8), (R18, 6, 5), (R50, 3, 7), (VIT, 3, 10)]
+    + [pytest.param(*case, 1, marks=slow) for case in [(R18, 3), (R18, 6), (R50, 3), (VIT, 3)]],
 )
 def test_certificates(shared, here, model, masks, every):
-    expected = pd.read_csv(shared / "expected/certify.csv").query("model == @model and masks_per_side == @masks")[::every]
-    chunk, columns = chunk_of(bench_of(shared, model), expected["image"]), ["image", "label", "undefended", "defended", "certified"]
+    expected = pd.read_csv(shared / "expected/certify.csv").query("model == @model and masks_per_side == @masks")[
+        ::every
+    ]
+    chunk, columns = (
+        chunk_of(bench_of(shared, model), expected["image"]),
+        ["image", "label", "undefended", "defended", "certified"],
+    )
     assert rows_of(chunk, "certify", masks=masks)[columns].values.tolist() == expected[columns].values.tolist()
     if every == 1 or (model, masks) == (R18, 3):
         columns.append("wrong_views")
-        assert rows_of(chunk, "certify", masks=masks, exhaustive=True)[columns].values.tolist() == expected[columns].values.tolist()
+        assert (
+            rows_of(chunk, "certify", masks=masks, exhaustive=True)[columns].values.tolist()
+            == expected[columns].values.tolist()
+        )
 
 
 def test_searches(shared, here):
@@ -60,7 +72,9 @@ def test_searches(shared, here):
     def boxes(side, name):
         return batch.mask_set(side).boxes[expected[[f"{name}_1", f"{name}_2"]].to_numpy()]
 
-    assert (STRATEGIES.find("greedy")().choose(batch) == np.stack([boxes(3, "greedy_coarse"), boxes(6, "greedy_fine")], 1)).all()
+    assert (
+        STRATEGIES.find("greedy")().choose(batch) == np.stack([boxes(3, "greedy_coarse"), boxes(6, "greedy_fine")], 1)
+    ).all()
     for name in ("greedy_3x3", "grid_3x3"):
         assert (STRATEGIES.find(name)().choose(batch)[:, 0] == boxes(3, name)).all()
 
@@ -93,7 +107,11 @@ def test_foreground_matters_more_than_background_of_the_same_area(shared, here):
 def test_late_attention_gathers_on_the_occupied_corner(shared, here):
     chunk = chunk_of(bench_of(shared, VIT), range(0, 200, 40))
     for corner, area in (("top_left", np.s_[:8, :8]), ("bottom_right", np.s_[6:, 6:])):
-        late = run_chunk(EVALUATIONS.find("attention")(under="corner", corner=corner), chunk, {}).sums["attention"][-3:].sum((0, 1))
+        late = (
+            run_chunk(EVALUATIONS.find("attention")(under="corner", corner=corner), chunk, {})
+            .sums["attention"][-3:]
+            .sum((0, 1))
+        )
         print(corner, late[area].sum() / late.sum())
         assert late[area].sum() / late.sum() > 0.5  # the image fills a third of the canvas
 

@@ -13,14 +13,20 @@ from tests.helpers import CNN, VIT_ARGS, command, lively, plan_of, run_here, ste
 
 SMALL_VIT = {"image_size": 32, "args": VIT_ARGS}
 PAPERS = {
-    "resnetv2_50x1_bit.goog_distilled_in1k": {"image_size": 32, "args": {"layers": [1, 1, 1, 1], "channels": [128] * 4}},
+    "resnetv2_50x1_bit.goog_distilled_in1k": {
+        "image_size": 32,
+        "args": {"layers": [1, 1, 1, 1], "channels": [128] * 4},
+    },
     "vit_base_patch16_224.augreg_in21k_ft_in1k": SMALL_VIT,
     "convnext_tiny.fb_in22k_ft_in1k": {"image_size": 32, "args": {"depths": [1, 1, 1, 1], "dims": [8, 8, 8, 8]}},
     "vit_large_patch16_224.augreg_in21k_ft_in1k": SMALL_VIT,
     "deit_small_patch16_224.fb_in1k": SMALL_VIT,
     "deit_tiny_distilled_patch16_224.fb_in1k": SMALL_VIT,
     "tnt_s_legacy_patch16_224.in1k": {"image_size": 32, "args": {"embed_dim": 24, "depth": 1}},
-    "swin_tiny_patch4_window7_224.ms_in1k": {"image_size": 64, "args": {"embed_dim": 6, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4}},
+    "swin_tiny_patch4_window7_224.ms_in1k": {
+        "image_size": 64,
+        "args": {"embed_dim": 6, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4},
+    },
     "regnety_002.pycls_in1k": {"image_size": 32},
     "resnet50.tv_in1k": {"image_size": 32, "args": {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 8]}},
 }
@@ -29,14 +35,26 @@ PAPERS = {
 @pytest.mark.parametrize("arch", PAPERS)
 def test_each_architecture_trains_is_certified_and_has_sites(here, arch):
     model = {"name": arch, "weights": "random"} | PAPERS[arch]
-    evaluations = [{"kind": "certify", "masks": 3}, {"kind": "feature_drop", "drop": [0, 0.5]}, {"kind": "patch_drop", "drop": 0}]
-    opened = run_here(datasets=[{"name": "digits", "limit": 4}], models=[model], strategies=["greedy"], patch="3%", evaluations=evaluations)
+    evaluations = [
+        {"kind": "certify", "masks": 3},
+        {"kind": "feature_drop", "drop": [0, 0.5]},
+        {"kind": "patch_drop", "drop": 0},
+    ]
+    opened = run_here(
+        datasets=[{"name": "digits", "limit": 4}],
+        models=[model],
+        strategies=["greedy"],
+        patch="3%",
+        evaluations=evaluations,
+    )
     (state,) = opened.states
     assert (state.status, state.cause) == ("done", "") and 24 <= state.training.result["search_passes"] <= 26
     clean = next(opened.image_rows("certify"))["undefended"]
     assert next(opened.image_rows("patch_drop"))["prediction"] == clean
     if not arch.startswith("tnt"):
-        assert all(rows["prediction"] == clean for rows in opened.image_rows("feature_drop") if not rows["drop"][0].as_py())
+        assert all(
+            rows["prediction"] == clean for rows in opened.image_rows("feature_drop") if not rows["drop"][0].as_py()
+        )
 
 
 def prefixed(state, prefix):
@@ -53,7 +71,10 @@ def load(path="w.pth", **settings):
         lambda state: state,
         lambda state: {"state_dict": prefixed(state, "module."), "epoch": 3, "best": np.float64(0.5)},
         lambda state: {"model": prefixed(state, "_orig_mod."), "args": argparse.Namespace(lr=0.1)},
-        lambda state: {"state_dict": {k: v * 0 for k, v in state.items()}, "state_dict_ema": prefixed(state, "module._orig_mod.")},
+        lambda state: {
+            "state_dict": {k: v * 0 for k, v in state.items()},
+            "state_dict_ema": prefixed(state, "module._orig_mod."),
+        },
         None,
     ],
 )
@@ -110,7 +131,10 @@ def test_numbered_class_folders_need_an_order(here):
     with pytest.raises(InputError, match="class_order"):
         plan_of(datasets=[data], **sweep)
     for order, place in (("numeric", 10), ("alphabetical", 2)):
-        assert plan_of(datasets=[data | {"class_order": order}], **sweep).cells[0].subject.data.classes.index("10") == place
+        assert (
+            plan_of(datasets=[data | {"class_order": order}], **sweep).cells[0].subject.data.classes.index("10")
+            == place
+        )
 
 
 def test_an_old_name_resolves_and_preprocessing_follows_the_weights(here):
@@ -136,4 +160,6 @@ def test_dinov2_is_read_from_the_transformers_layout(here):
     info = inspect_model(Model(arch="facebook/dinov2-small"), here, download=True)
     assert (info.size, info.outputs, info.anatomy.heads, info.preprocess.crop) == ((224, 224), None, 6, 0.875)
     raw = safetensors.torch.load_file(info.origin.weights_file(False))
-    assert torch.equal(info.build(0).blocks[3].attn.qkv.weight[384:768], raw["encoder.layer.3.attention.attention.key.weight"])
+    assert torch.equal(
+        info.build(0).blocks[3].attn.qkv.weight[384:768], raw["encoder.layer.3.attention.attention.key.weight"]
+    )

@@ -44,7 +44,10 @@ def assert_plain(model, images, boxes, scorer, requests, fill=0.0):
         for pairs in requests:
             image = np.arange(len(pairs)) % len(group)
             ours = group.score(image, *pairs.T)
-            views = [literal.forward(model, images[group.members][[i]], table[pair], fill) for i, pair in zip(image, pairs, strict=True)]
+            views = [
+                literal.forward(model, images[group.members][[i]], table[pair], fill)
+                for i, pair in zip(image, pairs, strict=True)
+            ]
             torch.testing.assert_close(ours, torch.cat(views), rtol=0, atol=3e-5 * float(ours.abs().max()))
 
 

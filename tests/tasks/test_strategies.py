@@ -18,11 +18,15 @@ def setting(images=3, size=32, patch=5, seed=0, memory=None):
     model = nn.Sequential(nn.Flatten(), nn.Linear(size * size, 4))
     rngs = [np.random.default_rng([seed, image]) for image in range(images)]
     memory = np.full((images, 4), -1) if memory is None else memory
-    return model, Batch(torch.randn(images, 1, size, size), np.arange(images) % 4, (patch, patch), ViewScorer(model), rngs, memory)
+    return model, Batch(
+        torch.randn(images, 1, size, size), np.arange(images) % 4, (patch, patch), ViewScorer(model), rngs, memory
+    )
 
 
 def loss(model, batch, image, *boxes):
-    return float(F.cross_entropy(literal.forward(model, batch.images[[image]], boxes), torch.tensor(batch.labels[[image]])))
+    return float(
+        F.cross_entropy(literal.forward(model, batch.images[[image]], boxes), torch.tensor(batch.labels[[image]]))
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,7 +41,9 @@ def test_views_counted_at_the_model(name, views):
         model.register_forward_pre_hook(lambda _, inputs: counts.__setitem__(-1, counts[-1] + len(inputs[0])))
         counts.append(0)
         strategy.checked_choice(batch)
-    assert all(views - 2 <= count <= views for count in counts) if name in ("greedy", "recall") else set(counts) == {views}
+    assert (
+        all(views - 2 <= count <= views for count in counts) if name in ("greedy", "recall") else set(counts) == {views}
+    )
     assert name != "greedy" or counts[0] <= 25, "at 39 px the fine mask lies inside its parent, so one view is known"
 
 
@@ -45,11 +51,15 @@ def test_views_counted_at_the_model(name, views):
 def test_pair_searches_match_literal_loops(side):
     model, batch = setting()
     boxes = batch.mask_set(side).boxes.tolist()
-    greedy, grid = (STRATEGIES.find(f"{name}_{side}x{side}")().choose(batch)[:, 0].tolist() for name in ("greedy", "grid"))
+    greedy, grid = (
+        STRATEGIES.find(f"{name}_{side}x{side}")().choose(batch)[:, 0].tolist() for name in ("greedy", "grid")
+    )
     for image in range(3):
         first = max(boxes, key=lambda box: loss(model, batch, image, box))
         assert greedy[image] == [first, max(boxes, key=lambda box: loss(model, batch, image, first, box))]
-        assert grid[image] == list(max(itertools.combinations_with_replacement(boxes, 2), key=lambda p: loss(model, batch, image, *p)))
+        assert grid[image] == list(
+            max(itertools.combinations_with_replacement(boxes, 2), key=lambda p: loss(model, batch, image, *p))
+        )
 
 
 @pytest.mark.parametrize(("size", "patch"), [(32, 5), (224, 35)])
@@ -86,7 +96,11 @@ def test_cutout_holes_are_128_px_and_clipped():
     _, batch = setting(200, 224, 39)
     boxes = STRATEGIES.find("cutout")().choose(batch)
     sides = boxes[..., 2:] - boxes[..., :2]
-    assert boxes.shape == (200, 1, 2, 4) and (boxes.min(), boxes.max(), sides.max()) == (0, 224, 128) and 64 <= sides.min() < 70
+    assert (
+        boxes.shape == (200, 1, 2, 4)
+        and (boxes.min(), boxes.max(), sides.max()) == (0, 224, 128)
+        and 64 <= sides.min() < 70
+    )
 
 
 def test_recall_keeps_one_mask_and_never_gets_easier():

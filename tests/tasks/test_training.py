@@ -44,7 +44,9 @@ def test_steps_match_a_plain_loop(here):
     for _ in range(2):
         choose.model.load_state_dict(model.state_dict())
         views = images.repeat_interleave(2, 0)
-        for view, boxes in zip(views, choose._choose(choose.strategy, decoded, images, 0)[0].reshape(16, 2, 4), strict=True):
+        for view, boxes in zip(
+            views, choose._choose(choose.strategy, decoded, images, 0)[0].reshape(16, 2, 4), strict=True
+        ):
             for top, left, bottom, right in boxes:
                 view[:, top:bottom, left:right] = 0
         optimizer.zero_grad()
@@ -75,12 +77,20 @@ def test_a_resumed_training_is_bit_for_bit_the_same(here, strategy, model, recip
 def test_a_frozen_search_runs_once(here):
     frozen = training("greedy_3x3", search="frozen", unmasked_epochs=1, epochs=2)
     frozen.run()
-    assert [(p["phase"], p["search_passes"]) for p in frozen.state.curve] == [("unmasked", 0), ("search", 17), ("masked", 0), ("masked", 0)]
+    assert [(p["phase"], p["search_passes"]) for p in frozen.state.curve] == [
+        ("unmasked", 0),
+        ("search", 17),
+        ("masked", 0),
+        ("masked", 0),
+    ]
     assert frozen.summary()["search_passes"] == 8.5 and frozen.state.picks[..., 2:].min() > 0
 
 
 def test_the_default_recipe():
-    assert [Recipe().for_architecture(arch).lr for arch in ("vit_base_patch16_224", "resnetv2_50x1_bit")] == [0.001, 0.01]
+    assert [Recipe().for_architecture(arch).lr for arch in ("vit_base_patch16_224", "resnetv2_50x1_bit")] == [
+        0.001,
+        0.01,
+    ]
     optimizer, schedule = Recipe(lr=1).optimizer_for([torch.nn.Parameter(torch.zeros(1))], 10, 2)
     rates = [(optimizer.param_groups[0]["lr"], optimizer.step(), schedule.step())[0] for _ in range(20)]
     assert rates == pytest.approx([1] * 10 + [0.1] * 10) and optimizer.param_groups[0]["momentum"] == 0.9
@@ -88,7 +98,9 @@ def test_the_default_recipe():
 
 @pytest.mark.parametrize("steps", range(1, 12))
 def test_one_cycle_takes_any_number_of_steps(steps):
-    optimizer, schedule = Recipe(lr=1, schedule="one_cycle").optimizer_for([torch.nn.Parameter(torch.zeros(1))], 1, steps)
+    optimizer, schedule = Recipe(lr=1, schedule="one_cycle").optimizer_for(
+        [torch.nn.Parameter(torch.zeros(1))], 1, steps
+    )
     for _ in range(steps - 1):
         optimizer.step()
         schedule.step()
