@@ -4,7 +4,8 @@ Eager float32, the default memory layout, no gradients, and one forward call for
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 
 
 @torch.no_grad()
-def forward(model: nn.Module, images: torch.Tensor, boxes: Sequence[Sequence[int]], fill: float = 0.0) -> torch.Tensor:
+def forward(model: nn.Module, images: torch.Tensor, boxes: Iterable[Any], fill: float = 0.0) -> torch.Tensor:
     """Logits [N, classes] with the same boxes blanked in every image."""
     views = images.clone(memory_format=torch.contiguous_format)
     for top, left, bottom, right in boxes:

@@ -1,4 +1,4 @@
-"""The model's part: certification and search against the literal method. Needs torch and timm, but no Ray or pydantic."""
+"""The model's part: certification and search against the literal method. Needs no Ray and no pydantic."""
 
 import argparse
 import csv
@@ -63,7 +63,7 @@ class Case:
         reset_peak_memory()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        seconds = timed(lambda: (work(), synchronize(self.device)))
+        seconds = timed(work) + timed(lambda: synchronize(self.device))
         return seconds, torch.cuda.max_memory_allocated() / 2**20 if self.device.type == "cuda" else peak_megabytes()
 
     def baseline(self) -> tuple[float, float]:

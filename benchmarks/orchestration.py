@@ -39,8 +39,9 @@ def replicas(rounds: int) -> None:
         }
         return float(run(sweep)[1]["training_seconds"].iloc[0])
 
+    ratios = [training_seconds(1) / training_seconds(2) for _ in range(rounds)]
     print(
-        f"greedy training, 2 one-thread replicas against 1: {spread([training_seconds(1) / training_seconds(2) for _ in range(rounds)])}",
+        f"greedy training, 2 one-thread replicas against 1: {spread(ratios)}",
         flush=True,
     )
 

@@ -21,7 +21,7 @@ def disk_bytes(cell: Cell, step: TrainingStep | EvaluationStep) -> float:
     assert cell.subject is not None and cell.subject.data is not None
     if isinstance(step, TrainingStep):
         return 4 * cell.subject.model.anatomy.parameters
-    return BYTES_A_ROW * cell.subject.data.eval.count + 4 * np.prod(cell.subject.size) * 2 + 10_000
+    return BYTES_A_ROW * cell.subject.data.eval.count + 8 * int(np.prod(cell.subject.size)) + 10_000
 
 
 def local_bench(cell: Cell, device: torch.device) -> Bench:

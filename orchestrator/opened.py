@@ -81,5 +81,6 @@ class OpenedSweep:
         except Exception as error:
             remedy = "Check the server" if tracking_uri else "If mlflow.db is damaged, delete it"
             raise InputError(
-                f"cannot update MLflow at {redact(tracking_uri or default_uri(self.store))}: {redact(error):.200}. {remedy}, then try again."
+                f"cannot update MLflow at {redact(tracking_uri or default_uri(self.store))}: "
+                f"{redact(error):.200}. {remedy}, then try again."
             ) from error

@@ -59,11 +59,13 @@ def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch
     if passes:
         partial = " for the steps whose data is here" if counts["unresolved"] else ""
         terminal.say(
-            f"Cost{partial}: at most {amount(passes)} forward passes (a backward pass counts as two), about {size(disk)} of disk."
+            f"Cost{partial}: at most {amount(passes)} forward passes (a backward pass counts as two), about "
+            f"{size(disk)} of disk."
         )
     if stopwatch:
         terminal.say(
-            f"Measured: about {duration(seconds)} ({seconds / 3600:.3g} hours) of compute on {stopwatch}, if half of the images certify."
+            f"Measured: about {duration(seconds)} ({seconds / 3600:.3g} hours) of compute on {stopwatch}, if "
+            "half of the images certify."
         )
     for missing in plan.missing:
         (terminal.say if missing.fetchable else terminal.error)(missing)
@@ -72,7 +74,8 @@ def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch
 def _model_line(names: dict[str, Any], facts: dict[str, Any]) -> str:
     mean, std = ("/".join(f"{value:g}" for value in facts[key]) for key in ("mean", "std"))
     arch = f"{facts['arch']}.{facts['tag']}" if facts["tag"] else facts["arch"]
-    return f"Model {names['model']}: {arch}, {facts['image_size']}, crop {facts['crop']:.3g}, {facts['interpolation']}, mean {mean}, std {std}"
+    geometry = f"{facts['image_size']}, crop {facts['crop']:.3g}, {facts['interpolation']}"
+    return f"Model {names['model']}: {arch}, {geometry}, mean {mean}, std {std}"
 
 
 def _show_settings(terminal: Terminal, cls: type[Settings], skip: Any = ()) -> None:

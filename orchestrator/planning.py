@@ -14,7 +14,7 @@ from orchestrator.sweep.grid import Entry, Grid, GridCell, located
 from orchestrator.sweep_map import CellRecord, EvaluationRecord, SweepMap
 from tasks.cache import digest_of
 from tasks.data.dataset import DataInfo, Dataset, inspect_dataset
-from tasks.errors import MissingInput, NotApplicable
+from tasks.errors import InputError, MissingInput, NotApplicable
 from tasks.evaluations.base import Evaluation
 from tasks.masks import Size
 from tasks.models.model import Model, ModelInfo, inspect_model
@@ -84,7 +84,7 @@ class Cell:
             self.label,
             self.names,
             facts,
-            training and training.id,
+            training.id if training else None,
             training.columns if training else {},
             evaluations,
             key,
@@ -182,13 +182,14 @@ class _Planner:
             for one in settled:
                 step = EvaluationStep(one, one.title(), one.columns(), not_applicable=reason)
                 steps[step.title] = self._with_inputs(step, subject, at) if subject and not reason else step
-        return list(steps.values())
+        kinds = [step.evaluation.kind for step in steps.values()]
+        return sorted(steps.values(), key=lambda step: (kinds.index(step.evaluation.kind), step.evaluation.position()))
 
     def _with_inputs(self, step: EvaluationStep, subject: Subject, at: Any) -> EvaluationStep:
         evaluation, helpers = step.evaluation, {}
         wanted = evaluation.helpers(subject)
-        for name, settings in wanted.items():
-            if info := self.model(Entry(name, settings, at)):
+        for name, model in wanted.items():
+            if info := self.model(Entry(name, model, at)):
                 with located(at):
                     evaluation.check_helper(info)
                 if not info.missing:

@@ -28,8 +28,8 @@ def _schema(types: dict[str, str]) -> pa.Schema:
     return pa.schema([(name, pa.type_for_alias(kind)) for name, kind in types.items()])
 
 
-def result_rows(states: list[CellState], unfinished: bool = False) -> Iterator[dict[str, Any]]:
-    """A row for each metric, and one without a metric for each evaluation that does not apply or, if asked, has none yet."""
+def result_rows(states: list[CellState]) -> Iterator[dict[str, Any]]:
+    """A row for each metric, and one without a metric for each evaluation that does not apply."""
     for state in states:
         cell = state.record.columns
         if state.training:
@@ -39,16 +39,12 @@ def result_rows(states: list[CellState], unfinished: bool = False) -> Iterator[d
             }
         for step in state.record.evaluations:
             status = state.status_of(step)
-            row = (
-                cell
-                | step.columns
-                | {"evaluation": step.kind, "step_id": step.id, "status": status, "title": step.title}
-            )
+            row = cell | step.columns | {"evaluation": step.kind, "step_id": step.id, "status": status}
             if status == DONE:
                 result = state.manifests[step.id or ""].result
                 yield from (row | metric | {"skipped": result["skipped"]} for metric in result["metrics"])
-            elif unfinished or status == NOT_APPLICABLE:
-                yield row | {"note": step.not_applicable or state.cause}
+            elif status == NOT_APPLICABLE:
+                yield row | {"note": step.not_applicable}
 
 
 def results_table(sweep: SweepMap, states: list[CellState]) -> pa.Table:

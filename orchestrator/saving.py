@@ -56,6 +56,8 @@ def write_model(opened: OpenedSweep, cell: str, folder: Path, patch: str | None,
     files.write(WEIGHTS, weights)
     files.write("config.json", json.dumps(config, indent=1).encode())
     return (
-        f"Saved to {folder}, defended against a {defence['patch']} patch with {defence['masks']}x{defence['masks']} masks.\n"
-        f"Load it with masksweep.load_model({str(folder)!r}), or timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)."
+        f"Saved to {folder}, defended against a {defence['patch']} patch with "
+        f"{defence['masks']}x{defence['masks']} masks.\n"
+        f"Load it with masksweep.load_model({str(folder)!r}), or timm.create_model({f'local-dir:{folder}'!r}, "
+        "pretrained=True)."
     )

@@ -69,7 +69,8 @@ class Mirror:
         return found.experiment_id
 
     def _find_runs(self) -> dict[str, Any]:
-        runs, token = {}, None
+        runs: dict[str, Any] = {}
+        token = None
         while True:
             page = self.client.search_runs([self.experiment], page_token=token)
             runs |= {run.data.tags[CELL_TAG]: run for run in page if CELL_TAG in run.data.tags}
@@ -165,7 +166,8 @@ class Mirror:
         if page is not None and run is not None:
             with self._turn:
                 self.client.log_text(run.info.run_id, page.decode(), "report.html")
-                link = f"[The sweep's report](#/experiments/{self.experiment}/runs/{run.info.run_id}/artifacts/report.html)"
+                address = f"#/experiments/{self.experiment}/runs/{run.info.run_id}/artifacts/report.html"
+                link = f"[The sweep's report]({address})"
                 self.client.set_experiment_tag(self.experiment, "mlflow.note.content", link)
 
     def everything(self, states: list[CellState]) -> None:

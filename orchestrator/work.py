@@ -297,4 +297,4 @@ class CellWork(Supervisor):
             "skipped": self.data.eval.count - result.readable,
             "seconds": result.seconds,
         }
-        self.store.commit(planned.identity, files, summary, self._provenance(), trained and trained.weights)
+        self.store.commit(planned.identity, files, summary, self._provenance(), trained.weights if trained else None)

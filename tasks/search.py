@@ -17,9 +17,8 @@ class Losses:
     def __init__(self, group: Group, labels: np.ndarray, boxes: np.ndarray) -> None:
         self.members = group.members
         self._group, self._labels, self._masks = group, labels, len(boxes)
-        self._inside = (boxes[:, None, :2] >= boxes[None, :, :2]).all(2) & (
-            boxes[:, None, 2:] <= boxes[None, :, 2:]
-        ).all(2)
+        starts_inside, ends_inside = boxes[:, None, :2] >= boxes[:, :2], boxes[:, None, 2:] <= boxes[:, 2:]
+        self._inside = np.asarray((starts_inside & ends_inside).all(axis=2))
         self._known: dict[int, float] = {}
 
     def __len__(self) -> int:

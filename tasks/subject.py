@@ -80,7 +80,7 @@ def make_subject(
     """Fit the head to the data. `overrides` are the sweep file's validated `preprocess` settings."""
     if model.preprocess is None and model.origin is not None and not {"mean", "std"} <= overrides.keys():
         raise InputError("the model does not say how to normalise its input. Give preprocess: {mean: ..., std: ...}.")
-    whole = {"crop": 1.0} if data and data.tiny else {}
+    whole: dict[str, Any] = {"crop": 1.0} if data and data.tiny else {}
     if data and not data.labelled:
         whole = {"crop": 1.0, "resize": "squash"}
     preprocess = (model.preprocess or Preprocess()).model_copy(update=whole | overrides)

@@ -107,6 +107,7 @@ def _connect(options: dict[str, Any]) -> None:
         if address == "local":
             raise InputError(f"a private Ray would not start: {error}. See the log for more.") from error
         raise InputError(
-            f"cannot join the Ray cluster at {redact(address)}: {redact(error)}. Run this on one of its nodes, with its "
+            f"cannot join the Ray cluster at {redact(address)}: {redact(error)}. Run this on one of its nodes, "
+            "with its "
             "RAY_AUTH_MODE and RAY_AUTH_TOKEN if it has them, or submit a job with --address http://HEAD:8265."
         ) from error

@@ -84,7 +84,8 @@ class Trial(tune.Trainable):
 
     def _wait(self, calls: list[Any], until: Any = lambda answer: False) -> Generator[None, None, list[Any]]:
         """The calls' answers, or as many as came until one that `until` accepts. Yields now and then, for Tune."""
-        answers, self.running = {}, list(calls)
+        answers: dict[Any, Any] = {}
+        self.running = list(calls)
         while self.running:
             ready, self.running = ray.wait(self.running, timeout=POLL_SECONDS)
             if not ready:
@@ -95,6 +96,7 @@ class Trial(tune.Trainable):
 
     def _assemble(self) -> Iterator[None]:
         launch, group = self.launch, ray.util.get_current_placement_group()
+        assert group is not None
         actor = ray.remote(Replica).options
         self.replicas = [
             actor(

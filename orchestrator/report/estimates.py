@@ -135,8 +135,9 @@ class Comparison:
 
 
 def compare(candidates: Iterable[Series], metric: str) -> tuple[list[Series], list[Comparison]]:
-    """The best with those that cannot be told from it, and the tests. All must be of one data set, model and evaluation.
+    """The best with those that cannot be told from it, and the tests.
 
+    All must be of one data set, model and evaluation.
     The best is picked from the data, so Holm's correction runs over all pairs, not just those with the best.
     """
     scored = [(series.scores[metric].dropna(), series) for series in candidates if metric in series.metrics]

@@ -123,7 +123,7 @@ def _sites(all_series: list[Series]) -> Iterator[Plot]:
 
 
 def _failure_shares(series: Series) -> np.ndarray | None:
-    """[rows, columns] by mask. Early exit would bias a map of pairs, so without `exhaustive` it is of one-mask views."""
+    """[rows, columns] by mask. Early exit would bias a map of pairs, so then it is of one-mask views."""
     maps = []
     for manifest in series.manifests.values():
         images = manifest.result["metrics"][0]["n"]
@@ -183,7 +183,7 @@ def training_plots(store: Store, states: list[CellState]) -> Iterator[Plot]:
             panels["Training accuracy (%)"].append(Trace(line.method, list(mean.index), list(100 * mean["accuracy"])))
             picks = from_npz(store.read(runs[0][1], "picks.npz"))
             columns = columns or [("image", picks["images"][:4])]
-            views = picked_views(picks["images"][:4], picks["boxes"][:4]) if picks["boxes"].shape[2] else []
+            views = list(picked_views(picks["images"][:4], picks["boxes"][:4])) if picks["boxes"].shape[2] else []
             title = line.method.replace(" ", "\n")
             columns += [(title + (f"\nview {n}" if len(views) > 1 else ""), view) for n, view in enumerate(views, 1)]
         caption = f"{dataset}, {model}: loss and accuracy on the views trained on, averaged over seeds."

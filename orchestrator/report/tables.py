@@ -118,7 +118,10 @@ def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests:
 
 def _test_table(kind: str, tests: list[tuple[str, Comparison]]) -> Table:
     headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Against", "Lead (points)", "p", "Holm p")
-    note = "McNemar's exact test on the same images; a paired t-test on each image's mean where there are several seeds or repeats. "
+    note = (
+        "McNemar's exact test on the same images; a paired t-test on each image's mean where there are several "
+        "seeds or repeats. "
+    )
     table = Table(slug(f"{kind} paired tests"), f"{kind}: paired tests.", [("", heading) for heading in headings])
     table.note = note + "The tests are about these trained models on new images, not about new seeds."
     for metric, test in tests:

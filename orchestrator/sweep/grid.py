@@ -156,7 +156,8 @@ def _dataset(at: Value, base: Path) -> Entry[Dataset]:
     settings = _validate(cls, pairs, at, ("name", "kind", "train", "patch", "preprocess"))
     if cls is Dataset and "path" not in pairs:
         at.refuse(
-            f"unknown dataset '{name}'. {suggest(name, DATASETS.all().keys() - {cls.kind})} For your own images, add path:."
+            f"unknown dataset '{name}'. {suggest(name, DATASETS.all().keys() - {cls.kind})} For your own "
+            "images, add path:."
         )
     return Entry(cls.kind if spelling(name) == spelling(cls.kind) else name, settings, at, **overrides)
 
@@ -215,7 +216,8 @@ def _exclusion(rule: Value, axes: dict[str, list[Any]]) -> dict[str, set[Any]]:
             hits = hits or {name for name in axes[key] if spelling(name) == spelling(value.content)}
             if not hits:
                 value.refuse(
-                    f"this exclude matches nothing: no {key} is '{value.plain()}'. {suggest(value.content, map(str, axes[key]))}"
+                    f"this exclude matches nothing: no {key} is '{value.plain()}'. "
+                    f"{suggest(value.content, map(str, axes[key]))}"
                 )
             matched.setdefault(key, set()).update(hits)
     if not matched:
@@ -262,7 +264,8 @@ def expand(document: Document) -> Grid:
     too_many = f"the grid has more than {most:,} cells, the limit with {len(evaluations)} evaluations. Split the sweep."
     if math.prod(map(len, names.values())) > most:
         root.refuse(too_many)
-    cells, excluded = [], []
+    cells: list[GridCell] = []
+    excluded = []
     for dataset, model, strategy in itertools.product(datasets, models, strategies):
         merged = train | dataset.train | model.train | strategy.train if strategy.settings.trains else {}
         varying = tuple(

@@ -83,7 +83,7 @@ class Dataset(Component):
 
 def _holds_parquet(root: Path) -> bool:
     """Looks only where a hub download puts its files, so as not to walk a million images."""
-    folders = [entry.path for entry in entries(root) if entry.is_dir()]
+    folders = [Path(entry.path) for entry in entries(root) if entry.is_dir()]
     if any(entry.name.lower().endswith(".parquet") for place in (root, *folders[:8]) for entry in entries(place)):
         return True
     return len(folders) == 1 and next(files_under(root, (".parquet", ".jpg", ".jpeg", ".png")), "").endswith(".parquet")

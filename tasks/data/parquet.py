@@ -66,7 +66,8 @@ class ParquetSource(Source):
         labels = [column for wanted in _LABEL_COLUMNS for column in schema.names if column.lower() == wanted]
         if not images or not labels:
             raise InputError(
-                f"{self.root / name} needs a column of image bytes and one named 'label'. It has {some(schema.names, 10)}."
+                f"{self.root / name} needs a column of image bytes and one named 'label'. It has "
+                f"{some(schema.names, 10)}."
             )
         described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
         return images[0], labels[0], described.get("info", {}).get("features", {}).get(labels[0], {}).get("names")

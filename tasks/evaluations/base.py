@@ -140,6 +140,10 @@ class Evaluation(Component):
         """This evaluation with every default settled. Raises `InputError` or `NotApplicable`."""
         return [self]
 
+    def position(self) -> int:
+        """Evaluations of one kind run in this order on each chunk, so that one can go on from another's work."""
+        return 0
+
     def is_random(self) -> bool:
         """Whether the seed bears on the result."""
         return True

@@ -48,6 +48,9 @@ class FeatureDrop(Occlusion):
             raise InputError(f"the model has no site {self.site}. Choose from 1 to {sites}.")
         return [self]
 
+    def position(self) -> int:
+        return self.site or 0
+
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
         return chunk.images, {}
 

@@ -66,7 +66,8 @@ class Occlusion(Evaluation):
         return self.repeats
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        parts, examples = [], {}
+        parts: list[Arrays] = []
+        examples: Arrays = {}
         for repeat in range(self.repeats):
             images, columns = self.occlude(chunk, repeat)
             predicted = predictions(self.logits(chunk, images, repeat))

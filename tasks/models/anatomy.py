@@ -41,9 +41,12 @@ def stages_of(model: Any) -> Stages | None:
         parts += [[block] for block in model.blocks]
         parts[-1] += [model.norm, model.forward_head]
         return Stages(parts, "tokens", model.num_prefix_tokens)
+    stem: list[Any]
+    stages: list[Any]
+    last: list[Any]
     if isinstance(model, SwinTransformer):
-        parts = [[model.patch_embed]]
-        for stage in model.layers:
+        parts, stages = [[model.patch_embed]], list(model.layers)
+        for stage in stages:
             parts[-1].append(stage.downsample)
             parts += [[block] for block in stage.blocks]
         parts[-1] += [model.norm, model.forward_head]
@@ -59,7 +62,9 @@ def stages_of(model: Any) -> Stages | None:
         last = [model.norm_pre if isinstance(model, ConvNeXt) else model.norm]
     else:
         return None
-    return Stages([stem, *([s] for s in stages[:-1]), [stages[-1], *last], [model.forward_head]], "channels_first")
+    parts = [stem] + [[stage] for stage in stages] + [[model.forward_head]]
+    parts[-2] += last
+    return Stages(parts, "channels_first")
 
 
 def _attentions(model: Any) -> list[Any]:

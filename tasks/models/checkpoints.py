@@ -79,7 +79,7 @@ def adapt(state: State, model: nn.Module, where: str) -> State:
 
 
 def check_fit(state: State, model: nn.Module, head_keys: set[str], where: str) -> None:
-    """Everything but the head must match, both ways: a deeper model's checkpoint holds all of a shallower one's keys."""
+    """All but the head must match, both ways: a deeper model's checkpoint holds all of a shallower one's keys."""
     wanted = {key: value for key, value in model.state_dict().items() if key not in head_keys}
     derived = {name for name, _ in model.named_buffers()}
     problems = {

@@ -61,7 +61,7 @@ class Architecture:
         if self.code:
             model = _function(self.name)(num_classes=outputs, **self.args)
         else:
-            sized = {"img_size": self.size} if self.takes_size else {}
+            sized: dict[str, Any] = {"img_size": self.size} if self.takes_size else {}
             model = timm.create_model(self.name, num_classes=outputs, **(sized | self.args))
         for module in model.modules():
             if self.norm_eps is not None and isinstance(module, nn.LayerNorm):
@@ -74,10 +74,11 @@ class Architecture:
             with torch.device("meta"):
                 return self.create(outputs).eval()
         except Exception:
-            try:
-                return self.create(outputs).eval()
-            except Exception as error:
-                raise InputError(f"cannot build {self.name}: {error!r}. Check args: and image_size:.") from error
+            pass
+        try:
+            return self.create(outputs).eval()
+        except Exception as error:
+            raise InputError(f"cannot build {self.name}: {error!r}. Check args: and image_size:.") from error
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,7 @@ def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo
     custom = ":" in arch
 
     code = None
+    config: dict[str, Any]
     if custom:
         source = inspect.getsourcefile(inspect.unwrap(_function(arch)))
         code, config = file_digest(Path(source)) if source else "compiled", {}

@@ -27,7 +27,8 @@ class Watched(nn.Sequential):
     def forward(self, x):
         if len(x) and ray.is_initialized():
             with open(os.path.join(os.path.dirname(__file__), "calls"), "a") as file:
-                print("step" if self.training else "view", os.getpid(), ray.get_runtime_context().get_node_id(), file=file)
+                node = ray.get_runtime_context().get_node_id()
+                print("step" if self.training else "view", os.getpid(), node, file=file)
             time.sleep(0.08 if self.training else 0.03)
         return super().forward(x)
 

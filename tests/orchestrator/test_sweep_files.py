@@ -35,7 +35,7 @@ def ids(content, *overrides):
 
 def test_example_ids_are_pinned(here):
     """If this fails, every store's finished steps would be redone."""
-    assert [step[:16] for step in ids(TEXT)] == ["PINNED_A", "PINNED_B"]
+    assert [step[:16] for step in ids(TEXT)] == ["5507ef25285ff97e", "29554834b3f7b08b"]
 
 
 @pytest.mark.parametrize(

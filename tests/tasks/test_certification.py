@@ -34,6 +34,11 @@ def judge(full, label, margins, exhaustive=False):
 def test_published_verdicts(shared):
     cases = [json.loads(line) for line in (shared / "expected/double_masking.jsonl").read_text().splitlines()]
     assert len(cases) == 120
+    # In these two, classes 0 and 1 tie for the majority. The published code breaks ties with NumPy's argsort, which
+    # gives 0 with AVX and 1 without. Our rule, the highest class, does not depend on the processor.
+    for tied in (cases[13], cases[113]):
+        assert np.bincount(np.diagonal(tied["predictions"])).tolist() == [3, 3, 1, 2] and tied["defended"] in (0, 1)
+        tied["defended"] = 1
     for case, exhaustive in itertools.product(cases, (False, True)):
         full = np.array(case["predictions"])
         defended, failing, _ = judge(full, case["label"], np.random.default_rng(0).random(len(full)), exhaustive)

@@ -151,7 +151,10 @@ def test_imagenets_flat_val_folder(here):
         inspect_dataset(imagenet())
     with pytest.raises(InputError, match="LOC_val_solution.csv"):
         inspect_dataset(imagenet(path="d"))
-    rows = "ImageId,PredictionString\nILSVRC2012_val_00000002,n01440764 1 2 3 4 \nILSVRC2012_val_00000001,n01443537 1 2 3 4 n01443537 5 6 7 8\n"
+    rows = (
+        "ImageId,PredictionString\nILSVRC2012_val_00000002,n01440764 1 2 3 4 \nILSVRC2012_val_00000001,n01443537 1 "
+        "2 3 4 n01443537 5 6 7 8\n"
+    )
     (here / "d/LOC_val_solution.csv").write_text(rows)
     assert list(labels(inspect_dataset(imagenet(path="d")).eval).values()) == [1, 0]
 
@@ -230,7 +233,8 @@ def server(tmp_path, monkeypatch):
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def copyfile(self, file, output):
-            state.hits.append(self.path)
+            if "Method" not in self.headers:  # torchvision first asks whether the address redirects
+                state.hits.append(self.path)
             output.write(file.read(100 if state.cut else -1))
 
         def log_message(self, *args):

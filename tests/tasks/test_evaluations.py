@@ -118,7 +118,11 @@ def test_saliency_is_computed_once_for_all_levels_and_models(here, monkeypatch):
         {"kind": "salient_drop", "saliency": "./eyes", "drop": [0, 0.5]},
         {"kind": "attention", "under": "salient_drop", "saliency": "./eyes", "drop": 0.5, "region": "foreground"},
     ]
-    opened = run_here(models=[TINY, CNN | {"preprocess": {"mean": 0.3}}], strategies=None, evaluations=evaluations)
+    opened = run_here(
+        models=[TINY, CNN | {"preprocess": {"mean": 0.3, "interpolation": "bicubic"}}],
+        strategies=None,
+        evaluations=evaluations,
+    )
     assert [state.status for state in opened.states] == ["done"] * 2 and len(calls) == 3  # one for each chunk
     areas = (
         masksweep.results("s.yaml")
@@ -164,8 +168,8 @@ def test_segment_on_voc_and_studies_that_do_not_apply(here):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    train = {"unmasked_epochs": 8, "epochs": 4, "optimizer": "adamw", "lr": 5e-3, "schedule": "one_cycle"}
-    model = TINY | {"args": VIT_ARGS | {"embed_dim": 32, "depth": 1}}
+    train = {"unmasked_epochs": 8, "epochs": 12, "optimizer": "adamw", "lr": 5e-3, "schedule": "one_cycle"}
+    model = TINY | {"args": VIT_ARGS | {"embed_dim": 32, "depth": 2}}
     return {
         "folder": folder,
         "datasets": [{"name": "digits", "limit": {"eval": 60}}],

@@ -15,7 +15,7 @@ SMALL_VIT = {"image_size": 32, "args": VIT_ARGS}
 PAPERS = {
     "resnetv2_50x1_bit.goog_distilled_in1k": {
         "image_size": 32,
-        "args": {"layers": [1, 1, 1, 1], "channels": [128] * 4},
+        "args": {"channels": [128] * 4},
     },
     "vit_base_patch16_224.augreg_in21k_ft_in1k": SMALL_VIT,
     "convnext_tiny.fb_in22k_ft_in1k": {"image_size": 32, "args": {"depths": [1, 1, 1, 1], "dims": [8, 8, 8, 8]}},
@@ -145,7 +145,10 @@ def test_an_old_name_resolves_and_preprocessing_follows_the_weights(here):
 
 
 def test_a_model_from_a_function_beside_the_sweep(here):
-    code = "from torch import nn\ndef make(num_classes, width):\n    return nn.Sequential(nn.Flatten(), nn.Linear(192, width), nn.Linear(width, num_classes))\n"
+    code = (
+        "from torch import nn\ndef make(num_classes, width):\n    return nn.Sequential(nn.Flatten(), "
+        "nn.Linear(192, width), nn.Linear(width, num_classes))\n"
+    )
     (here / "my_models.py").write_text(code)
     model = {"name": "mine", "arch": "my_models:make", "weights": "random", "image_size": 8, "args": {"width": 4}}
     opened = run_here(models=[model], patch="2px")

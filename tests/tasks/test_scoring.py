@@ -27,7 +27,7 @@ FAMILIES = {
     "seresnet18": SHALLOW,
     "convnext_tiny": {"depths": (1, 1, 1, 1), "dims": (8, 16, 16, 32)},
     "convnext_atto": {"depths": (1, 1, 1, 1), "dims": (8, 16, 16, 32)},
-    "resnetv2_50x1_bit": {"layers": (1, 1, 1, 1), "channels": (128,) * 4},
+    "resnetv2_50x1_bit": {"channels": (128,) * 4},
     "regnety_002": {},
     "mobilenetv2_035": {},
 }
@@ -72,7 +72,9 @@ def test_the_share_of_work_left_at_6x6(name, share):
     assert reuser.work_share(covering_set((224, 224), (39, 39), 6).boxes) == pytest.approx(share, abs=0.015)
 
 
-@pytest.mark.parametrize(("name", "last"), [("seresnet18", "layer1_0_conv2"), ("resnetv2_50x1_bit", "stem_pool")])
+@pytest.mark.parametrize(
+    ("name", "last"), [("seresnet18", "layer1_0_downsample_0"), ("resnetv2_50x1_bit", "stem_pool")]
+)
 def test_reuse_stops_at_the_first_layer_that_is_not_local(name, last):
     with torch.inference_mode():
         assert list(Locality(fusing.fuse(family(name)), torch.zeros(1, 3, 64, 64)).maps)[-1].name == last
