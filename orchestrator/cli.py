@@ -70,6 +70,7 @@ def run(
     from orchestrator.store.files import absolute
     from orchestrator.sweep.document import Document
 
+    address = None if (address or "").strip() in ("", "local") else address  # Ray's own words for a new cluster
     document, as_job = Document.read(file, overrides or []), (address or "").startswith(("http://", "https://"))
     if address and "://" in address and not as_job:
         raise InputError("--address takes auto, host:port, or the dashboard's http://host:8265.")

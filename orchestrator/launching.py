@@ -16,7 +16,7 @@ from orchestrator.planning import Cell, Plan
 from orchestrator.progress import CellProgress
 from orchestrator.store.files import StoreError
 from orchestrator.store.steps import Store
-from orchestrator.sweep_map import DONE, CellState, read_states
+from orchestrator.sweep_map import CellState, read_states
 from orchestrator.terminal import Terminal, duration
 from orchestrator.tracking import BackgroundMirror
 
@@ -34,10 +34,13 @@ class Launcher:
         self.plan, self.store, self.mirror, self.terminal = plan, store, mirror, terminal
         self.failures: dict[str, str] = {}
         self.work: list[tuple[Cell, CellState]] = []
+        self._steps: dict[str, list[str]] = {}
         covered: set[str] = set()
         for cell, state in zip(plan.cells, states, strict=True):
-            if not covered.issuperset(state.missing):
-                covered.update(state.missing)
+            if own := [step for step in state.missing if step not in covered]:
+                covered.update(own)
+                # Given weights' seeds share steps, which go to one cell so that the others need not wait for it.
+                self._steps[cell.id] = state.record.step_ids if cell.training else own
                 self.work.append((cell, state))
         self.work.sort(key=lambda pair: -sum(_costs(pair[0], pair[1].missing)))  # longest first packs best
         self._started: dict[int, float] = {}
@@ -60,12 +63,14 @@ class Launcher:
             shape.gpus,
             accelerate=wanted.gpus_per_replica != 0,
             checkpoint_seconds=wanted.checkpoint_seconds,
+            stop_file=f"{proof}.stop",
+            scratch=str(scratch) if private else None,
         )
         jobs = [
             Job(
                 pickle.dumps(replace(cell, subject=cell.subject.without_indexes())),
                 state.record.training,
-                state.record.step_ids,
+                self._steps[cell.id],
             )
             for cell, state in self.work
             if cell.subject
@@ -73,6 +78,7 @@ class Launcher:
         with CellProgress(self.terminal) as self.progress:
             if not stopping():
                 run_jobs(launch, jobs, wanted.max_concurrent, scratch, self, stopping)
+        self.store.files.delete(launch.stop_file)
 
     def news(self, job: int, news: dict[str, Any]) -> None:
         cell, state = self.work[job]
@@ -97,13 +103,12 @@ class Launcher:
         cell, before = self.work[job]
         self.progress.remove(cell.label)
         self._finished += 1
+        own = self._steps[cell.id]
+        self.failures |= dict.fromkeys(own, lost) if lost else {}
         with suppress(StoreError):
-            for step in before.missing if lost else ():
-                self.failures[step] = lost or ""
-            for step in read_states(self.store, [before.record])[0].missing if lost else ():
+            for step in set(own).intersection(read_states(self.store, [before.record])[0].missing) if lost else ():
                 self.store.fail(step, lost or "", {})
-            (state,) = read_states(self.store, [before.record])
-            self.mirror.update(state)
-            seconds = time.monotonic() - self._started.get(job, time.monotonic())
-            outcome = f"done in {duration(seconds)}" if state.status == DONE else "failed"
-            self.terminal.say(f"[{self._finished}/{len(self.work)}] {cell.label}: {outcome}")
+            self.mirror.update(read_states(self.store, [before.record])[0])
+        seconds = time.monotonic() - self._started.get(job, time.monotonic())
+        outcome = f"done in {duration(seconds)}" if self.failures.keys().isdisjoint(own) else "failed"
+        self.terminal.say(f"[{self._finished}/{len(self.work)}] {cell.label}: {outcome}")

@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
+from orchestrator.redaction import redact
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep_map import DONE, FAILED, CellState
@@ -50,7 +51,7 @@ def command(verb: str, document: Document, store: Store, with_overrides: bool = 
     """A command that the user can paste."""
     file = document.filename if Path(document.filename).is_file() else Path(document.filename).stem
     overrides = [text for text in document.overrides if with_overrides or text.startswith("name=")]
-    location = [] if store.files.location == os.path.abspath("results") else ["--store", str(store)]
+    location = [] if store.files.location == os.path.abspath("results") else ["--store", redact(store.files.location)]
     return shlex.join(["masksweep", verb, file, *overrides, *location])
 
 

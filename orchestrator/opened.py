@@ -17,7 +17,7 @@ from tasks.errors import InputError, some
 
 def existing_store(location: str) -> Store:
     store = Store(location)
-    if not store.exists and not store.files.names("sweeps"):
+    if not store.exists:
         raise InputError(f"there is no store at {store}. Run a sweep first, or pass --store.")
     return store
 
@@ -37,17 +37,13 @@ class OpenedSweep:
     def open(cls, file: str | Path, overrides: Sequence[str], location: str) -> "OpenedSweep":
         """`file` is a sweep file, or just the name of a sweep in the store."""
         store = Store(location)
-        by_name = not overrides and not Path(file).is_file() and str(file) in store.files.names("sweeps")
+        by_name = not overrides and not Path(file).is_file() and str(file) in store.sweep_names()
         return cls.named(store, str(file) if by_name else Document.read(file, overrides).name)
 
     @classmethod
     def all_in(cls, location: str) -> list["OpenedSweep"]:
         store = existing_store(location)
-        return [
-            cls.named(store, name)
-            for name in store.files.names("sweeps")
-            if "sweep.json" in store.files.names(f"sweeps/{name}")
-        ]
+        return [cls.named(store, name) for name in store.sweep_names()]
 
     def image_rows(self, evaluation: str | None) -> Iterator[pa.Table]:
         return results.image_rows(self.store, self.sweep, self.states, evaluation)

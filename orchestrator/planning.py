@@ -201,7 +201,7 @@ class _Planner:
             return step
         # A helper enters by its content, in place of its name.
         settings = {
-            k: helpers[v].identity() if isinstance(v, str) and v in helpers else v
+            k: helpers[v].identity_with_input() if isinstance(v, str) and v in helpers else v
             for k, v in evaluation.identity().items()
         }
         identity = evaluation.code() | {"settings": settings, "data": data.eval.fingerprint} | subject.input_identity()

@@ -2,7 +2,7 @@
 
 import re
 
-_USER = re.compile(r"(?<=://)[^\s/]*@")
+_USER = re.compile(r"(?<=://)(?:[^\s/:@]+:(?!\d+[/?])\S*|[^\s/]*)@")
 _QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|secret|password|signature|key|credential|sig)[\w-]*=)[^&\s'\"]*")
 
 

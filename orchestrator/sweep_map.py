@@ -58,7 +58,7 @@ class SweepMap:
     @classmethod
     def load(cls, store: Store, name: str) -> "SweepMap":
         if (data := store.files.read(f"sweeps/{name}/sweep.json")) is None:
-            known = store.files.names("sweeps")
+            known = store.sweep_names()
             others = f" It holds other sweeps. {suggest(name, known)}" if known else ""
             raise InputError(
                 f"the sweep '{name}' has not been run in the store {store}. Run it, or pass --store.{others}"

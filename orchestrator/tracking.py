@@ -25,7 +25,7 @@ QUIET = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
-CELL_TAG, STATE_TAG = "masksweep.cell", "masksweep.state"
+CELL_TAG, STATE_TAG, WEIGHTS_TAG = "masksweep.cell", "masksweep.state", "masksweep.weights_sha256"
 CURVES = ("loss", "accuracy", "search_passes", "images_per_second")
 RETRY_SECONDS = 60
 Curve = list[dict[str, Any]]
@@ -68,11 +68,13 @@ class Mirror:
             self.client.restore_experiment(found.experiment_id)
         return found.experiment_id
 
-    def _find_runs(self) -> dict[str, Any]:
+    def _find_runs(self, cell: str | None = None) -> dict[str, Any]:
         runs: dict[str, Any] = {}
         token = None
         while True:
-            page = self.client.search_runs([self.experiment], page_token=token)
+            page = self.client.search_runs(
+                [self.experiment], f"tags.`{CELL_TAG}` = '{cell}'" if cell else "", page_token=token
+            )
             runs |= {run.data.tags[CELL_TAG]: run for run in page if CELL_TAG in run.data.tags}
             if not (token := page.token):
                 return runs
@@ -82,17 +84,14 @@ class Mirror:
         if not state.started and record.id not in self._runs:
             return
         status = {DONE: "FINISHED", FAILED: "FAILED", RUNNING: "RUNNING"}.get(state.status, "KILLED")
-        stamps = {step: manifest.provenance["finished"] for step, manifest in state.manifests.items()}
+        stamps = {
+            step: [manifest.provenance["finished"], manifest.weights] for step, manifest in state.manifests.items()
+        }
         summary = digest_of([record.label, status, stamps, state.cause, len(live_curve or ())])
+        if record.id in self._runs and self._runs[record.id].data.tags.get(STATE_TAG) == summary:
+            return
         with self._turn:
-            if record.id not in self._runs:
-                self._runs[record.id] = self.client.create_run(
-                    self.experiment, tags={CELL_TAG: record.id}, run_name=record.label
-                )
-                self._curve_steps |= {(record.id, name): set() for name in CURVES}
-            run = self._runs[record.id]
-            if run.data.tags.get(STATE_TAG) == summary:
-                return
+            run = self._run_for(state)
             run_id, training = run.info.run_id, state.training
             curve = self.store.table(training, "curves.parquet").to_pylist() if training else live_curve or []
             values = record.columns | record.facts
@@ -109,6 +108,7 @@ class Mirror:
                 if record.training
                 else record.facts["weights"]
             )
+            tags |= {WEIGHTS_TAG: training.weights or ""} if training else {}
             metrics = self._new_points(record.id, run_id, curve) + self._new_results(state, run.data.metrics)
             self.client.log_batch(run_id, metrics, params, [self.entities.RunTag(*tag) for tag in tags.items()])
             self._pictures(state, run_id)
@@ -119,6 +119,21 @@ class Mirror:
                 self.client.set_terminated(run_id, status)
             self.client.set_tag(run_id, STATE_TAG, summary)  # last, so that a half-mirrored run is taken up again
             self._runs[record.id] = self.client.get_run(run_id)
+
+    def _run_for(self, state: CellState) -> Any:
+        """Looked up afresh, since `sync` or `ui` may be mirroring the same sweep."""
+        record = state.record
+        run, known = self._find_runs(record.id).get(record.id), self._runs.get(record.id)
+        weights = state.training.weights if state.training else None
+        if run is not None and run.data.tags.get(WEIGHTS_TAG, weights) != weights:
+            self.client.delete_run(run.info.run_id)  # it is being trained again, and logged points cannot be replaced
+            run = None
+        if run is None:
+            self._curve_steps |= {(record.id, name): set() for name in CURVES}
+            return self.client.create_run(self.experiment, tags={CELL_TAG: record.id}, run_name=record.label)
+        if known is None or known.data.tags.get(STATE_TAG) != run.data.tags.get(STATE_TAG):
+            self._curve_steps = {key: steps for key, steps in self._curve_steps.items() if key[0] != record.id}
+        return run
 
     def _metric(self, key: str, value: float, step: int = 0) -> Any:
         return self.entities.Metric(key, value, int(time.time() * 1000), step)

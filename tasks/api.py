@@ -78,7 +78,7 @@ class Masker:
         keys = range(len(images)) if indices is None else torch.as_tensor(indices).tolist()
         memory = np.array([self.memory.get(key, np.full(self.strategy.memory_size, -1)) for key in keys])
         patch = patch_size(self.patch, (images.shape[2], images.shape[3]))
-        self._scorer.refresh()
+        self._scorer.refresh(images.detach())
         batch = Batch(images.detach(), labels.cpu().numpy(), patch, self._scorer, self._rng.spawn(len(images)), memory)
         boxes = self.strategy.checked_choice(batch)
         if self.strategy.memory_size:

@@ -23,7 +23,7 @@ class DefendedModel(nn.Module):
         super().__init__()
         self.model, self.patch, self.masks, self.fill = model, patch, masks, fill
         self._scorer: ViewScorer | None = None
-        self._stamp: tuple[int, ...] = ()
+        self._stamp: tuple[Any, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_scorer": None}
@@ -33,10 +33,10 @@ class DefendedModel(nn.Module):
             raise InputError("images must be a float tensor [N, C, H, W], preprocessed for the model.")
         size = (images.shape[2], images.shape[3])
         masks = covering_set(size, patch_size(self.patch, size), self.masks)
-        stamp = tuple(tensor.data_ptr() for tensor in self.model.state_dict().values())
+        stamp = (str(self.fill), *(tensor.data_ptr() for tensor in self.model.state_dict().values()))
         if self._scorer is None or stamp != self._stamp:  # moved to another device, or given new layers
             self._scorer, self._stamp = ViewScorer(self.model, self.fill), stamp
-        self._scorer.refresh()
+        self._scorer.refresh(images)
         return self._scorer, masks
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

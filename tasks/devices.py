@@ -38,13 +38,25 @@ def synchronize(device: torch.device) -> None:
 def true_float32() -> Iterator[None]:
     """Switch off TF32, which CUDA convolutions use by default and which keeps only 10 bits of mantissa."""
     backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv]
+    switches = [
+        backends.cuda.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.mkldnn.matmul,
+        backends.mkldnn.conv,
+    ]
     before = [switch.fp32_precision for switch in switches]
+    try:
+        older = backends.cudnn.allow_tf32
+    except RuntimeError:  # the older switch cannot be read while the newer ones disagree with it
+        older = True
+    backends.cudnn.allow_tf32 = False
     for switch in switches:
         switch.fp32_precision = "ieee"
     try:
         yield
     finally:
+        backends.cudnn.allow_tf32 = older
         for switch, value in zip(switches, before, strict=True):
             switch.fp32_precision = value
 

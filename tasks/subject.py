@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 from timm.data import ImageNetInfo
 
+from tasks.cache import digest_of
 from tasks.data.dataset import DataInfo, Dataset, Selection
 from tasks.data.loader import Images
 from tasks.data.source import Source
@@ -53,7 +54,8 @@ class Subject:
         return [path for path in (*paths, origin and origin.kind == "path" and origin.location) if path]
 
     def input_identity(self) -> dict[str, Any]:
-        return {"preprocess": self.preprocess.identity(), "outputs": self.outputs}
+        labels = {"class_outputs": digest_of(self.class_outputs)} if self.class_outputs else {}
+        return {"preprocess": self.preprocess.identity(), "outputs": self.outputs} | labels
 
     def images(
         self, source: Source, selection: Selection, index: pa.Table, threads: int = 1, keep: bool = False
@@ -94,13 +96,19 @@ def make_subject(
     classes, head = len(data.classes), model.outputs
     if not data.labelled:
         return replace(subject, outputs=head or 0)
+    names = list(model.label_names)
+    if len(set(names)) == head and set(data.classes) <= set(names) and (head == classes or not trains):
+        outputs = None if names == data.classes else [names.index(name) for name in data.classes]
+        return replace(subject, outputs=len(names), class_outputs=outputs)
     if head == classes or (model.origin is None and head is None):
         if data.numbered_folders and model.origin is not None and not trains:
             raise InputError(
                 "the class folders are numbers, and the weights may count them either way. Set class_order: numeric "
                 "on the dataset if folder 10 is output 10, or alphabetical if they were trained with ImageFolder."
             )
-        return replace(subject, outputs=classes)
+        by_position = model.origin is not None and not trains and data.classes[0] not in _imagenet_indices()
+        note = f"the head's outputs are taken to be the classes in this order: {some(data.classes, 3)}"
+        return replace(subject, outputs=classes, note=note if by_position else None)
     if trains:
         replaced = f"the head of {head} outputs is replaced" if head else "the weights have no head, so one is added"
         return replace(subject, outputs=classes, note=f"{replaced} for training on {classes} classes")

@@ -31,6 +31,10 @@ class Launch:
     gpus: float
     accelerate: bool
     checkpoint_seconds: float
+    stop_file: str
+    """Appears in the store when the run is to stop."""
+    scratch: str | None = None
+    """A folder that all replicas see, if they are known to be on this machine."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,10 @@ class Replica:
             port = self._socket.getsockname()[1]
         return Place(ray.get_runtime_context().get_node_id(), address, port, next(map(str, ray.get_gpu_ids()), None))
 
-    def join(self, rank: int, places: list[Place]) -> None:
-        self._thread.submit(self._join, rank, places).result()
+    def join(self, rank: int, places: list[Place], team_name: str) -> None:
+        self._thread.submit(self._join, rank, places, team_name).result()
 
-    def _join(self, rank: int, places: list[Place]) -> None:
+    def _join(self, rank: int, places: list[Place], team_name: str) -> None:
         launch, here = self.launch, places[rank]
         # NCCL connects the GPUs of one node directly only if each process can see them all.
         gpus = sorted({place.gpu for place in places if place.node == here.node and place.gpu is not None})
@@ -84,15 +88,13 @@ class Replica:
                 if any(entry.address == here.address for entry in addresses):
                     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-            listener = self._socket.detach() if rank == 0 else None
-            self._meeting = dist.TCPStore(
-                places[0].address,
-                places[0].port,
-                len(places),
-                rank == 0,
-                timedelta(minutes=5),
-                master_listen_fd=listener,
-            )
+            if launch.scratch:  # a TCPStore asks the name server about its peers, even on loopback
+                self._meeting = dist.FileStore(f"{launch.scratch}/{team_name}", len(places))
+            else:
+                host, listener = places[0], self._socket.detach() if rank == 0 else None
+                self._meeting = dist.TCPStore(
+                    host.address, host.port, len(places), rank == 0, timedelta(minutes=5), master_listen_fd=listener
+                )
             dist.init_process_group("nccl" if nccl else "gloo", store=self._meeting, rank=rank, world_size=len(places))
         team = Team(rank, len(places), through_host=device.type != "cpu" and not nccl)
         self._seat = Seat(device, team, launch.cpus, launch.checkpoint_seconds)

@@ -16,13 +16,14 @@ import ray
 from ray import tune
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orchestrator.cluster.replica import BROKEN, FAILED, OK, Launch, Replica
+from orchestrator.cluster.replica import BROKEN, FAILED, OK, STOPPED, Launch, Replica
 from orchestrator.store.claims import Claim
 from orchestrator.store.files import StoreError
 from orchestrator.store.steps import Store
 
 POLL_SECONDS = 1.0
-SAVE_SECONDS = 60.0
+SAVE_SECONDS = 80.0
+_WORKING = ("training", "evaluating")
 
 
 @dataclass(frozen=True)
@@ -52,24 +53,37 @@ class Trial(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
+        if self._asked_to_stop():
+            self._save()
+            self.news["phase"] = STOPPED
+            time.sleep(POLL_SECONDS / 4)  # it stays alive, or Tune would start the next cell
+            return {"done": False, "news": json.dumps(self.news)}
         try:
             done = next(self.course, True) is True
         except BaseException:
             self._disband()
             raise
-        if self.replicas and self.news["phase"] != "starting":
+        if self.replicas and self.news["phase"] in _WORKING:  # before that, they still hold the last cell
             with suppress(ray.exceptions.RayError, TimeoutError):
                 self.news |= ray.get(self.replicas[0].progress.remote(), timeout=5)
         return {"done": done, "news": json.dumps(self.news)}
 
     def cleanup(self) -> None:
-        """Tune is stopping: let the replicas save where they are."""
-        if self.running:
+        self._disband()
+        self._release()
+
+    def _asked_to_stop(self) -> bool:
+        with suppress(StoreError):
+            return self.store.files.read(self.launch.stop_file) is not None
+        return False
+
+    def _save(self) -> None:
+        """Not left to `cleanup`, because Tune gives that only ten seconds."""
+        if self.running and self.news["phase"] in _WORKING:
             for replica in self.replicas:
                 replica.stop.remote()
             ray.wait(self.running, num_returns=len(self.running), timeout=SAVE_SECONDS)
-        self._disband()
-        self._release()
+        self.cleanup()
 
     def _disband(self) -> None:
         """Peers of a replica that has raised would sit in a collective for half an hour."""
@@ -107,9 +121,10 @@ class Trial(tune.Trainable):
             ).remote(launch)
             for rank in range(launch.replicas)
         ]
-        listens = [rank == 0 and launch.replicas > 1 for rank in range(launch.replicas)]
+        listens = [rank == 0 and launch.replicas > 1 and not launch.scratch for rank in range(launch.replicas)]
         places = yield from self._wait([r.place.remote(flag) for r, flag in zip(self.replicas, listens, strict=True)])
-        yield from self._wait([replica.join.remote(rank, places) for rank, replica in enumerate(self.replicas)])
+        name = uuid.uuid4().hex
+        yield from self._wait([replica.join.remote(rank, places, name) for rank, replica in enumerate(self.replicas)])
 
     def _call(self, replicas: list[Any], steps: list[str], method: str, *args: Any) -> Generator[None, None, list[Any]]:
         calls = [replica.call.remote(method, *args) for replica in replicas]
@@ -147,6 +162,8 @@ class Trial(tune.Trainable):
             self._record(dict.fromkeys(job.steps, (str(error), {})))
         finally:
             self._release()
+        if self.news["failures"] and self.launch.gpus:  # some CUDA errors spoil the process for good
+            self._disband()
 
     def _steps(self, job: Job) -> Iterator[None]:
         everyone, first = self.replicas, self.replicas[:1]
@@ -156,7 +173,7 @@ class Trial(tune.Trainable):
             self.news["phase"] = "training"
             yield from self._call(everyone, [job.training], "train")
             (todo,) = yield from self._call(first, job.steps, "survey")
-        self.news["phase"] = "evaluating"
+        self.news["phase"], todo = "evaluating", [step for step in todo if step in job.steps]
         for replicas, method, *args in (
             (first, "prepare"),
             (everyone, "evaluate", uuid.uuid4().hex),

@@ -1,14 +1,16 @@
 """Hands the jobs to Ray Tune, and passes what the trials say on to a listener."""
 
 import json
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 from ray import tune
 
-from orchestrator.cluster.replica import Launch
-from orchestrator.cluster.trial import Job, Trial
+from orchestrator.cluster.replica import STOPPED, Launch
+from orchestrator.cluster.trial import SAVE_SECONDS, Job, Trial
+from orchestrator.store.files import Files, StoreError
 
 RETRIES = 3
 
@@ -20,8 +22,8 @@ class Listener(Protocol):
 
 
 class _Relay(tune.Callback):
-    def __init__(self, listener: Listener) -> None:
-        self.listener = listener
+    def __init__(self, listener: Listener, stopper: "_Stopper") -> None:
+        self.listener, self.stopper = listener, stopper
 
     def __reduce__(self) -> Any:
         """Tune pickles its callbacks for a restore that is never used."""
@@ -33,29 +35,46 @@ class _Relay(tune.Callback):
         self.listener.news(trial.config["job"], json.loads(result["news"]))
 
     def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.stopper.working.discard(trial.trial_id)
         self.listener.retrying(trial.config["job"])
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.stopper.working.discard(trial.trial_id)
         self.listener.finished(trial.config["job"], None)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.stopper.working.discard(trial.trial_id)
         lines = str(trial.get_error() or "").strip().splitlines() or ["no cause given"]
         cause = f"its processes died {RETRIES + 1} times, perhaps for lack of memory. Ray said: {lines[-1][:300]}"
         self.listener.finished(trial.config["job"], cause)
 
 
 class _Stopper(tune.Stopper):
-    def __init__(self, stopping: Callable[[], bool] = bool) -> None:
-        self.stopping = stopping
+    """Once a stop is asked for, tells the trials, and lets Tune end when they have all saved."""
+
+    def __init__(self, launch: Launch | None = None, stopping: Callable[[], bool] = bool) -> None:
+        self.launch, self.stopping = launch, stopping
+        self.working: set[str] = set()
+        self.deadline: float | None = None
 
     def __reduce__(self) -> Any:
         return _Stopper, ()
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        idle = result["done"] or json.loads(result["news"])["phase"] == STOPPED
+        (self.working.discard if idle else self.working.add)(trial_id)
         return False
 
     def stop_all(self) -> bool:
-        return self.stopping()
+        if self.launch is None or not self.stopping():
+            return False
+        if self.deadline is None:
+            self.deadline = time.monotonic() + SAVE_SECONDS
+            try:
+                Files(self.launch.store).write(self.launch.stop_file, b"")
+            except StoreError:
+                self.working.clear()  # nothing could be saved either
+        return not self.working or time.monotonic() > self.deadline
 
 
 def run_jobs(
@@ -69,6 +88,7 @@ def run_jobs(
     bundle = {"CPU": launch.cpus} | ({"GPU": launch.gpus} if launch.gpus else {})
     # The empty first bundle is the trial's own, and Ray drops it. PACK keeps replicas on one node where they fit.
     placement = tune.PlacementGroupFactory([{}, *[bundle] * launch.replicas], strategy="PACK")
+    stopper = _Stopper(launch, stopping)
     tune.run(
         tune.with_parameters(Trial, launch=launch, jobs=jobs),
         name="sweep",
@@ -79,7 +99,7 @@ def run_jobs(
         max_failures=RETRIES,
         raise_on_failed_trial=False,
         storage_path=str(scratch / "tune"),
-        stop=_Stopper(stopping),
-        callbacks=[_Relay(listener)],
+        stop=stopper,
+        callbacks=[_Relay(listener, stopper)],
         verbose=0,
     )

@@ -79,10 +79,12 @@ def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests:
     group_order = list(dict.fromkeys(column[0] for column in by_column))
     columns = sorted(by_column, key=lambda column: group_order.index(column[0]))
     tied: list[Series] = []
+    unpaired = False
     for column in columns if metric.endswith("accuracy") else ():
         for rivals in grouped(by_column[column], lambda series: series.line.model).values():
             best, comparisons = compare(rivals, metric)
             tied += best
+            unpaired |= not best and sum(metric in series.metrics for series in rivals) > 1
             tests += [(metric, comparison) for comparison in comparisons]
 
     rows = grouped(all_series, lambda series: (series.line.model, series.line.strategy, series.line.variant))
@@ -112,7 +114,7 @@ def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests:
             entries.append(entry)
             table.records.append(record)
         table.rows.append(entries)
-    table.note = _legend(table, sweep.published)
+    table.note = _legend(table, sweep.published) + unpaired * " Strategies scored on different images are not compared."
     return table
 
 

@@ -60,6 +60,10 @@ class Store:
             self.files.write(MARKER, json.dumps({"format": FORMAT}).encode())
             self.exists = True
 
+    def sweep_names(self) -> list[str]:
+        folders = [entry.base_name for entry in self.files.entries("sweeps") if not entry.is_file]
+        return sorted(name for name in folders if "sweep.json" in self.files.names(f"sweeps/{name}"))
+
     def manifest(self, step: str) -> Manifest | None:
         """None if the step is not done, or its manifest fails its own checksum."""
         try:

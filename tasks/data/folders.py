@@ -76,7 +76,7 @@ class FolderSource(Source):
     @cached_property
     def _listed(self) -> dict[str, dict[str, str]]:
         """For each split that takes its labels from a CSV, the class of each image."""
-        flat = [split for split in self._known_splits if not self._class_folders(split)]
+        flat = [split for split in self._known_splits if not self._class_folders(split) or self._is_foreign(split)]
         if self._labels is not None:
             return read_labels(self._labels, {split: self._keys(split) for split in flat or self._known_splits})
         for folder in (self.root, *self.root.absolute().parents[:4]):
@@ -86,9 +86,15 @@ class FolderSource(Source):
                 return read_labels(folder / KAGGLE_LABELS, {validation[0]: self._keys(validation[0])})
         return {}
 
+    def _is_foreign(self, split: str) -> bool:
+        """Its folders, such as val/images or test/unknown, are none of the training split's classes."""
+        trained = {n.casefold() for s in self._known_splits if s.lower() in TRAIN_NAMES for n in self._class_folders(s)}
+        own = {name.casefold() for name in self._class_folders(split)}
+        return bool(trained and own) and trained.isdisjoint(own)
+
     @cached_property
     def _classes(self) -> list[str]:
-        splits = [split for split in self._known_splits if split not in self._listed]
+        splits = [split for split in self._known_splits if split not in self._listed and not self._is_foreign(split)]
         folders = {name for split in splits for name in self._class_folders(split)}
         listed = {name for labels in self._listed.values() for name in labels.values()}
         if len({name.casefold() for name in folders}) < len(folders):
@@ -104,6 +110,8 @@ class FolderSource(Source):
             return [str(number) for number in range(max(map(int, listed)) + 1)]
         names = sorted(folders or listed)
         if names and all(name.isdecimal() for name in names) and self._class_order != "alphabetical":
+            if self._class_order == "numeric" and max(map(len, names)) < 7:
+                return [str(number) for number in range(max(map(int, names)) + 1)]
             self.numbered_folders = self._class_order is None and names != sorted(names, key=int)
             names.sort(key=int)
         return names
@@ -126,8 +134,13 @@ class FolderSource(Source):
             self.notes.append(f"{len(loose)} images outside any class folder are left out ({some(loose, 2)})")
             keys = [key for key in keys if "/" in key]
         names = [composed(key.partition("/")[0]) for key in keys]
+        if self._class_order == "numeric":
+            names = [name if name in numbers or not name.isdecimal() else str(int(name)) for name in names]
         if strangers := set(names) - numbers.keys():
-            raise InputError(f"{self.root / split} has classes that the other splits lack: {some(sorted(strangers))}.")
+            raise InputError(
+                f"the folders in {self.root / split} ({some(sorted(strangers))}) are not the training split's classes. "
+                "Sort its images into class folders, or give labels: a CSV of image,label rows."
+            )
         return Index(keys, np.array([numbers[name] for name in names], np.int64))
 
     def digest(self, split: str, keys: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ import io
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Container
 from pathlib import Path
 
 from tasks.errors import InputError, some
@@ -40,6 +41,22 @@ def _rows(path: Path, text: str, separator: str) -> list[Row]:
     return [(line, cells) for line, cells in rows if any(cells)]
 
 
+def _hits(rows: list[Row], names: Container[str]) -> Counter[int]:
+    """For each column, how many different images it names."""
+    found = {(column, cell) for _, row in rows if len(row) > 1 for column, cell in enumerate(row) if cell in names}
+    return Counter(column for column, _ in found)
+
+
+def _image_column(path: Path, rows: list[Row], tied: list[int]) -> int:
+    """Row numbers or labels can pass for the names of files that are called 0.png, 1.png and so on."""
+    cells = {column: [row[column] for _, row in rows if len(row) > column] for column in sorted(tied)}
+    with_endings = [column for column in cells if re.search(r"\.[a-z]+$", cells[column][-1])]
+    headed = [column for column in cells if any(re.match("image|file|path|img", cell) for cell in cells[column][:3])]
+    if choice := with_endings or next((columns for columns in (tied, headed) if len(columns) == 1), None):
+        return choice[0]
+    raise InputError(f"{path}:{rows[0][0]}: cannot tell which column names the images. Head one column 'image'.")
+
+
 def _label_column(path: Path, above: list[Row], body: list[Row], image_column: int) -> int:
     filled = {column for _, cells in body for column, cell in enumerate(cells) if cell} - {image_column}
     for _, cells in reversed(above):
@@ -54,21 +71,14 @@ def _label_column(path: Path, above: list[Row], body: list[Row], image_column: i
 def read_labels(path: Path, keys_by_split: dict[str, list[str]]) -> dict[str, dict[str, str]]:
     """The class name, in lower case, of every image in each split that the file speaks of."""
     text, names = read_text(path), _spellings(keys_by_split)
-    rows, image_column, best = [], 0, 0
-    for separator in ",;\t| ":
-        candidate = _rows(path, text, separator)
-        hits = Counter(
-            column
-            for column, _ in {
-                (c, cell) for _, row in candidate if len(row) > 1 for c, cell in enumerate(row) if cell in names
-            }
-        )
-        for column, count in sorted(hits.items()):
-            if count > best:
-                rows, image_column, best = candidate, column, count
-    if not best:
+    rows = max(
+        (_rows(path, text, separator) for separator in ",;\t| "),
+        key=lambda rows: max(_hits(rows, names).values(), default=0),
+    )
+    if not (hits := _hits(rows, names)):
         example = next((key for keys in keys_by_split.values() for key in keys), "cat.jpg")
         raise InputError(f"{path}: no row names an image of the dataset. Write rows like '{example},LABEL'.")
+    image_column = _image_column(path, rows, [column for column in hits if hits[column] == max(hits.values())])
     body = [(line, cells) for line, cells in rows if len(cells) > image_column and cells[image_column] in names]
     label_column = _label_column(path, [row for row in rows if row[0] < body[0][0]], body, image_column)
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -52,8 +51,8 @@ class ParquetSource(Source):
             raise InputError(f"cannot read {self.root / name} as Parquet: {error}. Fetch the file again.") from error
 
     @cached_property
-    def _columns(self) -> tuple[str, str, list[str] | None]:
-        """The image column, the label column, and the class names if the file records them."""
+    def _columns(self) -> tuple[str, str]:
+        """The image column and the label column."""
         name = next(iter(self._files.values()))[0]
         schema = self._file(name).schema_arrow
 
@@ -69,27 +68,41 @@ class ParquetSource(Source):
                 f"{self.root / name} needs a column of image bytes and one named 'label'. It has "
                 f"{some(schema.names, 10)}."
             )
-        described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-        return images[0], labels[0], described.get("info", {}).get("features", {}).get(labels[0], {}).get("names")
+        return images[0], labels[0]
 
-    def _raw_labels(self, split: str) -> list[Any]:
-        column = self._columns[1]
-        labels: list[Any] = []
-        for name in self._files[split]:
-            file = self._file(name)
-            if column not in file.schema_arrow.names:
-                raise InputError(f"{self.root / name} has no '{column}' column, unlike the other files. Move it away.")
-            labels += file.read([column])[column].to_pylist()
-        return labels
+    def _class_names(self, file: pq.ParquetFile) -> list[str]:
+        described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+        feature = described.get("info", {}).get("features", {}).get(self._columns[1], {})
+        names = [str(name) for name in feature.get("names") or ()]
+        if len(set(names)) < len(names):  # ImageNet has two classes called crane
+            return [f"{name} ({number})" for number, name in enumerate(names)]
+        return names
+
+    def _labels(self, name: str) -> list[str | None]:
+        """Each row's class by name, since files that were built apart may number their classes differently."""
+        file, column = self._file(name), self._columns[1]
+        if column not in file.schema_arrow.names:
+            raise InputError(f"{self.root / name} has no '{column}' column, unlike the other files. Move it away.")
+        names = dict(enumerate(self._class_names(file) or self._recorded_classes))
+        return [
+            names.get(label) if names and isinstance(label, int) else None if label in (None, -1, "-1") else str(label)
+            for label in file.read([column])[column].to_pylist()
+        ]
+
+    @cached_property
+    def _recorded_classes(self) -> list[str]:
+        lists = [self._class_names(self._file(names[0])) for names in self._files.values()]
+        longest = max(lists, key=len)
+        return list(dict.fromkeys(name for names in (longest, *lists) for name in names))
 
     @cached_property
     def _classes(self) -> list[str]:
-        if names := self._columns[2]:
-            return [str(name) for name in names]
-        seen = {label for split in self._files for label in self._raw_labels(split) if isinstance(label, int | str)}
-        if seen and all(isinstance(label, int) for label in seen):
-            return [str(number) for number in range(min(max(map(int, seen)), 10**6) + 1)]
-        return sorted(map(str, seen))
+        if self._recorded_classes:
+            return self._recorded_classes
+        seen = {label for names in self._files.values() for name in names for label in self._labels(name) if label}
+        if seen and all(re.fullmatch(r"0|[1-9]\d{0,5}", label) for label in seen):
+            return [str(number) for number in range(max(map(int, seen)) + 1)]
+        return sorted(seen)
 
     def splits(self) -> list[str]:
         return list(self._files)
@@ -105,8 +118,7 @@ class ParquetSource(Source):
         if shards and len(shards) != int(shards[0][1]):
             self.notes.append(f"split '{split}' has {len(shards)} of its {int(shards[0][1])} shards")
         numbers = {name: number for number, name in enumerate(self._classes)}
-        raw = self._raw_labels(split)
-        labels = np.array([label if isinstance(label, int) else numbers.get(label, -1) for label in raw], np.int64)
+        labels = np.array([numbers.get(label or "", -1) for name in names for label in self._labels(name)], np.int64)
         if (labels < 0).any():
             raise InputError(
                 f"{self.root / names[0]}: {int((labels < 0).sum())} rows of split '{split}' are labelled -1 or not at "

@@ -186,7 +186,7 @@ class Evaluation(Component):
                 parts.append(value)
             else:
                 parts.append(key if value is True else f"{key} {value}")
-        return "/".join(sorted(parts, key=lambda part: part == "mixed"))
+        return "/".join(sorted(parts, key=lambda part: part == "mixed" or part.startswith("repeats ")))
 
     def prepare(self, bench: Bench) -> Arrays:
         """Work to do once, before any chunk. What it returns is passed to `run` and `files`."""

@@ -55,7 +55,7 @@ def _saliency(chunk: Chunk, name: str) -> np.ndarray:
     if name not in chunk.memo:
         assert bench.subject.data is not None
         geometry = chunk.preprocess.model_dump(exclude={"mean", "std"})
-        key = ["saliency", info.identity(), geometry, bench.subject.data.eval.fingerprint, chunk.keys]
+        key = ["saliency", info.identity_with_input(), geometry, bench.subject.data.eval.fingerprint, chunk.keys]
         chunk.memo[name] = bench.shared(key, compute)["attention"]
     return chunk.memo[name]
 

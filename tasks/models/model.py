@@ -95,6 +95,8 @@ class ModelInfo:
     digest: str | None = None
     outputs: int | None = None
     """The size of the head in the weights."""
+    label_names: tuple[str, ...] = ()
+    """The head's classes, if the weights come with them."""
     notes: tuple[str, ...] = ()
     missing: MissingInput | None = None
     """Why the weights are not here. All else is known without them."""
@@ -107,6 +109,10 @@ class ModelInfo:
         return {key: value for key, value in vars(self.architecture).items() if value is not None} | {
             "weights": self.digest or "random"
         }
+
+    def identity_with_input(self) -> dict[str, Any]:
+        """For a model that keeps its own preprocessing, as a saliency model does."""
+        return self.identity() | {"preprocess": self.preprocess and self.preprocess.identity()}
 
     def build(self, outputs: int, seed: int = 0) -> nn.Module:
         """The model on the CPU, in evaluation mode. `seed` draws whatever the weights do not give."""
@@ -179,8 +185,6 @@ def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo
             (origin := home).weights_file(download)
         described = _described(home, download)
         if "architecture" not in described:
-            if home.kind == "hub" and not download:
-                raise MissingInput(f"not downloaded yet; run will fetch {home} from Hugging Face.", fetchable=True)
             raise InputError(f"{home} has no config.json that names its architecture. Give arch: and weights: apart.")
         arch = described["architecture"]
     elif origin is not None:
@@ -229,6 +233,7 @@ def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo
     info = ModelInfo(architecture, tag, preprocess, anatomy_of(skeleton), head_keys, origin, outputs=wanted_outputs)
     if origin is None:
         return info
+    info = replace(info, label_names=tuple(map(str, described.get("label_names") or ())))
     try:
         return _with_weights(info, origin, skeleton, download)
     except MissingInput as missing:

@@ -72,10 +72,11 @@ def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> d
     }
     if processor.get("do_center_crop") and isinstance(processor.get("crop_size"), dict):
         side = processor["crop_size"]["height"]
-        data["crop_pct"] = side / processor["size"]["shortest_edge"]
+        data["crop_pct"] = side / (processor["size"].get("shortest_edge") or processor["size"]["height"])
     return {
         "architecture": _ARCHITECTURES[kind],
         "model_args": args,
+        "label_names": [name for _, name in sorted(config.get("id2label", {}).items(), key=lambda item: int(item[0]))],
         "norm_eps": config.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
         "pretrained_cfg": {key: value for key, value in data.items() if value is not None}
         | {"input_size": [3, side, side]},

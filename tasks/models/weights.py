@@ -54,12 +54,24 @@ class Origin:
 
     def config(self, name: str, download: bool) -> dict[str, Any]:
         """A JSON file that lies beside the weights in a folder or repository; empty if there is none."""
-        if self.kind == "url" or self.file or not (found := self._member(name, False) or self._member(name, download)):
+        if self.kind == "path" and Path(self.location).name in _FILE_NAMES:
+            return Origin("path", str(Path(self.location).parent)).config(name, download)
+        if self.kind == "url" or self.file not in (None, *_FILE_NAMES):
+            return {}
+        if not (found := self._member(name, False) or self._member(name, download)):
+            if self.kind == "hub" and not download and self._cached(name) is None:  # not known to be absent
+                raise MissingInput(f"not downloaded yet; run will fetch {self} from Hugging Face.", fetchable=True)
             return {}
         try:
             return dict(json.loads(found.read_bytes()))
         except (ValueError, TypeError) as error:
             raise InputError(f"{found} is not a JSON object: {error}. Fetch it again.") from error
+
+    def _cached(self, name: str) -> Any:
+        import huggingface_hub
+
+        repository, _, revision = self.location.partition("@")
+        return huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or None)
 
     def _member(self, name: str, download: bool) -> Path | None:
         if self.kind == "path":
@@ -70,7 +82,7 @@ class Origin:
         repository, _, revision = self.location.partition("@")
         try:
             if not download:
-                cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or None)
+                cached = self._cached(name)
                 return Path(cached) if isinstance(cached, str) else None
             return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None))
         except Exception as error:

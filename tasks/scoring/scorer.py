@@ -52,6 +52,8 @@ class ViewScorer:
         self.techniques = techniques or Techniques()
         tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
         self.device = torch.device("cpu") if tensor is None else tensor.device
+        if tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16, torch.float64):
+            raise InputError(f"the model is in {tensor.dtype}. Call .float() on it and on the images.")
         self.fill = torch.as_tensor(fill, dtype=torch.float32, device=self.device).reshape(-1, 1, 1)
         self.batch_size = 0
         self.margin = 0.0
@@ -64,10 +66,18 @@ class ViewScorer:
         self._reuse_group_sizes: dict[bytes, int] = {}
         self._layout = torch.channels_last
 
-    def refresh(self) -> None:
-        """Call after the model's weights have changed."""
-        if self._fast is not None:
-            fusing.refresh(self._fast)
+    def refresh(self, images: torch.Tensor | None = None) -> None:
+        """Call after the model's weights have changed. Pass images if it may have changed in other ways too."""
+        if self._fast is None:
+            return
+        fusing.refresh(fast := self._fast)
+        if images is not None and len(images):
+            with self._inference():
+                view = upload(images[:1], self.device).contiguous()
+                if tuning.is_observed(self.model) or not tuning.agrees(
+                    "the old twin", lambda: fast(view), self._as_given(view)
+                ):
+                    self._shape = self._fast = self._reuser = None
 
     def logits(self, images: torch.Tensor, boxes: np.ndarray | None = None) -> torch.Tensor:
         """Logits [N, classes] of images [N, C, H, W], each with its own boxes [N, K, 4] blanked."""
@@ -119,7 +129,10 @@ class ViewScorer:
                 if self.techniques.compile and self._fast is not None:
                     self._try_compiling(self._fast, views, expected)
             if self.guard:
-                image, mask = np.divmod(np.arange(len(sample) * len(masks)), len(masks))
+                count = len(sample) * len(masks)  # a compiled twin runs only on full batches, so it needs one
+                image, mask = np.divmod(
+                    np.arange(max(count, self.batch_size * bool(self._compiled))) % count, len(masks)
+                )
                 boxes = np.stack([masks[mask], masks[::-1][mask]], axis=1)
                 self._widen_margin(*(self._batches(sample, image, boxes, half) for half in (True, False)))
 

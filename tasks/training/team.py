@@ -88,7 +88,10 @@ class TeamBatchNorm(TorchFunctionMode):
         if not training or standardises_weights or (self.team.size == 1 and own > 1):
             return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
         with torch.no_grad():
-            mean, variance = torch.batch_norm_update_stats(x.float(), None, None, 0.0)
+            if x.is_mps:  # it lacks the faster kernel
+                variance, mean = torch.var_mean(x.float(), dim=(0, *range(2, x.ndim)), correction=0)
+            else:
+                mean, variance = torch.batch_norm_update_stats(x.float(), None, None, 0.0)
             mean = mean.to(torch.float32 if x.is_mps else torch.float64)
             sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (own * self.real)
             count, total, squares = self.team.sum(sums)

@@ -111,7 +111,7 @@ def two_replicas(tmp_path_factory):
     """101 images to evaluate, and a last training batch of one image, on one replica and on two."""
     sweep = {
         "datasets": [{"name": "digits", "limit": {"train": 33, "eval": 101}}],
-        "models": [TINY, CNN],
+        "models": [TINY, CNN | {"image_size": 96}],  # batch norm over two values would magnify rounding
         "strategies": [
             "pretrained",
             "greedy",

@@ -166,5 +166,10 @@ def test_prune_spares_what_is_mapped_or_claimed(here):
     (claim := Claim(old.store.files, [training])).try_take()
     assert evaluation[:10] in command("prune", "--yes").text and len(os.listdir("results/steps")) == 5
     claim.release()
-    command("prune", "--yes")
+    mine = [here / "results" / name for name in ("shared/data.bin", "work/notes.txt", "sweeps/.DS_Store")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert command("prune", "--yes").code == 0 and all(path.exists() for path in mine)
+    assert command("prune", "--store", here, "--yes").code == 2
     assert set(os.listdir("results/steps")) == {step for state in old.states[:2] for step in state.record.step_ids}

@@ -131,4 +131,6 @@ def test_the_defended_model_follows_its_weights_and_leaves_the_mode_alone():
     for label in (1, 2):
         model[1].bias.data[label] = 100.0 * label
         assert defended(images).tolist() == [label] * 5
+    model[2] = nn.Sequential(nn.Flatten(), nn.Threshold(150, 150), nn.Softmin(dim=1))
+    assert defended(images).tolist() == [0] * 5, "a swapped layer must not leave a stale twin"
     assert model.training and not model[1].running_mean.any()

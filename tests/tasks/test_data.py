@@ -323,3 +323,35 @@ def test_weights_from_a_url(server, here):
     server.cut = False
     assert run_here(**sweep).states[0].status == "done"
     assert not any(b"hunter2" in file.read_bytes() for file in (here / "results").rglob("*.json"))
+
+
+def test_a_row_number_is_not_taken_for_a_file_name(here):
+    for number in range(3):
+        write_image(f"d/{number}.png")
+    for text in (",image,label\n0,2.png,c\n1,0.png,a\n2,1.png,b\n", ",image,label\n0,2,c\n1,0,a\n2,1,b\n"):
+        (here / "l.csv").write_text(text)
+        assert labels(inspect("d", labels="l.csv").eval) == {"0.png": 0, "1.png": 1, "2.png": 2}
+    (here / "l.csv").write_text("0,2\n1,0\n2,1\n")
+    with pytest.raises(InputError, match="which column names the images"):
+        inspect("d", labels="l.csv")
+
+
+def test_parquet_splits_that_number_their_classes_apart(here):
+    write_parquet(here / "d/train.parquet", [0, 1, 2], names=["cat", "dog", "fox"])
+    write_parquet(here / "d/val.parquet", [0, 1], names=["dog", "fox"])
+    write_parquet(here / "e/val.parquet", ["2", "10"], names=None)
+    write_parquet(here / "f/val.parquet", [2, 0], names=["crane", "owl", "crane"])
+    assert [list(labels(inspect(name).eval).values()) for name in "def"] == [[1, 2], [2, 10], [2, 0]]
+
+
+def test_a_wrapper_folder_is_not_a_class(here):
+    write_folders("d")
+    write_image("d/test/unknown/0.png")
+    assert inspect("d").classes == ["cat", "dog"]
+    with pytest.raises(InputError, match="not the training split's classes"):
+        inspect("d", split="test")
+
+
+def test_numeric_class_order_makes_the_number_the_label(here):
+    write_folders("d", ("val",), ("01", "10"), each=1)
+    assert labels(inspect("d", class_order="numeric").eval) == {"01/0.png": 1, "10/0.png": 10}

@@ -1,4 +1,5 @@
 import argparse
+import json
 import os
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from tests.helpers import CNN, VIT_ARGS, command, lively, plan_of, run_here, ste
 SMALL_VIT = {"image_size": 32, "args": VIT_ARGS}
 PAPERS = {
     "resnetv2_50x1_bit.goog_distilled_in1k": {
-        "image_size": 32,
+        "image_size": 64,
         "args": {"channels": [128] * 4},
     },
     "vit_base_patch16_224.augreg_in21k_ft_in1k": SMALL_VIT,
@@ -166,3 +167,18 @@ def test_dinov2_is_read_from_the_transformers_layout(here):
     assert torch.equal(
         info.build(0).blocks[3].attn.qkv.weight[384:768], raw["encoder.layer.3.attention.attention.key.weight"]
     )
+
+
+@pytest.mark.parametrize("weights", ["saved", "saved/model.safetensors"])
+def test_weights_bring_their_class_names_and_preprocessing(here, weights):
+    (here / "saved").mkdir()
+    safetensors.torch.save_file(lively("test_resnet", num_classes=3).state_dict(), "saved/model.safetensors")
+    config = {
+        "architecture": "test_resnet",
+        "label_names": ["dog", "fox", "cat"],
+        "pretrained_cfg": {"mean": [0.1] * 3},
+    }
+    (here / "saved/config.json").write_text(json.dumps(config))
+    data = [{"name": "d", "path": write_folders("d")}]
+    subject = plan_of(datasets=data, models=[CNN | {"weights": weights}], strategies=None).cells[0].subject
+    assert (subject.class_outputs, list(subject.preprocess.mean)) == ([2, 0], [0.1] * 3)

@@ -73,7 +73,7 @@ def test_the_share_of_work_left_at_6x6(name, share):
 
 
 @pytest.mark.parametrize(
-    ("name", "last"), [("seresnet18", "layer1_0_downsample_0"), ("resnetv2_50x1_bit", "stem_pool")]
+    ("name", "last"), [("seresnet18", "layer1_0_downsample_0"), ("resnetv2_50x1_bit", "stem_conv")]
 )
 def test_reuse_stops_at_the_first_layer_that_is_not_local(name, last):
     with torch.inference_mode():
@@ -179,3 +179,17 @@ def test_a_gpu_gives_the_cpu_tables(mixed):
     expected = literal.tables(model, images, masks.boxes)
     scorer = ViewScorer(model.cuda(), mixed=mixed, techniques=Techniques(reuse=True))
     assert (np.array([c.table for c in certify(scorer, images, np.zeros(4, int), masks, True)]) == expected).all()
+
+
+def test_reduced_precision_is_off_while_scoring_and_restored_after():
+    def switches():
+        return (
+            torch.backends.cudnn.allow_tf32,
+            torch.backends.cudnn.conv.fp32_precision,
+            torch.backends.mkldnn.matmul.fp32_precision,
+        )
+
+    model, seen, before = nn.Flatten(), [], switches()
+    model.register_forward_hook(lambda *_: seen.append(switches()))
+    ViewScorer(model).logits(torch.ones(1, 1, 4, 4))
+    assert seen == [(False, "ieee", "ieee")] and switches() == before

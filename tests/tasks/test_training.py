@@ -9,6 +9,7 @@ from tasks.errors import InputError
 from tasks.registry import STRATEGIES
 from tasks.training.loop import Supervisor, Training
 from tasks.training.recipe import Recipe
+from tasks.training.team import Team, TeamBatchNorm
 from tests.helpers import CNN, TINY, plan_of
 
 
@@ -117,3 +118,24 @@ def test_batch_norm_and_a_last_batch_of_one(here, batch_norm):
 def test_a_nan_loss_names_the_remedy(here):
     with pytest.raises(InputError, match="loss became nan.*Lower train.lr"):
         training("plain", lr=1e30).run()
+
+
+def test_team_batch_norm_is_batch_norm_over_the_whole_batch():
+    class Twins(Team):
+        """Two replicas that hold the same images."""
+
+        def sum(self, tensor):
+            return tensor.mul_(2)
+
+    ours, plain = torch.nn.BatchNorm2d(3), torch.nn.BatchNorm2d(3)
+    ours.weight.data = plain.weight.data = torch.tensor([0.5, -2.0, 3.0])
+    half, pull = torch.randn(4, 3, 5, 5) * 3 + 7, torch.randn(4, 3, 5, 5)
+    whole = half.repeat(2, 1, 1, 1).requires_grad_()
+    with TeamBatchNorm(Twins(size=2), real=True):
+        out = ours(half.requires_grad_())
+    (out * pull).sum().backward()
+    ((expected := plain(whole)) * pull.repeat(2, 1, 1, 1)).sum().backward()
+    torch.testing.assert_close(
+        (out, half.grad, 2 * ours.weight.grad), (expected[:4], whole.grad[:4], plain.weight.grad)
+    )
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
