@@ -6,6 +6,8 @@ import os
 import secrets
 import site
 import socket
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -58,6 +60,11 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
             os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
+def _reaped(scratch: str) -> contextlib.AbstractContextManager[Any]:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(os.getpid()), scratch]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+
 @contextlib.contextmanager
 def ray_session(address: str | None) -> Iterator[Path]:
     """Connected to Ray, with a scratch folder. Ray reads its settings on import, so this must come before any."""
@@ -69,7 +76,7 @@ def ray_session(address: str | None) -> Iterator[Path]:
 
     # Ray's sockets live in this folder, and a socket's path may have about 100 characters.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="ms", dir=parent, ignore_cleanup_errors=True) as name:
+    with tempfile.TemporaryDirectory(prefix="ms", dir=parent, ignore_cleanup_errors=True) as name, _reaped(name):
         scratch = Path(name)
         (scratch / "empty").mkdir()
         options: dict[str, Any] = {"address": address or "local", "logging_level": logging.WARNING}

@@ -1,0 +1,29 @@
+"""Outlives a launcher by a moment, to end the private Ray's processes and delete its scratch folder.
+
+Ray's agents do not die with a launcher that was killed. Run as a script, with the launcher holding its input open.
+"""
+
+import os
+import select
+import shutil
+import sys
+from contextlib import suppress
+
+import psutil
+
+
+def reap(launcher: int, scratch: str) -> None:
+    started: set[psutil.Process] = set()
+    with suppress(psutil.Error):
+        parent = psutil.Process(launcher)
+        while not select.select([sys.stdin], [], [], 1)[0]:
+            started = {process for process in started if process.is_running()} | set(parent.children(recursive=True))
+    for process in started:
+        with suppress(psutil.Error):  # psutil refuses if the pid has since gone to another process
+            if process.pid != os.getpid():
+                process.kill()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    reap(int(sys.argv[1]), sys.argv[2])
