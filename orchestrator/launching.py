@@ -14,11 +14,14 @@ from orchestrator.cluster.trial import Job
 from orchestrator.cluster.tuning import run_jobs
 from orchestrator.planning import Cell, Plan
 from orchestrator.progress import CellProgress
+from orchestrator.results import write_results
 from orchestrator.store.files import StoreError
 from orchestrator.store.steps import Store
-from orchestrator.sweep_map import CellState, read_states
+from orchestrator.sweep_map import CellState, SweepMap, read_states
 from orchestrator.terminal import Terminal, duration
 from orchestrator.tracking import BackgroundMirror
+
+RESULTS_SECONDS = 60  # results.parquet follows a running sweep, at most this often
 
 
 def _costs(cell: Cell, missing: list[str]) -> tuple[float, float]:
@@ -29,9 +32,16 @@ def _costs(cell: Cell, missing: list[str]) -> tuple[float, float]:
 
 class Launcher:
     def __init__(
-        self, plan: Plan, store: Store, states: list[CellState], mirror: BackgroundMirror, terminal: Terminal
+        self,
+        plan: Plan,
+        sweep: SweepMap,
+        store: Store,
+        states: list[CellState],
+        mirror: BackgroundMirror,
+        terminal: Terminal,
     ) -> None:
         self.plan, self.store, self.mirror, self.terminal = plan, store, mirror, terminal
+        self.sweep, self._results_written = sweep, time.monotonic()
         self.failures: dict[str, str] = {}
         self.work: list[tuple[Cell, CellState]] = []
         self._steps: dict[str, list[str]] = {}
@@ -109,6 +119,9 @@ class Launcher:
             for step in set(own).intersection(read_states(self.store, [before.record])[0].missing) if lost else ():
                 self.store.fail(step, lost or "", {})
             self.mirror.update(read_states(self.store, [before.record])[0])
+            if time.monotonic() - self._results_written > RESULTS_SECONDS:
+                write_results(self.store, self.sweep, read_states(self.store, self.sweep.cells))
+                self._results_written = time.monotonic()
         seconds = time.monotonic() - self._started.get(job, time.monotonic())
         outcome = f"done in {duration(seconds)}" if self.failures.keys().isdisjoint(own) else "failed"
         self.terminal.say(f"[{self._finished}/{len(self.work)}] {cell.label}: {outcome}")

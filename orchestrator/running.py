@@ -131,7 +131,7 @@ def run_sweep(
                 scratch = scratch or connect()
                 from orchestrator.launching import Launcher
 
-                launcher = Launcher(plan, store, states, mirror, terminal)
+                launcher = Launcher(plan, sweep, store, states, mirror, terminal)
                 launcher.run(address is None, scratch, claim.name, log, interruption.requested)
                 heard = launcher.failures
 

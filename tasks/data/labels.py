@@ -16,7 +16,7 @@ Row = tuple[int, list[str]]
 
 
 def _tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).replace("\u200b", "").split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", cell).replace("\u200b", "").split()).casefold()
 
 
 def _spellings(keys_by_split: dict[str, list[str]]) -> dict[str, tuple[str, str] | None]:
@@ -83,6 +83,7 @@ def read_labels(path: Path, keys_by_split: dict[str, list[str]]) -> dict[str, di
     label_column = _label_column(path, [row for row in rows if row[0] < body[0][0]], body, image_column)
 
     found: dict[str, dict[str, str]] = {}
+    spelled: dict[str, str] = {}
     for line, cells in body:
         if (image := names[cells[image_column]]) is None:
             raise InputError(f"{path}:{line}: '{cells[image_column]}' fits several images. Give its whole path.")
@@ -91,6 +92,10 @@ def read_labels(path: Path, keys_by_split: dict[str, list[str]]) -> dict[str, di
             label = match[1] or match[2]
         if label in ("", "-1", "n/a", "#n/a", "nan", "null", "-"):
             raise InputError(f"{path}:{line}: {image[1]} has no label. Add one, or take the image out of the folder.")
+        if (
+            other := spelled.setdefault(re.sub(r"[ _.,;-]", "", label) if label[0].isalpha() else label, label)
+        ) != label:
+            raise InputError(f"{path}:{line}: '{label}' and '{other}' look like one class. Spell them alike.")
         if found.setdefault(image[0], {}).setdefault(image[1], label) != label:
             raise InputError(f"{path}:{line}: {image[1]} is given two different labels. Keep one.")
     for split, labels in found.items():

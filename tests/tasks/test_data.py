@@ -190,6 +190,7 @@ def test_labels_as_people_save_them(here, content):
     ("content", "message"),
     [
         (CSV.replace("c.png,dog\n", ""), "no row for c.png"),
+        (CSV.replace("c.png,dog", "c.png,dog."), "l.csv:4: 'dog.' and 'dog' look like one class"),
         (CSV + "a.png,cat\n", "l.csv:5: a.png is given two"),
         (CSV.replace("cat", ""), "l.csv:3: b.png has no label"),
         (CSV.replace("cat", "f\u00e9e").encode("cp1252"), "l.csv:3: this is not UTF-8"),
