@@ -29,12 +29,14 @@ __all__ = sorted(_MODULES)
 def _import_own(package: str) -> None:
     """Import a package from beside this file, whatever a `tasks.py` in the user's folder would shadow."""
     source = Path(__file__).resolve().with_name(package) / "__init__.py"
+    if package not in sys.modules and not source.exists():  # Ray ships each package to a folder of its own
+        importlib.import_module(package)
     if package not in sys.modules:
         spec = importlib.util.spec_from_file_location(package, source)
         assert spec is not None and spec.loader is not None
         sys.modules[package] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[package])
-    elif Path(getattr(sys.modules[package], "__file__", None) or "").resolve() != source:
+    elif getattr(sys.modules[package], "PART_OF", None) != "masksweep":
         raise ImportError(
             f"masksweep needs the module name '{package}', which {sys.modules[package]} has taken. Rename that."
         )

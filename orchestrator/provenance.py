@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 CODE_ROOT = Path(__file__).resolve().parents[1]
+CODE = [CODE_ROOT / name for name in ("tasks", "orchestrator", "masksweep.py")]
 
 
 def version(package: str = "masksweep") -> str:

@@ -82,17 +82,19 @@ def server(*command, port, **options):
 
 
 _CLUSTER = """
-import sys
+import sys, uuid
 from ray.cluster_utils import Cluster
 small = {"object_store_memory": 100 << 20}
 cluster = Cluster(enable_token_auth=False)
 cluster.add_node(num_cpus=0, include_dashboard=True, dashboard_port=int(sys.argv[1]), **small)
-nodes = [cluster.add_node(num_cpus=1, num_gpus=1, **small) for _ in range(2)]
+def add():  # a node unpacks shipped code afresh, so each needs its own folder, as on a real cluster
+    return cluster.add_node(num_cpus=1, num_gpus=1, runtime_env_dir_name=uuid.uuid4().hex, **small)
+nodes = [add(), add()]
 print("ADDRESS", cluster.address, flush=True)
 for line in sys.stdin:
     (node,) = [node for node in nodes if node.node_id == line.strip()]
     cluster.remove_node(node, allow_graceful=False)
-    nodes.append(cluster.add_node(num_cpus=1, num_gpus=1, **small))
+    nodes.append(add())
 cluster.shutdown()
 """
 

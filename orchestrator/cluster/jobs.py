@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from orchestrator.provenance import CODE_ROOT
+from orchestrator.provenance import CODE
 from orchestrator.redaction import redact
 from orchestrator.sweep.document import Document
 from orchestrator.terminal import Terminal
@@ -38,15 +39,20 @@ def submit(
         {TRACKING_VARIABLE: tracking_uri} if tracking_uri else {}
     )
     with tempfile.TemporaryDirectory() as folder:
-        for package in ("tasks", "orchestrator"):
-            shutil.copytree(CODE_ROOT / package, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))
+        for path in CODE:
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(folder, path.name))
         Path(folder, BUNDLE).write_text(json.dumps({"document": dataclasses.asdict(document), "redo": redo}))
         try:
             os.environ.pop("RAY_ADDRESS", None)  # it would override the address given
+            logging.disable(logging.INFO)
             client = JobSubmissionClient(address)
             job = client.submit_job(
                 entrypoint="exec python -m orchestrator.cluster.jobs",
-                runtime_env={"working_dir": folder, "env_vars": variables | {"RAY_JOB_STOP_WAIT_TIME_S": "90"}},
+                runtime_env={
+                    "working_dir": folder,
+                    "excludes": ["__pycache__"],
+                    "env_vars": variables | {"RAY_JOB_STOP_WAIT_TIME_S": "90"},
+                },
                 metadata={"sweep": document.name},
             )
         except Exception as error:

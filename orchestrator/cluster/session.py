@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.provenance import CODE_ROOT
+from orchestrator.provenance import CODE, CODE_ROOT
 from orchestrator.redaction import redact
 from tasks.errors import InputError
 
@@ -91,7 +91,7 @@ def ray_session(address: str | None) -> Iterator[Path]:
             options |= {"num_cpus": allotted_cpus(), "include_dashboard": False, "object_store_memory": 256 << 20}
             options |= {"_temp_dir": name, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
         elif "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # a submitted job brings its code along
-            options["runtime_env"] = {"py_modules": [str(CODE_ROOT / package) for package in ("tasks", "orchestrator")]}
+            options["runtime_env"] = {"py_modules": [str(path) for path in CODE]}
         try:
             # Workers import from the folder that Ray starts in, where a stray tasks.py would shadow our package.
             with contextlib.chdir(scratch / "empty"), _environment(environment):

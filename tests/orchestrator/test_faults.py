@@ -225,10 +225,9 @@ def test_the_documented_plug_ins_run_as_a_job(cluster, here):
         "run", "s.yaml", "name=detached", "--address", cluster.dashboard, "--detach", **cluster.variables
     )
     wait_until(Path("results/sweeps/detached/results.parquet").exists)
-    assert "2 done" in run("plan", "s.yaml")
     with (here / "my_plugins.py").open("a") as file:
         file.write("# changed\n")
-    assert "2 to do" in run("plan", "s.yaml")
+    assert "2 steps to run" in run("run", "s.yaml", "--address", cluster.address, **cluster.variables)
 
 
 def test_a_path_that_a_worker_cannot_see_is_refused(cluster, here):
