@@ -174,8 +174,12 @@ class _Planner:
         for evaluation, at in self.grid.evaluations:
             with located(at, f"{evaluation.kind} of {cell.model.name} on {cell.dataset.name}"):
                 try:
-                    if subject and subject.data and evaluation.needs_labels and not subject.data.labelled:
-                        raise NotApplicable("the dataset has no class labels")
+                    if subject and evaluation.needs_labels and subject.cannot_classify:
+                        if all(e.needs_labels for e, _ in self.grid.evaluations):
+                            raise InputError(
+                                f"{subject.cannot_classify}. Train the model, or ask for attention or segment."
+                            )
+                        raise NotApplicable(subject.cannot_classify)
                     settled, reason = evaluation.resolve(subject) if subject else [evaluation], None
                 except NotApplicable as error:
                     settled, reason = [evaluation], str(error)

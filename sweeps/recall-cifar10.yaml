@@ -1,6 +1,6 @@
 # Remembered search against Greedy Cutout on a part of CIFAR-10, with ResNet-18 at 64 px. Sized for two cores.
 datasets:
-  - {name: cifar10, limit: {train: 1472, eval: 1000}}
+  - {name: cifar10, limit: {train: 1000, eval: 1000}}
 models:
   - {name: resnet18, arch: resnet18.a1_in1k, image_size: 64}
 strategies:

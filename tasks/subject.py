@@ -47,6 +47,15 @@ class Subject:
         shared = self.data.train.split == self.data.eval.split and self.dataset.holdout is None
         return None if shared else self.data.train
 
+    @property
+    def cannot_classify(self) -> str | None:
+        """Why there is no accuracy to measure, if that is known."""
+        if self.data is not None and not self.data.labelled:
+            return "the dataset has no class labels"
+        if self.data is not None and not self.model.missing and not self.outputs:
+            return "the weights have no head"
+        return None
+
     def local_paths(self) -> list[str]:
         """The files that a worker must be able to read."""
         origin = self.model.origin
@@ -94,7 +103,7 @@ def make_subject(
             "the dataset has no labelled train split. Add one, or set holdout: 20% to split what is there."
         )
     classes, head = len(data.classes), model.outputs
-    if not data.labelled:
+    if not data.labelled or (model.origin and head is None and not trains):
         return replace(subject, outputs=head or 0)
     names = list(model.label_names)
     if len(set(names)) == head and set(data.classes) <= set(names) and (head == classes or not trains):
@@ -115,7 +124,7 @@ def make_subject(
     if head == 1000 and all(name in _imagenet_indices() for name in data.classes):
         return replace(subject, outputs=head, class_outputs=[_imagenet_indices()[name] for name in data.classes])
     raise InputError(
-        f"the weights have {f'a head of {head} outputs' if head else 'no head'}, but the dataset has {classes} classes "
+        f"the weights have a head of {head} outputs, but the dataset has {classes} classes "
         f"({some(data.classes, 3)}). Train it with a strategy other than pretrained, give weights made for these "
         "classes, or, for an ImageNet head, name the class folders by synset (n01440764)."
     )

@@ -3,6 +3,8 @@
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import torch
 from pydantic import ValidationError, model_validator
 
@@ -32,6 +34,7 @@ class Attention(Evaluation):
     """Mean class-token attention, on the clean images or `under` an occlusion, which takes its usual settings."""
 
     kind = "attention"
+    needs_labels = False
 
     under: Literal["patch_drop", "pixel_drop", "salient_drop", "feature_drop", "shuffle", "corner"] | None = None
     drop: Share | None = None
@@ -95,7 +98,11 @@ class Attention(Evaluation):
             total = np.zeros((blocks, *maps[0].shape[1:]))
             np.add.at(total, order, torch.stack([batch.sum(dim=0) for batch in maps]).cpu().numpy())
         sums = {"attention": total, "images": np.array(len(chunk))}
-        return Outcome({"prediction": predictions(logits)}, chunk.examples(images), sums)
+        none = np.full(len(chunk), bool(chunk.bench.subject.cannot_classify))
+        return Outcome({"prediction": pa.array(predictions(logits), mask=none)}, chunk.examples(images), sums)
+
+    def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
+        return super().metrics(rows) if rows["prediction"].notna().all() else {}
 
     def files(self, arrays: Arrays) -> dict[str, bytes]:
         mean = arrays["attention"] / arrays["images"]

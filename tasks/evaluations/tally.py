@@ -98,7 +98,7 @@ def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Re
     if not tables:
         raise InputError("none of the evaluation images could be read. Check the dataset's files.")
     rows = pa.concat_tables(tables, promote_options="default").combine_chunks()
-    metrics, scores = [], []
+    metrics, scores = [], [pd.DataFrame(index=pd.Index(rows["image"].unique().to_pylist()))]
     for name, values in per_image(evaluation, rows).items():
         if len(values):
             mean = float(values.mean())

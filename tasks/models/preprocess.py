@@ -52,6 +52,7 @@ class Preprocess(Settings):
     def from_timm(cls, config: dict[str, Any]) -> "Preprocess":
         names = {"mean": "mean", "std": "std", "crop": "crop_pct", "interpolation": "interpolation"}
         values = {ours: config[theirs] for ours, theirs in names.items() if config.get(theirs) is not None}
+        values |= {key: tuple(map(float, values[key])) for key in ("mean", "std") if key in values}
         return cls().model_copy(
             update=values | {"resize": "squash" if config.get("crop_mode") == "squash" else "short_side"}
         )

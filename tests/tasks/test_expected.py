@@ -105,8 +105,8 @@ def test_foreground_matters_more_than_background_of_the_same_area(shared, here):
 
 
 def test_late_attention_gathers_on_the_occupied_corner(shared, here):
-    chunk = chunk_of(bench_of(shared, VIT), range(0, 200, 40))
-    for corner, area in (("top_left", np.s_[:8, :8]), ("bottom_right", np.s_[6:, 6:])):
+    chunk = chunk_of(bench_of(shared, DINO, "attention"), range(0, 200, 20))
+    for corner, area in (("top_left", np.s_[:9, :9]), ("bottom_right", np.s_[7:, 7:])):
         late = (
             run_chunk(EVALUATIONS.find("attention")(under="corner", corner=corner), chunk, {})
             .sums["attention"][-3:]

@@ -10,7 +10,7 @@ import torch
 
 from tasks.errors import InputError
 from tasks.models.model import Model, inspect_model
-from tests.helpers import CNN, VIT_ARGS, command, lively, plan_of, run_here, step_ids, write_folders, write_sweep
+from tests.helpers import CNN, TINY, VIT_ARGS, command, lively, plan_of, run_here, step_ids, write_folders, write_sweep
 
 SMALL_VIT = {"image_size": 32, "args": VIT_ARGS}
 PAPERS = {
@@ -182,3 +182,14 @@ def test_weights_bring_their_class_names_and_preprocessing(here, weights):
     data = [{"name": "d", "path": write_folders("d")}]
     subject = plan_of(datasets=data, models=[CNN | {"weights": weights}], strategies=None).cells[0].subject
     assert (subject.class_outputs, list(subject.preprocess.mean)) == ([2, 0], [0.1] * 3)
+
+
+def test_weights_without_a_head_serve_only_the_studies_that_need_none(here):
+    state = lively("vit_tiny_patch16_224", img_size=32, num_classes=0, **VIT_ARGS).state_dict()
+    safetensors.torch.save_file(state, "w.safetensors")
+    sweep = {"models": [TINY | {"weights": "w.safetensors"}], "strategies": None}
+    with pytest.raises(InputError, match="no head"):
+        plan_of(**sweep)
+    (state,) = run_here(**sweep, evaluations=["certify", "attention"]).states
+    assert [state.status_of(step) for step in state.record.evaluations] == ["not applicable", "done"]
+    assert command("report", "s.yaml").code == 0
