@@ -52,8 +52,11 @@ def _image_column(path: Path, rows: list[Row], tied: list[int]) -> int:
     cells = {column: [row[column] for _, row in rows if len(row) > column] for column in sorted(tied)}
     with_endings = [column for column in cells if re.search(r"\.[a-z]+$", cells[column][-1])]
     headed = [column for column in cells if any(re.match("image|file|path|img", cell) for cell in cells[column][:3])]
-    if choice := with_endings or next((columns for columns in (tied, headed) if len(columns) == 1), None):
-        return choice[0]
+    if with_endings:
+        return with_endings[0]
+    for columns in (tied, headed):
+        if len(columns) == 1:
+            return columns[0]
     raise InputError(f"{path}:{rows[0][0]}: cannot tell which column names the images. Head one column 'image'.")
 
 
