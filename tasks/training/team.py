@@ -35,6 +35,19 @@ class Team:
         return tensor
 
 
+def _moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each channel's mean and variance.
+
+    PyTorch's CPU kernel for channels-last maps keeps one running float32 sum, which drifts by up to 1e-3 over the
+    flat areas that masks leave, and by another amount for each way of splitting the batch. MPS has no such kernel.
+    """
+    if x.is_cuda:
+        return torch.batch_norm_update_stats(x, None, None, 0.0)
+    others = (0, *range(2, x.ndim))
+    mean = x.mean(others, keepdim=True)
+    return mean.flatten(), (x - mean).square_().mean(others)
+
+
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, extra: Any) -> torch.Tensor:
@@ -85,13 +98,10 @@ class TeamBatchNorm(TorchFunctionMode):
     ) -> torch.Tensor:
         own = x.numel() // x.shape[1]
         standardises_weights = running_mean is None and weight is None and not momentum  # as timm's StdConv2d does
-        if not training or standardises_weights or (self.team.size == 1 and own > 1):
+        if not training or standardises_weights or (self.team.size == 1 and own > 1 and not x.is_cpu):
             return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
         with torch.no_grad():
-            if x.is_mps:  # it lacks the faster kernel
-                variance, mean = torch.var_mean(x.float(), dim=(0, *range(2, x.ndim)), correction=0)
-            else:
-                mean, variance = torch.batch_norm_update_stats(x.float(), None, None, 0.0)
+            mean, variance = _moments(x.float())
             mean = mean.to(torch.float32 if x.is_mps else torch.float64)
             sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (own * self.real)
             count, total, squares = self.team.sum(sums)

@@ -120,6 +120,14 @@ def test_a_nan_loss_names_the_remedy(here):
         training("plain", lr=1e30).run()
 
 
+def test_batch_statistics_do_not_drift_over_masked_areas():
+    maps = torch.randn(32, 16, 48, 48).contiguous(memory_format=torch.channels_last)
+    maps[:, :, :32] = 1.37
+    with TeamBatchNorm(Team(), real=True):
+        ours = torch.nn.BatchNorm2d(16)(maps)
+    torch.testing.assert_close(ours, torch.nn.BatchNorm2d(16).double()(maps.double()).float(), rtol=0, atol=1e-5)
+
+
 def test_team_batch_norm_is_batch_norm_over_the_whole_batch():
     class Twins(Team):
         """Two replicas that hold the same images."""
