@@ -1,5 +1,6 @@
 """The command line. Each verb imports what it needs, so that --help answers at once."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -266,6 +267,7 @@ def prune(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # at the default, collections take a fifth of the time of imports and of a large plan
     try:
         app(prog_name="masksweep")
     except InputError as error:

@@ -69,9 +69,12 @@ class OpenedSweep:
             )
         return hits[0]
 
-    def sync(self, tracking_uri: str | None) -> None:
+    def sync(self, tracking_uri: str | None) -> str:
+        """Returns the id of the sweep's experiment."""
         try:
-            Mirror(self.store, self.sweep, tracking_uri).everything(self.states)
+            mirror = Mirror(self.store, self.sweep, tracking_uri)
+            mirror.everything(self.states)
+            return mirror.experiment
         except InputError:
             raise
         except Exception as error:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -56,7 +57,8 @@ class Terminal:
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         """Aligned by hand, because Rich's tables take seconds over ten thousand rows and cut long names short."""
-        cells = [[clean(cell) for cell in row] for row in (header, *rows)]
+        cleaned = cache(clean)  # most cells of a long table repeat
+        cells = [[cleaned(str(cell)) for cell in row] for row in (header, *rows)]
         widths = [max(cell_len(row[column]) for row in cells) for column in range(len(header))]
         lines = [
             "  ".join(cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)).rstrip()

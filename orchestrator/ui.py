@@ -18,11 +18,12 @@ def serve(sweeps: list[OpenedSweep], port: int, terminal: Terminal) -> None:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         raise InputError(f"port {port} is taken. Choose another with --port.") from error
-    for sweep in sweeps:
-        sweep.sync(None)
-    terminal.say(f"MLflow is starting at http://127.0.0.1:{port} (Ctrl-C stops it).")
+    experiments = [sweep.sync(None) for sweep in sweeps]
+    page = f"experiments/{experiments[0]}/runs" if len(experiments) == 1 else "experiments"
+    terminal.say(f"MLflow is starting at http://127.0.0.1:{port}/#/{page} (Ctrl-C stops it).")
     options = ["--backend-store-uri", default_uri(sweeps[0].store), "--host", "127.0.0.1", "--port", str(port)]
     environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     command = [sys.executable, "-P", "-m", "mlflow", "server", *options, "--workers", "1", "--no-serve-artifacts"]
+    command += ["--uvicorn-opts", "--log-level warning"]  # or a line for each request buries the address
     os.chdir(sweeps[0].store.files.local_folder())
     os.execve(sys.executable, command, environment)

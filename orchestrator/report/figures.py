@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +34,15 @@ class Trace:
     high: Sequence[float] | None = None
 
 
+def _wrapped(title: str) -> str:
+    return "\n".join(textwrap.fill(line, 34, break_on_hyphens=False) for line in title.splitlines())
+
+
 def _panels(count: int, most_across: int = 3, width: float = 3.0, height: float = 2.5) -> tuple[Figure, list[Any]]:
     across = 2 if count == 4 and most_across == 3 else min(count, most_across)
     down = math.ceil(count / across)
     figure = Figure(figsize=(max(width * across, 4.2), height * down + 0.45), layout="constrained")
+    figure.get_layout_engine().set(wspace=0.07)  # type: ignore[union-attr,call-arg]
     axes = list(figure.subplots(down, across, squeeze=False).flat)
     for spare in axes[count:]:
         spare.remove()
@@ -61,7 +67,7 @@ def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, mar
                 axis.vlines(trace.x, trace.low, trace.high, color=colour, lw=1.2)
             elif trace.low is not None:
                 axis.fill_between(trace.x, trace.low, trace.high, color=colour, alpha=0.13, lw=0)
-        axis.set(title=title, xlabel=x_label, ylabel=y_label)
+        axis.set(title=_wrapped(title), xlabel=x_label, ylabel=y_label)
         axis.set_xlim(left=0)
         axis.set_ylim(0, min(axis.get_ylim()[1], 100) if "%" in f"{y_label}{title}" else None)
         axis.grid(alpha=0.25, lw=0.5)
@@ -84,7 +90,7 @@ def heat_maps(
     top = max(float(np.nanmax(values)) for values, _, _ in panels.values()) or 1
     for axis, (title, (values, rows, columns)) in zip(axes, panels.items(), strict=True):
         image = axis.imshow(values, vmin=0, vmax=top, cmap="viridis", aspect="auto")
-        axis.set(title=title, xlabel=x_label, ylabel=y_label)
+        axis.set(title=_wrapped(title), xlabel=x_label, ylabel=y_label)
         axis.set_xticks(range(len(columns)), columns)
         axis.set_yticks(range(len(rows)), rows)
         for (row, column), value in np.ndenumerate(values) if max(values.shape) <= 12 else ():

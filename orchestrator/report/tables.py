@@ -27,12 +27,20 @@ def condition(series: Series) -> str:
     return series.step.title.partition("/")[2].replace("/", ", ") or "default"
 
 
-def _column(series: Series) -> Column:
+def _shared_settings(all_series: list[Series]) -> list[str]:
+    """The parts that every one of several conditions has, which a table states once, in its title."""
+    titles = [title.split("/")[1:] for title in dict.fromkeys(series.step.title for series in all_series)]
+    if len(titles) < 2 or "masks" in all_series[0].step.columns:
+        return []
+    return [part for part in titles[0] if all(part in title for title in titles)]
+
+
+def _column(series: Series, shared: list[str]) -> Column:
     """With masks, as Table A1: the mask set above, the data set and its patch below."""
     parts, dataset = series.step.title.split("/")[1:], series.line.dataset
     if "masks" in series.step.columns and "patch_h" in series.step.columns:
         return ", ".join([f"{parts[1]} masks", *parts[2:]]), f"{dataset}, {parts[0]}", dataset
-    return dataset, condition(series), dataset
+    return dataset, ", ".join(part for part in parts if part not in shared) or "default", dataset
 
 
 def _entry(series: Series, metric: str, paper: str | None, bold: bool) -> tuple[Entry, dict[str, Any]]:
@@ -75,7 +83,11 @@ def _legend(table: Table, paper: str | None) -> str:
 
 def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests: list[tuple[str, Comparison]]) -> Table:
     kind, excluded = all_series[0].step.kind, excluded_lines(sweep)
-    by_column = grouped(all_series, _column)
+    # A study that does not apply keeps its levels unresolved, so it heads a column only where nothing else does.
+    applied = {series.line.dataset for series in all_series if series.status != NOT_APPLICABLE}
+    heading = [s for s in all_series if s.status != NOT_APPLICABLE or s.line.dataset not in applied]
+    shared = _shared_settings(heading)
+    by_column = grouped(heading, lambda series: _column(series, shared))
     group_order = list(dict.fromkeys(column[0] for column in by_column))
     columns = sorted(by_column, key=lambda column: group_order.index(column[0]))
     tied: list[Series] = []
@@ -93,13 +105,14 @@ def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests:
     models = list(dict.fromkeys(row[0] for row in rows))
     trained = any(state.record.training for series in all_series for state in series.states)
     header = [("", "Model"), ("", "Strategy")] + [("", "Search passes")] * trained + [column[:2] for column in columns]
-    table = Table(slug(f"{kind} {metric}"), f"{kind}: {metric.replace('_', ' ')} (%).", header)
+    title = f"{', '.join([kind, *shared])}: {metric.replace('_', ' ')} (%)."
+    table = Table(slug(f"{kind} {metric}"), title, header)
     for row in sorted(rows, key=lambda row: models.index(row[0])):
         entries = [Entry(row[0], "name"), Entry(f"{row[1]} {row[2]}".strip(), "name")]
         if trained:
             passes = [value for series in rows[row] if (value := series.training_mean("search_passes")) is not None]
             entries.append(Entry(f"{sum(passes) / len(passes):.1f}".removesuffix(".0") if passes else ""))
-        found = {_column(series): series for series in rows[row]}
+        found = {_column(series, shared): series for series in rows[row]}
         for column in columns:
             if column in found:
                 entry, record = _entry(found[column], metric, sweep.published, found[column] in tied)

@@ -185,7 +185,7 @@ class Evaluation(Component):
             elif key in ("patch", "grid", "region", "corner", "under", "precision"):
                 parts.append(value)
             else:
-                parts.append(key if value is True else f"{key} {value}")
+                parts.append(key if value is True else f"{key} {value}".replace("/", ":"))
         return "/".join(sorted(parts, key=lambda part: part == "mixed" or part.startswith("repeats ")))
 
     def prepare(self, bench: Bench) -> Arrays:

@@ -11,8 +11,11 @@ from playwright.sync_api import sync_playwright
 from orchestrator.opened import OpenedSweep
 from orchestrator.report.estimates import Line, Series, collect, compare
 from orchestrator.report.published import PUBLISHED
+from orchestrator.report.tables import tables_for
 from orchestrator.sweep_map import EvaluationRecord
-from tests.helpers import CNN, TINY, command, run_here, write_sweep
+from tasks.evaluations.salient_drop import SalientDrop
+from tests.helpers import CNN, TINY, command, free_port, run_here, write_sweep
+from tests.processes import MASKSWEEP, server
 
 NAME = "=a<script>&_%$x^$|\\"
 
@@ -119,6 +122,27 @@ def test_the_page_in_a_browser(report):
             == 5
         )
         assert len([url for url in requests if not url.startswith("data:")]) == 1
+
+
+def test_ui_serves_the_runs_at_the_address_it_prints(report):
+    port = free_port()
+    with server(MASKSWEEP, "ui", "s", "--port", port, port=port, cwd=report) as ui:
+        client = mlflow.MlflowClient(f"http://127.0.0.1:{port}")
+        experiment = client.get_experiment_by_name("s").experiment_id
+        assert f":{port}/#/experiments/{experiment}/runs" in ui.text and len(client.search_runs([experiment])) == 12
+
+
+def test_a_table_states_shared_settings_once_and_has_no_idle_column(here):
+    run_here(models=[TINY, CNN], strategies=None, evaluations=[{"kind": "attention", "under": "corner"}])
+    opened = OpenedSweep.open("s", [], "results")
+    (table,) = tables_for(opened.sweep, collect(opened.store, opened.states))
+    assert table.caption == "attention, corner, fill black: accuracy (%)."
+    assert [heading for _, heading in table.header[2:]] == ["top_left", "top_right", "bottom_left", "bottom_right"]
+    assert [entry.text for entry in table.rows[1][2:]] == ["n/a"] * 4
+
+
+def test_a_slash_in_a_setting_does_not_split_a_title():
+    assert SalientDrop(drop=0.5, region="foreground", saliency="a/b").title().split("/")[-1] == "saliency a:b"
 
 
 def test_only_seeds_are_pooled(here):
