@@ -3,6 +3,7 @@
 import contextlib
 import io
 from functools import partial
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -29,16 +30,16 @@ class Digits(Dataset):
     def source(self, download: bool) -> Source:
         if self.path is not None:
             return super().source(download)
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        images = np.rint(digits.images * 255 / 16).astype(np.uint8)
+        # The file is read directly, because importing scikit-learn takes every process nearly two seconds.
+        file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+        rows = np.loadtxt(str(file), dtype=np.int64, delimiter=",")
+        images, labels = np.rint(rows[:, :-1] * 255 / 16).astype(np.uint8).reshape(-1, 8, 8), rows[:, -1]
         test = np.arange(len(images)) % 5 == 0
         return ArraySource(
             [str(digit) for digit in range(10)],
             {
-                "train": lambda: (images[~test], digits.target[~test]),
-                "test": lambda: (images[test], digits.target[test]),
+                "train": lambda: (images[~test], labels[~test]),
+                "test": lambda: (images[test], labels[test]),
             },
         )
 

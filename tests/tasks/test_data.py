@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.io
 from PIL import Image
+from sklearn.datasets import load_digits
 from torchvision import datasets
 
 from tasks.data import parquet, source
@@ -32,6 +33,12 @@ def inspect(path, **settings):
 
 def labels(selection):
     return dict(zip(*selection.index.to_pydict().values(), strict=True))
+
+
+def test_digits_are_scikit_learns():
+    images, labels = DATASETS.find("digits")().source(False)._arrays("test")
+    digits = load_digits()
+    assert np.array_equal(np.rint(images / 255 * 16), digits.images[::5]) and np.array_equal(labels, digits.target[::5])
 
 
 def test_digits_has_its_fixed_split():
