@@ -1,7 +1,7 @@
 """Inference-only stand-ins for linear and convolution layers.
 
 On a CPU they call oneDNN directly, with the activation fused in. PyTorch's own float32 linear layer goes to
-MKL, which on AMD processors runs at under half of oneDNN's speed.
+MKL, which on some AMD processors runs at under half of oneDNN's speed.
 """
 
 from typing import Any
