@@ -98,7 +98,7 @@ def levels(rounds: int, images: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=20_000, help="in the smaller generated folder")
-    parser.add_argument("--real-images", type=int, default=64)
+    parser.add_argument("--real-images", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     scale(options.images)
