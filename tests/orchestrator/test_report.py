@@ -133,12 +133,13 @@ def test_ui_serves_the_runs_at_the_address_it_prints(report):
 
 
 def test_a_table_states_shared_settings_once_and_has_no_idle_column(here):
-    run_here(models=[TINY, CNN], strategies=None, evaluations=[{"kind": "attention", "under": "corner"}])
-    opened = OpenedSweep.open("s", [], "results")
+    corners = ["top_left", "top_right"]
+    attention = {"kind": "attention", "under": "corner", "corner": corners}
+    opened = run_here(models=[TINY, CNN], strategies=None, evaluations=[attention])
     (table,) = tables_for(opened.sweep, collect(opened.store, opened.states))
     assert table.caption == "attention, corner, fill black: accuracy (%)."
-    assert [heading for _, heading in table.header[2:]] == ["top_left", "top_right", "bottom_left", "bottom_right"]
-    assert [entry.text for entry in table.rows[1][2:]] == ["n/a"] * 4
+    assert [heading for _, heading in table.header[2:]] == corners
+    assert [entry.text for entry in table.rows[1][2:]] == ["n/a"] * 2
 
 
 def test_a_slash_in_a_setting_does_not_split_a_title():
