@@ -47,6 +47,11 @@ class Series:
         return next((s for s in (DONE, NOT_APPLICABLE, FAILED) if s in self.statuses), "unfinished")
 
     @property
+    def settings(self) -> list[str]:
+        """The parts of the evaluation's title, without its kind."""
+        return self.step.title.split("/")[1:]
+
+    @property
     def partial(self) -> bool:
         return self.status == DONE and set(self.statuses) != {DONE}
 

@@ -67,10 +67,9 @@ def _cost(all_series: list[Series]) -> Iterator[Plot]:
 
 def _without(series: Series, *keys: str) -> str:
     """The condition without the settings that run along an axis."""
-    parts = series.step.title.split("/")[1:]
     kept = [
         p
-        for p in parts
+        for p in series.settings
         if not ("drop" in keys and p.endswith("%")) and not any(p.startswith(f"{key} ") for key in keys)
     ]
     return ", ".join([series.line.dataset, *kept])

@@ -24,12 +24,12 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def condition(series: Series) -> str:
     """The evaluation's title without its kind."""
-    return series.step.title.partition("/")[2].replace("/", ", ") or "default"
+    return ", ".join(series.settings) or "default"
 
 
 def _shared_settings(all_series: list[Series]) -> list[str]:
     """The parts that every one of several conditions has, which a table states once, in its title."""
-    titles = [title.split("/")[1:] for title in dict.fromkeys(series.step.title for series in all_series)]
+    titles = list({series.step.title: series.settings for series in all_series}.values())
     if len(titles) < 2 or "masks" in all_series[0].step.columns:
         return []
     return [part for part in titles[0] if all(part in title for title in titles)]
@@ -37,7 +37,7 @@ def _shared_settings(all_series: list[Series]) -> list[str]:
 
 def _column(series: Series, shared: list[str]) -> Column:
     """With masks, as Table A1: the mask set above, the data set and its patch below."""
-    parts, dataset = series.step.title.split("/")[1:], series.line.dataset
+    parts, dataset = series.settings, series.line.dataset
     if "masks" in series.step.columns and "patch_h" in series.step.columns:
         return ", ".join([f"{parts[1]} masks", *parts[2:]]), f"{dataset}, {parts[0]}", dataset
     return dataset, ", ".join(part for part in parts if part not in shared) or "default", dataset
