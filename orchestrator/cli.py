@@ -267,7 +267,7 @@ def prune(
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # at the default, collections take a fifth of the time of imports and of a large plan
+    gc.set_threshold(100_000)  # imports and a large plan make many lasting objects, so collect less often
     try:
         app(prog_name="masksweep")
     except InputError as error:

@@ -38,7 +38,7 @@ class Team:
 def _moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each channel's mean and variance.
 
-    PyTorch's CPU kernel for channels-last maps keeps one running float32 sum, which drifts by up to 1e-3 over the
+    PyTorch's CPU kernel for channels-last maps keeps one running float32 sum, which drifts by some 6e-4 over the
     flat areas that masks leave, and by another amount for each way of splitting the batch. MPS has no such kernel.
     """
     if x.is_cuda:
