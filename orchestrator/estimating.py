@@ -9,9 +9,12 @@ import torch
 from orchestrator.cluster.session import allotted_cpus
 from orchestrator.cluster.sizing import Node, choose_shape
 from orchestrator.planning import Cell, EvaluationStep, Plan, TrainingStep
-from tasks.devices import best_device, device_name
+from tasks.data.loader import is_kept, seconds_an_image
+from tasks.data.prefetch import Workers
+from tasks.devices import best_device, device_name, take_gpu
 from tasks.evaluations.base import Bench, Chunk
 from tasks.scoring.tuning import batch_size_for
+from tasks.training.backward import placed_for_training
 from tasks.training.loop import Training, phases
 
 BYTES_A_ROW = 40
@@ -45,11 +48,18 @@ class Stopwatch:
 
     def __init__(self, plan: Plan) -> None:
         here = Node("here", allotted_cpus(), torch.cuda.device_count())
-        self.threads = choose_shape(plan.grid.resources, [here], len(plan.cells)).cpus
-        self.device = best_device() if plan.grid.resources.gpus_per_replica != 0 else torch.device("cpu")
+        wanted, batches = plan.grid.resources, [cell.training.recipe.batch_size for cell in plan.cells if cell.training]
+        shape = choose_shape(wanted, [here], len(plan.cells), min(batches, default=None))
+        self.threads, self.device = shape.cpus, torch.device("cpu")
+        if wanted.gpus_per_replica != 0:
+            self.device = take_gpu(0, shape.gpus) if here.gpus else best_device()
         torch.set_num_threads(self.threads)
+        self.workers = Workers.for_device(self.device, self.threads)
+        self.waits_for_decoding = False
+        """Whether decoding is slower than the model in some step that was timed."""
         self._known: dict[Any, float] = {}
         self._bench: tuple[str, Bench] | None = None
+        self._decoding: dict[Any, float] = {}
 
     def __str__(self) -> str:
         return f"one replica ({device_name(self.device)}, {self.threads} thread{'s' * (self.threads > 1)})"
@@ -78,7 +88,30 @@ class Stopwatch:
                 if self._bench is None or self._bench[0] != cell.model_key:
                     self._bench = cell.model_key, local_bench(cell, self.device)
                 self._known[key] = self._evaluation(self._bench[1], step)
-        return self._known[key] * (step.passes or 0)
+        model, decoding = self._known[key] * (step.passes or 0), self._decoding_seconds(cell, step)
+        self.waits_for_decoding |= decoding > model
+        return model + decoding if self.device.type == "cpu" else max(model, decoding)  # a CPU does both
+
+    def slowest_decoding(self) -> float | None:
+        """Images a second, for the slowest data set that was timed."""
+        return 1 / max(self._decoding.values()) if self._decoding else None
+
+    def _decoding_seconds(self, cell: Cell, step: TrainingStep | EvaluationStep) -> float:
+        subject = cell.subject
+        assert subject is not None and subject.data is not None
+        selection = subject.data.train if isinstance(step, TrainingStep) else subject.data.eval
+        assert selection is not None
+        key = selection.fingerprint, subject.size, subject.preprocess
+        if key not in self._decoding:
+            images = subject.images(subject.dataset.source(download=True), selection, selection.index, self.workers)
+            self._decoding[key] = seconds_an_image(images)
+        if isinstance(step, EvaluationStep):  # a cell's evaluations share each decoded image
+            rounds = 1 / sum(other.id is not None for other in cell.evaluations)
+        elif is_kept(selection.count, subject.size):
+            rounds = 1
+        else:
+            rounds = sum(phase.epochs for phase in phases(step.recipe, step.strategy, subject.size, step.patch))
+        return self._decoding[key] * selection.count * rounds
 
     def _sample(self, size: tuple[int, int]) -> int:
         return max(batch_size_for(torch.empty(0, 3, *size, device=self.device)) // 2, 2)
@@ -90,7 +123,8 @@ class Stopwatch:
         index = subject.data.train.index.slice(0, batch)  # type: ignore[union-attr]
         images = subject.images(subject.dataset.source(download=True), subject.data.train, index, keep=True)
         recipe = step.recipe.model_copy(update={"epochs": 3, "unmasked_epochs": 3, "batch_size": batch, "lr": 1e-9})
-        model = subject.model.build(subject.outputs).to(self.device)
+        from_timm = subject.model.architecture.code is None
+        model = placed_for_training(subject.model.build(subject.outputs), self.device, from_timm)
         training = Training(model, images, step.strategy, recipe, step.patch, cell.seed)
         training.run()
         fastest: dict[str, float] = {}

@@ -67,6 +67,12 @@ def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch
             f"Measured: about {duration(seconds)} ({seconds / 3600:.3g} hours) of compute on {stopwatch}, if "
             "half of the images certify."
         )
+        if rate := stopwatch.slowest_decoding():
+            limit = " That is slower than the model: raise resources.cpus_per_replica, or store smaller images."
+            terminal.say(
+                f"That includes decoding, at {rate:,.0f} images a second or more on {stopwatch.workers}."
+                + limit * stopwatch.waits_for_decoding
+            )
     for missing in plan.missing:
         (terminal.say if missing.fetchable else terminal.error)(missing)
 

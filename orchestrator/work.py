@@ -23,19 +23,24 @@ from orchestrator.sweep_map import finished_steps
 from tasks.cache import digest_of
 from tasks.data.dataset import Selection
 from tasks.data.loader import Images
+from tasks.data.prefetch import Workers
 from tasks.data.source import Source
 from tasks.devices import device_name
 from tasks.errors import InputError
 from tasks.evaluations.base import Arrays, Bench, Chunk
+from tasks.evaluations.draws import draw_ahead, worth_drawing_ahead
 from tasks.evaluations.tally import Part, chunks, run_chunk, tally
+from tasks.memory import give_back
 from tasks.pictures import contact_sheet, from_npz, npz, picked_views
 from tasks.scoring.tuning import Techniques
+from tasks.training.backward import placed_for_training
 from tasks.training.loop import Supervisor, Training
 from tasks.training.state import weights_bytes
 from tasks.training.team import Team
 
 log = logging.getLogger(__name__)
 COMPILE_FROM_PASSES = 2e6  # on a GPU, below this torch.compile costs more than it can save
+CHUNKS_AHEAD = 3
 Failures = dict[str, tuple[str, dict[str, bytes]]]
 
 
@@ -104,7 +109,8 @@ class CellWork(Supervisor):
         index = self.store.files.read_sealed(f"indexes/{selection.fingerprint}")
         if index is None:
             raise InputError("the dataset's index has gone from the store. Run the same command again.")
-        return self.subject.images(self.seat.sources[key], selection, parquet_table(index), self.seat.threads, keep)
+        workers = Workers.for_device(self.seat.device, self.seat.threads)
+        return self.subject.images(self.seat.sources[key], selection, parquet_table(index), workers, keep)
 
     def _provenance(self) -> dict[str, Any]:
         seat, when = self.seat, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
@@ -127,6 +133,12 @@ class CellWork(Supervisor):
                 return record.step_ids
         return missing
 
+    def close(self) -> None:
+        """Free the cell's model before the next cell builds its own."""
+        had_model, self._bench = self._bench is not None, None
+        if had_model:
+            give_back(self.seat.device)
+
     # Training
 
     def load_checkpoint(self) -> bytes | None:
@@ -144,11 +156,14 @@ class CellWork(Supervisor):
         self.share, self.curve = share_done, curve
 
     def train(self) -> None:
+        self._train()
+        give_back(self.seat.device)
+
+    def _train(self) -> None:
         step, subject = self.cell.training, self.subject
         assert step is not None and step.identity is not None and self.data.train is not None
-        model = subject.model.build(subject.outputs, self.cell.seed).to(self.seat.device)
-        if subject.model.architecture.code is None:  # a user's own model may not bear channels-last
-            model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        from_timm = subject.model.architecture.code is None  # a user's own model may not bear channels-last
+        model = placed_for_training(subject.model.build(subject.outputs, self.cell.seed), self.seat.device, from_timm)
         images = self._images(self.data.train, keep=True)
         training = Training(model, images, step.strategy, step.recipe, step.patch, self.cell.seed, self.seat.team)
         if not training.run(self):
@@ -203,7 +218,9 @@ class CellWork(Supervisor):
                 {name: info for step in steps for name, info in step.helpers.items()},
                 self._shared,
                 self.pulse,
-                Techniques(compile=self.seat.device.type == "cuda" and passes >= COMPILE_FROM_PASSES),
+                Techniques(
+                    compile=None if self.seat.device.type == "cuda" and passes >= COMPILE_FROM_PASSES else False
+                ),
             )
         return self._bench
 
@@ -258,7 +275,9 @@ class CellWork(Supervisor):
                     taken.append(number)
                     yield runs[number]
 
-        for decoded in bench.images.stream(wanted()):
+        draws = worth_drawing_ahead(self._steps[step].evaluation.draws(self.subject.size) for step in ids)
+        ahead = 1 if self.seat.team.size > 1 else CHUNKS_AHEAD  # a chunk that is taken early is kept from the others
+        for decoded in bench.images.stream(wanted(), len(runs[0]), ahead, partial(draw_ahead, bench.seed, draws)):
             number, chunk = taken.pop(0), Chunk(bench, decoded)
             for step in ids:
                 self.pulse()

@@ -14,10 +14,11 @@ from tasks.defended import DefendedModel
 from tasks.devices import upload
 from tasks.errors import InputError
 from tasks.evaluations.certify import certificate_columns
+from tasks.masks import make_views
 from tasks.registry import STRATEGIES
 from tasks.scoring.scorer import ViewScorer
 from tasks.settings import patch_size
-from tasks.strategies import Batch, Strategy, make_views
+from tasks.strategies import Batch, Strategy
 
 
 def certify(

@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from tasks.devices import upload
 from tasks.errors import InputError
 from tasks.masks import NO_MASK, MaskSet
 from tasks.scoring.scorer import Group, ViewScorer
@@ -86,21 +87,38 @@ def verdict(table: np.ndarray, label: int, margins: np.ndarray, exhaustive: bool
     return (yield from defended_label(table)), failing
 
 
-def predictions(logits: torch.Tensor) -> np.ndarray:
-    """The top class of each row. A NaN would otherwise pass for a prediction."""
-    top = torch.where(logits.isfinite().all(dim=1), logits.argmax(dim=1), UNKNOWN).cpu().numpy()
+def _top_class(logits: torch.Tensor, image: np.ndarray | None = None) -> torch.Tensor:
+    return torch.where(logits.isfinite().all(dim=1), logits.argmax(dim=1), UNKNOWN)
+
+
+def _known(top: np.ndarray) -> np.ndarray:
+    """A NaN would otherwise pass for a prediction."""
     if (top == UNKNOWN).any():
         raise InputError("the model gave NaN or infinite logits. Check its weights and its preprocessing.")
     return top
 
 
-def _one_mask_views(group: Group, masks: int) -> tuple[torch.Tensor, np.ndarray]:
-    """Their logits [G, M, classes], and tables [G, M, M] with the diagonal filled in."""
+def predictions(logits: torch.Tensor) -> np.ndarray:
+    """The top class of each row."""
+    return _known(_top_class(logits).cpu().numpy())
+
+
+def _one_mask_views(group: Group, masks: int, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Tables [G, M, M] with the diagonal filled in, and each view's margin [G, M] of the label over all others."""
+
+    def top_and_margin(logits: torch.Tensor, image: np.ndarray) -> torch.Tensor:
+        return torch.stack([_top_class(logits).float(), lead(logits, upload(labels[image], logits.device))], dim=1)
+
     image, mask = np.divmod(np.arange(len(group) * masks), masks)
-    logits = group.score(image, mask, mask)
+    top, margins = group.summarise(image, mask, mask, top_and_margin).T
     tables = np.full((len(group), masks, masks), UNKNOWN, np.int32)
-    tables[image, mask, mask] = predictions(logits)
-    return logits.view(len(group), masks, -1), tables
+    tables[image, mask, mask] = _known(top)
+    return tables, margins.reshape(len(group), masks)
+
+
+def lead(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """By how much each row's label beats the best other class."""
+    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
 
 
 def _follow(group: Group, tables: np.ndarray, rules: list[Rule[T]]) -> list[T]:
@@ -117,9 +135,8 @@ def _follow(group: Group, tables: np.ndarray, rules: list[Rule[T]]) -> list[T]:
         if not requests:
             return [results[image] for image in range(len(rules))]
         images, first, second = np.concatenate(requests).T
-        for start in range(0, len(images), 8192):  # bounds the logits that are held at once
-            i, a, b = (column[start : start + 8192] for column in (images, first, second))
-            tables[i, a, b] = tables[i, b, a] = predictions(group.score(i, a, b))
+        top = _known(group.summarise(images, first, second, _top_class))
+        tables[images, first, second] = tables[images, second, first] = top
 
 
 def certify(
@@ -128,15 +145,13 @@ def certify(
     """Certify images [N, C, H, W] with true labels [N]."""
     certificates = []
     for group in scorer.groups(images, masks.boxes):
-        truth = labels[group.members]
+        truth = labels[group.members].astype(np.int64)
         none = np.full(len(group), NO_MASK)
-        undefended = predictions(group.score(np.arange(len(group)), none, none))
-        logits, tables = _one_mask_views(group, len(masks))
-        if truth.min() < 0 or truth.max() >= logits.shape[2]:
-            raise InputError(f"labels must be from 0 to {logits.shape[2] - 1}, the model's outputs.")
-        is_true = torch.as_tensor(truth[:, None, None] == np.arange(logits.shape[2]), device=logits.device)
-        margins = logits.masked_fill(~is_true, -torch.inf).amax(2) - logits.masked_fill(is_true, -torch.inf).amax(2)
-        rules = [verdict(*image, exhaustive) for image in zip(tables, truth, margins.cpu().numpy(), strict=True)]
+        undefended = _known(group.summarise(np.arange(len(group)), none, none, _top_class))
+        if truth.min() < 0 or truth.max() >= scorer.classes:
+            raise InputError(f"labels must be from 0 to {scorer.classes - 1}, the model's outputs.")
+        tables, margins = _one_mask_views(group, len(masks), truth)
+        rules = [verdict(*image, exhaustive) for image in zip(tables, truth, margins, strict=True)]
         for plain, (defended, failing), table in zip(undefended, _follow(group, tables, rules), tables, strict=True):
             certificates.append(Certificate(int(plain), defended, failing is None, failing, table))
     return certificates
@@ -146,6 +161,6 @@ def defend(scorer: ViewScorer, images: torch.Tensor, masks: MaskSet) -> np.ndarr
     """The defended predictions [N] for images [N, C, H, W]."""
     labels: list[int] = []
     for group in scorer.groups(images, masks.boxes):
-        _, tables = _one_mask_views(group, len(masks))
+        tables, _ = _one_mask_views(group, len(masks), np.zeros(len(group), np.int64))
         labels += _follow(group, tables, [defended_label(table) for table in tables])
     return np.array(labels, np.int64)

@@ -30,6 +30,11 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     return " ".join(parts)
 
 
+def one_line(text: object) -> str:
+    """All of another library's message, whose last line often holds the cause."""
+    return " ".join(str(text).split())
+
+
 def some(names: Iterable[object], most: int = 5) -> str:
     """The first few names, for a message."""
     items = [str(name) for name in names]

@@ -102,3 +102,8 @@ def blank(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | float 
     for box in range(boxes.shape[1]):
         hidden |= rows[:, box, :, None] & columns[:, box, None, :]
     return torch.where(hidden[:, None], fill, images)
+
+
+def make_views(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | float) -> torch.Tensor:
+    """Views [N * views, C, H, W], image by image, from boxes [N, views, masks, 4]."""
+    return blank(images.repeat_interleave(boxes.shape[1], dim=0), boxes.flatten(0, 1), fill)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tasks.devices import upload
+from tasks.errors import InputError
 from tasks.masks import MaskSet
 from tasks.scoring.scorer import Group, ViewScorer
 
@@ -33,10 +34,17 @@ class Losses:
         keys = np.ravel_multi_index((image, np.minimum(first, second), np.maximum(first, second)), shape)
         if new := sorted(set(keys.ravel().tolist()) - self._known.keys()):
             images, lower, upper = np.unravel_index(new, shape)
-            logits = self._group.score(images, lower, upper)
-            losses = F.cross_entropy(logits, upload(self._labels[images], logits.device), reduction="none")
+            losses = self._group.summarise(images, lower, upper, self._cross_entropy)
+            if np.isnan(losses).any():  # it would pass for the worst view
+                raise InputError(
+                    "the model gave NaN or infinite logits in a search, in float32. If it is being trained, lower "
+                    "train.lr; otherwise check its weights and its preprocessing."
+                )
             self._known.update(zip(new, losses.tolist(), strict=True))
         return np.array([self._known[key] for key in keys.ravel().tolist()]).reshape(keys.shape)
+
+    def _cross_entropy(self, logits: torch.Tensor, image: np.ndarray) -> torch.Tensor:
+        return F.cross_entropy(logits, upload(self._labels[image], logits.device), reduction="none")
 
     def worst(self, candidates: np.ndarray, on_top_of: np.ndarray | None = None) -> np.ndarray:
         """The worst [G] of candidates [K] or [G, K], alone or on top of a mask [G]."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tasks.errors import InputError
-from tasks.masks import MaskSet, Size, blank, covering_set, nested_sets
+from tasks.masks import MaskSet, Size, covering_set, nested_sets
 from tasks.registry import STRATEGIES, Component, register
 from tasks.scoring.scorer import ViewScorer
 from tasks.search import Losses, greedy_pair, grid_pair, multi_size_pairs, search
@@ -72,11 +72,6 @@ class Strategy(Component):
                 f"masks, 4], not {list(boxes.shape)}. Set `views` on the class to train on more views."
             )
         return boxes.astype(np.int64)
-
-
-def make_views(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | float) -> torch.Tensor:
-    """Views [N * views, C, H, W], image by image, from boxes [N, views, masks, 4]."""
-    return blank(images.repeat_interleave(boxes.shape[1], dim=0), boxes.flatten(0, 1), fill)
 
 
 @register

@@ -10,6 +10,7 @@ from timm.data import ImageNetInfo
 from tasks.cache import digest_of
 from tasks.data.dataset import DataInfo, Dataset, Selection
 from tasks.data.loader import Images
+from tasks.data.prefetch import Workers
 from tasks.data.source import Source
 from tasks.errors import InputError, some
 from tasks.masks import Size
@@ -67,10 +68,10 @@ class Subject:
         return {"preprocess": self.preprocess.identity(), "outputs": self.outputs} | labels
 
     def images(
-        self, source: Source, selection: Selection, index: pa.Table, threads: int = 1, keep: bool = False
+        self, source: Source, selection: Selection, index: pa.Table, workers: Workers | None = None, keep: bool = False
     ) -> Images:
         return Images(
-            self.dataset, source, selection.split, index, self.preprocess, self.size, self.class_outputs, threads, keep
+            self.dataset, source, selection.split, index, self.preprocess, self.size, self.class_outputs, workers, keep
         )
 
     def without_indexes(self) -> "Subject":

@@ -1,9 +1,8 @@
 """From an index to batches of pixels, decoded ahead of the model and never all at once."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +10,14 @@ import torch
 from PIL import Image
 
 from tasks.data.dataset import Dataset
+from tasks.data.prefetch import Workers, prefetch
 from tasks.data.source import CorruptImage, Source
 from tasks.masks import Size
 from tasks.models.preprocess import Preprocess
 
 KEEP_BYTES = 256 << 20  # a training set whose pixels fit in this is decoded only once
+LEAST_FOR_PROCESSES = 256  # fewer images are decoded before processes would have started
+Drawn = dict[Hashable, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,15 @@ class Decoded:
     keys: list[str]
     labels: np.ndarray
     pixels: torch.Tensor
+    drawn: Drawn = field(default_factory=dict)
+    """Random draws that were made along with the decoding, each with a row an image."""
 
     def only(self, rows: np.ndarray) -> "Decoded":
         return Decoded(self.indices[rows], [self.keys[row] for row in rows], self.labels[rows], self.pixels[rows])
+
+
+def is_kept(images: int, size: Size) -> bool:
+    return images * 3 * size[0] * size[1] <= KEEP_BYTES
 
 
 class Images:
@@ -43,7 +51,7 @@ class Images:
         preprocess: Preprocess,
         size: Size,
         outputs: list[int] | None = None,
-        threads: int = 1,
+        workers: Workers | None = None,
         keep: bool = False,
     ) -> None:
         self.dataset, self.source, self.split, self.preprocess, self.size = dataset, source, split, preprocess, size
@@ -51,10 +59,11 @@ class Images:
         self.labels = index["label"].to_numpy()
         if outputs is not None:
             self.labels = np.array(outputs)[self.labels]
-        self.threads = threads
         self._transform = preprocess.transform(size)
-        fits = len(self) * 3 * size[0] * size[1] <= KEEP_BYTES
-        self._kept: dict[int, torch.Tensor | None] | None = {} if keep and fits else None
+        self._kept: dict[int, torch.Tensor | None] | None = {} if keep and is_kept(len(self), size) else None
+        self.workers = workers or Workers()
+        if self._kept is not None or len(self) < LEAST_FOR_PROCESSES:  # each process would keep a copy of its own
+            self.workers = Workers(self.workers.count, processes=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -72,23 +81,40 @@ class Images:
             self._kept[index] = pixels
         return pixels
 
-    def decode(self, indices: np.ndarray, pool: ThreadPoolExecutor | None = None) -> Decoded:
-        results = list((pool.map if pool else map)(self._one, indices.tolist()))
-        indices = indices[[pixels is not None for pixels in results]]
-        good = [pixels for pixels in results if pixels is not None]
-        stacked = torch.stack(good) if good else torch.empty(0, 3, *self.size, dtype=torch.uint8)
-        return Decoded(indices, self.keys.take(indices).to_pylist(), self.labels[indices], stacked)
+    def _fill(self, indices: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        """Write the images into pixels [N, 3, H, W], and say which [N] could be read."""
+        readable = np.zeros(len(indices), bool)
+        for row, index in enumerate(indices.tolist()):
+            if (image := self._one(index)) is not None:
+                pixels[row], readable[row] = image.numpy(), True
+        return readable
 
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Decoded]:
-        """Decode each batch of indices while the caller works on the one before."""
-        with ThreadPoolExecutor(self.threads) as workers, ThreadPoolExecutor(1) as ahead:
-            pending: deque[Future[Decoded]] = deque()
-            for indices in batches:
-                pending.append(ahead.submit(self.decode, indices, workers if self.threads > 2 else None))
-                if len(pending) > 1:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+    def _decoded(self, indices: np.ndarray, pixels: np.ndarray, readable: np.ndarray, drawn: Drawn) -> Decoded:
+        indices = indices[readable]
+        keys, labels = self.keys.take(indices).to_pylist(), self.labels[indices]
+        return Decoded(indices, keys, labels, torch.from_numpy(pixels[readable]), drawn)
+
+    def decode(self, indices: np.ndarray) -> Decoded:
+        pixels = np.empty((len(indices), 3, *self.size), np.uint8)
+        return self._decoded(indices, pixels, self._fill(indices, pixels), {})
+
+    def stream(
+        self,
+        batches: Iterable[np.ndarray],
+        largest: int,
+        ahead: int = 1,
+        draw: Callable[[list[str]], Drawn] = lambda keys: {},
+    ) -> Iterator[Decoded]:
+        """Decode batches of at most `largest` indices, `ahead` of the caller. The workers call `draw` as well."""
+
+        def fill(indices: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, Drawn]:
+            readable = self._fill(indices, pixels)
+            return readable, draw([self.keys[index].as_py() for index in indices[readable].tolist()])
+
+        for indices, pixels, pieces in prefetch(fill, batches, (largest, 3, *self.size), self.workers, ahead):
+            flags, draws = zip(*pieces, strict=True)
+            drawn = {key: np.concatenate([piece[key] for piece in draws]) for key in draws[0]}
+            yield self._decoded(indices, pixels, np.concatenate(flags), drawn)
 
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
         """An epoch's order."""
@@ -103,3 +129,17 @@ class Images:
             return None
         nearest = self.preprocess.model_copy(update={"interpolation": "nearest"})
         return nearest.transform(self.size)(truth)[0].numpy()
+
+
+def seconds_an_image(images: Images, most_seconds: float = 2.0) -> float:
+    """A short timing of the stream, in an epoch's order. A first batch starts the workers, and is left out."""
+    size = min(8 * images.workers.count, len(images))
+    batches = np.resize(images.shuffled(np.random.default_rng(0)), (17, size))
+    stream, done = images.stream(batches, size, ahead=0), 0
+    next(stream)
+    start = time.perf_counter()
+    for _ in stream:
+        done, elapsed = done + size, time.perf_counter() - start
+        if elapsed > most_seconds:
+            break
+    return elapsed / done

@@ -1,9 +1,10 @@
 """One universal, untargeted adversarial patch."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
 
 from tasks.certification import defend, predictions
 from tasks.data.loader import Decoded
@@ -55,21 +56,24 @@ class AdversarialPatch(Defence):
         rng, normalise = np.random.default_rng([bench.seed, 3]), bench.subject.preprocess.normalise
         fitting, aside = self._fitting_images(bench, rng)
         noise = rng.random((1, 3, *self.patch_size), np.float32)
-        patch = torch.tensor(noise, device=bench.device, requires_grad=True)
+        patch = upload(noise.copy(), bench.device).requires_grad_()
         optimizer = torch.optim.Adam([patch], lr=0.1, maximize=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps, eta_min=0.01)
+
+        def gradient_of(batch: Decoded, corners: np.ndarray, part: slice) -> torch.Tensor:
+            images = paste(normalise(upload(batch.pixels[part], bench.device)), normalise(patch), corners[part])
+            logits, labels = bench.model(images.contiguous()), upload(batch.labels[part, None], bench.device)
+            # The cross-entropy of a confident image has almost no gradient; its margin does.
+            lead = logits.scatter(1, labels, -torch.inf).logsumexp(dim=1) - logits.gather(1, labels)[:, 0]
+            return torch.autograd.grad(lead.clamp(max=5).sum() / len(batch.keys), patch)[0]
+
         for _ in range(self.steps):
             bench.pulse()
             batch = fitting.only(rng.permutation(len(fitting.keys))[:BATCH])
-            corners = self._corners(rng, bench.subject.size, len(batch.keys))
-            images = paste(normalise(upload(batch.pixels, bench.device)), normalise(patch), corners)
+            work = partial(gradient_of, batch, self._corners(rng, bench.subject.size, len(batch.keys)))
             with true_float32():
-                logits = bench.model(images.contiguous())
-                # The cross-entropy of a confident image has almost no gradient; its margin does.
-                is_true = F.one_hot(upload(batch.labels, bench.device), logits.shape[1]).bool()
-                lead = logits.masked_fill(is_true, -torch.inf).logsumexp(dim=1) - logits[is_true]
-                optimizer.zero_grad()
-                lead.clamp(max=5).mean().backward()
+                shares = list(bench.batch_size("patch gradients", BATCH).over(len(batch.keys), work))
+            patch.grad = torch.stack(shares).sum(dim=0)
             optimizer.step()
             schedule.step()
             patch.data.clamp_(0, 1)
@@ -81,8 +85,9 @@ class AdversarialPatch(Defence):
             return Outcome({}, images=rows)
         scorer = chunk.bench.scorer(self.fill, self.precision)
         corners = np.vstack([self._corners(rng, chunk.size, 1) for rng in chunk.rngs(self.kind, self.patch)])[rows]
+        clean = chunk.images[upload(rows, scorer.device)]
         attacked, control = (
-            paste(chunk.images[rows], chunk.preprocess.normalise(upload(prepared[name][None], scorer.device)), corners)
+            paste(clean, chunk.preprocess.normalise(upload(prepared[name][None], scorer.device)), corners)
             for name in ("patch", "random_patch")
         )
         columns = {

@@ -4,6 +4,7 @@ A mask that covers the patch keeps its whole row of predictions. So the patch go
 wrong view in its row covers it, and is optimised until the other one-mask predictions outvote that mask.
 """
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from tasks.certification import Certificate, certify, defend
+from tasks.certification import Certificate, certify, defend, lead
 from tasks.devices import true_float32, upload
 from tasks.evaluations.base import Arrays, Chunk, EvidencedFailure, Outcome
 from tasks.evaluations.certify import Defence, certificate_columns, certificate_metrics
@@ -19,7 +20,6 @@ from tasks.masks import MaskSet, Size, blank
 from tasks.patches import paste
 from tasks.pictures import contact_sheet, npz
 from tasks.registry import register
-from tasks.scoring.tuning import batch_size_for
 from tasks.settings import Positive
 from tasks.subject import Subject
 
@@ -65,8 +65,8 @@ class Attack(Defence):
                 break
             corners[rows] = [self._position(certificates[r], covers, sway[r], rngs[r], attempt) for r in rows]
             start = np.array([rngs[row].random((3, *self.patch_size), np.float32) for row in rows])
-            images[rows] = self._optimise(chunk, rows, corners[rows], start, masks)
-            attacked[rows] = defend(scorer, images[rows], masks)
+            images[upload(rows, scorer.device)] = patched = self._optimise(chunk, rows, corners[rows], start, masks)
+            attacked[rows] = defend(scorer, patched, masks)
         for row in np.flatnonzero(certified & (attacked != chunk.labels)):
             raise EvidencedFailure(
                 f"AUDIT FAILED: certified image {chunk.keys[row]} (label {chunk.labels[row]}) is classified as "
@@ -79,21 +79,24 @@ class Attack(Defence):
             )
         columns = {"attacked": attacked, "patch_top": corners[:, 0], "patch_left": corners[:, 1]}
         broken_first = np.argsort((attacked == chunk.labels) | (corners[:, 0] < 0), kind="stable")
-        return Outcome(certificate_columns(certificates) | columns, chunk.examples(images[broken_first]))
+        return Outcome(
+            certificate_columns(certificates) | columns, chunk.examples(images[upload(broken_first, scorer.device)])
+        )
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         return certificate_metrics(rows) | {"attacked_accuracy": rows["attacked"] == rows["label"]}
 
     def _sway(self, chunk: Chunk) -> np.ndarray:
         """[N, tops, lefts]: how strongly the pixels under each position bear on the true label."""
-        size, maps = batch_size_for(chunk.images), []
-        for images, labels in zip(
-            chunk.images.split(size), upload(chunk.labels, chunk.bench.device).split(size), strict=True
-        ):
-            inputs = images.contiguous().detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(_lead(chunk.bench.model(inputs), labels).sum(), inputs)
-            maps.append(F.avg_pool2d(gradient.abs().sum(dim=1), self.patch_size, stride=1))
-        return torch.cat(maps).cpu().numpy()
+        labels = upload(chunk.labels, chunk.bench.device)
+
+        def of_batch(part: slice) -> torch.Tensor:
+            inputs = chunk.images[part].contiguous().detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(lead(chunk.bench.model(inputs), labels[part]).sum(), inputs)
+            return F.avg_pool2d(gradient.abs().sum(dim=1), self.patch_size, stride=1)
+
+        with true_float32():
+            return torch.cat(list(chunk.bench.batch_size("gradients").over(len(chunk), of_batch))).cpu().numpy()
 
     def _position(
         self, certificate: Certificate, covers: np.ndarray, sway: np.ndarray, rng: np.random.Generator, attempt: int
@@ -114,23 +117,21 @@ class Attack(Defence):
     ) -> torch.Tensor:
         """The images with their patches, after sign-gradient steps against all one-mask views."""
         bench, normalise = chunk.bench, chunk.preprocess.normalise
-        clean, patches = chunk.images[rows], upload(start, bench.device)
+        clean, patches = chunk.images[upload(rows, bench.device)], upload(start, bench.device)
         labels, boxes = upload(chunk.labels[rows], bench.device), upload(masks.boxes[:, None], bench.device)
-        views = torch.arange(len(rows) * len(masks), device=bench.device)
+        views, fill = torch.arange(len(rows) * len(masks), device=bench.device), bench.scorer(self.fill).fill
+
+        def gradient_of(images: torch.Tensor, part: slice) -> torch.Tensor:
+            image, mask, inputs = views[part] // len(masks), views[part] % len(masks), images.detach().requires_grad_()
+            logits = bench.model(blank(inputs[image], boxes[mask], fill).contiguous())
+            return torch.autograd.grad(lead(logits, labels[image]).clamp(min=-1).sum(), inputs)[0]
+
         for step in range(self.steps):
             bench.pulse()
-            images = paste(clean, normalise(patches.requires_grad_()), corners)
-            inputs = images.detach().requires_grad_()
-            for part in views.split(batch_size_for(clean)):
-                image, mask = part // len(masks), part % len(masks)
-                with true_float32():
-                    logits = bench.model(blank(inputs[image], boxes[mask], bench.scorer(self.fill).fill).contiguous())
-                    _lead(logits, labels[image]).clamp(min=-1).sum().backward()
-            (gradient,) = torch.autograd.grad(images, patches, inputs.grad)
+            images, total = paste(clean, normalise(patches.requires_grad_()), corners), torch.zeros_like(clean)
+            with true_float32():
+                for share in bench.batch_size("gradients").over(len(views), partial(gradient_of, images)):
+                    total += share
+            (gradient,) = torch.autograd.grad(images, patches, total)
             patches = (patches.detach() - 0.3 * (1 - step / self.steps) * gradient.sign()).clamp(0, 1)
         return paste(clean, normalise(patches), corners)
-
-
-def _lead(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """By how much the true label beats the best other one."""
-    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)

@@ -1,5 +1,6 @@
 """Where the class token looks, for every block and head, averaged over the images."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,17 +10,17 @@ import torch
 from pydantic import ValidationError, model_validator
 
 from tasks.certification import predictions
-from tasks.devices import half_precision, true_float32
 from tasks.errors import NotApplicable
 from tasks.evaluations.base import Arrays, Chunk, Evaluation, Outcome
+from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.feature_drop import FeatureDrop
 from tasks.evaluations.occlusion import Corners, Occlusion
 from tasks.evaluations.salient_drop import Head, Regions
+from tasks.masks import Size
 from tasks.models.anatomy import recorded_attention, stages_of
 from tasks.models.model import Model, ModelInfo
 from tasks.pictures import attention_grid
 from tasks.registry import EVALUATIONS, register
-from tasks.scoring.tuning import batch_size_for
 from tasks.settings import Count, Fill, Share, Sides
 from tasks.subject import Subject
 
@@ -74,6 +75,9 @@ class Attention(Evaluation):
     def is_random(self) -> bool:
         return bool((condition := self.condition()) and condition.is_random())
 
+    def draws(self, size: Size) -> Iterable[CellDraw]:
+        return condition.draws(size) if (condition := self.condition()) else ()
+
     def helpers(self, subject: Subject) -> dict[str, Model]:
         return condition.helpers(subject) if (condition := self.condition()) else {}
 
@@ -84,9 +88,11 @@ class Attention(Evaluation):
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
         model, condition = chunk.bench.open_model, self.condition()
         images = condition.occlude(chunk, 0)[0] if condition else chunk.images
-        batches = images.split(batch_size_for(images))
         blocks = len(model.blocks)  # type: ignore[arg-type]
-        with torch.inference_mode(), true_float32(), half_precision(images.device, self.precision == "mixed"):
+
+        def attend(size: int, half: bool) -> list[torch.Tensor]:
+            """The logits, and the attention [batches, blocks, heads, h, w] summed over each batch."""
+            batches = images.split(size)
             with recorded_attention(model) as maps:
                 if isinstance(condition, FeatureDrop) and (stages := stages_of(model)):
                     at_site = [stages.run(batch, 0, condition.site) for batch in batches]
@@ -95,8 +101,11 @@ class Attention(Evaluation):
                     order = [*range(early)] * len(batches) + [*range(early, blocks)] * len(batches)
                 else:
                     logits, order = torch.cat([model(batch) for batch in batches]), [*range(blocks)] * len(batches)
-            total = np.zeros((blocks, *maps[0].shape[1:]))
-            np.add.at(total, order, torch.stack([batch.sum(dim=0) for batch in maps]).cpu().numpy())
+            by_block = torch.stack([maps[number].sum(dim=0) for number in np.argsort(order, kind="stable")])
+            return [logits, by_block.unflatten(0, (blocks, -1)).transpose(0, 1)]
+
+        logits, by_batch = chunk.bench.infer(self.precision, attend)
+        total = by_batch.cpu().numpy().sum(axis=0, dtype=np.float64)
         sums = {"attention": total, "images": np.array(len(chunk))}
         none = np.full(len(chunk), bool(chunk.bench.subject.cannot_classify))
         return Outcome({"prediction": pa.array(predictions(logits), mask=none)}, chunk.examples(images), sums)

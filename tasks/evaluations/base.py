@@ -1,7 +1,6 @@
 """What an evaluation is. It sees the images a chunk at a time, so that chunks can be shared out and saved."""
 
-import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
@@ -11,17 +10,18 @@ import pandas as pd
 import torch
 from torch import nn
 
-from tasks.data.folders import composed
 from tasks.data.loader import Decoded, Images
-from tasks.devices import upload
+from tasks.devices import half_precision, true_float32, upload
 from tasks.errors import InputError
+from tasks.evaluations.draws import CellDraw, image_rngs
 from tasks.masks import Size
+from tasks.memory import BatchSize
 from tasks.models.model import Model, ModelInfo
 from tasks.pictures import contact_sheet, npz
 from tasks.registry import EVALUATIONS, Component
 from tasks.scoring.fusing import fuse
 from tasks.scoring.scorer import ViewScorer
-from tasks.scoring.tuning import Techniques, seconds
+from tasks.scoring.tuning import Techniques, batch_size_for, seconds
 from tasks.settings import Fill, Patch, Precision, patch_size, percent, pixels, size_of
 from tasks.subject import Subject
 
@@ -75,6 +75,26 @@ class Bench:
 
         return self.once(("scorer", fill, precision), make)
 
+    def batch_size(self, purpose: str, most: int | None = None) -> BatchSize:
+        """One for each kind of pass, since one with gradients runs out of memory long before one without."""
+        usual = batch_size_for(torch.empty(0, 3, *self.subject.size, device=self.device))
+        return self.once(("batch size", purpose), lambda: BatchSize(most or usual))
+
+    def infer(self, precision: Precision, work: Callable[[int, bool], list[torch.Tensor]]) -> list[torch.Tensor]:
+        """`work(batch size, half precision)`, for studies that run the model themselves instead of through a scorer.
+
+        It is run again with smaller batches if memory runs out, and in float32 if half precision overflows.
+        """
+
+        def attempt(half: bool) -> list[torch.Tensor]:
+            with torch.inference_mode(), true_float32(), half_precision(self.device, half):
+                return self.batch_size("inference").attempt(lambda size: work(size, half))
+
+        results = attempt(precision == "mixed")
+        if precision == "mixed" and not torch.stack([result.isfinite().all() for result in results]).all():
+            return attempt(half=False)
+        return results
+
     @cached_property
     def open_model(self) -> nn.Module:
         """A fast twin with all the model's modules still in place, for studies that look inside."""
@@ -102,8 +122,13 @@ class Chunk:
 
     def rngs(self, *condition: object) -> list[np.random.Generator]:
         """A generator for each image that depends on the seed, the image and the condition alone."""
-        texts = (repr((self.bench.seed, composed(key), *condition)).encode() for key in self.keys)
-        return [np.random.default_rng(int.from_bytes(hashlib.sha256(text).digest()[:16])) for text in texts]
+        return image_rngs(self.bench.seed, self.keys, *condition)
+
+    def cells(self, draw: CellDraw) -> torch.Tensor:
+        """Flags [N, h, w] on the device. The decoding workers have usually drawn them already."""
+        packed = self.decoded.drawn.get(draw)
+        packed = draw.packed(self.bench.seed, self.keys) if packed is None else packed
+        return upload(draw.unpack(packed), self.bench.device)
 
     def examples(self, images: torch.Tensor) -> Arrays:
         return {"examples": self.preprocess.to_pixels(images[:EXAMPLES]).numpy()}
@@ -147,6 +172,10 @@ class Evaluation(Component):
     def is_random(self) -> bool:
         """Whether the seed bears on the result."""
         return True
+
+    def draws(self, size: Size) -> Iterable[CellDraw]:
+        """What `run` will ask `Chunk.cells` for, so that it can be drawn while the images are decoded."""
+        return ()
 
     def helpers(self, subject: Subject) -> dict[str, Model]:
         """Other models that it needs, which `Bench.helpers` then holds under the same names."""

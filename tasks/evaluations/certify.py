@@ -30,7 +30,7 @@ class Defence(PatchEvaluation):
         masks, device = self.mask_set(chunk.size), chunk.bench.device
         pairs = np.array([rng.integers(len(masks), size=2) for rng in chunk.rngs("preview")])
         return blank(
-            chunk.images, upload(masks.boxes[pairs], device), chunk.preprocess.fill_value(self.fill).to(device)
+            chunk.images, upload(masks.boxes[pairs], device), upload(chunk.preprocess.fill_value(self.fill), device)
         )
 
     def seconds_a_pass(self, chunk: Chunk) -> float:

@@ -6,13 +6,14 @@ from typing import Self
 import numpy as np
 import torch
 
-from tasks.devices import half_precision, true_float32, upload
+from tasks.devices import true_float32, upload
 from tasks.errors import InputError, NotApplicable
 from tasks.evaluations.base import Arrays, Chunk
-from tasks.evaluations.occlusion import Occlusion, random_cells
+from tasks.evaluations.draws import random_cells
+from tasks.evaluations.occlusion import Occlusion
 from tasks.models.anatomy import Stages, stages_of
 from tasks.registry import register
-from tasks.scoring.tuning import agrees, batch_size_for
+from tasks.scoring.tuning import agrees
 from tasks.settings import Count, Share
 from tasks.subject import Subject
 
@@ -55,15 +56,18 @@ class FeatureDrop(Occlusion):
         return chunk.images, {}
 
     def logits(self, chunk: Chunk, images: torch.Tensor, repeat: int) -> torch.Tensor:
-        stages, site, size = self._stages(chunk), self.site or 0, batch_size_for(images)
-        with torch.inference_mode(), true_float32(), half_precision(images.device, self.precision == "mixed"):
+        stages, site = self._stages(chunk), self.site or 0
+
+        def from_the_last_site(size: int, half: bool) -> list[torch.Tensor]:
             # Only the latest site's input is kept, and a later site goes on from it.
-            reached, batches = chunk.memo.get((self.kind, self.precision), (math.inf, None))
+            reached, batches = chunk.memo.get((self.kind, half), (math.inf, None))
             if reached > site:
-                reached, batches = 0, images.split(size)
-            batches = [stages.run(batch, reached, site) for batch in batches]
-            chunk.memo[self.kind, self.precision] = site, batches
-            return self.finish(chunk, stages, batches, repeat)
+                reached, batches = 0, [images]
+            batches = [stages.run(part, reached, site) for batch in batches for part in batch.split(size)]
+            chunk.memo[self.kind, half] = site, batches
+            return [self.finish(chunk, stages, batches, repeat)]
+
+        return chunk.bench.infer(self.precision, from_the_last_site)[0]
 
     def finish(self, chunk: Chunk, stages: Stages, batches: list[torch.Tensor], repeat: int) -> torch.Tensor:
         """The logits, from the chunk's values at the site."""

@@ -1,6 +1,6 @@
 """Accuracy when part of the input is dropped or moved."""
 
-from fractions import Fraction
+from collections.abc import Iterable
 from typing import Literal, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from tasks.certification import predictions
 from tasks.devices import upload
 from tasks.errors import InputError
 from tasks.evaluations.base import Arrays, Chunk, Evaluation, Outcome
+from tasks.evaluations.draws import CellDraw
 from tasks.masks import Size
 from tasks.registry import register
 from tasks.settings import Count, Fill, Positive, Share, Sides, size_of
@@ -20,24 +21,24 @@ TENTHS = [tenth / 10 for tenth in range(10)]
 Corners = Literal["top_left", "top_right", "bottom_left", "bottom_right"]
 
 
-def random_cells(rngs: list[np.random.Generator], grid: Size, share: float) -> np.ndarray:
-    """Flags [N, h, w] with exactly round(share of the cells) set for each generator."""
-    cells = grid[0] * grid[1]
-    flags = np.zeros((len(rngs), cells), bool)
-    for row, rng in zip(flags, rngs, strict=True):
-        row[rng.permutation(cells)[: round(Fraction(str(share)) * cells)]] = True
-    return flags.reshape(-1, *grid)
+def cell_of_each_pixel(pixels: int, cells: int) -> np.ndarray:
+    """Along one axis. Where a grid does not divide the image, its cells differ by one pixel."""
+    return np.arange(pixels) * cells // pixels
 
 
 def cells_to_pixels(cells: np.ndarray, size: Size) -> np.ndarray:
-    """[..., h, w] to [..., H, W]. Where a grid does not divide the image, its cells differ by one pixel."""
-    rows, columns = (np.arange(side) * count // side for side, count in zip(size, cells.shape[-2:], strict=True))
+    """[..., h, w] to [..., H, W], on the host."""
+    rows, columns = map(cell_of_each_pixel, size, cells.shape[-2:])
     return cells.take(rows, axis=-2).take(columns, axis=-1)
 
 
-def hide(chunk: Chunk, hidden: np.ndarray, fill: Fill) -> torch.Tensor:
-    device = chunk.bench.device
-    return torch.where(upload(hidden, device)[:, None], chunk.preprocess.fill_value(fill).to(device), chunk.images)
+def hide(chunk: Chunk, cells: torch.Tensor, fill: Fill, offset: int = 0) -> torch.Tensor:
+    """The images with cells [N, h, w] blanked, `offset` pixels down and right. They become pixels on the device."""
+    device, (height, width) = chunk.bench.device, chunk.size
+    rows, columns = (upload(axis, device) for axis in map(cell_of_each_pixel, chunk.size, cells.shape[1:]))
+    hidden = torch.zeros(len(chunk), 1, height, width, dtype=torch.bool, device=device)
+    hidden[:, 0, offset:, offset:] = cells[:, rows[: height - offset]][:, :, columns[: width - offset]]
+    return torch.where(hidden, upload(chunk.preprocess.fill_value(fill), device), chunk.images)
 
 
 def _check_grid(grid: str, image: Size) -> None:
@@ -104,10 +105,11 @@ class PatchDrop(Drop):
             )
         return [self]
 
+    def draws(self, size: Size) -> Iterable[CellDraw]:
+        return (CellDraw(size_of(self.grid), self.drop, repeat) for repeat in range(self.repeats))
+
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
-        cells = random_cells(chunk.rngs("drop", self.grid, self.drop, repeat), size_of(self.grid), self.drop)
-        shifted = np.pad(cells_to_pixels(cells, chunk.size), ((0, 0), (self.offset, 0), (self.offset, 0)))
-        return hide(chunk, shifted[:, : chunk.size[0], : chunk.size[1]], self.fill), {}
+        return hide(chunk, chunk.cells(CellDraw(size_of(self.grid), self.drop, repeat)), self.fill, self.offset), {}
 
 
 @register
@@ -116,8 +118,11 @@ class PixelDrop(Drop):
 
     kind = "pixel_drop"
 
+    def draws(self, size: Size) -> Iterable[CellDraw]:
+        return (CellDraw(size, self.drop, repeat) for repeat in range(self.repeats))
+
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
-        return PatchDrop(drop=self.drop, fill=self.fill, grid="{}x{}".format(*chunk.size)).occlude(chunk, repeat)
+        return hide(chunk, chunk.cells(CellDraw(chunk.size, self.drop, repeat)), self.fill), {}
 
 
 @register
@@ -163,7 +168,7 @@ class Corner(Occlusion):
         height, width = (max(round(side * 128 / 224), 1) for side in chunk.size)
         top = 0 if self.corner.startswith("top") else chunk.size[0] - height
         left = 0 if self.corner.endswith("left") else chunk.size[1] - width
-        canvas = hide(chunk, np.ones((len(chunk), *chunk.size), bool), self.fill)
+        canvas = hide(chunk, torch.ones(len(chunk), 1, 1, dtype=torch.bool, device=chunk.bench.device), self.fill)
         small = F.interpolate(chunk.images, (height, width), mode="bilinear", antialias=True)
         canvas[:, :, top : top + height, left : left + width] = small
         return canvas, {}

@@ -7,15 +7,14 @@ import pandas as pd
 import torch
 from pydantic import BeforeValidator, WithJsonSchema
 
-from tasks.devices import true_float32
+from tasks.devices import upload
 from tasks.errors import InputError
 from tasks.evaluations.base import Arrays, Chunk
-from tasks.evaluations.occlusion import Drop, cells_to_pixels, hide
+from tasks.evaluations.occlusion import Drop, cell_of_each_pixel, hide
 from tasks.models.anatomy import recorded_attention
 from tasks.models.model import Model, ModelInfo
 from tasks.registry import register
 from tasks.scoring.fusing import fuse
-from tasks.scoring.tuning import batch_size_for
 from tasks.subject import Subject
 
 
@@ -46,11 +45,15 @@ def _saliency(chunk: Chunk, name: str) -> np.ndarray:
 
     def compute() -> Arrays:
         model = bench.once(name, lambda: fuse(info.build(0).to(bench.device), trace=False, trim=False))
-        assert info.preprocess is not None
-        with torch.inference_mode(), true_float32(), recorded_attention(model, last_only=True) as maps:
-            for pixels in chunk.pixels.split(batch_size_for(chunk.pixels)):
-                model(info.preprocess.normalise(pixels))
-        return {"attention": torch.cat(maps).cpu().numpy()}
+
+        def attend(size: int, half: bool) -> list[torch.Tensor]:
+            assert info.preprocess is not None
+            with recorded_attention(model, last_only=True) as maps:
+                for pixels in chunk.pixels.split(size):
+                    model(info.preprocess.normalise(pixels))
+            return maps
+
+        return {"attention": torch.cat(bench.infer("fp32", attend)).cpu().numpy()}
 
     if name not in chunk.memo:
         assert bench.subject.data is not None
@@ -89,8 +92,13 @@ class SalientDrop(Drop):
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
         attention = _saliency(chunk, self.saliency)
         attention = attention.mean(axis=1) if self.head == "mean" else attention[:, int(self.head)]
-        hidden = cells_to_pixels(cells_holding(attention, self.drop, self.region == "foreground"), chunk.size)
-        return hide(chunk, hidden, self.fill), {"area_dropped": hidden.mean(axis=(1, 2))}
+        cells = cells_holding(attention, self.drop, self.region == "foreground")
+        heights, widths = (
+            np.bincount(cell_of_each_pixel(side, count), minlength=count)
+            for side, count in zip(chunk.size, cells.shape[1:], strict=True)
+        )
+        area = (cells * np.outer(heights, widths)).sum(axis=(1, 2)) / np.prod(chunk.size)
+        return hide(chunk, upload(cells, chunk.bench.device), self.fill), {"area_dropped": area}
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         return super().metrics(rows) | {"area_dropped": rows["area_dropped"]}

@@ -7,7 +7,6 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from tasks.devices import half_precision, true_float32
 from tasks.errors import NotApplicable
 from tasks.evaluations.attention import require_class_token
 from tasks.evaluations.base import EXAMPLES, Arrays, Chunk, Evaluation, Outcome
@@ -16,7 +15,6 @@ from tasks.evaluations.salient_drop import cells_holding
 from tasks.models.anatomy import recorded_attention
 from tasks.pictures import contact_sheet
 from tasks.registry import register
-from tasks.scoring.tuning import batch_size_for
 from tasks.settings import Share
 from tasks.subject import Subject
 
@@ -55,11 +53,14 @@ class Segment(Evaluation):
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
         model, token = chunk.bench.open_model, int(self.token == "distillation")
-        with torch.inference_mode(), true_float32(), half_precision(chunk.bench.device, self.precision == "mixed"):  # noqa: SIM117
+
+        def attend(size: int, half: bool) -> list[torch.Tensor]:
             with recorded_attention(model, token, last_only=True) as maps:
-                for batch in chunk.images.split(batch_size_for(chunk.images)):
+                for batch in chunk.images.split(size):
                     model(batch)
-        cells = cells_holding(torch.cat(maps).cpu().numpy(), self.mass)
+            return maps
+
+        cells = cells_holding(torch.cat(chunk.bench.infer(self.precision, attend)).cpu().numpy(), self.mass)
         scores = []
         for key, kept in zip(chunk.keys, cells, strict=True):
             truth = chunk.bench.images.segmentation(key)

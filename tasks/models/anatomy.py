@@ -11,6 +11,8 @@ from timm.models import ConvNeXt, RegNet, ResNet, ResNetV2, SwinTransformer, Vis
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from tasks.devices import half_precision
+
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -84,8 +86,10 @@ def recorded_attention(model: Any, token: int = 0, last_only: bool = False) -> I
 
     def record(attention: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         query, key, _ = attention.qkv(inputs[0]).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        scores = attention.q_norm(query[:, :, token : token + 1]) @ attention.k_norm(key).transpose(2, 3)
-        weights = (scores[:, :, 0].float() * attention.scale).softmax(dim=-1)
+        query, key = attention.q_norm(query[:, :, token : token + 1]), attention.k_norm(key)
+        with half_precision(key.device, enabled=False):  # the unscaled product can overflow float16
+            scores = query.float() @ key.float().transpose(2, 3)
+        weights = (scores[:, :, 0] * attention.scale).softmax(dim=-1)
         maps.append(weights[..., model.num_prefix_tokens :].unflatten(-1, model.patch_embed.grid_size))
 
     watched = _attentions(model)[-1:] if last_only else _attentions(model)

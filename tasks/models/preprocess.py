@@ -8,6 +8,7 @@ from PIL import Image
 from pydantic import BeforeValidator, WithJsonSchema, field_validator
 from timm.data.transforms_factory import transforms_imagenet_eval
 
+from tasks.devices import upload
 from tasks.masks import Size
 from tasks.settings import Fill, Settings, Share
 
@@ -67,7 +68,7 @@ class Preprocess(Settings):
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         """The model's input from pixels [N, 3, H, W]: bytes, or floats from 0 to 1."""
-        mean, std = (torch.tensor(values, device=pixels.device).view(3, 1, 1) for values in (self.mean, self.std))
+        mean, std = upload(torch.tensor([self.mean, self.std]), pixels.device).view(2, 3, 1, 1)
         return ((pixels / 255 if pixels.dtype == torch.uint8 else pixels) - mean) / std
 
     def to_pixels(self, images: torch.Tensor) -> torch.Tensor:

@@ -8,9 +8,10 @@ from typing import Any
 from timm import layers as timm_layers
 from torch import fx, nn
 
-from tasks.scoring.class_token import trim_last_block
+from tasks.scoring.class_token import PrefixOnlyBlock, trim_last_block
 from tasks.scoring.layers import Conv, Linear
 
+FUSED, CLASS_TOKEN = "fused layers", "the class token"
 _TRACING = threading.Lock()
 
 
@@ -121,6 +122,12 @@ def fuse(model: nn.Module, trace: bool = True, trim: bool = True) -> nn.Module:
         return fast.eval()
     _fold(graph)
     return graph.eval()
+
+
+def tricks_of(fast: nn.Module | None) -> set[str]:
+    """The names of the tricks that are built into a twin."""
+    names = {Conv: FUSED, Linear: FUSED, PrefixOnlyBlock: CLASS_TOKEN}
+    return set() if fast is None else {names[type(module)] for module in fast.modules() if type(module) in names}
 
 
 def refresh(fast: nn.Module) -> None:

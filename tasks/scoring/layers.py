@@ -16,6 +16,8 @@ _ACTIVATIONS: dict[str, Any] = {"none": lambda x: x, "relu": F.relu_, "gelu": F.
 
 
 def _use_onednn(x: torch.Tensor) -> bool:
+    if torch.compiler.is_compiling():  # the compiler chooses its own kernels
+        return False
     return _ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 

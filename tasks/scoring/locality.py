@@ -64,6 +64,11 @@ class LocalMap:
     window: Window | None
     multiply_adds: int
 
+    @property
+    def values(self) -> int:
+        """How many numbers one view's whole map holds."""
+        return self.reach.size[0] * self.reach.size[1] * self.channels
+
 
 def _window(module: Any) -> Window | None:
     if not isinstance(module, Conv) and type(module) not in (nn.MaxPool2d, nn.AvgPool2d):

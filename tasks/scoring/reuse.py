@@ -22,6 +22,7 @@ from tasks.scoring.locality import Locality, Reach, Window
 
 _ZEROS, _MINUS_INFINITY, _FIRST_ROW = 0, 1, 2  # the first two rows of a pool are the two kinds of padding
 _ROW_MULTIPLE = 64  # oneDNN compiles a kernel for each new shape, so row counts are rounded up
+_MAPS_ALIVE = 5  # a layer's input, a shortcut, its output, and a block of windows with its product
 
 
 class Reuser:
@@ -37,6 +38,7 @@ class Reuser:
             if any(user not in self.maps or self.maps[user].reach is not local.reach for user in node.users)
             or any(self.maps[user].window and not self.is_pointwise(user) for user in node.users)
         }
+        self.largest_map = max(local.values for local in self.maps.values())
         self.pools: dict[fx.Node, torch.Tensor] = {}
 
     def is_pointwise(self, node: fx.Node) -> bool:
@@ -55,14 +57,20 @@ class Reuser:
         kept = {reach: _Index(reach, boxes, 0).rows_an_image for reach in self.reaches}
         return sum(4 * kept[self.maps[node].reach] * self.maps[node].channels for node in self.pooled)
 
+    def bytes_a_view(self) -> int:
+        """For each view of a batch: its rows in the pools, and the maps and windows that are alive during a layer."""
+        return 4 * (sum(self.maps[node].values for node in self.pooled) + _MAPS_ALIVE * self.largest_map)
+
     def reserve(self, rows: dict[Reach, int]) -> None:
-        """Pools outlive their images, because touching fresh memory costs as much as a few views."""
-        for node in self.pooled:
-            local = self.maps[node]
-            if node not in self.pools or len(self.pools[node]) < rows[local.reach]:
-                self.pools.pop(node, None)
-                pool = self.pools[node] = torch.empty(rows[local.reach], local.channels, device=self.device)
-                pool[_ZEROS], pool[_MINUS_INFINITY] = 0, -torch.inf
+        """Pools outlive their images, because on a CPU touching fresh memory costs as much as a few views."""
+        wanted = {node: rows[self.maps[node].reach] for node in self.pooled}
+        if all(node in self.pools and len(self.pools[node]) >= count for node, count in wanted.items()):
+            return
+        self.pools.clear()
+        for node, count in wanted.items():
+            pool = self.pools[node] = torch.empty(count, self.maps[node].channels, device=self.device)
+            pool[_ZEROS].fill_(0)
+            pool[_MINUS_INFINITY].fill_(-torch.inf)
 
 
 @dataclass
@@ -213,7 +221,10 @@ class _Pass(fx.Interpreter):
             whole = module(self._whole(source)).permute(0, 2, 3, 1).flatten(0, 2)
             return whole.index_select(0, upload(changed, self.reuser.device))
         out = torch.empty(len(changed), self.maps[node].channels, device=self.reuser.device)
-        block = (1024 if width <= 1152 else 512) if out.is_cpu else len(changed)  # what stays in a CPU's cache
+        if out.is_cpu:
+            block = 1024 if width <= 1152 else 512  # what stays in the cache
+        else:
+            block = max(len(self.placements[reach].rows) * self.reuser.largest_map // width, _ROW_MULTIPLE)
         for start in range(0, len(changed), block):
             part = slice(start, start + block)
             windows = self.env[source][part] if taps is None else self._gather(source, taps[part]).view(-1, width)

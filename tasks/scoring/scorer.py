@@ -1,6 +1,7 @@
 """The view scorer: images and boxes in, logits out. Every speed trick lives behind it."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,15 +10,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from tasks.devices import half_precision, is_out_of_memory, true_float32, upload
+from tasks.devices import half_precision, true_float32, upload
 from tasks.errors import InputError
 from tasks.masks import NO_MASK, blank, covering_set
+from tasks.memory import BatchSize, is_out_of_memory
 from tasks.scoring import fusing, tuning
+from tasks.scoring.compiling import NotCompiled, compiled_twin
 from tasks.scoring.reuse import ReusedViews, Reuser
-from tasks.scoring.tuning import Techniques
+from tasks.scoring.tuning import ReuseSizes, Techniques
 
+log = logging.getLogger(__name__)
 Compute = Callable[[np.ndarray, np.ndarray, np.ndarray], torch.Tensor]
 GUARD_FACTOR = 4.0  # a swap of the top two needs at most twice the largest error; the rest is room to spare
+MOST_LOGITS = 1 << 23  # held at once by `Group.summarise`, unless one batch has more
+REUSE, COMPILED = "reused activations", "torch.compile"
 
 
 @dataclass
@@ -27,16 +33,32 @@ class Group:
     members: slice
     score: Compute
     """Logits [V, classes] for `image` [V] (counted within the group) under masks `first` [V] and `second` [V]."""
+    views_at_once: Callable[[], int]
 
     def __len__(self) -> int:
         return self.members.stop - self.members.start
+
+    def summarise(
+        self,
+        image: np.ndarray,
+        first: np.ndarray,
+        second: np.ndarray,
+        summary: Callable[[torch.Tensor, np.ndarray], torch.Tensor],
+    ) -> np.ndarray:
+        """`summary(logits, image)` [V, ...] of any number of views, without ever holding all their logits."""
+        parts, done = [], 0
+        while done < len(image):
+            part = slice(done, done + self.views_at_once())
+            parts.append(summary(self.score(image[part], first[part], second[part]), image[part]))
+            done = part.stop
+        return torch.cat(parts).cpu().numpy()
 
 
 class ViewScorer:
     """Scores views with `model` in evaluation mode, in batches of bounded size.
 
     `fill` is what a blanked pixel becomes in the model's input: a number, or one for each channel. With `mixed`,
-    views are scored in half precision; with `guard` as well, close calls are scored again in float32.
+    views are scored in half precision, and again in float32 if they overflow; with `guard`, close calls are too.
     """
 
     def __init__(
@@ -54,17 +76,30 @@ class ViewScorer:
         self.device = torch.device("cpu") if tensor is None else tensor.device
         if tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16, torch.float64):
             raise InputError(f"the model is in {tensor.dtype}. Call .float() on it and on the images.")
-        self.fill = torch.as_tensor(fill, dtype=torch.float32, device=self.device).reshape(-1, 1, 1)
-        self.batch_size = 0
+        self.fill = upload(torch.as_tensor(fill, dtype=torch.float32), self.device).reshape(-1, 1, 1)
         self.margin = 0.0
         self.passes = 0
         self.rescored = 0
-        self._shape: torch.Size | None = None
+        self.classes = 0
+        """The model's outputs, known once a view has been scored."""
+        self.dropped: dict[str, str] = {}
+        """The fast paths that failed their check, each with the cause."""
+        self._used: set[str] = set()
+        self._batch = BatchSize(1)
+        self._sample: torch.Tensor | None = None
         self._fast: nn.Module | None = None
-        self._compiled: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self._compiled: dict[int, Callable[[torch.Tensor], torch.Tensor] | None] = {}  # by batch size
         self._reuser: Reuser | None = None
-        self._reuse_group_sizes: dict[bytes, int] = {}
+        self._reuse_sizes: dict[bytes, ReuseSizes] = {}  # by table of boxes
         self._layout = torch.channels_last
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch.size
+
+    def fast_paths(self) -> set[str]:
+        """The names of the tricks that have served views so far."""
+        return self._used | fusing.tricks_of(self._fast)
 
     def refresh(self, images: torch.Tensor | None = None) -> None:
         """Call after the model's weights have changed. Pass images if it may have changed in other ways too."""
@@ -77,7 +112,7 @@ class ViewScorer:
                 if tuning.is_observed(self.model) or not tuning.agrees(
                     "the old twin", lambda: fast(view), self._as_given(view)
                 ):
-                    self._shape = self._fast = self._reuser = None
+                    self._sample = self._fast = self._reuser = None
 
     def logits(self, images: torch.Tensor, boxes: np.ndarray | None = None) -> torch.Tensor:
         """Logits [N, classes] of images [N, C, H, W], each with its own boxes [N, K, 4] blanked."""
@@ -94,52 +129,68 @@ class ViewScorer:
         """
         self.prepare(images)
         images = upload(images, self.device)
-        size = self._reuse_group_size(images, boxes) if reuse else 0
+        sizes = self._sizes_for_reuse(images, boxes) if reuse else ReuseSizes(0, BatchSize(1))
         done = 0
-        while size and done < len(images):
-            members = slice(done, min(done + size, len(images)))
+        while sizes.images and done < len(images):
+            members = slice(done, min(done + sizes.images, len(images)))
             try:
-                score = self._reusing(images[members], boxes)
+                score = self._reusing(images[members], boxes, sizes.views)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                size = self._reuse_group_sizes[boxes.tobytes()] = size // 2
+                sizes.halve()
+                self._release_pools()
                 continue
-            yield Group(members, score)
+            self._used.add(REUSE)
+            yield Group(members, score, self._views_at_once)
             done = members.stop
+        if not images.is_cpu:  # a GPU's allocator hands memory out again at no cost, and a training step needs it
+            self._release_pools()
         if done < len(images):
-            yield Group(slice(done, len(images)), self._not_reusing(images[done:], boxes))
+            yield Group(slice(done, len(images)), self._not_reusing(images[done:], boxes), self._views_at_once)
 
     def prepare(self, images: torch.Tensor) -> None:
         """Choose and check the fast paths, and calibrate the guard. Happens by itself on the first images."""
-        if images.shape[1:] == self._shape:
+        if self._sample is not None and images.shape[1:] == self._sample.shape[1:]:
             return
-        self._shape, self._reuse_group_sizes, self._compiled = images.shape[1:], {}, None
-        sample = upload(images[:4], self.device)
-        self.batch_size = self.techniques.batch_size or tuning.batch_size_for(sample)
-        masks = covering_set((images.shape[2], images.shape[3]), (1, 1), 3).boxes
+        self._sample, self._reuse_sizes, self._compiled = upload(images[:4], self.device).detach().clone(), {}, {}
+        self._batch = BatchSize(self.techniques.batch_size or tuning.batch_size_for(self._sample))
         with self._inference():
+            image, boxes = self._sample_views()
             if not tuning.is_observed(self.model):
-                views = blank(sample[[0, -1]], upload(masks[[0, -1], None], self.device), self.fill)
+                views = self._views(self._sample, image[[0, -1]], boxes[[0, -1], :1])
                 expected = self._as_given(views.contiguous())
                 views = views.contiguous(memory_format=torch.channels_last)
                 self._fast = tuning.fastest_twin(self.model, views, expected, self.techniques)
                 if self.techniques.reuse is not False and not self.mixed:
                     self._reuser = tuning.reuser_for(self._fast, views[:1])
-                if self.techniques.compile and self._fast is not None:
-                    self._try_compiling(self._fast, views, expected)
             if self.guard:
-                count = len(sample) * len(masks)  # a compiled twin runs only on full batches, so it needs one
-                image, mask = np.divmod(
-                    np.arange(max(count, self.batch_size * bool(self._compiled))) % count, len(masks)
-                )
-                boxes = np.stack([masks[mask], masks[::-1][mask]], axis=1)
-                self._widen_margin(*(self._batches(sample, image, boxes, half) for half in (True, False)))
+                self._widen_margin(*(self._batches(self._sample, image, boxes, half) for half in (True, False)))
+
+    def _sample_views(self) -> tuple[np.ndarray, np.ndarray]:
+        """The views that checks use: for each, its image in the sample and its two boxes."""
+        assert self._sample is not None
+        masks = covering_set((self._sample.shape[2], self._sample.shape[3]), (1, 1), 3).boxes
+        image, mask = np.divmod(np.arange(len(self._sample) * len(masks)), len(masks))
+        return image, np.stack([masks[mask], masks[::-1][mask]], axis=1)
+
+    def _views(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
+        return blank(images[upload(image, self.device)], upload(boxes, self.device), self.fill)
+
+    def _views_at_once(self) -> int:
+        batches = MOST_LOGITS // (self.classes * self.batch_size) if self.classes else 1
+        return max(batches, 1) * self.batch_size
+
+    def _drop(self, path: str, cause: object) -> None:
+        self.dropped[path] = str(cause)
+        log.warning("scoring goes on without %s, more slowly but with the same results: %s", path, cause)
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
         with torch.inference_mode(), true_float32(), half_precision(self.device, enabled=False):
             yield
+
+    # Whole views
 
     def _as_given(self, views: torch.Tensor) -> torch.Tensor:
         training = [module for module in self.model.modules() if module.training]
@@ -151,9 +202,12 @@ class ViewScorer:
                 module.training = True
         if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
             raise InputError("the model must return one tensor of logits, [images, classes]. Wrap it so that it does.")
+        self.classes = logits.shape[1]
         return logits
 
-    def _forward(self, views: torch.Tensor, half: bool) -> torch.Tensor:
+    def _forward(self, views: torch.Tensor, half: bool, may_compile: bool) -> torch.Tensor:
+        count = len(views)
+        compiled = self._compiled_twin() if may_compile and 2 * count > self.batch_size else None
         with half_precision(self.device, half):
             if self._fast is None:
                 try:
@@ -164,48 +218,64 @@ class ViewScorer:
                     self._layout = torch.contiguous_format  # code that calls `view` can refuse channels-last
                     return self._as_given(views.contiguous()).float()
             # Kernels are compiled for each new shape, so a short batch is padded to one of a few sizes.
-            compiled = self._compiled if half == self.mixed and 2 * len(views) > self.batch_size else None
-            count = len(views)
-            if padding := -count % (self.batch_size if compiled else max(self.batch_size // 16, 1)):
+            if padding := -count % (max(self.batch_size // 16, 1) if compiled is None else self.batch_size):
                 views = torch.cat([views, views[-1:].expand(padding, -1, -1, -1)])
-            return (compiled or self._fast)(views.contiguous(memory_format=torch.channels_last))[:count].float()
+            model = self._fast if compiled is None else compiled
+            return model(views.contiguous(memory_format=torch.channels_last))[:count].float()
 
-    def _in_batches(self, count: int, work: Callable[[slice], torch.Tensor], scale: int = 1) -> torch.Tensor:
-        parts, done = [], 0
-        while done < count:
+    def _compiled_twin(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """Compiled when the first batch that can use it comes, and again if the batch size has had to shrink."""
+        if self.techniques.compile is False or self._fast is None or COMPILED in self.dropped:
+            return None
+        if self.batch_size not in self._compiled:
+            assert self._sample is not None
+            image, boxes = self._sample_views()
+            views = self._views(self._sample, image[: self.batch_size], boxes[: self.batch_size])
+            cycle = torch.arange(self.batch_size, device=self.device) % len(views)
+            batch = views[cycle].contiguous(memory_format=torch.channels_last)
+            expected = self._as_given(views.contiguous())[cycle]
             try:
-                parts.append(work(slice(done, done + self.batch_size * scale)))
-            except RuntimeError as error:
-                if self.batch_size == 1 or not is_out_of_memory(error):
-                    raise
-                self.batch_size //= 2
-                continue
-            done += len(parts[-1])
-        return torch.cat(parts)
+                compiled = compiled_twin(self._fast, batch, expected, self.mixed, timed=not self.techniques.compile)
+            except NotCompiled as cause:
+                self._drop(COMPILED, cause)
+                return None
+            if compiled is not None:
+                with half_precision(self.device, self.mixed):
+                    self._widen_margin(compiled(batch), expected)
+                self._used.add(COMPILED)
+            self._compiled = {self.batch_size: compiled}
+        return self._compiled[self.batch_size]
 
-    def _batches(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray, half: bool) -> torch.Tensor:
+    def _batches(
+        self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray, half: bool, may_compile: bool = False
+    ) -> torch.Tensor:
         index, corners = upload(image, self.device), upload(boxes, self.device)
-        return self._in_batches(
-            len(image), lambda part: self._forward(blank(images[index[part]], corners[part], self.fill), half)
-        )
+
+        def one_batch(part: slice) -> torch.Tensor:
+            return self._forward(blank(images[index[part]], corners[part], self.fill), half, may_compile)
+
+        return torch.cat(list(self._batch.over(len(image), one_batch)))
 
     def _plain(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
         self.passes += len(image)
-        logits = self._batches(images, image, boxes, self.mixed)
-        if self.guard and logits.shape[1] > 1:
-            top = logits.topk(2).values
-            clear = (top[:, 0] - top[:, 1] > self.margin) & logits.isfinite().all(dim=1)
-            close = np.flatnonzero(~clear.cpu().numpy())
-            if len(close):
-                exact = self._batches(images, image[close], boxes[close], half=False)
-                self._widen_margin(logits[close], exact)
-                logits[close] = exact
-                self.rescored += len(close)
+        logits = self._batches(images, image, boxes, self.mixed, may_compile=True)
+        if self.mixed:
+            clear = logits.isfinite().all(dim=1)
+            if self.guard and logits.shape[1] > 1:
+                top = logits.topk(2).values
+                clear &= top[:, 0] - top[:, 1] > self.margin
+            if len(doubtful := np.flatnonzero(~clear.cpu().numpy())):
+                exact = self._batches(images, image[doubtful], boxes[doubtful], half=False)
+                rows = upload(doubtful, self.device)
+                self._widen_margin(logits[rows], exact)
+                logits[rows] = exact
+                self.rescored += len(doubtful)
         return logits
 
     def _widen_margin(self, half: torch.Tensor, exact: torch.Tensor) -> None:
-        error = (half - exact).abs().nan_to_num(nan=0.0, posinf=0.0).max()
-        self.margin = max(self.margin, GUARD_FACTOR * float(error))
+        if self.guard:
+            error = (half - exact).abs().nan_to_num(nan=0.0, posinf=0.0).max()
+            self.margin = max(self.margin, GUARD_FACTOR * float(error))
 
     def _not_reusing(self, images: torch.Tensor, boxes: np.ndarray) -> Compute:
         table = np.vstack([boxes, np.zeros(4, int)])  # NO_MASK indexes the empty box at the end
@@ -216,57 +286,59 @@ class ViewScorer:
 
         return score
 
-    def _reusing(self, images: torch.Tensor, boxes: np.ndarray) -> Compute:
+    # Reused activations
+
+    def _release_pools(self) -> None:
+        if self._reuser is not None:
+            self._reuser.pools.clear()
+
+    def _reusing(self, images: torch.Tensor, boxes: np.ndarray, batch: BatchSize) -> Compute:
         assert self._reuser is not None
-        scale = 4 if images.is_cpu else 1  # only a part of each view is computed, so more of them fit the cache
         with self._inference():
-            views = ReusedViews(self._reuser, images, boxes, self.fill, self.batch_size * scale)
+            views = ReusedViews(self._reuser, images, boxes, self.fill, batch.size)
 
         def score(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
             self.passes += len(image)
             with self._inference():
-                return self._in_batches(len(image), lambda p: views(image[p], first[p], second[p]), scale)
+                return torch.cat(list(batch.over(len(image), lambda p: views(image[p], first[p], second[p]))))
 
         return score
 
-    def _reuse_group_size(self, images: torch.Tensor, boxes: np.ndarray) -> int:
-        """How many images' activations to keep at once; 0 if reuse is wrong, too large or slower here."""
+    def _sizes_for_reuse(self, images: torch.Tensor, boxes: np.ndarray) -> ReuseSizes:
+        """No images at all if reuse is wrong, too large or slower here."""
         key = boxes.tobytes()
-        if key not in self._reuse_group_sizes:
-            size, passes, forced = 0, self.passes, self.techniques.reuse
+        if key not in self._reuse_sizes:
+            sizes, passes, forced = ReuseSizes(0, BatchSize(1)), self.passes, self.techniques.reuse
             if self._reuser is not None and (forced or tuning.reuse_pays(self._reuser, boxes)):
-                size = tuning.pool_budget(self.device) // max(self._reuser.bytes_an_image(boxes), 1)
-                if size and not self._reuse_holds(images[:1], boxes, timed=not forced and not images.is_cpu):
-                    size = 0
-            self._reuse_group_sizes[key], self.passes = min(size, 4 if images.is_cpu else 64), passes
-        return self._reuse_group_sizes[key]
+                sizes = tuning.reuse_sizes(self._reuser, boxes, self.batch_size)
+                timed = not forced and not images.is_cpu
+                if sizes.images and not self._reuse_holds(images[:1], boxes, sizes.views, timed):
+                    sizes.images = 0
+                    self._release_pools()
+            self._reuse_sizes[key], self.passes = sizes, passes
+        return self._reuse_sizes[key]
 
-    def _reuse_holds(self, image: torch.Tensor, boxes: np.ndarray, timed: bool) -> bool:
-        def run(opened: Callable[[torch.Tensor, np.ndarray], Compute], *requests: np.ndarray) -> torch.Tensor:
-            score = opened(image, boxes)
+    def _reuse_holds(self, image: torch.Tensor, boxes: np.ndarray, batch: BatchSize, timed: bool) -> bool:
+        table = np.vstack([boxes, np.zeros(4, int)])
+
+        def reusing(*requests: np.ndarray) -> torch.Tensor:
+            score = self._reusing(image, boxes, batch)
             return torch.cat([score(np.zeros(len(pairs), int), pairs[:, 0], pairs[:, 1]) for pairs in requests])
 
         middle, last = len(boxes) // 2, len(boxes) - 1
         requests = np.array([[0, 0], [middle, middle]]), np.array([[0, middle], [middle, last], [NO_MASK, NO_MASK]])
         with self._inference():
-            corners = np.vstack([boxes, np.zeros(4, int)])[np.vstack(requests)]
-            views = blank(image.expand(len(corners), -1, -1, -1), upload(corners, self.device), self.fill)
-            if not tuning.agrees("reuse", lambda: run(self._reusing, *requests), self._as_given(views.contiguous())):
+            views = self._views(image, np.zeros(5, int), table[np.vstack(requests)])
+            if cause := tuning.fault(lambda: reusing(*requests), self._as_given(views.contiguous())):
+                self._drop(REUSE, cause)
                 return False
-        if not timed:
-            return True
-        singles = np.repeat(np.arange(len(boxes))[:, None], 2, axis=1)
-        pairs = np.transpose(np.triu_indices(len(boxes)))[: 4 * self.batch_size]
-        reusing = tuning.seconds(lambda: run(self._reusing, singles, pairs), self.device)
-        return reusing < tuning.seconds(lambda: run(self._not_reusing, singles, pairs), self.device)
-
-    def _try_compiling(self, fast: nn.Module, views: torch.Tensor, expected: torch.Tensor) -> None:
-        """Keep a compiled twin if it gives the plain model's logits and beats the eager twin."""
-        cycle = torch.arange(self.batch_size, device=self.device) % len(views)
-        batch = views[cycle].contiguous(memory_format=torch.channels_last)
-        compiled = torch.compile(fast, dynamic=False)
-        if tuning.agrees("torch.compile", lambda: compiled(batch), expected[cycle]):
-            with half_precision(self.device, self.mixed):
-                eager = tuning.seconds(lambda: fast(batch), self.device)
-                if tuning.seconds(lambda: compiled(batch), self.device) < eager:
-                    self._compiled = compiled
+            if not timed:
+                return True
+            singles = np.repeat(np.arange(len(boxes))[:, None], 2, axis=1)
+            pairs = np.transpose(np.triu_indices(len(boxes)))[: 4 * self.batch_size]
+            corners = table[np.vstack([singles, pairs])]
+            return tuning.is_faster(
+                lambda: reusing(singles, pairs),
+                lambda: self._batches(image, np.zeros(len(corners), int), corners, half=False),
+                self.device,
+            )

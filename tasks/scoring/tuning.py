@@ -13,6 +13,8 @@ import torch
 from torch import fx, nn
 
 from tasks.devices import synchronize
+from tasks.errors import one_line
+from tasks.memory import BatchSize, room_on_gpu
 from tasks.scoring.fusing import fuse, twin
 from tasks.scoring.reuse import Reuser
 
@@ -25,26 +27,42 @@ LEAST_MULTIPLY_ADDS = 5e8  # below this for a view, indexing costs what reuse sa
 
 @dataclass(frozen=True)
 class Techniques:
-    """The speed tricks that a scorer may use. None leaves the choice to the scorer."""
+    """The speed tricks that a scorer may use. None leaves the choice to the scorer; True skips its timing."""
 
     fuse: bool = True
     class_token: bool = True
     reuse: bool | None = None
-    compile: bool = False
+    compile: bool | None = False
     batch_size: int | None = None
 
 
-def agrees(name: str, candidate: Callable[[], torch.Tensor], expected: torch.Tensor) -> bool:
-    """Whether a fast path gives the plain model's logits. One that raises does not."""
+@dataclass
+class ReuseSizes:
+    """How many images' activations are kept at once (0: reuse is off), and how many views are computed at once."""
+
+    images: int
+    views: BatchSize
+
+    def halve(self) -> None:
+        self.images, self.views = self.images // 2, BatchSize(self.views.size // 2)
+
+
+def fault(candidate: Callable[[], torch.Tensor], expected: torch.Tensor, allowed: float = 0.0) -> str | None:
+    """Why a fast path does not give the plain model's logits, to rounding or to `allowed`. None if it does."""
     try:
         error = float((candidate().float() - expected).abs().max())
     except Exception as failure:
-        log.info("%s is not used: %s", name, failure)
-        return False
-    if error <= TOLERANCE * max(float(expected.abs().max()), 1e-3):
-        return True
-    log.warning("%s is not used: its logits differ from the plain model's by %.2g", name, error)
-    return False
+        return one_line(f"{type(failure).__name__}: {failure}")[:600]
+    if error <= max(TOLERANCE * max(float(expected.abs().max()), 1e-3), allowed):
+        return None
+    return f"its logits differ from the plain model's by {error:.2g}"
+
+
+def agrees(name: str, candidate: Callable[[], torch.Tensor], expected: torch.Tensor) -> bool:
+    """For paths that many a sound model does not suit, so that dropping one is no news."""
+    if cause := fault(candidate, expected):
+        log.info("%s is not used: %s", name, cause)
+    return cause is None
 
 
 def is_observed(model: nn.Module) -> bool:
@@ -74,7 +92,8 @@ def fastest_twin(
 def reuser_for(fast: nn.Module | None, image: torch.Tensor) -> Reuser | None:
     if not isinstance(fast, fx.GraphModule) or sum(node.op == "placeholder" for node in fast.graph.nodes) != 1:
         return None
-    return Reuser(fast, image)
+    # MPS compiles a graph for each new shape and never frees one, and reuse makes a new shape at nearly every call.
+    return None if image.is_mps else Reuser(fast, image)
 
 
 def reuse_pays(reuser: Reuser, boxes: np.ndarray) -> bool:
@@ -91,6 +110,10 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def is_faster(work: Callable[[], object], rival: Callable[[], object], device: torch.device) -> bool:
+    return seconds(work, device) < seconds(rival, device)
+
+
 def batch_size_for(image: torch.Tensor) -> int:
     """Views a batch: on a CPU as many as stay in the cache, on a GPU enough to fill it."""
     pixels = image.shape[-2] * image.shape[-1]
@@ -98,6 +121,16 @@ def batch_size_for(image: torch.Tensor) -> int:
     return int(np.clip(views_at_224 * 224 * 224 // pixels, 1, 192 if image.is_cpu else 4096))
 
 
-def pool_budget(device: torch.device) -> int:
-    """Bytes for the activations that reuse keeps."""
-    return torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
+def reuse_budget(device: torch.device) -> int:
+    """Bytes for all that reuse holds: the activations that it keeps, and those of the batch at work."""
+    return room_on_gpu(device) // 3 if device.type == "cuda" else 2 << 30
+
+
+def reuse_sizes(reuser: Reuser, boxes: np.ndarray, batch_size: int) -> ReuseSizes:
+    """The batch gets up to half of the budget, and the kept images the rest."""
+    on_cpu = reuser.device.type == "cpu"
+    budget, an_image, a_view = reuse_budget(reuser.device), reuser.bytes_an_image(boxes), reuser.bytes_a_view()
+    wanted = 4 * batch_size if on_cpu else batch_size  # only a part of each view is computed, so more fit the cache
+    views = BatchSize(min(wanted, min(budget // 2, budget - an_image) // a_view))
+    images = max(budget - views.size * a_view, 0) // max(an_image, 1)
+    return ReuseSizes(min(images, 4 if on_cpu else 64), views)

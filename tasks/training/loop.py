@@ -8,28 +8,28 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tasks.data.loader import Decoded, Images
-from tasks.devices import half_precision, true_float32, upload
+from tasks.devices import upload
 from tasks.errors import InputError
 from tasks.masks import Size
-from tasks.models.anatomy import has_batch_norm
 from tasks.scoring.scorer import ViewScorer
-from tasks.strategies import Batch, Plain, Strategy, make_views
+from tasks.strategies import Batch, Plain, Strategy
+from tasks.training.backward import Backward
+from tasks.training.checkpointing import Checkpointer
 from tasks.training.recipe import Recipe
 from tasks.training.state import SUMS, TrainingState
-from tasks.training.team import Team, TeamBatchNorm
+from tasks.training.team import Team
 
 STEPS_A_POINT = 200
+BATCHES_AHEAD = 4
 UNMASKED, SEARCH, MASKED = "unmasked", "search", "masked"
 
 
@@ -42,7 +42,7 @@ class Supervisor:
         return None
 
     def save_checkpoint(self, data: bytes) -> None:
-        """Called on the first replica only."""
+        """Called on the first replica only, from a thread of its own."""
 
     def wants_stop(self) -> bool:
         return False
@@ -85,20 +85,13 @@ class Training:
     ) -> None:
         self.model, self.images, self.strategy, self.recipe = model, images, strategy, recipe
         self.patch, self.seed, self.team = patch, seed, team or Team()
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.device = self.parameters[0].device
-        self.mixed = recipe.precision == "mixed"
-        self.scorer = ViewScorer(model, images.preprocess.fill_value(recipe.fill), mixed=self.mixed, guard=False)
+        self.device, mixed = next(model.parameters()).device, recipe.precision == "mixed"
+        self.scorer = ViewScorer(model, images.preprocess.fill_value(recipe.fill), mixed=mixed, guard=False)
         self.steps_an_epoch = math.ceil(len(images) / recipe.batch_size)
         self.phases = phases(recipe, strategy, images.size, patch)
         self.state = TrainingState(np.full((len(images), strategy.memory_size), -1, np.int64))
-        self._team_norm = recipe.batch_norm == "train" and has_batch_norm(model)
-        # Gradients are views of one buffer, so that a step needs one all-reduce and no copy.
-        self._gradients = torch.zeros(sum(p.numel() for p in self.parameters), device=self.device)
-        offset = 0
-        for parameter in self.parameters:
-            parameter.grad = self._gradients.as_strided(parameter.shape, parameter.stride(), offset)
-            offset += parameter.numel()
+        self._most_images = math.ceil(min(recipe.batch_size, len(images)) / self.team.size)  # of a batch, here
+        self.backward = Backward(model, self._most_images, self.scorer.fill, self.team, mixed)
 
     def run(self, supervisor: Supervisor | None = None) -> bool:
         """Train from the last checkpoint to the end. False means stopped on request, with a checkpoint saved."""
@@ -110,21 +103,18 @@ class Training:
         for module in self.model.modules():
             if isinstance(module, _BatchNorm) and self.recipe.batch_norm == "frozen":
                 module.eval()
-        first, work_done, saved_at = 0, 0.0, time.monotonic()
-        for phase in self.phases:
-            last = first + phase.epochs * self.steps_an_epoch
-            for stop in self._phase(phase, first, last, supervisor) if state.step < last else ():
-                supervisor.report((work_done + (state.step - first) * phase.cost) / work, state.curve)
-                due = (
-                    state.step % self.steps_an_epoch == 0 or time.monotonic() - saved_at > supervisor.checkpoint_seconds
-                )
-                if (stop or due) and self.team.rank == 0:
-                    supervisor.save_checkpoint(state.to_bytes(self.model))
-                    saved_at = time.monotonic()
-                if stop:
-                    return False
-            work_done += (last - first) * phase.cost
-            first = last
+        first, work_done = 0, 0.0
+        with Checkpointer(supervisor.save_checkpoint, supervisor.checkpoint_seconds) as checkpoints:
+            for phase in self.phases:
+                last = first + phase.epochs * self.steps_an_epoch
+                for stop in self._phase(phase, first, last, supervisor) if state.step < last else ():
+                    supervisor.report((work_done + (state.step - first) * phase.cost) / work, state.curve)
+                    if self.team.rank == 0 and (stop or checkpoints.due()):
+                        checkpoints.save(state.snapshot(self.model))
+                    if stop:
+                        return False
+                work_done += (last - first) * phase.cost
+                first = last
         self.model.eval()
         return True
 
@@ -147,14 +137,14 @@ class Training:
     def _phase(self, phase: Phase, first: int, last: int, supervisor: Supervisor) -> Iterator[bool]:
         """Take the phase's remaining steps, yielding after each whether the team has agreed to stop."""
         state = self.state
-        optimizer, schedule = self.recipe.optimizer_for(self.parameters, phase.epochs, self.steps_an_epoch)
+        optimizer, schedule = self.recipe.optimizer_for(self.backward.parameters, phase.epochs, self.steps_an_epoch)
         if state.step > first:
             optimizer.load_state_dict({**optimizer.state_dict(), "state": state.optimizer})
             with warnings.catch_warnings(action="ignore"):
                 for _ in range(state.step - first):
                     schedule.step()
         clock = time.perf_counter()
-        for decoded in self.images.stream(self._slices(state.step, last)):
+        for decoded in self.images.stream(self._slices(state.step, last), self._most_images, BATCHES_AHEAD):
             totals = self._step(phase, decoded, supervisor.wants_stop())
             count, loss, hits, passes, stop = self.team.sum(totals).tolist()
             if not math.isfinite(loss):
@@ -162,7 +152,7 @@ class Training:
                     f"the training loss became {loss} at step {state.step + 1}. Lower train.lr (now {self.recipe.lr})."
                 )
             if phase.name != SEARCH:
-                self.team.sum(self._gradients).div_(max(count, 1))
+                self.backward.gradients.buffer.div_(max(count, 1))
                 optimizer.step()
                 if state.step + 1 < last:
                     schedule.step()
@@ -189,7 +179,7 @@ class Training:
         return strategy.checked_choice(batch), batch.memory
 
     def _step(self, phase: Phase, decoded: Decoded, stop: bool) -> torch.Tensor:
-        """Search, and leave this replica's gradients in the buffer. Returns its images, loss, hits, passes, stop."""
+        """Search, and take the team's gradients. Returns this replica's images, loss, hits, passes, stop."""
         state, passes = self.state, self.scorer.passes
         images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
         strategy = Plain() if phase.name == UNMASKED else self.strategy
@@ -209,26 +199,9 @@ class Training:
                 state.picks = np.zeros((len(self.images), strategy.views, masks, 4), np.int32)
             self._share(state.picks, decoded.indices, boxes)
         else:
-            result[1], result[2] = self._backward(images, decoded.labels, boxes)
+            seed = np.random.default_rng([self.seed, 2, state.step, self.team.rank]).integers(2**62)
+            result[1:3] = self.backward(images, decoded.labels, boxes, int(seed))
         return result
-
-    def _backward(self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray) -> tuple[torch.Tensor, ...]:
-        real, per_image = len(images) > 0, boxes.shape[1]
-        if real:
-            views = make_views(images, upload(boxes, self.device), self.scorer.fill)
-            targets = upload(labels.repeat(per_image), self.device)
-        else:
-            views = torch.zeros(1, *images.shape[1:], device=self.device)
-            targets = torch.zeros(1, dtype=torch.long, device=self.device)
-        torch.manual_seed(int(np.random.default_rng([self.seed, 2, self.state.step, self.team.rank]).integers(2**62)))
-        self._gradients.zero_()
-        with true_float32():
-            norm = TeamBatchNorm(self.team, real) if self._team_norm else nullcontext()
-            with half_precision(self.device, self.mixed, gradients=True), norm:
-                logits = self.model(views.contiguous())
-            loss = F.cross_entropy(logits.float(), targets, reduction="sum") * (real / per_image)
-            loss.backward()
-        return loss.detach(), (logits.argmax(1) == targets).sum() * (real / per_image)
 
     def _gathered(self, values: np.ndarray) -> np.ndarray:
         """Every replica's `values`, which are of one shape, stacked."""
@@ -238,7 +211,7 @@ class Training:
 
     def _share(self, table: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
         """Write each replica's rows into everyone's copy of a table with one row an image."""
-        rows = np.full((math.ceil(self.recipe.batch_size / self.team.size), 1 + table[0].size), -1)
+        rows = np.full((self._most_images, 1 + table[0].size), -1)
         if len(indices):
             rows[: len(indices)] = np.column_stack([indices, values.reshape(len(indices), -1)])
         rows = self._gathered(rows).reshape(-1, rows.shape[1])

@@ -34,7 +34,8 @@ class TrainingState:
     curve: list[dict[str, Any]] = field(default_factory=list)
     optimizer: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)
 
-    def to_bytes(self, model: nn.Module) -> bytes:
+    def snapshot(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """Copies on the host, which later steps leave alone. Saved as safetensors, they are a checkpoint."""
         tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
         for index, slots in self.optimizer.items():
             tensors |= {f"optimizer/{index}/{key}": value for key, value in slots.items() if value is not None}
@@ -43,7 +44,7 @@ class TrainingState:
             tensors["picks"] = torch.from_numpy(self.picks)
         position = json.dumps({"step": self.step, "sums": self.sums, "curve": self.curve}).encode()
         tensors["position"] = torch.frombuffer(bytearray(position), dtype=torch.uint8)
-        return safetensors.torch.save({key: _plain_copy(value) for key, value in tensors.items()})
+        return {key: _plain_copy(value) for key, value in tensors.items()}
 
     @classmethod
     def from_bytes(cls, data: bytes, model: nn.Module) -> "TrainingState":

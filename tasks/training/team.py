@@ -1,6 +1,9 @@
 """The replicas that share a training, and batch norm over their whole batch."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -8,9 +11,22 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from tasks.errors import one_line
 
-class TeamBroken(RuntimeError):
-    """A collective failed, so another replica has died or raised. Never this replica's own fault."""
+# Replicas wait in a collective while one of them downloads a data set. NCCL's own limit is ten minutes.
+PATIENCE = timedelta(hours=6)
+
+
+class TeamBroken(Exception):
+    """A collective failed, in its library's own words: another replica has died, or cannot be reached."""
+
+
+@contextmanager
+def collective() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise TeamBroken(one_line(error)) from error
 
 
 @dataclass(frozen=True)
@@ -22,16 +38,37 @@ class Team:
     through_host: bool = False
     """Replicas that share a GPU cannot use NCCL, so their tensors go by way of the CPU."""
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Add the tensor up over the team, in place."""
-        if self.size > 1:
-            carried = tensor.cpu() if self.through_host else tensor
-            try:
-                dist.all_reduce(carried)
-            except RuntimeError as error:
-                raise TeamBroken(str(error)) from error
+    @classmethod
+    def form(cls, meeting: dist.Store, rank: int, size: int, device: torch.device, own_gpus: bool) -> "Team":
+        """Connect to the others now, so that a network that does not work shows before any work is done."""
+        nccl = device.type == "cuda" and own_gpus
+        options: dict[str, Any] = {"backend": "nccl", "device_id": device} if nccl else {"backend": "gloo"}
+        team = cls(rank, size, through_host=device.type != "cpu" and not nccl)
+        with collective():
+            dist.init_process_group(store=meeting, rank=rank, world_size=size, timeout=PATIENCE, **options)
+            if (present := team.sum(torch.ones(1, device=device)).item()) != size:
+                raise TeamBroken(f"a sum of ones over {size} replicas gave {present:g}")
+        return team
+
+    def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """Begin to add the tensor up over the team, in place. The sum is there once the result has been called."""
+        if self.size == 1:
+            return lambda: None
+        carried = tensor.cpu() if self.through_host else tensor
+        with collective():
+            work = dist.all_reduce(carried, async_op=True)
+
+        def wait() -> None:
+            with collective():
+                work.wait()
             if carried is not tensor:
                 tensor.copy_(carried)
+
+        return wait
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Add the tensor up over the team, in place."""
+        self.start_sum(tensor)()
         return tensor
 
 

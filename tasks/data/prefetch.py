@@ -1,0 +1,120 @@
+"""Filling batches of pixels ahead of their use, in order, on threads or in processes.
+
+Processes leave the interpreter's lock to the thread that launches kernels. They are forked, so they start at once
+and can read any source, a plug-in's included. They write into an anonymous shared mapping. PyTorch's DataLoader
+passes its batches through /dev/shm instead, which holds 64 MB in a container: three batches of 128 images.
+"""
+
+import ctypes
+import gc
+import itertools
+import math
+import mmap
+import multiprocessing
+import os
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from tasks.errors import InputError
+
+T = TypeVar("T")
+MOST_PROCESSES = 16
+_SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
+_inherited: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int = 1
+    processes: bool = False
+
+    @classmethod
+    def for_device(cls, device: torch.device, cpus: int) -> "Workers":
+        """A model on one or two CPUs leaves nothing for a process to use. Forking is safe only on Linux."""
+        if device.type == "cpu" and cpus <= 2:
+            return cls()
+        return cls(min(cpus, MOST_PROCESSES), processes=sys.platform == "linux")
+
+    def __str__(self) -> str:
+        one, many = ("process", "processes") if self.processes else ("thread", "threads")
+        return f"{self.count} {one if self.count == 1 else many}"
+
+
+def _start_process(work: Callable[..., Any], parent: int) -> None:
+    global _inherited
+    _inherited = work
+    gc.freeze()  # collecting the parent's garbage could free its GPU tensors, which a forked process must not touch
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # It holds copies of its parent's sockets, so if it lived on, nobody would notice that the parent had died.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _run_inherited(*args: Any) -> Any:
+    return _inherited(*args)
+
+
+def prefetch(
+    fill: Callable[[np.ndarray, np.ndarray], T],
+    batches: Iterable[np.ndarray],
+    shape: tuple[int, ...],
+    workers: Workers,
+    ahead: int,
+) -> Iterator[tuple[np.ndarray, np.ndarray, list[T]]]:
+    """For each batch of indices: itself, its pixels, and what `fill(indices, pixels)` returned for each piece of it.
+
+    `shape` is that of the largest batch's pixels, which are valid until the next batch is taken. Every batch is
+    shared out among all the workers, so only `ahead` batches are taken from `batches` before their turn.
+    """
+    memory = mmap.mmap(-1, max((ahead + 1) * math.prod(shape), 1))
+    slots: np.ndarray = np.ndarray((ahead + 1, *shape), np.uint8, memory)
+
+    def fill_piece(slot: int, start: int, indices: np.ndarray) -> T:
+        return fill(indices, slots[slot, start : start + len(indices)])
+
+    pool: Executor
+    if workers.processes:
+        fork = multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(workers.count, fork, _start_process, (fill_piece, os.getpid()))
+    else:
+        pool = ThreadPoolExecutor(workers.count)
+    pending: deque[tuple[int, np.ndarray, list[Future[T]]]] = deque()
+
+    def start(slot: int, indices: np.ndarray) -> None:
+        size, work = (
+            max(math.ceil(len(indices) / workers.count), 1),
+            _run_inherited if workers.processes else fill_piece,
+        )
+        pieces = [pool.submit(work, slot, at, indices[at : at + size]) for at in range(0, max(len(indices), 1), size)]
+        pending.append((slot, indices, pieces))
+
+    def oldest() -> tuple[np.ndarray, np.ndarray, list[T]]:
+        slot, indices, pieces = pending.popleft()
+        return indices, slots[slot, : len(indices)], [piece.result() for piece in pieces]
+
+    try:
+        for slot, indices in zip(itertools.cycle(range(ahead + 1)), batches):
+            start(slot, indices)
+            if len(pending) > ahead:
+                yield oldest()
+        while pending:
+            yield oldest()
+    except BrokenProcessPool as error:
+        raise InputError(
+            "a process that decodes images was killed, by a lack of memory or by an image that crashes its decoder. "
+            "Run the command again to resume; a lower resources.cpus_per_replica means fewer such processes."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
