@@ -60,7 +60,9 @@ class Launcher:
 
     def run(self, private: bool, scratch: Path, proof: str, log: Path, stopping: Callable[[], bool]) -> None:
         wanted, document = self.plan.grid.resources, self.plan.grid.document
-        shape = checks.settle_shape(self.plan, len(self.work), private, self.terminal.say)
+        trainings = [cell.training for cell, state in self.work if cell.training and cell.training.id in state.missing]
+        batch = min((training.recipe.batch_size for training in trainings), default=None)
+        shape = checks.settle_shape(self.plan, len(self.work), batch, private, self.terminal.say)
         if not private:
             checks.check_visibility(self.plan, shape, self.store.files.location, proof)
         self.terminal.say(f"Each cell gets {shape}. Ray's log: {log}")
@@ -75,6 +77,7 @@ class Launcher:
             checkpoint_seconds=wanted.checkpoint_seconds,
             stop_file=f"{proof}.stop",
             scratch=str(scratch) if private else None,
+            one_node=shape.one_node,
         )
         jobs = [
             Job(
@@ -98,6 +101,9 @@ class Launcher:
         share = news.get("share", 0.0)
         done = {"training": share * training, "evaluating": training + share * evaluation}.get(news["phase"], 0)
         self.progress.update(cell.label, news["phase"], min(done / max(training + evaluation, 1), 1))
+        for device in sorted(set(news.get("devices", ())) - self._said):
+            self._said.add(device)
+            self.terminal.say(f"Running on {device}.")
         for note in set(news.get("notes", ())) - self._said:
             self._said.add(note)
             self.terminal.warn(note)
@@ -107,7 +113,9 @@ class Launcher:
             self.mirror.update(replace(state, claimed=True, started=True), curve)
 
     def retrying(self, job: int) -> None:
-        self.terminal.warn(f"{self.work[job][0].label}: a process or node died. Resuming from the last checkpoint.")
+        self.terminal.warn(
+            f"{self.work[job][0].label}: a process, node or connection was lost. Resuming from the last checkpoint."
+        )
 
     def finished(self, job: int, lost: str | None) -> None:
         cell, before = self.work[job]

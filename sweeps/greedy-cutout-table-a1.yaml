@@ -3,7 +3,7 @@
 published: greedy-cutout
 datasets:
   - imagenette
-  - {name: imagenet, path: data/imagenet}
+  - {name: imagenet, path: data/imagenet, train: {batch_size: 128}}
   - cifar10
   - cifar100
   - svhn

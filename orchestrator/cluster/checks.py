@@ -53,27 +53,27 @@ def possible_nodes() -> list[Node]:
     ]
 
 
-def settle_shape(plan: "Plan", cells: int, private: bool, say: Callable[[str], None]) -> Shape:
+def settle_shape(plan: "Plan", cells: int, batch: int | None, private: bool, say: Callable[[str], None]) -> Shape:
     import torch
 
     wanted, nodes = plan.grid.resources, alive_nodes()
     future = [] if private else possible_nodes()
     apple = private and wanted.gpus_per_replica != 0 and torch.backends.mps.is_available()
     gpus_to_come = any(node.gpus for node in future) and not any(node.gpus for node in nodes)
-    shape = choose_shape(wanted, future if gpus_to_come else nodes, cells, single_device=apple)
+    shape = choose_shape(wanted, future if gpus_to_come else nodes, cells, batch, single_device=apple)
     if not shape.fits(nodes):
         if private or not (wanted.wait or shape.fits(future)):
-            raise refuse_shape(shape, nodes)
+            raise refuse_shape(shape, nodes, apple)
         say(f"Waiting for the cluster to grow: a cell needs {shape}.")
     return shape
 
 
-def _on(node: Node, function: Callable[..., Any], *args: Any) -> Any:
+def on_node(node: Node, function: Callable[..., Any], *args: Any) -> Any:
     placement = NodeAffinitySchedulingStrategy(node.id, soft=False)
     return ray.remote(function).options(num_cpus=0, scheduling_strategy=placement).remote(*args)
 
 
-def _what_is_unseen(store: str, proof: str, paths: list[str]) -> str | None:
+def what_is_unseen(store: str, proof: str, paths: list[str]) -> str | None:
     try:
         files = Files(store)
         if files.read(proof) is None:
@@ -89,7 +89,9 @@ def _what_is_unseen(store: str, proof: str, paths: list[str]) -> str | None:
 def check_visibility(plan: "Plan", shape: Shape, store: str, proof: str) -> None:
     """`proof` is a file that this launcher has just written to the store."""
     paths = sorted({path for cell in plan.cells if cell.subject for path in cell.subject.local_paths()})
-    asked = [(node, _on(node, _what_is_unseen, store, proof, paths)) for node in alive_nodes() if shape.room_on(node)]
+    asked = [
+        (node, on_node(node, what_is_unseen, store, proof, paths)) for node in alive_nodes() if shape.room_on(node)
+    ]
     for node, answer in asked:
         try:
             problem = ray.get(answer, timeout=CHECK_SECONDS)
@@ -115,7 +117,7 @@ def _plan_here(document: Document) -> bytes | str:
 def plan_on_a_worker(document: Document) -> "Plan":
     """For a launcher, such as a head node, that does not see the data itself."""
     node = max(alive_nodes(), key=lambda node: (node.gpus, node.cpus))
-    answer = ray.get(_on(node, _plan_here, document))
+    answer = ray.get(on_node(node, _plan_here, document))
     if isinstance(answer, str):
         raise InputError(f"on node {node.name}: {answer}")
     return pickle.loads(answer)

@@ -1,5 +1,6 @@
 """A replica: one Ray actor with one device. It outlives trials, and keeps its process group between them."""
 
+import gc
 import itertools
 import logging
 import os
@@ -35,6 +36,8 @@ class Launch:
     """Appears in the store when the run is to stop."""
     scratch: str | None = None
     """A folder that all replicas see, if they are known to be on this machine."""
+    one_node: bool = False
+    """A cell waits until one node has room for all its replicas."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,17 @@ class Place:
     gpu: str | None
 
 
+class _Notes(logging.Handler):
+    """The science's warnings, such as a fast path that was dropped, are for the user and not only for Ray's log."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: dict[str, None] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines[record.getMessage()] = None
+
+
 class Replica:
     """Work runs on one thread of its own, because PyTorch's settings are per thread; the others answer polls."""
 
@@ -53,6 +67,9 @@ class Replica:
         self._thread = ThreadPoolExecutor(1)
         self._work: Any = None
         self._meeting: Any = None
+        self._store: Store | None = None
+        self._notes = _Notes()
+        logging.getLogger("tasks").addHandler(self._notes)
 
     def place(self, listens: bool) -> Place:
         address, port = ray.util.get_node_ip_address(), 0
@@ -63,45 +80,52 @@ class Replica:
             port = self._socket.getsockname()[1]
         return Place(ray.get_runtime_context().get_node_id(), address, port, next(map(str, ray.get_gpu_ids()), None))
 
-    def join(self, rank: int, places: list[Place], team_name: str) -> None:
-        self._thread.submit(self._join, rank, places, team_name).result()
+    def see_gpus(self, rank: int, places: list[Place]) -> None:
+        """Before PyTorch is imported. NCCL connects a node's GPUs directly only if each process sees them all."""
+        self._rank, self._places, self._here = rank, places, places[rank]
+        self._gpus = sorted({p.gpu for p in places if p.node == self._here.node and p.gpu is not None})
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus)
 
-    def _join(self, rank: int, places: list[Place], team_name: str) -> None:
-        launch, here = self.launch, places[rank]
-        # NCCL connects the GPUs of one node directly only if each process can see them all.
-        gpus = sorted({place.gpu for place in places if place.node == here.node and place.gpu is not None})
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    def take_device(self) -> str:
+        """Returns the device's name."""
         import torch
-        import torch.distributed as dist
 
         from orchestrator.work import Seat
-        from tasks.devices import best_device
-        from tasks.training.team import Team
+        from tasks.devices import best_device, device_name, take_gpu
 
+        launch = self.launch
         torch.set_num_threads(launch.cpus)
-        if here.gpu is not None and torch.cuda.is_available():
-            torch.cuda.set_device(gpus.index(here.gpu))
-        device = best_device(len(places)) if launch.accelerate else torch.device("cpu")
-        nccl = device.type == "cuda" and len({(place.node, place.gpu) for place in places}) == len(places)
-        if len(places) > 1:
-            for interface, addresses in psutil.net_if_addrs().items():
-                if any(entry.address == here.address for entry in addresses):
-                    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-                    os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-            if launch.scratch:  # a TCPStore asks the name server about its peers, even on loopback
-                self._meeting = dist.FileStore(f"{launch.scratch}/{team_name}", len(places))
+        if self._here.gpu is not None:
+            device = take_gpu(self._gpus.index(self._here.gpu), launch.gpus)
+        else:  # an older Ray does not count Apple's GPU
+            device = best_device(len(self._places)) if launch.accelerate else torch.device("cpu")
+        self._seat = Seat(device, threads=launch.cpus, checkpoint_seconds=launch.checkpoint_seconds)
+        gc.freeze()  # what the imports made is here to stay, and the collection after each cell need not visit it
+        return device_name(device)
+
+    def join(self, team_name: str) -> None:
+        import torch.distributed as dist
+
+        from tasks.training.team import Team, collective
+
+        rank, places = self._rank, self._places
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == self._here.address for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        with collective():
+            if self.launch.scratch:  # a TCPStore asks the name server about its peers, even on loopback
+                self._meeting = dist.FileStore(f"{self.launch.scratch}/{team_name}", len(places))
             else:
                 host, listener = places[0], self._socket.detach() if rank == 0 else None
                 self._meeting = dist.TCPStore(
                     host.address, host.port, len(places), rank == 0, timedelta(minutes=5), master_listen_fd=listener
                 )
-            dist.init_process_group("nccl" if nccl else "gloo", store=self._meeting, rank=rank, world_size=len(places))
-        team = Team(rank, len(places), through_host=device.type != "cpu" and not nccl)
-        self._seat = Seat(device, team, launch.cpus, launch.checkpoint_seconds)
-        self._store: Store | None = None
+        own_gpus = len({(place.node, place.gpu) for place in places}) == len(places)
+        self._seat.team = Team.form(self._meeting, rank, len(places), self._seat.device, own_gpus)
 
     def call(self, method: str, *args: Any) -> tuple[str, Any]:
-        """Run one of `CellWork`'s methods. Errors come back as values, so that Ray raises only when a process dies."""
+        """Run a method of this class or of `CellWork`. Errors come back as values, so Ray raises only on a death."""
         return self._thread.submit(self._call, method, args).result()
 
     def _call(self, method: str, args: tuple[Any, ...]) -> tuple[str, Any]:
@@ -109,7 +133,7 @@ class Replica:
         from tasks.training.team import TeamBroken
 
         try:
-            return OK, getattr(self if method in ("begin", "evaluate") else self._work, method)(*args)
+            return OK, getattr(self if hasattr(self, method) else self._work, method)(*args)
         except Stopped:
             return STOPPED, None
         except TeamBroken as error:
@@ -122,6 +146,8 @@ class Replica:
         from orchestrator.sweep.grid import make_importable
         from orchestrator.work import CellWork
 
+        if self._work is not None:
+            self._work.close()
         self._work = None
         if self._store is None:
             make_importable(self.launch.base, self.launch.plugins)
@@ -132,19 +158,21 @@ class Replica:
         """Replicas take chunk numbers from one counter as they come free, since early exits make chunks unequal."""
         if self._meeting is None:
             return self._work.evaluate(ids, itertools.count().__next__)
-        from tasks.training.team import TeamBroken
+        from tasks.training.team import collective
 
         def next_number() -> int:
-            try:
+            with collective():
                 return self._meeting.add(counter, 1) - 1
-            except RuntimeError as error:
-                raise TeamBroken(str(error)) from error
 
         return self._work.evaluate(ids, next_number)
 
     def progress(self) -> dict[str, Any]:
         work = self._work
-        return {"share": work.share, "curve": list(work.curve), "notes": list(work.notes)} if work else {}
+        return {"share": work.share, "curve": list(work.curve)} if work else {}
+
+    def notes(self) -> list[str]:
+        work = self._work
+        return [*(work.notes if work else ()), *self._notes.lines]
 
     def stop(self) -> None:
         if self._work is not None:

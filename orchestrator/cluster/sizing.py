@@ -7,6 +7,7 @@ from orchestrator.sweep.resources import Resources
 from tasks.errors import InputError
 
 CPU_REPLICAS_A_NODE = 4  # each holds a model and its activations, so memory is the limit before cores are
+LEAST_IMAGES_A_REPLICA = 16  # of a training batch; with fewer, adding up the gradients outweighs computing them
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Shape:
     replicas: int
     cpus: int
     gpus: float
+    one_node: bool = False
 
     def room_on(self, node: Node) -> int:
         """How many replicas the node can hold. A fraction of a GPU cannot straddle two."""
@@ -39,34 +41,49 @@ class Shape:
         return f"{self.replicas} replica{'s' * (self.replicas > 1)} of {self.cpus} CPU{'s' * (self.cpus > 1)}{gpus}"
 
 
-def choose_shape(wanted: Resources, nodes: list[Node], cells: int, single_device: bool = False) -> Shape:
-    """One replica a trial while cells outnumber the places for replicas, and more when they do not."""
+def choose_shape(
+    wanted: Resources, nodes: list[Node], cells: int, batch: int | None = None, single_device: bool = False
+) -> Shape:
+    """One replica a trial while cells outnumber the places for replicas, and more when they do not.
+
+    `batch` is the smallest batch among the trainings to run, if there are any.
+    """
     gpus = wanted.gpus_per_replica
     gpus = float(any(node.gpus for node in nodes)) if gpus is None else gpus
     usable = [node for node in nodes if node.cpus >= 1 and (node.gpus or not gpus)]
-    cells = min(cells, wanted.max_concurrent or cells)
-    if gpus:
-        cpus = min((node.cpus * gpus // node.gpus for node in usable), default=1)
-    else:
-        replicas_a_node = 1 if single_device else CPU_REPLICAS_A_NODE
-        if wanted.replicas:
-            replicas_a_node = max(wanted.replicas, min(replicas_a_node, wanted.replicas * cells))
-        cpus = min((node.cpus // replicas_a_node for node in usable), default=1)
-    shape = Shape(1, wanted.cpus_per_replica or max(int(cpus), 1), gpus)
-    return Shape(wanted.replicas or max(sum(map(shape.room_on, usable)) // cells, 1), shape.cpus, gpus)
+    usual = 1 if single_device else CPU_REPLICAS_A_NODE
+
+    def cpus_with(replicas_a_node: int) -> int:
+        shares = (node.cpus * gpus // node.gpus if gpus else node.cpus // replicas_a_node for node in usable)
+        return wanted.cpus_per_replica or max(int(min(shares, default=1)), 1)
+
+    rooms = [Shape(1, cpus_with(usual), gpus).room_on(node) for node in usable]
+    replicas = wanted.replicas or _default_replicas(rooms, cells, batch, gpus)
+    at_once = replicas * min(cells, wanted.max_concurrent or cells)
+    cpus = cpus_with(max(wanted.replicas or 1, min(usual, at_once)))  # fewer replicas get more CPUs each
+    return Shape(replicas, cpus, gpus, one_node=not wanted.replicas and batch is not None and replicas > 1)
 
 
-def refuse_shape(shape: Shape, nodes: list[Node]) -> InputError:
+def _default_replicas(rooms: list[int], cells: int, batch: int | None, gpus: float) -> int:
+    """`rooms` is how many replicas each node can hold."""
+    if 0 < gpus < 1:  # replicas of one cell would only take turns on the card
+        return 1
+    if batch is None:  # evaluating replicas hardly talk to each other, so they may be anywhere
+        return max(sum(rooms) // cells, 1)
+    most = min(batch // LEAST_IMAGES_A_REPLICA, max(rooms, default=1))
+    return next((size for size in range(most, 1, -1) if sum(room // size for room in rooms) >= cells), 1)
+
+
+def refuse_shape(shape: Shape, nodes: list[Node], apple: bool = False) -> InputError:
     room = sum(map(shape.room_on, nodes))
-    key = (
-        "replicas"
-        if room
-        else "gpus_per_replica"
-        if shape.gpus and not any(n.gpus for n in nodes)
-        else "cpus_per_replica"
-    )
+    if room:
+        key = "replicas"
+    else:
+        key = "gpus_per_replica" if shape.gpus and not any(node.gpus for node in nodes) else "cpus_per_replica"
+    remedy = f"Lower resources.{key}, add nodes, or set resources.wait=true to wait for them."
+    if room and shape.gpus and apple:
+        remedy = "A Mac has one GPU. Leave resources.replicas out, or set resources.gpus_per_replica=0 to use its CPUs."
+    elif room and shape.gpus:
+        remedy += " A lower resources.gpus_per_replica lets replicas share a GPU, and 0 runs them on CPUs."
     listed = "; ".join(map(str, nodes[:8])) + (" ..." if len(nodes) > 8 else "")
-    return InputError(
-        f"a cell needs {shape}, but the cluster has room for {room}: {listed}. "
-        f"Lower resources.{key}, add nodes, or set resources.wait=true to wait for them."
-    )
+    return InputError(f"a cell needs {shape}, but the cluster has room for {room}: {listed}. {remedy}")

@@ -23,6 +23,11 @@ from orchestrator.store.steps import Store
 
 POLL_SECONDS = 1.0
 SAVE_SECONDS = 80.0
+JOIN_SECONDS = 600.0
+CONNECTING = (
+    "NCCL_DEBUG=INFO on the nodes says more, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME choose the network, and a "
+    "container needs more than 64 MB of /dev/shm. resources.replicas=1 needs no connection."
+)
 _WORKING = ("training", "evaluating")
 
 
@@ -38,11 +43,16 @@ class _CellFailed(Exception):
     pass
 
 
+class PeersLost(Exception):
+    """A collective failed. The text is NCCL's or gloo's own."""
+
+
 class Trial(tune.Trainable):
     def setup(self, config: dict[str, Any], launch: Launch | None = None, jobs: list[Job] | None = None) -> None:
         assert launch is not None and jobs is not None
         self.launch, self.jobs, self.store = launch, jobs, Store(launch.store)
         self.replicas: list[Any] = []
+        self.devices: list[str] = []
         self.running: list[Any] = []
         self.claim: Claim | None = None
         self.reset_config(config)
@@ -65,7 +75,9 @@ class Trial(tune.Trainable):
             raise
         if self.replicas and self.news["phase"] in _WORKING:  # before that, they still hold the last cell
             with suppress(ray.exceptions.RayError, TimeoutError):
-                self.news |= ray.get(self.replicas[0].progress.remote(), timeout=5)
+                asked = [self.replicas[0].progress.remote(), *(replica.notes.remote() for replica in self.replicas)]
+                progress, *notes = ray.get(asked, timeout=5)
+                self.news |= progress | {"notes": sorted(set().union(*notes))}
         return {"done": done, "news": json.dumps(self.news)}
 
     def cleanup(self) -> None:
@@ -108,7 +120,7 @@ class Trial(tune.Trainable):
                 break
         return [answers[call] for call in calls if call in answers]
 
-    def _assemble(self) -> Iterator[None]:
+    def _assemble(self, steps: list[str]) -> Iterator[None]:
         launch, group = self.launch, ray.util.get_current_placement_group()
         assert group is not None
         actor = ray.remote(Replica).options
@@ -123,8 +135,27 @@ class Trial(tune.Trainable):
         ]
         listens = [rank == 0 and launch.replicas > 1 and not launch.scratch for rank in range(launch.replicas)]
         places = yield from self._wait([r.place.remote(flag) for r, flag in zip(self.replicas, listens, strict=True)])
-        name = uuid.uuid4().hex
-        yield from self._wait([replica.join.remote(rank, places, name) for rank, replica in enumerate(self.replicas)])
+        yield from self._wait([replica.see_gpus.remote(rank, places) for rank, replica in enumerate(self.replicas)])
+        try:
+            self.devices = yield from self._call(self.replicas, steps, "take_device")
+            if launch.replicas > 1:
+                yield from self._join(steps)
+        except _CellFailed:
+            self._disband()
+            raise
+
+    def _join(self, steps: list[str]) -> Iterator[None]:
+        """If a team cannot form though all its members are alive, another try would fail in the same way."""
+        deadline = time.monotonic() + JOIN_SECONDS
+        try:
+            for _ in self._call(self.replicas, steps, "join", uuid.uuid4().hex):
+                if time.monotonic() > deadline:
+                    raise PeersLost(f"no answer in {JOIN_SECONDS / 60:.0f} minutes")
+                yield
+        except PeersLost as error:
+            yield from self._wait([replica.notes.remote() for replica in self.replicas])  # raises if one has died
+            self._record(dict.fromkeys(steps, (f"its replicas could not connect: {error} ({CONNECTING})", {})))
+            raise _CellFailed from error
 
     def _call(self, replicas: list[Any], steps: list[str], method: str, *args: Any) -> Generator[None, None, list[Any]]:
         calls = [replica.call.remote(method, *args) for replica in replicas]
@@ -136,7 +167,7 @@ class Trial(tune.Trainable):
                 self._record(dict.fromkeys(steps, value))
                 raise _CellFailed
             if status == BROKEN:
-                raise RuntimeError(f"a replica lost its peers: {value}")
+                raise PeersLost(value)
         return [value for _, value in answers]
 
     def _record(self, failures: dict[str, tuple[str, dict[str, bytes]]]) -> None:
@@ -154,7 +185,8 @@ class Trial(tune.Trainable):
                 yield
             self.news["phase"] = "starting"
             if not self.replicas:
-                yield from self._assemble()
+                yield from self._assemble(job.steps)
+            self.news["devices"] = sorted(set(self.devices))
             yield from self._steps(job)
         except _CellFailed:
             pass

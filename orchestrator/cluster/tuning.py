@@ -9,8 +9,9 @@ from typing import Any, Protocol
 from ray import tune
 
 from orchestrator.cluster.replica import STOPPED, Launch
-from orchestrator.cluster.trial import SAVE_SECONDS, Job, Trial
+from orchestrator.cluster.trial import CONNECTING, SAVE_SECONDS, Job, PeersLost, Trial
 from orchestrator.store.files import Files, StoreError
+from tasks.errors import one_line
 
 RETRIES = 3
 
@@ -44,9 +45,15 @@ class _Relay(tune.Callback):
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.stopper.working.discard(trial.trial_id)
-        lines = str(trial.get_error() or "").strip().splitlines() or ["no cause given"]
-        cause = f"its processes died {RETRIES + 1} times, perhaps for lack of memory. Ray said: {lines[-1][:300]}"
-        self.listener.finished(trial.config["job"], cause)
+        self.listener.finished(trial.config["job"], why_given_up(trial.get_error()))
+
+
+def why_given_up(error: BaseException | None) -> str:
+    """The last failure in its own words, since only Ray and NCCL know whether memory or the network was at fault."""
+    cause = getattr(error, "cause", None) or error
+    if isinstance(cause, PeersLost):
+        return f"its replicas lost each other {RETRIES + 1} times: {cause} ({CONNECTING})"
+    return f"its processes died {RETRIES + 1} times. Ray said: {one_line(cause or 'nothing')[-1200:]}"
 
 
 class _Stopper(tune.Stopper):
@@ -87,7 +94,8 @@ def run_jobs(
 ) -> None:
     bundle = {"CPU": launch.cpus} | ({"GPU": launch.gpus} if launch.gpus else {})
     # The empty first bundle is the trial's own, and Ray drops it. PACK keeps replicas on one node where they fit.
-    placement = tune.PlacementGroupFactory([{}, *[bundle] * launch.replicas], strategy="PACK")
+    strategy = "STRICT_PACK" if launch.one_node else "PACK"
+    placement = tune.PlacementGroupFactory([{}, *[bundle] * launch.replicas], strategy=strategy)
     stopper = _Stopper(launch, stopping)
     tune.run(
         tune.with_parameters(Trial, launch=launch, jobs=jobs),

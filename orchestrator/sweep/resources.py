@@ -9,13 +9,13 @@ class Resources(Settings):
     replicas: Positive | None = None
     """Model replicas that share each cell. Default: one, or more when the cells would leave devices idle."""
     gpus_per_replica: Rate | None = None
-    """1, a fraction, or 0. Default: 1 if the cluster has GPUs."""
+    """1, 0, or a fraction, which gets that share of the card's memory. Default: 1 if the cluster has GPUs."""
     cpus_per_replica: Positive | None = None
     """Also the replica's thread count."""
     max_concurrent: Positive | None = None
     """The most cells at once."""
     checkpoint_seconds: Rate = 300
-    """The most training that a crash can cost. Each epoch ends in a checkpoint too."""
+    """The time between a training's checkpoints, and so about the most that a crash can cost."""
     wait: bool = False
     """Wait for missing nodes even if the cluster is not seen to autoscale."""
 
