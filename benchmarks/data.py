@@ -1,4 +1,4 @@
-"""The data's part: ten times the images, and ten occlusion levels in one pass."""
+"""The data's part: ten times the images, decoding in processes, and ten occlusion levels in one pass."""
 
 import argparse
 import io
@@ -7,10 +7,12 @@ import json
 import multiprocessing
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import timm
 import torch
 from PIL import Image
@@ -24,6 +26,7 @@ from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from orchestrator.work import CellWork, Seat, save_indexes
 from tasks.data.dataset import Dataset, inspect_dataset
+from tasks.data.prefetch import Workers
 
 
 def plan_of(sweep: dict[str, Any]) -> Plan:
@@ -65,12 +68,37 @@ def _measure_folder(count: int) -> tuple[float, float, float, float]:
 def scale(count: int) -> None:
     figures = []
     for images in (count, 10 * count):
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:
-            figures.append(fresh.apply(_measure_folder, (images,)))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            figures.append(fresh.submit(_measure_folder, images).result())
     print(f"| | {count:,} images | {10 * count:,} | Ratio |\n|---|---|---|---|")
     names = ("First index, s", "Index again, s", "Evaluation, s", "Evaluation, peak MB")
     for name, small, large in zip(names, *figures, strict=True):
         print(f"| {name} | {small:.1f} | {large:.1f} | {large / small:.2f}x |", flush=True)
+
+
+def decoding(rounds: int) -> None:
+    """The stream alone, and beside a thread that holds the interpreter's lock as one that launches kernels does."""
+    plan = plan_of(
+        {"datasets": [{"name": "imagenet", "path": str(SHARED / "data/imagenet-200")}], "models": ["resnet18.a1_in1k"]}
+    )
+    subject, cpus = plan.cells[0].subject, torch.get_num_threads()
+    assert subject is not None and subject.data is not None and subject.data.eval.index is not None
+    index = pa.concat_tables([subject.data.eval.index] * 8)
+
+    def seconds(processes: bool, launches: int) -> float:
+        images = subject.images(subject.dataset.source(False), subject.data.eval, index, Workers(cpus, processes))  # type: ignore[union-attr]
+
+        def consume() -> None:
+            value = torch.zeros(1)
+            for _ in images.stream(np.arange(len(index)).reshape(-1, 64), 64, ahead=4):
+                for _ in range(launches):
+                    value.add_(1)
+
+        return timed(consume)
+
+    for title, launches in (("alone", 0), ("beside 10,000 tiny operations a batch", 10_000)):
+        ratios = [seconds(False, launches) / seconds(True, launches) for _ in range(rounds)]
+        print(f"decoding {title}, {cpus} processes against {cpus} threads: {spread(ratios)}", flush=True)
 
 
 def levels(rounds: int, images: int) -> None:
@@ -102,4 +130,5 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     scale(options.images)
+    decoding(options.rounds)
     levels(options.rounds, options.real_images)

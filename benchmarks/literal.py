@@ -21,6 +21,21 @@ def forward(model: nn.Module, images: torch.Tensor, boxes: Iterable[Any], fill: 
     return model(views)
 
 
+def training_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray
+) -> float:
+    """One update on the mean loss of every image under each view's boxes [views, masks, 4]."""
+    views = images.repeat(len(boxes), 1, 1, 1)
+    for number, own in enumerate(boxes):
+        for top, left, bottom, right in own:
+            views[number * len(images) : (number + 1) * len(images), :, top:bottom, left:right] = 0
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(views), torch.as_tensor(np.tile(labels, len(boxes)), device=images.device))
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
 def tables(model: nn.Module, images: torch.Tensor, boxes: np.ndarray) -> np.ndarray:
     """Predictions [N, M, M] under every pair of masks."""
     out = np.zeros((len(images), len(boxes), len(boxes)), int)

@@ -1,11 +1,14 @@
-"""The model's part: certification and search against the literal method. Needs no Ray and no pydantic."""
+"""The model's part: certification, search and training against the literal method. Needs no Ray and no pydantic."""
 
 import argparse
+import copy
 import csv
 import statistics
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -18,21 +21,45 @@ from torch import nn
 from benchmarks import literal
 from benchmarks.common import SHARED, peak_megabytes, reset_peak_memory, spread, timed
 from tasks.certification import Certificate, certify
+from tasks.checks.findings import CheckFailed
 from tasks.devices import best_device, device_name, synchronize, true_float32
 from tasks.masks import covering_set, nested_sets
 from tasks.models import transformers_layout
 from tasks.scoring.scorer import ViewScorer
 from tasks.scoring.tuning import Techniques
 from tasks.search import multi_size_pairs, search
+from tasks.training.backward import Backward, placed_for_training
+from tasks.training.team import Team
 
 VIT = "google/vit-base-patch16-224"
 SIZE, PATCH, BATCH = (224, 224), (39, 39), 16
+PHOTOGRAPHS = SHARED / "data/imagenet-200/val"
+HEADER = "| Model | Work | Speed-up: median (range) | Baseline, ms a view | Peak MB | |\n|---|---|---|---|---|---|"
+
+
+@dataclass(frozen=True)
+class Options:
+    rounds: int = 3
+    in_full: int = 1
+    compile: bool = False
+    random_weights: bool = False
+
+    @property
+    def real(self) -> bool:
+        return PHOTOGRAPHS.is_dir() and not self.random_weights
+
+    def describe(self) -> str:
+        if self.real:
+            return "Pretrained weights and real images."
+        cause = "" if PHOTOGRAPHS.is_dir() else f" on noise, since there are no images at {PHOTOGRAPHS}"
+        return f"Random weights{cause}. Verdicts are compared with the baseline's alone, and early exit is not timed."
 
 
 def load(name: str, pretrained: bool) -> nn.Module:
     torch.manual_seed(0)
     if name != VIT:
-        return timm.create_model(name, pretrained=pretrained)
+        sized: dict[str, Any] = {"img_size": SIZE} if "vit" in name else {}
+        return timm.create_model(name, pretrained=pretrained, **sized)
     model = timm.create_model("vit_base_patch16_224.orig_in21k_ft_in1k", norm_layer=partial(nn.LayerNorm, eps=1e-12))
     if pretrained:
         state = safetensors.torch.load_file(hf_hub_download(VIT, "model.safetensors"))
@@ -41,22 +68,23 @@ def load(name: str, pretrained: bool) -> nn.Module:
 
 
 class Case:
-    def __init__(self, name: str, options: argparse.Namespace, pretrained: bool = True) -> None:
-        self.name, self.options, self.device = name, options, best_device()
-        self.real = pretrained and not options.random_weights
-        self.model = load(name, self.real).eval().to(self.device)
-        self.transform = timm.data.create_transform(**timm.data.resolve_data_config(model=self.model))
-        self.paths = sorted((SHARED / "data/imagenet-200/val").glob("*/*.JPEG"))
-        self.batch = self.images(12)[0][:BATCH]
-        self.wrong: list[str] = []
+    def __init__(self, name: str, options: Options, device: torch.device) -> None:
+        self.name, self.options, self.device = name, options, device
+        self.model = load(name, options.real).eval().to(self.device)
+        config = timm.data.resolve_data_config({"input_size": (3, *SIZE)}, model=self.model)
+        self.transform = timm.data.create_transform(**config)
+        self.paths = sorted(PHOTOGRAPHS.glob("*/*.JPEG"))
+        self.batch, self.labels = (values[:BATCH] for values in self.images(12))
 
-    def images(self, every: int) -> tuple[torch.Tensor, np.ndarray]:
-        pixels = torch.stack([self.transform(Image.open(path).convert("RGB")) for path in self.paths[::every]])
-        return pixels.to(self.device), np.arange(0, 1000, 5)[::every]
+    def images(self, every: int) -> tuple[Any, Any]:
+        """Images [N, C, H, W] on the device, and their labels."""
+        labels = np.arange(0, 1000, 5)[::every]
+        photographs = [self.transform(Image.open(path).convert("RGB")) for path in self.paths[::every]]
+        return (torch.stack(photographs) if photographs else torch.randn(len(labels), 3, *SIZE)).to(self.device), labels
 
-    def scorer(self, **techniques: bool) -> ViewScorer:
-        allowed = Techniques(compile=self.options.compile, **techniques)  # type: ignore[arg-type]
-        return ViewScorer(self.model, mixed=self.options.mixed, techniques=allowed)
+    def scorer(self, mixed: bool, **techniques: Any) -> ViewScorer:
+        allowed = Techniques(compile=None if self.options.compile else False, **techniques)
+        return ViewScorer(self.model, mixed=mixed, techniques=allowed)
 
     def clock(self, work: Callable[[], object]) -> tuple[float, float]:
         """Seconds, and peak megabytes."""
@@ -84,24 +112,24 @@ class Case:
             after = self.baseline()
             ratios.append(statistics.mean([before[0], after[0]]) * views / seconds)
             before = after
-        print(
-            f"| {self.name} | {title} | {spread(ratios)} | {1000 * before[0]:.1f} | {peak:.0f} | {more()} |", flush=True
-        )
+        self.row(title, ratios, before[0], peak, more())
+
+    def row(self, title: str, ratios: list[float], baseline: float, peak: float, more: str = "") -> None:
+        print(f"| {self.name} | {title} | {spread(ratios)} | {1000 * baseline:.1f} | {peak:.0f} | {more} |", flush=True)
 
     def check(self, side: int, every: int, certificates: list[Certificate]) -> None:
+        if not self.options.real:
+            return
         ours = {f"{p.parent.name}/{p.name}": c for p, c in zip(self.paths[::every], certificates, strict=False)}
         with (SHARED / "expected/certify.csv").open() as file:
-            for row in csv.DictReader(file) if self.real else ():
-                if (row["model"], int(row["masks_per_side"])) == (self.name, side) and (c := ours.get(row["image"])):  # noqa: SIM102
-                    if (c.undefended, c.defended, c.certified) != (
-                        int(row["undefended"]),
-                        int(row["defended"]),
-                        row["certified"] == "true",
-                    ):
-                        self.wrong.append(f"{self.name}: {row['image']} differs from the expected verdict")
+            for row in csv.DictReader(file):
+                if (row["model"], int(row["masks_per_side"])) == (self.name, side) and (c := ours.get(row["image"])):
+                    expected = int(row["undefended"]), int(row["defended"]), row["certified"] == "true"
+                    if (c.undefended, c.defended, c.certified) != expected:
+                        raise CheckFailed(f"{self.name}: {row['image']} differs from the expected verdict")
 
-    def certification(self, side: int, every: int) -> None:
-        masks, (images, labels), scorer = covering_set(SIZE, PATCH, side), self.images(every), self.scorer()
+    def certification(self, side: int, every: int, mixed: bool) -> None:
+        masks, (images, labels), scorer = covering_set(SIZE, PATCH, side), self.images(every), self.scorer(mixed)
         few = len(images) if self.device.type == "cuda" else 1  # without early exit, every image costs the same
         found: list[Certificate] = []
 
@@ -114,41 +142,68 @@ class Case:
             return f"{len(found)} images, {share:.0%} certified, {passes:.0f} passes an image"
 
         run(few, True)  # warms up
-        self.race(f"certify {side}x{side}, no early exit", lambda: run(few, True), few * masks.pairs)
-        self.race(f"certify {side}x{side}", lambda: run(len(images), False), len(images) * masks.pairs, outcome)
+        title = f"certify {side}x{side}" + ", mixed" * mixed
+        paths = ", ".join(sorted(scorer.fast_paths()))
+        self.race(f"{title}, no early exit", lambda: run(few, True), few * masks.pairs, lambda: paths)
+        if self.options.real:
+            self.race(title, lambda: run(len(images), False), len(images) * masks.pairs, outcome)
         count = len(images) if self.device.type == "cuda" else self.options.in_full
         with true_float32():
             for table, label, ours in zip(
                 literal.tables(self.model, images[:count], masks.boxes) if count else (), labels, found, strict=False
             ):
                 if (literal.defended(table), (table == label).all()) != (ours.defended, ours.certified):
-                    self.wrong.append(f"{self.name}: an image of class {label} differs from the literal verdict")
+                    raise CheckFailed(f"{self.name}: an image of class {label} differs from the literal verdict")
 
-    def views(self, title: str, **techniques: bool) -> None:
-        scorer, count = self.scorer(**techniques), 2048 if self.device.type == "cuda" else 16
+    def views(self, title: str, mixed: bool, **techniques: bool) -> None:
+        scorer, count = self.scorer(mixed, **techniques), 2048 if self.device.type == "cuda" else 16
         boxes = covering_set(SIZE, PATCH, 6).boxes[np.random.default_rng(0).integers(36, size=(count, 2))]
         images = self.batch[np.arange(count) % BATCH]
         scorer.logits(images, boxes)
         self.race(title, lambda: scorer.logits(images, boxes), count)
 
-    def parts(self) -> None:
-        self.views("views: layout and batch size alone", fuse=False)
+    def parts(self, mixed: bool) -> None:
+        self.views("views: layout and batch size alone", mixed, fuse=False)
         if self.name == VIT:
-            self.views("views: with fused layers", class_token=False)
-        self.views("views: with the class-token block" if self.name == VIT else "views: with fused layers")
+            self.views("views: with fused layers", mixed, class_token=False)
+        self.views("views: with the class-token block" if self.name == VIT else "views: with fused layers", mixed)
 
-    def greedy_search(self) -> None:
+    def greedy_search(self, mixed: bool) -> None:
         coarse, fine, children = nested_sets(SIZE, PATCH)
-        scorer, boxes, labels = self.scorer(), np.vstack([coarse.boxes, fine.boxes]), np.arange(0, 1000, 60)[:BATCH]
+        model = copy.deepcopy(self.model)
+        scorer, boxes = ViewScorer(model, mixed=mixed, guard=False), np.vstack([coarse.boxes, fine.boxes])
 
         def step() -> None:
             with torch.no_grad():
-                torch._foreach_mul_(list(self.model.parameters()), 1 + 1e-6)
+                torch._foreach_mul_(list(model.parameters()), 1 + 1e-6)
             scorer.refresh()
-            search(scorer, self.batch, labels, boxes, lambda losses: multi_size_pairs(losses, children))
+            search(scorer, self.batch, self.labels, boxes, lambda losses: multi_size_pairs(losses, children))
 
         step()
-        self.race("greedy search, weights changing", step, 26 * BATCH)
+        self.race("greedy search, weights changing" + ", mixed" * mixed, step, 26 * BATCH)
+
+    def training_step(self, mixed: bool) -> None:
+        """Gradients and the update for two views an image, without the search, against a plain float32 step."""
+        boxes = covering_set(SIZE, PATCH, 6).boxes[[[0, 20], [7, 35]]]
+        plain = copy.deepcopy(self.model).train()
+        model = placed_for_training(copy.deepcopy(plain), self.device)
+        backward = Backward(model, BATCH, torch.zeros(3, 1, 1, device=self.device), Team(), mixed)
+        optimizer, plain_optimizer = (torch.optim.SGD(one.parameters(), 1e-6, 0.9) for one in (model, plain))
+
+        def ours() -> None:
+            backward(self.batch, self.labels, np.tile(boxes, (BATCH, 1, 1, 1)), seed=0).tolist()
+            backward.gradients.buffer.div_(BATCH)
+            optimizer.step()
+
+        def theirs() -> None:
+            with true_float32():
+                literal.training_step(plain, plain_optimizer, self.batch, self.labels, boxes)
+
+        ours()  # warms up
+        theirs()
+        rounds = [(self.clock(theirs)[0], *self.clock(ours)) for _ in range(self.options.rounds)]
+        ratios = [baseline / seconds for baseline, seconds, _ in rounds]
+        self.row("training step" + ", mixed" * mixed, ratios, rounds[-1][0] / (2 * BATCH), rounds[-1][2])
 
 
 def main() -> None:
@@ -161,23 +216,28 @@ def main() -> None:
     parser.add_argument("--mixed", action="store_true", help="score in half precision, with the float32 guard")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--random-weights", action="store_true", help="for a host without downloads")
-    options, wrong = parser.parse_args(), []
-    print(f"{device_name(best_device())}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print("| Model | Work | Speed-up: median (range) | Baseline, ms a view | Peak MB | |\n|---|---|---|---|---|---|")
-    for key in options.models:
-        case = Case(cases[key], options, pretrained=key in ("resnet18", "resnet50", "vit"))
+    parser.add_argument("--training", action="store_true", help="time a training step too")
+    given, device = parser.parse_args(), best_device()
+    options = Options(given.rounds, given.in_full, given.compile, given.random_weights)
+    print(f"{device_name(device)}, {torch.get_num_threads()} threads, torch {torch.__version__}. {options.describe()}")
+    print(f"\n{HEADER}")
+    for key in given.models:
+        pretrained = key in ("resnet18", "resnet50", "vit")
+        case = Case(cases[key], options if pretrained else replace(options, random_weights=True), device)
         case.baseline()
         print(f"| {case.name} | the baseline | | | {case.baseline()[1]:.0f} | |")
-        case.parts()
-        if key in ("resnet18", "resnet50", "vit"):
-            case.certification(3 if key == "vit" else 6, every=32 if key == "resnet50" else 16)
+        case.parts(given.mixed)
+        if pretrained:
+            case.certification(3 if key == "vit" else 6, 32 if key == "resnet50" else 16, given.mixed)
         if key == "resnet50":
-            case.greedy_search()
-        wrong += case.wrong
-    if wrong:
-        sys.exit("\n".join(dict.fromkeys(wrong)))
-    print("\nEvery verdict matches the expected ones and the baseline's.")
+            case.greedy_search(given.mixed)
+        if given.training:
+            case.training_step(given.mixed)
+    print("\nEvery verdict that was compared matches.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except CheckFailed as error:
+        sys.exit(str(error))

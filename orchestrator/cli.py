@@ -28,6 +28,7 @@ Tracking = Annotated[
         "--tracking-uri", envvar="MLFLOW_TRACKING_URI", help="An MLflow server. Default: SQLite in the store."
     ),
 ]
+Address = Annotated[str | None, typer.Option(help="Join a cluster (auto, host:port) or submit a job (http://...).")]
 STORE = "results"
 
 
@@ -35,6 +36,20 @@ def _opened(file: str, overrides: list[str] | None, store: str) -> "OpenedSweep"
     from orchestrator.opened import OpenedSweep
 
     return OpenedSweep.open(file, overrides or [], store)
+
+
+def _cluster(address: str | None) -> tuple[str | None, bool]:
+    """For the verbs that use Ray: the cluster's address, or None for a private Ray; and whether it takes a job."""
+    address = None if (address or "").strip() in ("", "local") else address  # Ray's own words for a new cluster
+    as_job = (address or "").startswith(("http://", "https://"))
+    if address and "://" in address and not as_job:
+        raise InputError("--address takes auto, host:port, or the dashboard's http://host:8265.")
+    if sys.platform == "win32":
+        raise InputError(
+            "masksweep does not run on native Windows. Use WSL: run wsl --install, and install masksweep inside it, "
+            "where NVIDIA GPUs work too."
+        )
+    return address, as_job
 
 
 def _show_version(asked: bool) -> None:
@@ -57,9 +72,7 @@ def run(
     file: File,
     overrides: Overrides = None,
     store: StoreAt = STORE,
-    address: Annotated[
-        str | None, typer.Option(help="Join a cluster (auto, host:port) or submit a job (http://...).")
-    ] = None,
+    address: Address = None,
     detach: Annotated[bool, typer.Option("--detach", help="Submit the job and return.")] = False,
     redo: Annotated[
         list[str] | None,
@@ -71,10 +84,8 @@ def run(
     from orchestrator.store.files import absolute
     from orchestrator.sweep.document import Document
 
-    address = None if (address or "").strip() in ("", "local") else address  # Ray's own words for a new cluster
-    document, as_job = Document.read(file, overrides or []), (address or "").startswith(("http://", "https://"))
-    if address and "://" in address and not as_job:
-        raise InputError("--address takes auto, host:port, or the dashboard's http://host:8265.")
+    address, as_job = _cluster(address)
+    document = Document.read(file, overrides or [])
     if detach and not as_job:
         raise InputError("--detach needs a job: add --address http://HEAD:8265.")
     if address and as_job:
@@ -114,6 +125,21 @@ def plan(
     show_plan(Terminal(), planned, Store(store), Stopwatch(planned) if measure else None)
     if address is None and not all(missing.fetchable for missing in planned.missing):
         raise typer.Exit(2)
+
+
+@app.command()
+def doctor(store: StoreAt = STORE, address: Address = None) -> None:
+    """Check this machine, or every node of a cluster, against plain CPU results. Exits with 1 if a check fails."""
+    from orchestrator.store.files import absolute
+
+    address, as_job = _cluster(address)
+    if address and as_job:
+        from orchestrator.cluster.jobs import submit
+
+        raise typer.Exit(submit(None, absolute(store), address, None, [], False, Terminal()))
+    from orchestrator.doctor.examining import examine
+
+    raise typer.Exit(examine(store, address, Terminal()))
 
 
 @app.command()

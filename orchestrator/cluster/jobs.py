@@ -1,4 +1,4 @@
-"""Submitting a sweep as a Ray job. The job is this same `run`, on the cluster's head."""
+"""Submitting a sweep as a Ray job. The job is this same `run` or `doctor`, on the cluster's head."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ STORE_VARIABLE, TRACKING_VARIABLE = "MASKSWEEP_STORE", "MLFLOW_TRACKING_URI"
 
 
 def submit(
-    document: Document,
+    document: Document | None,
     store: str,
     address: str,
     tracking_uri: str | None,
@@ -31,7 +31,7 @@ def submit(
     detach: bool,
     terminal: Terminal,
 ) -> int:
-    """Returns the job's exit code, or 0 once a detached job has been accepted."""
+    """Returns the job's exit code, or 0 once a detached job has been accepted. With no sweep, the job is `doctor`."""
     from ray.job_submission import JobSubmissionClient
 
     # URIs may hold credentials, so they travel in the environment and not in the command, which Ray logs.
@@ -41,7 +41,9 @@ def submit(
     with tempfile.TemporaryDirectory() as folder:
         for path in CODE:
             (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(folder, path.name))
-        Path(folder, BUNDLE).write_text(json.dumps({"document": dataclasses.asdict(document), "redo": redo}))
+        Path(folder, BUNDLE).write_text(
+            json.dumps({"document": document and dataclasses.asdict(document), "redo": redo})
+        )
         try:
             os.environ.pop("RAY_ADDRESS", None)  # it would override the address given
             logging.disable(logging.INFO)
@@ -53,7 +55,7 @@ def submit(
                     "excludes": ["__pycache__"],
                     "env_vars": variables | {"RAY_JOB_STOP_WAIT_TIME_S": "90"},
                 },
-                metadata={"sweep": document.name},
+                metadata={"sweep": document.name} if document else {},
             )
         except Exception as error:
             raise InputError(
@@ -93,10 +95,13 @@ def _follow(client: Any, job: str, terminal: Terminal) -> int:
 
 
 def _run_on_head() -> int:
+    from orchestrator.doctor.examining import examine
     from orchestrator.running import run_sweep
 
     bundle, terminal = json.loads(Path(BUNDLE).read_text()), Terminal()
     try:
+        if bundle["document"] is None:
+            return examine(os.environ[STORE_VARIABLE], "auto", terminal)
         document, store = Document(**bundle["document"]), os.environ[STORE_VARIABLE]
         return run_sweep(document, store, "auto", os.environ.get(TRACKING_VARIABLE), bundle["redo"], terminal)
     except InputError as error:

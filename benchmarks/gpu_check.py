@@ -1,0 +1,105 @@
+"""`make gpu-check`: the device checks and the benchmarks on a GPU host that has only torch and timm."""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from multiprocessing.queues import Queue
+from queue import Empty
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.model import HEADER, VIT, Case, Options
+from tasks.checks.findings import CheckFailed, Finding, finding_of
+from tasks.checks.suite import device_checks, team_check
+from tasks.devices import UnusableGpu, device_name, take_gpu
+from tasks.memory import give_back
+from tasks.training.team import Team
+
+LAST_START_SECONDS = 360  # nothing starts later than this, so that the whole ends within eight minutes
+TEAM_SECONDS = 90
+
+
+def _member(rank: int, meeting: str, cards: int, answers: "Queue[Finding]") -> None:
+    def check() -> str:
+        device = take_gpu(rank % cards) if cards else torch.device("cpu")
+        finding = team_check(device, Team.form(dist.FileStore(meeting, 2), rank, 2, device, own_gpus=cards > 1)).run()
+        if finding.status != "ok":
+            raise CheckFailed(finding.detail)
+        return finding.detail
+
+    answers.put(finding_of("collective", check, "Run it again with NCCL_DEBUG=INFO."))
+
+
+def check_two_replicas(cards: int) -> Finding:
+    """Over NCCL with two cards or more, and by way of the host with one."""
+    spawn = multiprocessing.get_context("spawn")
+    answers = spawn.Queue()
+    with tempfile.TemporaryDirectory() as folder:
+        members = [spawn.Process(target=_member, args=(rank, f"{folder}/meeting", cards, answers)) for rank in (0, 1)]
+        for member in members:
+            member.start()
+        try:
+            first = answers.get(timeout=TEAM_SECONDS)
+            return answers.get(timeout=TEAM_SECONDS) if first.status == "ok" else first
+        except Empty:
+            return Finding("collective", "FAILED", f"no answer in {TEAM_SECONDS} s. Try NCCL_DEBUG=INFO.")
+        finally:
+            for member in members:
+                member.kill()
+                member.join()
+
+
+def races(name: str, device: torch.device, options: Options) -> Iterator[tuple[str, Callable[[], None]]]:
+    """A transformer is certified in mixed precision; a CNN in float32, which is where it reuses activations."""
+    case, transformer = Case(name, options, device), "vit" in name
+    case.baseline()
+    side, every = (3, 4) if transformer else (6, 32)
+    yield "certification", partial(case.certification, side, every, mixed=transformer)
+    yield "search", partial(case.greedy_search, mixed=True)
+    yield "training step", partial(case.training_step, mixed=True)
+
+
+def run(device: torch.device, models: list[str], options: Options) -> int:
+    start, failures, left_out = time.monotonic(), 0, []
+    print(f"{device_name(device)}, torch {torch.__version__}\n")
+    checks = [check.run for check in device_checks(device)] + [partial(check_two_replicas, torch.cuda.device_count())]
+    for check in checks:
+        print(finding := check(), flush=True)
+        failures += finding.status == "FAILED"
+    print(f"\n{options.describe()}\n\n{HEADER}")
+    for name in models:
+        for title, race in races(name, device, options):
+            if time.monotonic() - start > LAST_START_SECONDS:
+                left_out.append(f"{name} {title}")
+            elif (finding := finding_of(f"{name} {title}", race, "")).status == "FAILED":
+                print(finding, flush=True)
+                failures += 1
+            give_back(device)
+    if left_out:
+        print(f"\nOut of time, so not run: {', '.join(left_out)}. Choose one model with --models.")
+    print(f"\n{failures} failed, in {time.monotonic() - start:.0f} s.")
+    return 1 if failures else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=[VIT, "resnet50.a1_in1k"], help="timm names")
+    parser.add_argument("--random-weights", action="store_true", help="for a host without downloads")
+    parser.add_argument("--rounds", type=int, default=2)
+    arguments = parser.parse_args()
+    try:
+        device = take_gpu()
+    except UnusableGpu as error:
+        print(f"gpu-check needs a GPU, and PyTorch cannot use one here: {error.__cause__}", file=sys.stderr)
+        return 1
+    options = Options(arguments.rounds, compile=device.type == "cuda", random_weights=arguments.random_weights)
+    return run(device, arguments.models, options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

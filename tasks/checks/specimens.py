@@ -1,0 +1,52 @@
+"""The small models and the images that checks run on. Every process makes the same ones."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch import nn
+
+from tasks.masks import MaskSet, covering_set
+
+CLASSES = 10
+SIZE = (48, 48)
+_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "ViT": ("vit_tiny_patch16_224", {"img_size": SIZE, "embed_dim": 32, "depth": 2, "num_heads": 2}),
+    "CNN": ("resnet18", {"layers": (1, 1, 1, 1), "channels": (8, 16, 16, 32), "output_stride": 16}),
+}
+FAMILIES = tuple(_MODELS)
+
+
+@dataclass(frozen=True)
+class Specimen:
+    model: nn.Module
+    """On the CPU, in evaluation mode."""
+    images: torch.Tensor
+    labels: np.ndarray
+    masks: MaskSet
+
+
+def specimen(family: str, images: int = 4, smooth: bool = False) -> Specimen:
+    """`smooth` leaves out ReLU and max pooling, whose gradients jump when rounding changes."""
+    torch.manual_seed(0)
+    name, options = _MODELS[family]
+    if smooth and family == "CNN":
+        options = options | {"act_layer": "gelu", "replace_stem_pool": True}
+    model = timm.create_model(name, num_classes=CLASSES, **options).eval()
+    for key, tensor in model.state_dict().items():  # nothing is left at zero or one, so that every layer matters
+        if tensor.ndim == 1 and tensor.is_floating_point():
+            tensor.uniform_(-0.2, 0.2) if key.endswith(("bias", "mean")) else tensor.uniform_(0.5, 1.0)
+        elif family == "ViT":
+            tensor.normal_(std=tensor[0].numel() ** -0.5)
+    return Specimen(model, torch.randn(images, 3, *SIZE), np.arange(images) % CLASSES, covering_set(SIZE, (8, 8), 3))
+
+
+def plainly_masked(images: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
+    """Each image [N, C, H, W] with its own boxes [N, K, 4] zeroed, by none of the code that is being checked."""
+    views = images.clone()
+    for view, own in zip(views, boxes, strict=True):
+        for top, left, bottom, right in own:
+            view[:, top:bottom, left:right] = 0
+    return views

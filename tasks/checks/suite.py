@@ -1,0 +1,55 @@
+"""Every check of one device, as `masksweep doctor` and `make gpu-check` run them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from tasks.checks.findings import Finding, finding_of
+from tasks.checks.scoring import check_certificates, check_compiling, check_search
+from tasks.checks.specimens import FAMILIES
+from tasks.checks.training import check_training
+from tasks.training.team import Team
+
+DISTRUST = "Do not trust results from this device. Update its driver and PyTorch, and report this line if it stays."
+AVOID_MIXED = "Keep to precision: fp32 on this device."
+UNCOMPILED = (
+    "Sweeps go on uncompiled, and so more slowly. Check the compiler, Triton and Python's headers (python3-dev)."
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    parts: list[Callable[[], str]]
+    remedy: str
+
+    def run(self) -> Finding:
+        return finding_of(self.name, lambda: "; ".join(part() for part in self.parts), self.remedy)
+
+
+def device_checks(device: torch.device) -> list[Check]:
+    checks = []
+    for precision, mixed, remedy in (("float32", False, DISTRUST), ("mixed", True, AVOID_MIXED)):
+        for name, check in (
+            ("training", check_training),
+            ("search", check_search),
+            ("certificate", check_certificates),
+        ):
+            parts: list[Callable[[], str]] = [partial(check, family, device, mixed) for family in FAMILIES]
+            checks.append(Check(f"{name}, {precision}", parts, remedy))
+    checks.append(Check("micro-batches", [partial(check_training, "ViT", device, micro_batch=5)], DISTRUST))
+    # Sweeps compile only for CUDA. One case on a CPU shows that the compiler works.
+    compiled = {"cuda": [("ViT", True), ("CNN", False)], "cpu": [("ViT", False)]}.get(device.type, [])
+    for family, mixed in compiled:
+        name = f"torch.compile, {'mixed' if mixed else 'float32'}"
+        checks.append(Check(name, [partial(check_compiling, family, device, mixed)], UNCOMPILED))
+    return checks
+
+
+def team_check(device: torch.device, team: Team) -> Check:
+    """Every member of the team must run it."""
+    backend = f"{torch.distributed.get_backend()}, {team.size} replicas"
+    parts: list[Callable[[], str]] = [partial(check_training, family, device, team=team) for family in FAMILIES]
+    return Check("collective", [lambda: backend, *parts], "Keep to resources.replicas=1, and report this line.")
