@@ -7,6 +7,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_OVERRIDE_RESOURCES='{"GPU": 1}',  # as on a Mac, so that a test which would take a GPU by accident fails here
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     AWS_EC2_METADATA_DISABLED="true",
@@ -16,6 +17,7 @@ for _name in ("MLFLOW_TRACKING_URI", "MASKSWEEP_STORE", "RAY_ADDRESS"):
     os.environ.pop(_name, None)
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.common import SHARED
@@ -24,6 +26,18 @@ settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(max(os.cpu_count() // 2, 1))
+
+STARTS_RAY = ("test_faults", "test_runs", "test_doctor", "test_api")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` has two workers. The tests that start Ray, and spend much of their time waiting, all go to one."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path.stem in STARTS_RAY else item.path.stem))
+    items.sort(key=lambda item: item.path.stem not in STARTS_RAY)
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,9 @@ from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from orchestrator.work import CellWork, Seat, save_indexes
+from tasks.registry import STRATEGIES
+from tasks.training.loop import Training
+from tasks.training.recipe import Recipe
 
 ROOT = Path(__file__).resolve().parents[1]
 VIT_ARGS = {"patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
@@ -65,7 +68,9 @@ def write_folders(root, splits=("train", "val"), classes=("cat", "dog"), each=2)
 
 
 def write_sweep(folder=".", file="s.yaml", **changes):
+    """The sweep keeps to CPUs unless it says otherwise, so that a test does the same on a machine with a GPU."""
     path = Path(folder, file)
+    changes["resources"] = {"gpus_per_replica": 0} | changes.get("resources", {})
     path.write_text(json.dumps({k: v for k, v in (SWEEP | changes).items() if v is not None}, indent=1, default=str))
     return path
 
@@ -74,11 +79,22 @@ def plan_of(folder=".", **changes):
     return make_plan(expand(Document.read(write_sweep(folder, **changes))))
 
 
+def training_of(strategy="greedy", model=TINY, images=20, device="cpu", **recipe):
+    subject = plan_of(datasets=[{"name": "digits", "limit": images}], models=[model]).cells[0].subject
+    data = subject.images(subject.dataset.source(False), subject.data.train, subject.data.train.index)
+    recipe = Recipe(**{"epochs": 2, "batch_size": 8, "lr": 0.01} | recipe)
+    return Training(subject.model.build(10).to(device), data, STRATEGIES.find(strategy)(), recipe, (5, 5), seed=0)
+
+
+def on_host(model):
+    return {key: value.cpu() for key, value in model.state_dict().items()}
+
+
 def step_ids(plan):
     return [step for cell in plan.cells for step in cell.record().step_ids]
 
 
-def run_here(folder=".", file=None, **changes):
+def run_here(folder=".", file=None, device="cpu", **changes):
     """A sweep through a replica's own code, in this process, for tests that are not about Ray."""
     plan = ready_plan(expand(Document.read(file or write_sweep(folder, **changes))), lambda message: None)
     store, sweep = Store(str(Path(folder, "results"))), plan.sweep_map()
@@ -86,13 +102,14 @@ def run_here(folder=".", file=None, **changes):
     sweep.save(store)
     save_indexes(store, plan)
     for cell in plan.cells:
-        work = CellWork(cell, store, Seat(torch.device("cpu")))
+        work = CellWork(cell, store, Seat(torch.device(device)))
         if cell.training and cell.training.id in work.survey():
             work.train()
         for phase in (work.prepare, lambda ids, work=work: work.evaluate(ids, itertools.count().__next__), work.finish):
             ids = [step for step in work.survey() if store.failure(step) is None]
             for step, failure in (phase(ids) if ids else {}).items():
                 store.fail(step, *failure)
+        work.close()
     opened = OpenedSweep.named(store, sweep.name)
     write_results(store, sweep, opened.states)
     return opened
@@ -101,12 +118,14 @@ def run_here(folder=".", file=None, **changes):
 def command(*arguments):
     """The command line in this process, for verbs and refusals that start no Ray."""
     out, code = io.StringIO(), 0
+    threads = torch.get_num_threads()
     with mock.patch.object(sys, "argv", ["masksweep", *map(str, arguments)]):
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):
             try:
                 cli.main()
             except SystemExit as exit:
                 code = exit.code or 0
+    torch.set_num_threads(threads)  # plan --measure takes a replica's
     return SimpleNamespace(code=code, text=out.getvalue())
 
 

@@ -86,9 +86,9 @@ import sys, uuid
 from ray.cluster_utils import Cluster
 small = {"object_store_memory": 100 << 20}
 cluster = Cluster(enable_token_auth=False)
-cluster.add_node(num_cpus=0, include_dashboard=True, dashboard_port=int(sys.argv[1]), **small)
+cluster.add_node(num_cpus=0, num_gpus=0, include_dashboard=True, dashboard_port=int(sys.argv[1]), **small)
 def add():  # a node unpacks shipped code afresh, so each needs its own folder, as on a real cluster
-    return cluster.add_node(num_cpus=1, num_gpus=1, runtime_env_dir_name=uuid.uuid4().hex, **small)
+    return cluster.add_node(num_cpus=1, num_gpus=0, runtime_env_dir_name=uuid.uuid4().hex, **small)
 nodes = [add(), add()]
 print("ADDRESS", cluster.address, flush=True)
 for line in sys.stdin:
@@ -100,14 +100,15 @@ cluster.shutdown()
 
 
 @contextlib.contextmanager
-def three_nodes():
-    """A head without resources, and two nodes of one CPU and one logical GPU each."""
+def three_nodes(**more):
+    """A head without resources, and two nodes of one CPU each."""
     with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp", ignore_cleanup_errors=True) as folder:
         port, variables = free_port(), {"HOME": str(private_home(Path(folder, "home"))), "RAY_TMPDIR": folder}
         variables |= {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_AUTH_MODE": "disabled",
-        }
+            "RAY_OVERRIDE_RESOURCES": "{}",
+        } | more
         variables |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "1000"}
         with Launched(sys.executable, "-c", _CLUSTER, port, cwd=folder, stdin=subprocess.PIPE, **variables) as cluster:
             cluster.until(lambda: "ADDRESS" in cluster.text)

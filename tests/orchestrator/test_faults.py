@@ -208,7 +208,7 @@ def test_a_trial_spans_two_nodes_and_outlives_them(undisturbed, cluster, tmp_pat
         cluster.replace_node(scene.calls()[-1][1])
         launched.until(scene.certifying)
         cluster.replace_node(scene.calls("view")[-1][1])
-        assert "2 replicas of 1 CPU and 1 GPU" in launched.ends_with(0)
+        assert "2 replicas of 1 CPU." in launched.ends_with(0)
     assert len({node for _, node in scene.calls("view")}) >= 3
     scene.matches(undisturbed, 1)
 
@@ -217,7 +217,13 @@ def test_the_documented_plug_ins_run_as_a_job(cluster, here):
     (here / "my_plugins.py").write_text(
         "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S))
     )
-    write_sweep(plugins=["my_plugins.py"], datasets=["noise"], strategies=["worst_single"], evaluations=["darken"])
+    write_sweep(
+        plugins=["my_plugins.py"],
+        datasets=["noise"],
+        strategies=["worst_single"],
+        evaluations=["darken"],
+        resources={"replicas": 2},
+    )
     assert "2 replicas" in run("run", "s.yaml", "--address", cluster.dashboard, **cluster.variables)
     results = masksweep.results("s")
     assert (results["evaluation"].tolist(), results["search_passes"].tolist()) == (["darken"], [9])

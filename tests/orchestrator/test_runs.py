@@ -8,10 +8,13 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+import ray
 import safetensors.torch
 import torch
 
 import masksweep
+from orchestrator.cluster.trial import PeersLost
+from orchestrator.cluster.tuning import why_given_up
 from orchestrator.opened import OpenedSweep
 from tests.helpers import CNN, TINY, command, run_here, write_sweep
 from tests.processes import MASKSWEEP, Launched, run
@@ -50,6 +53,7 @@ def test_a_sweep_runs_fails_in_part_extends_and_rests(here):
     text = run("run", "s.yaml", code=1, TMPDIR=str(long))
     assert "ValueError: no such mask" in text and "loss became nan" in text and "Next: masksweep status s.yaml" in text
     assert (here / "tries").read_text() == "tried\n" and "pid=" not in text
+    assert text.count("Running on cpu.") == 1
     assert "1 done, 2 failed" in command("status", "s.yaml").text
 
     client, runs = mlflow_runs(f"sqlite:///{here}/results/mlflow.db")
@@ -162,6 +166,31 @@ def test_a_local_run_stays_on_loopback(two_replicas):
 def test_resources_that_cannot_be_met_are_refused(here):
     assert "Lower resources.replicas" in run("run", write_sweep(), "resources.replicas=999", code=2)
     assert "cannot join" in run("run", "s.yaml", "--address", "127.0.0.1:1", code=2)
+
+
+@pytest.mark.skipif(torch.backends.mps.is_built(), reason="a Mac's GPU cannot be hidden")
+def test_a_gpu_that_torch_cannot_use_is_never_replaced_by_the_cpu(here):
+    text = run("run", write_sweep(resources={"gpus_per_replica": None}), code=1, CUDA_VISIBLE_DEVICES="99")
+    assert re.search("cannot use the GPU that this replica was given: .*(NVIDIA|CUDA).*gpus_per_replica=0", text)
+    assert "Running on" not in text and "Resuming" not in text and not list(here.glob("results/steps/*"))
+
+
+def test_a_team_that_cannot_connect_fails_once_in_its_librarys_words(here):
+    text = run("run", write_sweep(resources={"replicas": 2}), code=1, GLOO_SOCKET_IFNAME="nowhere0")
+    assert re.search("could not connect: .*nowhere0", text) and "Resuming" not in text and "memory" not in text
+
+
+def test_exhausted_retries_give_the_last_cause_in_its_own_words():
+    lost = ray.exceptions.RayTaskError("step", "a traceback", PeersLost("NCCL error: remote process exited"))
+    assert "4 times: NCCL error: remote process exited" in why_given_up(lost.as_instanceof_cause())
+    assert why_given_up(RuntimeError("The actor died.\nSIGSEGV")).endswith("Ray said: The actor died. SIGSEGV")
+
+
+@pytest.mark.parametrize("arguments", [("run", "quickstart"), ("doctor",)])
+def test_native_windows_is_sent_to_wsl(here, monkeypatch, arguments):
+    monkeypatch.setattr(sys, "platform", "win32")
+    refused = command(*arguments)
+    assert refused.code == 2 and "Use WSL" in refused.text
 
 
 def test_help_loads_nothing_heavy():

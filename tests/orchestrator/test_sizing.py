@@ -1,6 +1,8 @@
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from orchestrator.cluster.session import allotted_cpus
 from orchestrator.cluster.sizing import Node, Shape, choose_shape, refuse_shape
@@ -10,21 +12,60 @@ GPUS = [Node("head", 2, 0), Node("a", 32, 4), Node("b", 32, 4)]
 LAPTOP = [Node("here", 8, 0)]
 
 
+def nodes_of(count, gpus):
+    return [Node(str(number), 8 * gpus, gpus) for number in range(count)]
+
+
 @pytest.mark.parametrize(
-    ("nodes", "cells", "wanted", "shape"),
+    ("nodes", "cells", "batch", "wanted", "shape"),
     [
-        (GPUS, 37, {}, Shape(1, 8, 1)),
-        (GPUS, 2, {}, Shape(4, 8, 1)),
-        (GPUS, 37, {"max_concurrent": 1}, Shape(8, 8, 1)),
-        (GPUS, 37, {"gpus_per_replica": 0.25}, Shape(1, 2, 0.25)),
-        (LAPTOP, 9, {}, Shape(1, 2, 0)),
-        (LAPTOP, 1, {}, Shape(4, 2, 0)),
-        (LAPTOP, 1, {"replicas": 1}, Shape(1, 8, 0)),
-        (LAPTOP, 5, {"replicas": 8}, Shape(8, 1, 0)),
+        (GPUS, 37, 64, {}, Shape(1, 8, 1)),
+        (GPUS, 2, 64, {}, Shape(4, 8, 1, one_node=True)),
+        (GPUS, 37, 64, {"max_concurrent": 1}, Shape(1, 8, 1)),
+        (GPUS, 37, 64, {"gpus_per_replica": 0.25}, Shape(1, 2, 0.25)),
+        (GPUS, 1, 64, {"replicas": 8}, Shape(8, 8, 1)),
+        (nodes_of(1, 1), 1, 64, {"gpus_per_replica": 0.25}, Shape(1, 2, 0.25)),
+        (nodes_of(4, 8), 1, 64, {}, Shape(4, 8, 1, one_node=True)),
+        (nodes_of(4, 8), 1, 1024, {}, Shape(8, 8, 1, one_node=True)),
+        (nodes_of(4, 8), 1, None, {}, Shape(32, 8, 1)),
+        (nodes_of(4, 4), 3, 128, {}, Shape(4, 8, 1, one_node=True)),
+        (nodes_of(2, 8), 3, 128, {}, Shape(4, 8, 1, one_node=True)),
+        (LAPTOP, 9, 64, {}, Shape(1, 2, 0)),
+        (LAPTOP, 9, 64, {"max_concurrent": 1}, Shape(1, 8, 0)),
+        (LAPTOP, 1, 64, {}, Shape(4, 2, 0, one_node=True)),
+        (LAPTOP, 1, 16, {}, Shape(1, 8, 0)),
+        (LAPTOP, 1, 64, {"replicas": 1}, Shape(1, 8, 0)),
+        (LAPTOP, 5, 64, {"replicas": 8}, Shape(8, 1, 0)),
     ],
 )
-def test_default_shapes(nodes, cells, wanted, shape):
-    assert choose_shape(Resources(**wanted), nodes, cells) == shape and shape.fits(nodes)
+def test_default_shapes(nodes, cells, batch, wanted, shape):
+    assert choose_shape(Resources(**wanted), nodes, cells, batch) == shape and shape.fits(nodes)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 64), st.integers(0, 8)), min_size=1, max_size=5),
+    st.integers(1, 12),
+    st.integers(1, 512),
+    st.sampled_from([None, 0, 0.25]),
+    st.integers(1, 4),
+)
+def test_a_default_team_has_whole_gpus_one_node_and_enough_images(sizes, cells, batch, gpus, at_once):
+    nodes = [Node("n", *size) for size in sizes]
+    free, bounded = (
+        choose_shape(Resources(gpus_per_replica=gpus, max_concurrent=most), nodes, cells, batch)
+        for most in (None, at_once)
+    )
+    assert bounded.replicas == free.replicas
+    for shape in (free, bounded) if free.replicas > 1 else ():
+        assert shape.one_node and shape.gpus in (0, 1) and batch >= 16 * shape.replicas
+        assert max(map(shape.room_on, nodes)) >= shape.replicas
+
+
+def test_a_second_replica_on_one_gpu_is_refused_with_the_remedy():
+    shape = choose_shape(Resources(replicas=2), mac := [Node("mac", 8, 1)], 1, 64, single_device=True)
+    assert not shape.fits(mac) and "resources.gpus_per_replica=0" in str(refuse_shape(shape, mac, apple=True))
+    assert "share a GPU" in str(refuse_shape(shape, mac))
+    assert choose_shape(Resources(replicas=2, gpus_per_replica=0), mac, 1, 64).fits(mac)
 
 
 def test_what_cannot_fit():

@@ -184,3 +184,9 @@ def test_the_published_schema_is_current_and_strict():
     )
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(SWEEP | {"evaluations": [{"kind": "certify", "mask": 3}]}, json_schema())
+
+
+@pytest.mark.parametrize("name", ["greedy-cutout-table-a1", "greedy-cutout-families"])
+def test_the_greedy_cutout_sweeps_use_the_papers_batches(here, name):
+    batches = {(cell.dataset.name == "imagenet", cell.recipe.batch_size) for cell in expand(Document.read(name)).cells}
+    assert batches == {(True, 128), (False, 64)}

@@ -13,8 +13,9 @@ from orchestrator.estimating import local_bench
 from tasks.evaluations import salient_drop
 from tasks.evaluations.base import Chunk
 from tasks.evaluations.certify import Defence
+from tasks.evaluations.draws import random_cells
 from tasks.evaluations.feature_drop import drop_features
-from tasks.evaluations.occlusion import Corner, PatchDrop, PixelDrop, Shuffle, random_cells
+from tasks.evaluations.occlusion import Corner, PatchDrop, PixelDrop, Shuffle
 from tasks.evaluations.segment import best_head_jaccard
 from tasks.masks import covering_set
 from tasks.models.anatomy import recorded_attention, stages_of

@@ -11,10 +11,10 @@ from torch import nn
 from benchmarks import literal
 from tasks.certification import certify
 from tasks.masks import NO_MASK, covering_set
-from tasks.scoring import fusing, reuse, tuning
+from tasks.scoring import fusing, reuse
 from tasks.scoring.class_token import PrefixOnlyBlock
 from tasks.scoring.locality import Locality
-from tasks.scoring.scorer import ViewScorer
+from tasks.scoring.scorer import REUSE, ViewScorer
 from tasks.scoring.tuning import Techniques
 from tests.helpers import VIT_ARGS, lively
 
@@ -62,7 +62,7 @@ def test_reuse_equals_the_plain_model(name, seed, height, width):
     singles = np.repeat(rng.permutation(6)[:5].repeat(2)[:, None], 2, axis=1)
     requests = [rng.integers(NO_MASK, 6, size=(4, 2)), singles, rng.integers(NO_MASK, 6, size=(14, 2)), singles]
     assert_plain(model, images, boxes, scorer, requests, fill=0.3)
-    assert scorer._reuse_group_sizes[boxes.tobytes()] > 0, "it fell back to the plain model"
+    assert REUSE in scorer.fast_paths(), "it fell back to the plain model"
 
 
 @pytest.mark.parametrize(("name", "share"), [("resnet18", 0.36), ("resnet50", 0.40), ("convnext_tiny", 0.76)])
@@ -85,7 +85,7 @@ def test_a_wrong_fast_path_is_found_and_dropped(monkeypatch):
     model, boxes = family("resnet18"), covering_set((64, 64), (10, 10), 3).boxes
     scorer = ViewScorer(model, techniques=Techniques(reuse=True))
     assert_plain(model, torch.randn(2, 3, 64, 64), boxes, scorer, [np.array([[0, 0], [0, 4]])])
-    assert scorer._reuse_group_sizes[boxes.tobytes()] == 0
+    assert REUSE not in scorer.fast_paths() and "differ" in scorer.dropped[REUSE]
 
 
 def test_changed_weights_are_taken_up():
@@ -148,16 +148,6 @@ def test_the_guard_restores_the_float32_verdicts():
     assert 0 < guarded.rescored < guarded.passes / 2
 
 
-@pytest.mark.parametrize("error", [0.0, 1.0])
-def test_a_compiled_twin_is_kept_only_if_it_is_right(monkeypatch, error):
-    monkeypatch.setattr(torch, "compile", lambda model, **_: lambda views: model(views) + error)
-    monkeypatch.setattr(tuning, "seconds", lambda *_, times=iter([2, 1]): next(times))  # noqa: B008
-    model, images = family("resnet18"), torch.randn(11, 3, 40, 40)
-    scorer = ViewScorer(model, techniques=Techniques(compile=True, batch_size=4))
-    torch.testing.assert_close(scorer.logits(images), literal.forward(model, images, []), rtol=1e-4, atol=1e-4)
-    assert (scorer._compiled is None) == bool(error)
-
-
 def test_other_threads_can_call_modules_during_tracing():
     results = []
 
@@ -170,15 +160,6 @@ def test_other_threads_can_call_modules_during_tracing():
 
     assert isinstance(fusing.fuse(Slow()), torch.fx.GraphModule)
     assert [type(result) for result in results] == [torch.Tensor]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("mixed", [False, True])
-def test_a_gpu_gives_the_cpu_tables(mixed):
-    model, images, masks = lively("resnet18"), torch.randn(4, 3, 96, 96), covering_set((96, 96), (16, 16), 3)
-    expected = literal.tables(model, images, masks.boxes)
-    scorer = ViewScorer(model.cuda(), mixed=mixed, techniques=Techniques(reuse=True))
-    assert (np.array([c.table for c in certify(scorer, images, np.zeros(4, int), masks, True)]) == expected).all()
 
 
 def test_reduced_precision_is_off_while_scoring_and_restored_after():

@@ -1,4 +1,5 @@
 import copy
+import threading
 
 import numpy as np
 import pytest
@@ -6,19 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from tasks.errors import InputError
-from tasks.registry import STRATEGIES
-from tasks.training.loop import Supervisor, Training
+from tasks.training.loop import Supervisor
 from tasks.training.recipe import Recipe
 from tasks.training.team import Team, TeamBatchNorm
-from tests.helpers import CNN, TINY, plan_of
-
-
-def training(strategy="greedy", model=TINY, images=20, **recipe):
-    plan = plan_of(datasets=[{"name": "digits", "limit": images}], models=[model])
-    subject = plan.cells[0].subject
-    data = subject.images(subject.dataset.source(False), subject.data.train, subject.data.train.index)
-    recipe = Recipe(**{"epochs": 2, "batch_size": 8, "lr": 0.01} | recipe)
-    return Training(subject.model.build(10), data, STRATEGIES.find(strategy)(), recipe, (5, 5), seed=0)
+from tests.helpers import CNN, TINY, training_of
 
 
 class StopsEvery(Supervisor):
@@ -37,7 +29,7 @@ class StopsEvery(Supervisor):
 
 
 def test_steps_match_a_plain_loop(here):
-    ours = training("greedy", CNN, images=8, epochs=2, weight_decay=0.01)
+    ours = training_of("greedy", CNN, images=8, epochs=2, weight_decay=0.01)
     model, choose = copy.deepcopy(ours.model), copy.deepcopy(ours)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=0.01)
     decoded = ours.images.decode(np.arange(8))
@@ -66,9 +58,9 @@ def test_steps_match_a_plain_loop(here):
     ],
 )
 def test_a_resumed_training_is_bit_for_bit_the_same(here, strategy, model, recipe):
-    whole, supervisor = training(strategy, model, unmasked_epochs=1, **recipe), StopsEvery(2)
+    whole, supervisor = training_of(strategy, model, unmasked_epochs=1, **recipe), StopsEvery(2)
     whole.run()
-    while not (resumed := training(strategy, model, unmasked_epochs=1, **recipe)).run(supervisor):
+    while not (resumed := training_of(strategy, model, unmasked_epochs=1, **recipe)).run(supervisor):
         pass
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert supervisor.asked == whole.state.step and (resumed.state.memory == whole.state.memory).all()
@@ -76,7 +68,7 @@ def test_a_resumed_training_is_bit_for_bit_the_same(here, strategy, model, recip
 
 
 def test_a_frozen_search_runs_once(here):
-    frozen = training("greedy_3x3", search="frozen", unmasked_epochs=1, epochs=2)
+    frozen = training_of("greedy_3x3", search="frozen", unmasked_epochs=1, epochs=2)
     frozen.run()
     assert [(p["phase"], p["search_passes"]) for p in frozen.state.curve] == [
         ("unmasked", 0),
@@ -110,14 +102,14 @@ def test_one_cycle_takes_any_number_of_steps(steps):
 
 @pytest.mark.parametrize("batch_norm", ["train", "frozen"])
 def test_batch_norm_and_a_last_batch_of_one(here, batch_norm):
-    run = training("plain", CNN, images=9, batch_norm=batch_norm, precision="mixed")
+    run = training_of("plain", CNN, images=9, batch_norm=batch_norm, precision="mixed")
     assert run.run() and [point["images"] for point in run.state.curve] == [9, 9]
     assert bool(run.model.bn1.running_mean.any()) == (batch_norm == "train")
 
 
 def test_a_nan_loss_names_the_remedy(here):
     with pytest.raises(InputError, match="loss became nan.*Lower train.lr"):
-        training("plain", lr=1e30).run()
+        training_of("plain", lr=1e30).run()
 
 
 def test_batch_statistics_do_not_drift_over_masked_areas():
@@ -147,3 +139,42 @@ def test_team_batch_norm_is_batch_norm_over_the_whole_batch():
         (out, half.grad, 2 * ours.weight.grad), (expected[:4], whole.grad[:4], plain.weight.grad)
     )
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+
+
+class Clocked(StopsEvery):
+    """Its first write lasts until the training has taken two more steps."""
+
+    def __init__(self, seconds):
+        super().__init__(steps=10**6)
+        self.checkpoint_seconds, self.writes, self.went_on = seconds, [], threading.Event()
+
+    def report(self, share_done, curve):
+        if self.asked == 3:
+            self.went_on.set()
+
+    def save_checkpoint(self, data):
+        self.writes.append((self.went_on.wait(20), data))
+
+
+def test_checkpoints_follow_the_clock_and_not_the_epochs(here):
+    assert training_of("rand", epochs=3).run(supervisor := Clocked(300)) and not supervisor.writes
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_leaves_it_whole(here):
+    whole, resumed, supervisor = training_of("recall", CNN), training_of("recall", CNN), Clocked(0)
+    assert whole.run(supervisor)
+    overlapped, supervisor.saved = supervisor.writes[0]
+    assert overlapped and resumed.run(supervisor) and supervisor.asked == 6 + 5
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("at_a_stop", [False, True])
+def test_a_checkpoint_that_cannot_be_written_fails_the_training(here, at_a_stop):
+    class FullDisk(StopsEvery):
+        checkpoint_seconds = 300 if at_a_stop else 0
+
+        def save_checkpoint(self, data):
+            raise InputError("no space left")
+
+    with pytest.raises(InputError, match="no space left"):
+        training_of("rand").run(FullDisk(2 if at_a_stop else 10**6))

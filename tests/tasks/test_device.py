@@ -1,0 +1,188 @@
+"""Every strategy and evaluation on the stand-in card: the CPU's results, by the fast paths, with few waits."""
+
+import logging
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from orchestrator.estimating import local_bench
+from tasks.checks.suite import device_checks
+from tasks.devices import UnusableGpu, take_gpu
+from tasks.evaluations.base import Chunk
+from tasks.evaluations.tally import run_chunk
+from tasks.registry import EVALUATIONS, STRATEGIES
+from tasks.scoring import reuse, tuning
+from tasks.scoring.fusing import CLASS_TOKEN, FUSED
+from tasks.scoring.scorer import REUSE
+from tasks.training.backward import placed_for_training
+from tasks.training.loop import Supervisor
+from tests.helpers import CNN, TINY, command, lively, on_host, plan_of, run_here, training_of
+from tests.standin import StandIn
+
+MODELS = pytest.mark.parametrize("model", [TINY, CNN], ids=["vit", "cnn"])
+# Host synchronisations a training step: one for the step's totals, and one for each round of a search.
+STEP_WAITS = dict.fromkeys(("plain", "cutout", "rand", "rand_3x3", "rand_6x6"), 1) | {"greedy": 5}
+STEP_WAITS |= dict.fromkeys(("grid_3x3", "grid_6x6", "greedy_3x3", "greedy_6x6", "worst_random", "recall"), 3)
+# For each evaluation: its settings, and its synchronisations a chunk. Double masking waits once a round.
+CHUNK_WAITS = {
+    "certify": ({"masks": 3, "exhaustive": True}, 4),
+    "attack": ({"masks": 3, "steps": 6, "tries": 2}, 24),
+    "adversarial_patch": ({"masks": 3, "steps": 20}, 10),
+    "patch_drop": ({"drop": 0.5, "grid": 5, "offset": 2}, 2),
+    "pixel_drop": ({"drop": 0.5, "repeats": 2}, 3),
+    "shuffle": ({"grid": 4}, 2),
+    "corner": ({"corner": "top_left"}, 2),
+    "salient_drop": ({"drop": 0.5, "region": "foreground"}, 3),
+    "feature_drop": ({"drop": 0.5, "site": 2}, 2),
+    "attention": ({"under": "pixel_drop", "drop": 0.5}, 3),
+    "segment": ({}, 2),
+}
+
+
+@pytest.fixture
+def reuse_always_pays(monkeypatch):
+    """As for a large model on a real card. The stand-in's timings are the CPU's."""
+    monkeypatch.setattr(tuning, "reuse_pays", lambda reuser, boxes: reuser.device.type != "cpu")
+    monkeypatch.setattr(tuning, "is_faster", lambda work, rival, device: bool([work(), rival()]))
+
+
+def built_in(registry):
+    return {kind for kind, cls in registry.all().items() if cls.__module__.startswith("tasks.")}
+
+
+def test_no_strategy_or_evaluation_is_left_out():
+    assert STEP_WAITS.keys() == built_in(STRATEGIES) - {"pretrained"} and CHUNK_WAITS.keys() == built_in(EVALUATIONS)
+
+
+class CountsWaits(Supervisor):
+    def __init__(self, card):
+        self.card, self.steps = card, []
+
+    def report(self, share_done, curve):
+        self.steps.append(self.card.waits.copy())
+        self.card.waits.clear()
+
+
+@MODELS
+@pytest.mark.parametrize("strategy", STEP_WAITS)
+def test_strategies(here, reuse_always_pays, model, strategy):
+    options = {"images": 2 if strategy == "grid_6x6" else 6, "batch_size": 6, "batch_norm": "frozen"}
+    (plain := training_of(strategy, model, **options)).run()
+    with StandIn() as card:
+        ours, counter = training_of(strategy, model, device=card.device, **options), CountsWaits(card)
+        ours.run(counter)
+        weights, picks = on_host(ours.model), ours.example_picks()[1]
+    torch.testing.assert_close(weights, plain.model.state_dict(), rtol=1e-3, atol=1e-5)
+    assert np.array_equal(picks, plain.example_picks()[1])
+    assert counter.steps[-1].total() <= STEP_WAITS[strategy], counter.steps[-1]
+    if ours.strategy.searches:
+        reuses = {REUSE} if strategy not in ("recall", "worst_random") else set()
+        assert ours.scorer.fast_paths() >= {FUSED} | ({CLASS_TOKEN} if model is TINY else reuses)
+        assert not ours.scorer.dropped and not ours.scorer._reuser.pools if model is CNN else not ours.scorer.dropped
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.parametrize("recipe", [{"search": "frozen", "optimizer": "adamw", "lr": 1e-4}, {"precision": "mixed"}])
+def test_recipes_with_batch_norm(here, kind, recipe):
+    options = {"model": CNN | {"image_size": 64}, "images": 8, "unmasked_epochs": 1, "epochs": 1} | recipe
+    (plain := training_of("greedy", **options)).run()
+    with StandIn(kind, tensor_cores=True) as card:
+        (ours := training_of("greedy", device=card.device, **options)).run()
+    losses = [[point["loss"] or 0 for point in run.state.curve] for run in (ours, plain)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.03 if "precision" in recipe else 1e-4)
+
+
+@pytest.fixture(scope="module")
+def saliency(tmp_path_factory):
+    run_here(folder := tmp_path_factory.mktemp("saliency"))
+    assert command("save-model", folder / "s.yaml", "--store", folder / "results", "-o", folder / "eyes").code == 0
+    return str(folder / "eyes")
+
+
+def evaluated(cell, device, card=None):
+    bench = local_bench(cell, torch.device("cpu") if card is None else device)
+    evaluation, decoded = cell.evaluations[0].evaluation, bench.images.decode(np.arange(12))
+    run_chunk(evaluation, Chunk(bench, decoded), evaluation.prepare(bench))  # sets up and checks the fast paths
+    if card is not None:
+        card.waits.clear()
+    return bench, run_chunk(evaluation, Chunk(bench, decoded), evaluation.prepare(bench))
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [(TINY, kind) for kind in CHUNK_WAITS]
+    + [(CNN, kind) for kind in CHUNK_WAITS if kind not in ("attention", "segment")],
+    ids=lambda value: value if isinstance(value, str) else value["name"],
+)
+def test_evaluations(here, reuse_always_pays, saliency, model, kind):
+    settings, waits = CHUNK_WAITS[kind]
+    settings = settings | ({"saliency": saliency} if kind == "salient_drop" else {})
+    (cell,) = plan_of(models=[model], strategies=None, evaluations=[{"kind": kind} | settings]).cells
+    expected = evaluated(cell, "cpu")[1]
+    for device in ("cuda", "mps"):
+        with StandIn(device) as card:
+            bench, part = evaluated(cell, card.device, card)
+        pd.testing.assert_frame_equal(part.rows.to_pandas(), expected.rows.to_pandas())
+        for name, array in (expected.sums | expected.examples).items():
+            np.testing.assert_allclose((part.sums | part.examples)[name], array, rtol=1e-4, atol=name == "examples")
+        if device == "cuda":
+            assert card.waits.total() <= waits, card.waits
+        for scorer in [value for key, value in bench._kept.items() if key[0] == "scorer"]:
+            reuses = {REUSE} if "masks" in settings and device == "cuda" else set()
+            assert scorer.fast_paths() >= {FUSED} | ({CLASS_TOKEN} if model is TINY else reuses) and not scorer.dropped
+            assert device == "cuda" or REUSE not in scorer.fast_paths()
+
+
+def test_mps_trains_in_the_default_layout():
+    for kind, channels_last in (("cuda", True), ("mps", False)):
+        with StandIn(kind) as card:
+            weight = placed_for_training(lively("test_resnet"), card.device).conv1[0].weight
+        assert weight.is_contiguous() != channels_last
+
+
+def test_a_card_without_native_bfloat16_trains_in_float32_and_says_so(here, caplog):
+    (plain := training_of("rand")).run()
+    with StandIn(bfloat16=False) as card, caplog.at_level(logging.WARNING):
+        (ours := training_of("rand", device=card.device, precision="mixed")).run()
+        torch.testing.assert_close(on_host(ours.model), plain.model.state_dict())
+    assert "stand-in has no native bfloat16" in caplog.text
+
+
+def test_an_unsupported_card_is_refused_with_pytorchs_reasons(monkeypatch):
+    def no_kernel(*args):
+        warnings.warn("sm_61 is not compatible\nwith this PyTorch", stacklevel=1)
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    with StandIn() as card:
+        assert take_gpu(0, 0.25) == card.device and card.share == 0.25
+        monkeypatch.setattr(torch.nn.functional, "conv2d", no_kernel)
+        with pytest.raises(UnusableGpu, match="no kernel image.* sm_61 is not compatible with.*gpus_per_replica=0"):
+            take_gpu()
+
+
+def findings(device):
+    return {check.name: check.run() for check in device_checks(device) if "compile" not in check.name}
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_the_device_checks_pass(kind):
+    with StandIn(kind, tensor_cores=True) as card:
+        assert not [finding for finding in findings(card.device).values() if finding.status != "ok"]
+
+
+def test_the_device_checks_name_the_path_that_is_broken(monkeypatch):
+    monkeypatch.setattr(reuse._Pass, "_taps", lambda *args, real=reuse._Pass._taps: real(*args)[:, ::-1].copy())
+    monkeypatch.setattr("tasks.training.gradients.Gradients.restart", lambda self: None)
+    with StandIn(bfloat16=False, tensor_cores=True) as card:
+        found = findings(card.device)
+    assert "dropped reused activations: its logits differ" in found["certificate, float32"].detail
+    assert "weights differ" in found["micro-batches"].detail and "bfloat16" in found["training, mixed"].detail
+    assert [finding.status for finding in found.values()] == [*["FAILED"] * 3, "warning", "ok", "ok", "FAILED"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() and not torch.backends.mps.is_available(), reason="needs a GPU")
+def test_a_real_gpu_passes_the_device_checks():
+    assert not [finding for check in device_checks(take_gpu()) if (finding := check.run()).status == "FAILED"]

@@ -1,0 +1,108 @@
+"""Two real processes and a real gloo group, with their models on stand-in cards."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tasks.checks.suite import team_check
+from tasks.training import gradients
+from tasks.training.backward import Backward
+from tasks.training.team import Team, TeamBroken
+from tests.standin import StandIn
+
+IMAGES, LABELS = torch.arange(8 * 12).cos().view(8, 3, 2, 2), np.arange(8) % 4
+
+
+class Layers(nn.Module):
+    """Notes when the backward pass reaches its first layer, and runs out of memory there above `most` images."""
+
+    def __init__(self, events, most=8, shared=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.middle, self.last = nn.Linear(12, 6), nn.Linear(6, 6), nn.Linear(6, 4)
+        self.events, self.most, self.shared = events, most, shared
+
+    def reached(self, gradient):
+        self.events.append("first layer")
+        if len(gradient) > self.most:
+            raise torch.OutOfMemoryError
+
+    def forward(self, x):
+        (x := self.first(x.flatten(1))).register_hook(self.reached)
+        for _ in range(2):
+            x = checkpoint(self.middle, x, use_reentrant=True) if self.shared else self.middle(x)
+        return self.last(x)
+
+
+def two_steps(team, most=8, shared=False):
+    """The second step's gradients, and its events."""
+    model, own = Layers(events := [], shared=shared), slice(team.rank, None, team.size)
+    with mock.patch.object(gradients, "BUCKET_VALUES", 20):
+        backward = Backward(model, 8, torch.zeros(3, 1, 1), team, mixed=False)
+    with mock.patch.object(
+        dist, "all_reduce", lambda *a, real=dist.all_reduce, **k: events.append("sum") or real(*a, **k)
+    ):
+        for limit in (8, most):
+            model.most = limit
+            events.clear()
+            backward(IMAGES[own], LABELS[own], np.zeros((8, 1, 0, 4), int)[own], seed=0)
+    return backward.gradients.buffer.numpy(), events
+
+
+def member(rank, meeting):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
+    with StandIn() as card:
+        team = Team.form(dist.FileStore(meeting, 2), rank, 2, card.device, own_gpus=False)
+        results = {"one card": team_check(card.device, team).run()}
+    with StandIn("mps") as card:
+        results["one Mac"] = team_check(card.device, team).run()
+    team = Team(rank, 2)
+    results["patience"] = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
+    results["plain"], results["shared"] = two_steps(team), two_steps(team, shared=True)
+    results["tight"] = two_steps(team, most=1 if rank else 8)
+    return results
+
+
+@pytest.fixture(scope="module")
+def members(tmp_path_factory):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(member, (0, 1), [str(tmp_path_factory.mktemp("team") / "meeting")] * 2, timeout=300))
+
+
+@pytest.mark.parametrize("seat", ["one card", "one Mac"])
+def test_replicas_that_share_a_gpu_train_as_one(members, seat):
+    assert [(found[seat].status, found[seat].detail[:4]) for found in members] == [("ok", "gloo")] * 2, members
+
+
+def test_gradients_are_on_their_way_before_the_backward_pass_ends(members):
+    assert members[0]["plain"][1] == ["sum", "sum", "first layer", "sum"]
+
+
+@pytest.mark.parametrize("case", ["plain", "shared", "tight"])
+def test_the_teams_gradients_are_the_whole_batchs(members, case):
+    """In `tight`, one replica runs out of memory three times, after it has sent some of its gradients."""
+    for found in members:
+        np.testing.assert_allclose(found[case][0], two_steps(Team())[0], rtol=1e-4, atol=1e-6)
+    assert members[1]["tight"][1] == ["sum", "sum", *["first layer"] * 7, "sum"]
+
+
+def test_a_collective_outwaits_a_download(members):
+    assert members[0]["patience"] >= timedelta(hours=2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL would work")
+def test_nccl_is_set_up_at_once_and_its_error_is_passed_on(tmp_path):
+    with pytest.raises(TeamBroken, match="NCCL|NVIDIA|accelerator") as raised:
+        Team.form(dist.FileStore(str(tmp_path / "meeting"), 2), 0, 2, torch.device("cuda", 0), own_gpus=True)
+    assert str(raised.value).split() == str(raised.value.__cause__).split()
