@@ -5,8 +5,8 @@ import multiprocessing
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from multiprocessing.queues import Queue
 from queue import Empty
 
@@ -54,14 +54,20 @@ def check_two_replicas(cards: int) -> Finding:
                 member.join()
 
 
-def races(name: str, device: torch.device, options: Options) -> Iterator[tuple[str, Callable[[], None]]]:
+def races(name: str, device: torch.device, options: Options) -> dict[str, Callable[[], None]]:
     """A transformer is certified in mixed precision; a CNN in float32, which is where it reuses activations."""
-    case, transformer = Case(name, options, device), "vit" in name
-    case.baseline()
-    side, every = (3, 4) if transformer else (6, 32)
-    yield "certification", partial(case.certification, side, every, mixed=transformer)
-    yield "search", partial(case.greedy_search, mixed=True)
-    yield "training step", partial(case.training_step, mixed=True)
+
+    @cache
+    def case() -> Case:
+        (made := Case(name, options, device)).baseline()  # warms up
+        return made
+
+    side, every = (3, 4) if "vit" in name else (6, 32)
+    return {
+        "certification": lambda: case().certification(side, every, mixed="vit" in name),
+        "search": lambda: case().greedy_search(mixed=True),
+        "training step": lambda: case().training_step(mixed=True),
+    }
 
 
 def run(device: torch.device, models: list[str], options: Options) -> int:
@@ -73,10 +79,12 @@ def run(device: torch.device, models: list[str], options: Options) -> int:
         failures += finding.status == "FAILED"
     print(f"\n{options.describe()}\n\n{HEADER}")
     for name in models:
-        for title, race in races(name, device, options):
+        for title, race in races(name, device, options).items():
             if time.monotonic() - start > LAST_START_SECONDS:
                 left_out.append(f"{name} {title}")
-            elif (finding := finding_of(f"{name} {title}", race, "")).status == "FAILED":
+            elif (
+                finding := finding_of(f"{name} {title}", race, "--random-weights needs no download.")
+            ).status == "FAILED":
                 print(finding, flush=True)
                 failures += 1
             give_back(device)

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster import checks
 from orchestrator.cluster.replica import Launch
-from orchestrator.cluster.trial import Job
-from orchestrator.cluster.tuning import run_jobs
+from orchestrator.cluster.trial import CONNECTING, Job
+from orchestrator.cluster.tuning import nccl_complaint, run_jobs
 from orchestrator.planning import Cell, Plan
 from orchestrator.progress import CellProgress
 from orchestrator.results import write_results
@@ -66,6 +67,7 @@ class Launcher:
         if not private:
             checks.check_visibility(self.plan, shape, self.store.files.location, proof)
         self.terminal.say(f"Each cell gets {shape}. Ray's log: {log}")
+        self._nccl_complaint = partial(nccl_complaint, log, log.stat().st_size)
         launch = Launch(
             self.store.files.location,
             document.base,
@@ -122,6 +124,8 @@ class Launcher:
         self.progress.remove(cell.label)
         self._finished += 1
         own = self._steps[cell.id]
+        if lost and (complaint := self._nccl_complaint()):
+            lost = f"its processes died again and again, and NCCL said: {complaint} ({CONNECTING})"
         self.failures |= dict.fromkeys(own, lost) if lost else {}
         with suppress(StoreError):
             for step in set(own).intersection(read_states(self.store, [before.record])[0].missing) if lost else ():

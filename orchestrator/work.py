@@ -275,7 +275,7 @@ class CellWork(Supervisor):
                     taken.append(number)
                     yield runs[number]
 
-        draws = worth_drawing_ahead(self._steps[step].evaluation.draws(self.subject.size) for step in ids)
+        draws = worth_drawing_ahead(self._steps[step].evaluation.cell_draws_ahead(self.subject.size) for step in ids)
         ahead = 1 if self.seat.team.size > 1 else CHUNKS_AHEAD  # a chunk that is taken early is kept from the others
         for decoded in bench.images.stream(wanted(), len(runs[0]), ahead, partial(draw_ahead, bench.seed, draws)):
             number, chunk = taken.pop(0), Chunk(bench, decoded)

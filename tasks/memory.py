@@ -8,12 +8,8 @@ from typing import TypeVar
 import torch
 
 T = TypeVar("T")
-_SIGNS = (
-    "out of memory",
-    "can't allocate memory",
-    "_ALLOC_FAILED",
-    "_ALLOCATION_FAILED",
-)  # the last two: cuBLAS, cuDNN
+# cuBLAS and cuDNN have words of their own; cuDNN finds no engine when no workspace fits.
+_SIGNS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "unable to find an engine")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,8 +1,10 @@
 """Hands the jobs to Ray Tune, and passes what the trials say on to a listener."""
 
 import json
+import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -46,6 +48,15 @@ class _Relay(tune.Callback):
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.stopper.working.discard(trial.trial_id)
         self.listener.finished(trial.config["job"], why_given_up(trial.get_error()))
+
+
+def nccl_complaint(log: Path, start: int) -> str:
+    """NCCL's watchdog aborts a replica instead of raising, so its words are only in Ray's log, after byte `start`."""
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - (1 << 20)))
+        lines = re.findall(rb"(?:NCCL error|nccl\w+Error|Watchdog caught|Last error:\s).*", file.read())
+        return one_line(b" ".join(list(dict.fromkeys(lines))[-3:]).decode(errors="replace"))
+    return ""
 
 
 def why_given_up(error: BaseException | None) -> str:

@@ -82,9 +82,12 @@ def check_search(family: str, device: torch.device, mixed: bool) -> str:
 
 
 def check_compiling(family: str, device: torch.device, mixed: bool) -> str:
-    if not shutil.which(compiler := os.environ.get("CXX") or "c++"):
+    try:
+        return check_certificates(family, device, mixed, compiled=True)
+    except CheckFailed as failure:
+        if shutil.which(compiler := os.environ.get("CXX") or "g++") or f"dropped {COMPILED}" not in str(failure):
+            raise
         raise CheckWarning(
             f"there is no C++ compiler ({compiler}), so long certifications on a GPU may run uncompiled: more slowly, "
             "with the same results. Install g++, or set CXX."
-        )
-    return check_certificates(family, device, mixed, compiled=True)
+        ) from failure

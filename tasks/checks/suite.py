@@ -41,10 +41,10 @@ def device_checks(device: torch.device) -> list[Check]:
             checks.append(Check(f"{name}, {precision}", parts, remedy))
     checks.append(Check("micro-batches", [partial(check_training, "ViT", device, micro_batch=5)], DISTRUST))
     # Sweeps compile only for CUDA. One case on a CPU shows that the compiler works.
-    compiled = {"cuda": [("ViT", True), ("CNN", False)], "cpu": [("ViT", False)]}.get(device.type, [])
-    for family, mixed in compiled:
-        name = f"torch.compile, {'mixed' if mixed else 'float32'}"
-        checks.append(Check(name, [partial(check_compiling, family, device, mixed)], UNCOMPILED))
+    compiled = {"cuda": [("ViT", False), ("ViT", True), ("CNN", False)], "cpu": [("ViT", False)]}.get(device.type, [])
+    for precision, mixed in (("float32", False), ("mixed", True)):
+        if parts := [partial(check_compiling, family, device, half) for family, half in compiled if half == mixed]:
+            checks.append(Check(f"torch.compile, {precision}", parts, UNCOMPILED))
     return checks
 
 

@@ -14,6 +14,7 @@ from tasks.training.backward import Backward, placed_for_training
 from tasks.training.team import Team
 
 IMAGES, STEPS, RATE = 12, 3, 1e-3
+SMALL_BUCKETS = 4096  # so that these small models, too, have several on their way at once
 TOLERANCE, HALF_TOLERANCE = 0.005, 0.2  # of the weights' change; a CPU stays under 2e-5 and 0.04
 
 
@@ -29,7 +30,7 @@ def check_training(
     case, team = specimen(family, IMAGES, smooth=True), team or Team()
     plain, start = case.model.train(), _weights(case.model)
     model = placed_for_training(copy.deepcopy(plain), device)
-    backward = Backward(model, micro_batch, torch.zeros(3, 1, 1, device=device), team, mixed)
+    backward = Backward(model, micro_batch, torch.zeros(3, 1, 1, device=device), team, mixed, SMALL_BUCKETS)
     ours, theirs = (torch.optim.SGD(one.parameters(), RATE, momentum=0.9) for one in (model, plain))
     own = slice(team.rank, None, team.size)
     for step in range(STEPS):

@@ -62,7 +62,8 @@ class Images:
         self._transform = preprocess.transform(size)
         self._kept: dict[int, torch.Tensor | None] | None = {} if keep and is_kept(len(self), size) else None
         self.workers = workers or Workers()
-        if self._kept is not None or len(self) < LEAST_FOR_PROCESSES:  # each process would keep a copy of its own
+        worth_it = self._kept is None and len(self) >= LEAST_FOR_PROCESSES  # each process would keep its own pixels
+        if self.workers.processes and not (worth_it and source.ready_to_fork(split)):
             self.workers = Workers(self.workers.count, processes=False)
 
     def __len__(self) -> int:

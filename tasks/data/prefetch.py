@@ -1,7 +1,7 @@
 """Filling batches of pixels ahead of their use, in order, on threads or in processes.
 
 Processes leave the interpreter's lock to the thread that launches kernels. They are forked, so they start at once
-and can read any source, a plug-in's included. They write into an anonymous shared mapping. PyTorch's DataLoader
+and share the arrays that are loaded. They write into an anonymous shared mapping. PyTorch's DataLoader
 passes its batches through /dev/shm instead, which holds 64 MB in a container: three batches of 128 images.
 """
 

@@ -56,6 +56,10 @@ class Source:
         """An image as a file's path, a file's bytes, or an array of bytes [H, W] or [H, W, 3]."""
         raise NotImplementedError
 
+    def ready_to_fork(self, split: str) -> bool:
+        """Load what forked readers should share. False for a plug-in's class: its open files would share one offset."""
+        return type(self).__module__.startswith("tasks.")
+
     def where(self, split: str, key: str) -> str:
         return f"image {key} of split '{split}'"
 
@@ -116,6 +120,10 @@ class ArraySource(Source):
                 raise InputError(f"split '{split}' has {len(images)} images but labels of shape {labels.shape}.")
             self._loaded[split] = images, labels.astype(np.int64)
         return self._loaded[split]
+
+    def ready_to_fork(self, split: str) -> bool:
+        self._arrays(split)
+        return super().ready_to_fork(split)
 
     def splits(self) -> list[str]:
         return list(self._loaders)

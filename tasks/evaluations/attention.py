@@ -75,8 +75,8 @@ class Attention(Evaluation):
     def is_random(self) -> bool:
         return bool((condition := self.condition()) and condition.is_random())
 
-    def draws(self, size: Size) -> Iterable[CellDraw]:
-        return condition.draws(size) if (condition := self.condition()) else ()
+    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
+        return condition.cell_draws_ahead(size) if (condition := self.condition()) else ()
 
     def helpers(self, subject: Subject) -> dict[str, Model]:
         return condition.helpers(subject) if (condition := self.condition()) else {}

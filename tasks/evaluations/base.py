@@ -173,7 +173,7 @@ class Evaluation(Component):
         """Whether the seed bears on the result."""
         return True
 
-    def draws(self, size: Size) -> Iterable[CellDraw]:
+    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
         """What `run` will ask `Chunk.cells` for, so that it can be drawn while the images are decoded."""
         return ()
 

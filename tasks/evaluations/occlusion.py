@@ -105,7 +105,7 @@ class PatchDrop(Drop):
             )
         return [self]
 
-    def draws(self, size: Size) -> Iterable[CellDraw]:
+    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
         return (CellDraw(size_of(self.grid), self.drop, repeat) for repeat in range(self.repeats))
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
@@ -118,7 +118,7 @@ class PixelDrop(Drop):
 
     kind = "pixel_drop"
 
-    def draws(self, size: Size) -> Iterable[CellDraw]:
+    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
         return (CellDraw(size, self.drop, repeat) for repeat in range(self.repeats))
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:

@@ -14,7 +14,7 @@ from tasks.errors import InputError, one_line
 from tasks.masks import make_views
 from tasks.memory import BatchSize, is_out_of_memory, share_of_host
 from tasks.training.gradients import Gradients
-from tasks.training.team import Team, TeamBatchNorm
+from tasks.training.team import BUCKET_VALUES, Team, TeamBatchNorm
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,19 @@ def placed_for_training(model: nn.Module, device: torch.device, channels_last: b
 class Backward:
     """Leaves the gradients of the team's summed loss in `gradients`. `share` is the most images of one call."""
 
-    def __init__(self, model: nn.Module, share: int, fill: torch.Tensor, team: Team, mixed: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        share: int,
+        fill: torch.Tensor,
+        team: Team,
+        mixed: bool,
+        bucket_values: int = BUCKET_VALUES,
+    ) -> None:
         self.model, self.fill, self.team = model, fill, team
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.device = self.parameters[0].device
-        self.gradients = Gradients(self.parameters, team)
+        self.gradients = Gradients(self.parameters, team, bucket_values)
         self.micro_batch = BatchSize(share)
         self.half = mixed and has_bfloat16(self.device)
         if mixed and not self.half:

@@ -15,8 +15,6 @@ from torch import nn
 
 from tasks.training.team import Team
 
-BUCKET_VALUES = 25 << 18  # 25 MB of float32
-
 
 @dataclass(frozen=True)
 class _Bucket:
@@ -32,7 +30,7 @@ class Gradients:
     So replicas that split their batches differently still make the same collective calls.
     """
 
-    def __init__(self, parameters: list[nn.Parameter], team: Team) -> None:
+    def __init__(self, parameters: list[nn.Parameter], team: Team, bucket_values: int) -> None:
         self.team = team
         self.buffer = torch.zeros(sum(parameter.numel() for parameter in parameters), device=parameters[0].device)
         self._buckets: list[_Bucket] = []
@@ -43,7 +41,7 @@ class Gradients:
             start -= parameter.numel()
             parameter.grad = self.buffer.as_strided(parameter.shape, parameter.stride(), start)
             members.append(parameter)
-            if stop - start >= BUCKET_VALUES or parameter is parameters[0]:
+            if stop - start >= bucket_values or parameter is parameters[0]:
                 self._buckets.append(_Bucket(members, start, stop))
                 members, stop = [], start
 

@@ -1,5 +1,6 @@
 """The replicas that share a training, and batch norm over their whole batch."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tasks.errors import one_line
 
 # Replicas wait in a collective while one of them downloads a data set. NCCL's own limit is ten minutes.
 PATIENCE = timedelta(hours=6)
+BUCKET_VALUES = 25 << 18  # gradients travel in buckets of 25 MB
 
 
 class TeamBroken(Exception):
@@ -44,10 +46,12 @@ class Team:
         nccl = device.type == "cuda" and own_gpus
         options: dict[str, Any] = {"backend": "nccl", "device_id": device} if nccl else {"backend": "gloo"}
         team = cls(rank, size, through_host=device.type != "cpu" and not nccl)
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # or it takes its buffers later, when the card may be full
         with collective():
             dist.init_process_group(store=meeting, rank=rank, world_size=size, timeout=PATIENCE, **options)
-            if (present := team.sum(torch.ones(1, device=device)).item()) != size:
-                raise TeamBroken(f"a sum of ones over {size} replicas gave {present:g}")
+            for values in (1, BUCKET_VALUES) if nccl else (1,):  # large sums go by another route than small ones
+                if not (team.sum(torch.ones(values, device=device)) == size).all():
+                    raise TeamBroken(f"a sum of ones over {size} replicas came out wrong")
         return team
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,13 +16,15 @@ from hypothesis import strategies as st
 
 from orchestrator.estimating import local_bench
 from tasks.data import loader
+from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers, prefetch
-from tasks.data.source import CorruptImage
+from tasks.data.source import ArraySource, CorruptImage
 from tasks.errors import InputError
 from tasks.evaluations import draws
 from tasks.evaluations.base import Chunk
 from tasks.evaluations.draws import CellDraw, draw_ahead, worth_drawing_ahead
 from tasks.evaluations.occlusion import PatchDrop, PixelDrop
+from tasks.models.preprocess import Preprocess
 from tests.helpers import command, plan_of, run_here, training_of, wait_until, write_folders, write_sweep
 from tests.processes import Launched
 from tests.standin import StandIn
@@ -54,6 +57,19 @@ def test_a_gpu_is_fed_by_processes():
         Workers(1, True),
         Workers(1, False),
     ]
+
+
+def test_arrays_are_loaded_before_the_fork_and_a_plug_ins_own_source_stays_on_threads():
+    class Archive(ArraySource):
+        pass
+
+    loads, index = [], pa.table({"image": [str(row) for row in range(300)], "label": np.zeros(300, int)})
+    splits = {"test": lambda: loads.append(1) or (np.zeros((300, 4, 4), np.uint8), np.zeros(300, int))}
+    ours, theirs = (
+        loader.Images(Dataset(), cls("ab", splits), "test", index, Preprocess(), (4, 4), workers=PROCESSES)
+        for cls in (ArraySource, Archive)
+    )
+    assert loads and (ours.workers, theirs.workers) == (PROCESSES, Workers(3, processes=False))
 
 
 def test_a_training_is_the_same_with_processes_and_across_resumes(here):
@@ -129,7 +145,7 @@ def test_the_draws_are_those_of_stored_results(here, evaluation, digest):
 
 def test_what_is_drawn_ahead_is_bounded():
     endless = PixelDrop(drop=0.5, repeats=2**31 - 1)
-    assert len(worth_drawing_ahead([endless.draws((224, 224))])) == 83
+    assert len(worth_drawing_ahead([endless.cell_draws_ahead((224, 224))])) == 83
 
 
 def test_measuring_sees_slow_decoding(here):

@@ -7,15 +7,14 @@ from datetime import timedelta
 from unittest import mock
 
 import numpy as np
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from orchestrator.cluster.replica import Launch, Place, Replica
 from tasks.checks.suite import team_check
-from tasks.training import gradients
 from tasks.training.backward import Backward
 from tasks.training.team import Team, TeamBroken
 from tests.standin import StandIn
@@ -47,8 +46,7 @@ class Layers(nn.Module):
 def two_steps(team, most=8, shared=False):
     """The second step's gradients, and its events."""
     model, own = Layers(events := [], shared=shared), slice(team.rank, None, team.size)
-    with mock.patch.object(gradients, "BUCKET_VALUES", 20):
-        backward = Backward(model, 8, torch.zeros(3, 1, 1), team, mixed=False)
+    backward = Backward(model, 8, torch.zeros(3, 1, 1), team, mixed=False, bucket_values=20)
     with mock.patch.object(
         dist, "all_reduce", lambda *a, real=dist.all_reduce, **k: events.append("sum") or real(*a, **k)
     ):
@@ -59,11 +57,22 @@ def two_steps(team, most=8, shared=False):
     return backward.gradients.buffer.numpy(), events
 
 
-def member(rank, meeting):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
+def replica_at(rank, places, share, scratch=None):
+    """A real replica, without Ray."""
+    replica = Replica(Launch("", "", {}, len(places), 1, share, True, 0, "", scratch))
+    replica.see_gpus(rank, [Place(node, "127.0.0.1", 0, gpu) for node, gpu in places])
+    assert replica.take_device() == "stand-in"
+    return replica
+
+
+def member(rank, scratch):
     with StandIn() as card:
-        team = Team.form(dist.FileStore(meeting, 2), rank, 2, card.device, own_gpus=False)
+        with mock.patch("torch.cuda.set_device") as set_device:
+            replica_at(rank, [("a", "5"), ("a", "2"), ("b", "0")], 1)
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,5" and set_device.call_args[0][0].index == 1 - rank
+        (replica := replica_at(rank, [("a", "3")] * 2, 0.5, scratch)).join("meeting")
+        team = replica._seat.team
+        assert team == Team(rank, 2, through_host=True) and card.share == 0.5
         results = {"one card": team_check(card.device, team).run()}
     with StandIn("mps") as card:
         results["one Mac"] = team_check(card.device, team).run()
@@ -77,7 +86,7 @@ def member(rank, meeting):
 @pytest.fixture(scope="module")
 def members(tmp_path_factory):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(member, (0, 1), [str(tmp_path_factory.mktemp("team") / "meeting")] * 2, timeout=300))
+        return list(pool.map(member, (0, 1), [str(tmp_path_factory.mktemp("team"))] * 2, timeout=300))
 
 
 @pytest.mark.parametrize("seat", ["one card", "one Mac"])
