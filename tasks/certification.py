@@ -15,7 +15,8 @@ import torch
 from tasks.devices import upload
 from tasks.errors import InputError
 from tasks.masks import NO_MASK, MaskSet
-from tasks.scoring.scorer import Group, ViewScorer
+from tasks.scoring.group import Group
+from tasks.scoring.scorer import ViewScorer
 
 UNKNOWN = -1
 T = TypeVar("T")
@@ -144,6 +145,7 @@ def certify(
 ) -> list[Certificate]:
     """Certify images [N, C, H, W] with true labels [N]."""
     certificates = []
+    scorer.require_pure_function(images)
     for group in scorer.groups(images, masks.boxes):
         truth = labels[group.members].astype(np.int64)
         none = np.full(len(group), NO_MASK)
@@ -160,6 +162,7 @@ def certify(
 def defend(scorer: ViewScorer, images: torch.Tensor, masks: MaskSet) -> np.ndarray:
     """The defended predictions [N] for images [N, C, H, W]."""
     labels: list[int] = []
+    scorer.require_pure_function(images)
     for group in scorer.groups(images, masks.boxes):
         tables, _ = _one_mask_views(group, len(masks), np.zeros(len(group), np.int64))
         labels += _follow(group, tables, [defended_label(table) for table in tables])

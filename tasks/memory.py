@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from tasks.activity import mark_activity
+
 T = TypeVar("T")
 # cuBLAS and cuDNN have words of their own; cuDNN finds no engine when no workspace fits.
 _SIGNS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "unable to find an engine")
@@ -25,6 +27,7 @@ class BatchSize:
     def attempt(self, work: Callable[[int], T]) -> T:
         """`work(size)`, from its start again until it fits. A try that fails must leave no trace."""
         while True:
+            mark_activity()
             try:
                 return work(self.size)
             except RuntimeError as error:

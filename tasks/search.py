@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from tasks.devices import upload
 from tasks.errors import InputError
 from tasks.masks import MaskSet
-from tasks.scoring.scorer import Group, ViewScorer
+from tasks.scoring.group import Group
+from tasks.scoring.scorer import ViewScorer
 
 
 class Losses:

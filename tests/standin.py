@@ -87,6 +87,8 @@ class StandIn(TorchFunctionMode):
             "torch.cuda.reset_peak_memory_stats": lambda device=None: setattr(self, "peak", self.used),
             "torch.cuda.get_per_process_memory_fraction": lambda device=None: self.share,
             "torch.cuda.set_per_process_memory_fraction": lambda share, device=None: setattr(self, "share", share),
+            "torch.cuda.get_rng_state": lambda device=None: torch.get_rng_state(),
+            "torch.mps.get_rng_state": lambda device=None: torch.get_rng_state(),
             "torch.mps.empty_cache": lambda: None,
             "torch.backends.mps.is_built": lambda: self.device.type == "mps",
             "torch.backends.mps.is_macos_or_newer": lambda major, minor: self.bfloat16,

@@ -1,6 +1,6 @@
 """Every check of one device, as `masksweep doctor` and `make gpu-check` run them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +22,7 @@ UNCOMPILED = (
 @dataclass(frozen=True)
 class Check:
     name: str
-    parts: list[Callable[[], str]]
+    parts: Sequence[Callable[[], str]]
     remedy: str
 
     def run(self) -> Finding:
@@ -37,7 +37,7 @@ def device_checks(device: torch.device) -> list[Check]:
             ("search", check_search),
             ("certificate", check_certificates),
         ):
-            parts: list[Callable[[], str]] = [partial(check, family, device, mixed) for family in FAMILIES]
+            parts = [partial(check, family, device, mixed) for family in FAMILIES]
             checks.append(Check(f"{name}, {precision}", parts, remedy))
     checks.append(Check("micro-batches", [partial(check_training, "ViT", device, micro_batch=5)], DISTRUST))
     # Sweeps compile only for CUDA. One case on a CPU shows that the compiler works.

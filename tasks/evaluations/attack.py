@@ -92,7 +92,7 @@ class Attack(Defence):
 
         def of_batch(part: slice) -> torch.Tensor:
             inputs = chunk.images[part].contiguous().detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(lead(chunk.bench.model(inputs), labels[part]).sum(), inputs)
+            (gradient,) = torch.autograd.grad(lead(chunk.bench.model(inputs.clone()), labels[part]).sum(), inputs)
             return F.avg_pool2d(gradient.abs().sum(dim=1), self.patch_size, stride=1)
 
         with true_float32():

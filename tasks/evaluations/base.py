@@ -1,6 +1,6 @@
 """What an evaluation is. It sees the images a chunk at a time, so that chunks can be shared out and saved."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
@@ -19,7 +19,7 @@ from tasks.memory import BatchSize
 from tasks.models.model import Model, ModelInfo
 from tasks.pictures import contact_sheet, npz
 from tasks.registry import EVALUATIONS, Component
-from tasks.scoring.fusing import fuse
+from tasks.scoring.fusing import with_fast_layers
 from tasks.scoring.scorer import ViewScorer
 from tasks.scoring.tuning import Techniques, batch_size_for, seconds
 from tasks.settings import Fill, Patch, Precision, patch_size, percent, pixels, size_of
@@ -98,7 +98,7 @@ class Bench:
     @cached_property
     def open_model(self) -> nn.Module:
         """A fast twin with all the model's modules still in place, for studies that look inside."""
-        return fuse(self.model, trace=False, trim=False)
+        return with_fast_layers(self.model)
 
 
 class Chunk:
@@ -146,6 +146,18 @@ class Outcome:
     """Added up over all chunks."""
     images: np.ndarray | None = None
     """For each row, its image's place in the chunk."""
+
+
+def _title_part(key: str, value: Any) -> str:
+    if value is None:
+        return f"{key} none"
+    if key in ("drop", "mass"):
+        return percent(value)
+    if key == "masks":
+        return value if isinstance(value, str) else f"{value}x{value}"
+    if key in ("patch", "grid", "region", "corner", "under", "precision"):
+        return value
+    return key if value is True else f"{key} {value}".replace("/", ":")
 
 
 class Evaluation(Component):
@@ -203,19 +215,25 @@ class Evaluation(Component):
     def title(self) -> str:
         """Tells this evaluation from every other, as in certify/39px/6x6."""
         parts = [self.kind]
-        for key, value in self.model_dump(mode="json").items():
-            field = type(self).model_fields[key]
-            if value is None or (value == field.default and key not in (*self.levels, "masks", "grid")):
-                continue
-            if key in ("drop", "mass"):
-                parts.append(percent(value))
-            elif key == "masks":
-                parts.append(f"{value}x{value}")
-            elif key in ("patch", "grid", "region", "corner", "under", "precision"):
-                parts.append(value)
-            else:
-                parts.append(key if value is True else f"{key} {value}".replace("/", ":"))
+        parts += [
+            _title_part(key, value) for key, value in self.title_settings().items() if self._is_titled(key, value)
+        ]
         return "/".join(sorted(parts, key=lambda part: part == "mixed" or part.startswith("repeats ")))
+
+    def title_settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def _is_titled(self, key: str, value: Any) -> bool:
+        field = type(self).model_fields.get(key)
+        return field is None or value != field.default or (value is not None and key in (*self.levels, "masks", "grid"))
+
+    def title_among(self, varying: Collection[str]) -> str:
+        """For people: the title, with the defaults that it leaves out where they are levels of an axis."""
+        unsaid = {k: v for k, v in self.title_settings().items() if k in varying and not self._is_titled(k, v)}
+        parts = [self.title(), *(_title_part(key, value) for key, value in unsaid.items() if value is not None)]
+        if parts == [self.kind]:
+            parts += [_title_part(key, None) for key in unsaid][:1]
+        return "/".join(parts)
 
     def prepare(self, bench: Bench) -> Arrays:
         """Work to do once, before any chunk. What it returns is passed to `run` and `files`."""

@@ -1,14 +1,18 @@
 """PatchCleanser certification as an evaluation."""
 
+from typing import Any, Self
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
+from pydantic import PrivateAttr
 
 from tasks.certification import Certificate, certify
 from tasks.devices import upload
 from tasks.evaluations.base import EXAMPLES, Arrays, Chunk, Outcome, PatchEvaluation
 from tasks.masks import MaskSet, Size, blank, covering_set
+from tasks.models import purity
 from tasks.registry import register
 from tasks.scoring.tuning import seconds
 from tasks.settings import Fill, Masks
@@ -22,6 +26,25 @@ class Defence(PatchEvaluation):
     """Masks a side."""
     fill: Fill = "mean"
     """The colour of a mask."""
+
+    _shape: Size | None = PrivateAttr(None)
+    """The masks really used, down and across. A small image can yield fewer than were asked for."""
+
+    def resolve(self, subject: Subject) -> list[Self]:
+        if subject.model.impurity is not None:
+            raise purity.refusal(subject.model.impurity)
+        (resolved,) = super().resolve(subject)
+        resolved._shape = resolved.mask_set(subject.size).shape
+        return [resolved]
+
+    def columns(self) -> dict[str, Any]:
+        return super().columns() | dict(zip(("mask_rows", "mask_columns"), self._shape or (), strict=False))
+
+    def title_settings(self) -> dict[str, Any]:
+        settings = super().title_settings()
+        if self._shape in (None, (self.masks, self.masks)):
+            return settings
+        return settings | {"masks": "{}x{}".format(*self._shape or ()), "asked": self.masks}
 
     def mask_set(self, image: Size) -> MaskSet:
         return covering_set(image, self.patch_size, self.masks)

@@ -1,10 +1,12 @@
 """Zero random positions of a feature map or token sequence inside the model."""
 
 import math
+from functools import partial
 from typing import Self
 
 import numpy as np
 import torch
+from torch import nn
 
 from tasks.devices import true_float32, upload
 from tasks.errors import InputError, NotApplicable
@@ -13,6 +15,8 @@ from tasks.evaluations.draws import random_cells
 from tasks.evaluations.occlusion import Occlusion
 from tasks.models.anatomy import Stages, stages_of
 from tasks.registry import register
+from tasks.scoring.admission import is_stock
+from tasks.scoring.tracing import operations
 from tasks.scoring.tuning import agrees
 from tasks.settings import Count, Share
 from tasks.subject import Subject
@@ -24,6 +28,13 @@ def drop_features(x: torch.Tensor, stages: Stages, rngs: list[np.random.Generato
     dropped = random_cells(rngs, (1, math.prod(shape) - stages.prefix_tokens), share)[:, 0]
     flags = upload(np.pad(dropped, ((0, 0), (stages.prefix_tokens, 0))), x.device).view(-1, *shape)
     return x.masked_fill(flags.unsqueeze(1 if stages.layout == "channels_first" else -1), 0)
+
+
+def _is_whole_model(stages: Stages, twin: nn.Module, model: nn.Module, image: torch.Tensor) -> bool:
+    """A subclass may do more than its stages, such as a clamp that this image does not reach."""
+    whole = partial(stages.run, start=0)
+    same_steps = is_stock(model) or operations(whole, image) == operations(twin, image)
+    return same_steps and agrees("stages", lambda: whole(image.clone()), model(image.clone()))
 
 
 @register
@@ -77,9 +88,9 @@ class FeatureDrop(Occlusion):
 
     def _stages(self, chunk: Chunk) -> Stages:
         def checked() -> Stages:
-            stages, image = stages_of(chunk.bench.open_model), chunk.images[:1]
+            model, image = chunk.bench.open_model, chunk.images[:1]
             with torch.inference_mode(), true_float32():
-                if stages is None or not agrees("stages", lambda: stages.run(image, 0), chunk.bench.model(image)):
+                if (stages := stages_of(model)) is None or not _is_whole_model(stages, model, chunk.bench.model, image):
                     raise InputError(
                         "this model's forward pass is not that of its timm family, so its sites are unknown."
                     )

@@ -14,7 +14,7 @@ from tasks.evaluations.occlusion import Drop, cell_of_each_pixel, hide
 from tasks.models.anatomy import recorded_attention
 from tasks.models.model import Model, ModelInfo
 from tasks.registry import register
-from tasks.scoring.fusing import fuse
+from tasks.scoring.fusing import with_fast_layers
 from tasks.subject import Subject
 
 
@@ -44,7 +44,7 @@ def _saliency(chunk: Chunk, name: str) -> np.ndarray:
     bench, info = chunk.bench, chunk.bench.helpers[name]
 
     def compute() -> Arrays:
-        model = bench.once(name, lambda: fuse(info.build(0).to(bench.device), trace=False, trim=False))
+        model = bench.once(name, lambda: with_fast_layers(info.build(0).to(bench.device)))
 
         def attend(size: int, half: bool) -> list[torch.Tensor]:
             assert info.preprocess is not None

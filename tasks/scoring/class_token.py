@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Attention
+from timm.layers import Attention, DropPath, GluMlp, LayerScale, Mlp, RmsNorm, SwiGLU
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
 from tasks.scoring.layers import linear
+
+_TOKENWISE = (nn.Linear, nn.LayerNorm, nn.Identity, nn.Dropout, DropPath, GluMlp, LayerScale, Mlp, RmsNorm, SwiGLU)
 
 
 class PrefixOnlyBlock(nn.Module):
@@ -33,12 +35,26 @@ class PrefixOnlyBlock(nn.Module):
         return x + block.ls2(block.mlp(block.norm2(x)))
 
 
-def trim_last_block(model: Any) -> None:
-    """Swap the last block in place, if the model is one whose head reads only prefix tokens."""
+def _keeps_tokens_apart(module: nn.Module) -> bool:
+    return all(isinstance(part, _TOKENWISE) or _is_activation(part) for part in module.modules())
+
+
+def _is_activation(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("timm.layers.activations") or type(module) in (nn.GELU, nn.ReLU, nn.SiLU)
+
+
+def trim_last_block(model: Any) -> bool:
+    """Swap the last block in place, if only its attention mixes tokens and the head reads only prefix tokens."""
     if type(model) not in (VisionTransformer, VisionTransformerDistilled):
-        return
+        return False
     if model.global_pool != "token" or model.attn_pool is not None or not len(model.blocks):
-        return
+        return False
     last = model.blocks[-1]
-    if type(last) is Block and type(last.attn) is Attention and getattr(last.attn, "gate", None) is None:
-        model.blocks[-1] = PrefixOnlyBlock(last, model.num_prefix_tokens)
+    if type(last) is not Block or type(attention := last.attn) is not Attention or type(attention.qkv) is not nn.Linear:
+        return False
+    parts = [*attention.children(), *(part for part in last.children() if part is not attention), model.norm]
+    usual = getattr(attention, "gate", None) is None and attention.scale == attention.head_dim**-0.5
+    if not usual or not all(map(_keeps_tokens_apart, parts)):
+        return False
+    model.blocks[-1] = PrefixOnlyBlock(last, model.num_prefix_tokens)
+    return True

@@ -2,41 +2,20 @@
 
 import copy
 import itertools
-import threading
+import logging
 from typing import Any
 
+import torch
 from timm import layers as timm_layers
 from torch import fx, nn
 
+from tasks.scoring.admission import is_observed, is_stock
 from tasks.scoring.class_token import PrefixOnlyBlock, trim_last_block
 from tasks.scoring.layers import Conv, Linear
+from tasks.scoring.tracing import Mistraced, Untraceable, traced
 
+log = logging.getLogger(__name__)
 FUSED, CLASS_TOKEN = "fused layers", "the class token"
-_TRACING = threading.Lock()
-
-
-class _Tracer(fx.Tracer):
-    """Tracing patches `nn.Module` for the whole process, so other threads (decoders, say) are let through."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._thread = threading.get_ident()
-
-    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if threading.get_ident() != self._thread:
-            return forward(*args, **kwargs)
-        return super().call_module(m, forward, args, kwargs)
-
-    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
-        if threading.get_ident() != self._thread:
-            return attr_val
-        return super().getattr(attr, attr_val, parameter_proxy_cache)
-
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        from_timm = type(module).__module__.startswith("timm.layers")
-        if from_timm and not isinstance(module, timm_layers.Mlp | timm_layers.ConvNormAct):
-            return True
-        return isinstance(module, Conv | Linear) or super().is_leaf_module(module, name)
 
 
 def _activation_name(module: nn.Module | None) -> str | None:
@@ -55,7 +34,7 @@ def _swap_layers(parent: nn.Module) -> None:
         elif isinstance(child, nn.Conv2d) and type(child) in (nn.Conv2d, timm_layers.StdConv2d):
             if child.padding_mode == "zeros" and not isinstance(child.padding, str):
                 setattr(parent, name, Conv(child))
-        elif not isinstance(child, nn.MultiheadAttention):
+        elif not isinstance(child, nn.MultiheadAttention | Conv):
             _swap_layers(child)
     mlp: Any = parent
     if type(parent) is timm_layers.Mlp and isinstance(mlp.fc1, Linear | Conv) and (fused := _activation_name(mlp.act)):
@@ -72,19 +51,22 @@ def _fold(graph: fx.GraphModule) -> None:
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.graph.erase_node(node)
 
-    calls = [module_of(node) for node in graph.graph.nodes]
+    # A layer may also run as a part of a larger module that the graph calls whole.
+    calls = [inner for node in graph.graph.nodes if (outer := module_of(node)) is not None for inner in outer.modules()]
     for node in list(graph.graph.nodes):
         module = module_of(node)
         if type(module) in (nn.Identity, nn.Dropout, timm_layers.DropPath):
             bypass(node)
             continue
-        if len(node.all_input_nodes) != 1:
+        if module is None or len(node.all_input_nodes) != 1:
             continue
         before = node.all_input_nodes[0]
         conv = module_of(before)
-        if not isinstance(conv, Conv) or len(before.users) != 1 or calls.count(conv) != 1 or conv.activation != "none":
+        if not isinstance(conv, Conv | Linear) or len(before.users) != 1 or calls.count(conv) != 1:
             continue
-        if type(module) in (nn.BatchNorm2d, timm_layers.BatchNormAct2d):
+        if conv.activation != "none":
+            continue
+        if isinstance(conv, Conv) and type(module) in (nn.BatchNorm2d, timm_layers.BatchNormAct2d):
             activation = getattr(module, "act", nn.Identity())
             fused = "none" if type(activation) is nn.Identity else _activation_name(activation)
             if conv.norm is None and module.running_mean is not None:
@@ -107,21 +89,45 @@ def twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, shared).eval()
 
 
-def fuse(model: nn.Module, trace: bool = True, trim: bool = True) -> nn.Module:
-    """A twin with fast layers: a `GraphModule` with batch norm folded in, if the model can be traced."""
+def with_fast_layers(model: nn.Module) -> nn.Module:
+    """A twin with all the model's modules still in place. Only a library's model gets faster ones."""
     fast = twin(model)
-    _swap_layers(fast)
-    if trim:
-        trim_last_block(fast)
-    if not trace:
+    if is_stock(fast):
+        _swap_layers(fast)
+    return fast.eval()
+
+
+def fuse(model: nn.Module, images: torch.Tensor, trim: bool = True) -> nn.Module | None:
+    """The fastest twin that the model's structure admits, if it admits any. It takes any memory layout.
+
+    That is a `GraphModule` with batch norm folded in, unless it is a library's model that cannot be traced or that
+    gains more from the class token. `images` are any that the model takes.
+    """
+    if is_observed(model):
+        return None
+    fast, stock = twin(model), is_stock(model)
+    if stock and trim and trim_last_block(fast):
+        _swap_layers(fast)
         return fast.eval()
     try:
-        with _TRACING:
-            graph = fx.GraphModule(fast, _Tracer().trace(fast))
-    except Exception:  # Tracing fails in many ways on control flow; the untraced twin is as right.
-        return fast.eval()
+        graph = traced(fast, images)
+    except (Untraceable, Mistraced) as cause:
+        log.info("the model's graph is not used: %s", cause)
+        return with_fast_layers(model) if stock else None
+    _swap_layers(graph)
     _fold(graph)
     return graph.eval()
+
+
+def is_mistraced(model: nn.Module, images: torch.Tensor) -> bool:
+    """Whether a trick that trusted the model's traced graph, or its classes, could have given other logits."""
+    try:
+        traced(twin(model), images)
+    except Untraceable:
+        pass
+    except Mistraced:
+        return True
+    return not is_stock(model) and trim_last_block(twin(model))
 
 
 def tricks_of(fast: nn.Module | None) -> set[str]:

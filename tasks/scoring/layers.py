@@ -54,6 +54,15 @@ class Conv(nn.Module):
         self.groups = source.groups
         self.refresh()
 
+    @property
+    def weight(self) -> torch.Tensor:
+        """The source's own, for code that reads a layer's weights instead of calling it."""
+        return self.source.weight
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        return self.source.bias
+
     @torch.no_grad()
     def refresh(self) -> None:
         """Take up the source layers' present weights."""
@@ -61,32 +70,32 @@ class Conv(nn.Module):
         if isinstance(self.source, StdConv2d):
             variance, mean = torch.var_mean(weight, dim=(1, 2, 3), correction=0, keepdim=True)
             weight = (weight - mean) * torch.rsqrt(variance + self.source.eps)
-        self.bias = None if bias is None else bias.detach()
+        self.shift = None if bias is None else bias.detach()
         if (norm := self.norm) is not None:
             assert norm.running_mean is not None and norm.running_var is not None
-            weight, self.bias = (
+            weight, self.shift = (
                 None if tensor is None else tensor.data  # type: ignore[assignment]
                 for tensor in nn.utils.fuse_conv_bn_weights(
                     weight, bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
                 )
             )
-        self.weight = weight.contiguous(memory_format=torch.channels_last)
+        self.kernel = weight.contiguous(memory_format=torch.channels_last)
         self._packed: torch.Tensor | None = None
 
     def on_windows(self, windows: torch.Tensor) -> torch.Tensor:
         """Outputs [P, out] for input windows [P, kh * kw * in]. For convolutions with one group."""
-        matrix = self.weight.permute(0, 2, 3, 1).reshape(len(self.weight), -1)
-        return linear(windows, matrix, self.bias, self.activation)
+        matrix = self.kernel.permute(0, 2, 3, 1).reshape(len(self.kernel), -1)
+        return linear(windows, matrix, self.shift, self.activation)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not _use_onednn(x):
-            out = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+            out = F.conv2d(x, self.kernel, self.shift, self.stride, self.padding, self.dilation, self.groups)
             return _ACTIVATIONS[self.activation](out)
         x = x.contiguous(memory_format=torch.channels_last)
         geometry = (self.padding, self.stride, self.dilation, self.groups)
         if self._packed is None:
-            self._packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, list(x.shape))
+            self._packed = torch.ops.mkldnn._reorder_convolution_weight(self.kernel, *geometry, list(x.shape))
         algorithm = "none" if self.activation == "gelu" else ""
         return torch.ops.mkldnn._convolution_pointwise(
-            x, self._packed, self.bias, *geometry, self.activation, [], algorithm
+            x, self._packed, self.shift, *geometry, self.activation, [], algorithm
         )

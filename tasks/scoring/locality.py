@@ -20,6 +20,7 @@ from tasks.scoring.layers import Conv, Linear
 _ELEMENTWISE = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Hardswish, nn.Sigmoid, nn.Tanh, timm_layers.GELU),
     *(F.relu, F.gelu, F.silu, torch.relu, operator.add, operator.mul, torch.add, "add", "mul", "contiguous"),
+    *(operator.iadd, operator.imul),  # only graphs whose writes are harmless come this far
 )
 
 
@@ -134,6 +135,8 @@ class Locality(fx.Interpreter):
             return (_widen(reach, window, size), True, window) if first else None
         if node.op == "call_method" and node.target == "permute":
             return (reach, not first, None) if node.args[1:] == ((0, 2, 3, 1) if first else (0, 3, 1, 2)) else None
+        if node.target in (operator.iadd, operator.imul) and node.args[0] not in self.maps:
+            return None
         pointwise = (node.target if module is None else type(module)) in _ELEMENTWISE
         if type(module) in (nn.BatchNorm2d, timm_layers.BatchNormAct2d):
             pointwise = first and module.running_mean is not None

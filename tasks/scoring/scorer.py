@@ -2,9 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,44 +13,18 @@ from tasks.devices import half_precision, true_float32, upload
 from tasks.errors import InputError
 from tasks.masks import NO_MASK, blank, covering_set
 from tasks.memory import BatchSize, is_out_of_memory
-from tasks.scoring import fusing, tuning
+from tasks.models import purity
+from tasks.scoring import admission, fusing, tuning
+from tasks.scoring.audit import Audit
 from tasks.scoring.compiling import NotCompiled, compiled_twin
+from tasks.scoring.group import Compute, Group
 from tasks.scoring.reuse import ReusedViews, Reuser
 from tasks.scoring.tuning import ReuseSizes, Techniques
 
 log = logging.getLogger(__name__)
-Compute = Callable[[np.ndarray, np.ndarray, np.ndarray], torch.Tensor]
 GUARD_FACTOR = 4.0  # a swap of the top two needs at most twice the largest error; the rest is room to spare
 MOST_LOGITS = 1 << 23  # held at once by `Group.summarise`, unless one batch has more
 REUSE, COMPILED = "reused activations", "torch.compile"
-
-
-@dataclass
-class Group:
-    """Some of the images, ready to be scored under any one or two masks of a table."""
-
-    members: slice
-    score: Compute
-    """Logits [V, classes] for `image` [V] (counted within the group) under masks `first` [V] and `second` [V]."""
-    views_at_once: Callable[[], int]
-
-    def __len__(self) -> int:
-        return self.members.stop - self.members.start
-
-    def summarise(
-        self,
-        image: np.ndarray,
-        first: np.ndarray,
-        second: np.ndarray,
-        summary: Callable[[torch.Tensor, np.ndarray], torch.Tensor],
-    ) -> np.ndarray:
-        """`summary(logits, image)` [V, ...] of any number of views, without ever holding all their logits."""
-        parts, done = [], 0
-        while done < len(image):
-            part = slice(done, done + self.views_at_once())
-            parts.append(summary(self.score(image[part], first[part], second[part]), image[part]))
-            done = part.stop
-        return torch.cat(parts).cpu().numpy()
 
 
 class ViewScorer:
@@ -91,7 +64,9 @@ class ViewScorer:
         self._compiled: dict[int, Callable[[torch.Tensor], torch.Tensor] | None] = {}  # by batch size
         self._reuser: Reuser | None = None
         self._reuse_sizes: dict[bytes, ReuseSizes] = {}  # by table of boxes
-        self._layout = torch.channels_last
+        self._impurity: str | None = None
+        self._structure: list[Hashable] = []
+        self._audits, self.audit = False, Audit(mixed)
 
     @property
     def batch_size(self) -> int:
@@ -103,23 +78,26 @@ class ViewScorer:
 
     def refresh(self, images: torch.Tensor | None = None) -> None:
         """Call after the model's weights have changed. Pass images if it may have changed in other ways too."""
-        if self._fast is None:
-            return
-        fusing.refresh(fast := self._fast)
-        if images is not None and len(images):
-            with self._inference():
-                view = upload(images[:1], self.device).contiguous()
-                if tuning.is_observed(self.model) or not tuning.agrees(
-                    "the old twin", lambda: fast(view), self._as_given(view)
-                ):
-                    self._sample = self._fast = self._reuser = None
+        if images is not None and admission.structure_of(self.model) != self._structure:
+            self._sample = self._fast = self._reuser = None
+        if self._fast is not None:
+            fusing.refresh(self._fast)
+
+    def require_pure_function(self, images: torch.Tensor) -> None:
+        """Refuse a model whose logits for an image can depend on anything else."""
+        self.prepare(images)
+        if self._impurity is not None:
+            raise purity.refusal(self._impurity)
 
     def logits(self, images: torch.Tensor, boxes: np.ndarray | None = None) -> torch.Tensor:
         """Logits [N, classes] of images [N, C, H, W], each with its own boxes [N, K, 4] blanked."""
         self.prepare(images)
-        own = np.zeros((len(images), 0, 4), int) if boxes is None else boxes
+        images, own = upload(images, self.device), np.zeros((len(images), 0, 4), int) if boxes is None else boxes
         with self._inference():
-            return self._plain(upload(images, self.device), np.arange(len(images)), own)
+            logits = self._plain(images, np.arange(len(images)), own)
+        self._audited(logits, images, np.arange(len(images)), own)
+        self._finish_audit()
+        return logits
 
     def groups(self, images: torch.Tensor, boxes: np.ndarray, reuse: bool = True) -> Iterator[Group]:
         """Split images [N, C, H, W] into groups that fit in memory, for views made from the table boxes [M, 4].
@@ -131,6 +109,7 @@ class ViewScorer:
         images = upload(images, self.device)
         sizes = self._sizes_for_reuse(images, boxes) if reuse else ReuseSizes(0, BatchSize(1))
         done = 0
+        self.audit.restart()
         while sizes.images and done < len(images):
             members = slice(done, min(done + sizes.images, len(images)))
             try:
@@ -142,12 +121,13 @@ class ViewScorer:
                 self._release_pools()
                 continue
             self._used.add(REUSE)
-            yield Group(members, score, self._views_at_once)
+            yield self._group(members, score, images, boxes)
             done = members.stop
         if not images.is_cpu:  # a GPU's allocator hands memory out again at no cost, and a training step needs it
             self._release_pools()
         if done < len(images):
-            yield Group(slice(done, len(images)), self._not_reusing(images[done:], boxes), self._views_at_once)
+            yield self._group(slice(done, len(images)), self._not_reusing(images[done:], boxes), images, boxes)
+        self._finish_audit()
 
     def prepare(self, images: torch.Tensor) -> None:
         """Choose and check the fast paths, and calibrate the guard. Happens by itself on the first images."""
@@ -157,13 +137,16 @@ class ViewScorer:
         self._batch = BatchSize(self.techniques.batch_size or tuning.batch_size_for(self._sample))
         with self._inference():
             image, boxes = self._sample_views()
-            if not tuning.is_observed(self.model):
-                views = self._views(self._sample, image[[0, -1]], boxes[[0, -1], :1])
-                expected = self._as_given(views.contiguous())
+            views = self._views(self._sample, image[[0, -1]], boxes[[0, -1], :1])
+            expected = self._as_given(views)
+            self._impurity, self._fast, self._reuser = purity.impurity(self.model, views[:1]), None, None
+            self._audits = self._impurity is None and not admission.is_observed(self.model)
+            if self._audits:
                 views = views.contiguous(memory_format=torch.channels_last)
                 self._fast = tuning.fastest_twin(self.model, views, expected, self.techniques)
                 if self.techniques.reuse is not False and not self.mixed:
-                    self._reuser = tuning.reuser_for(self._fast, views[:1])
+                    self._reuser = tuning.reuser_for(self._fast, views[:1].clone())
+            self._structure = admission.structure_of(self.model)
             if self.guard:
                 self._widen_margin(*(self._batches(self._sample, image, boxes, half) for half in (True, False)))
 
@@ -190,16 +173,36 @@ class ViewScorer:
         with torch.inference_mode(), true_float32(), half_precision(self.device, enabled=False):
             yield
 
+    # The audit
+
+    def _group(self, members: slice, score: Compute, images: torch.Tensor, boxes: np.ndarray) -> Group:
+        table = np.vstack([boxes, np.zeros(4, int)])
+
+        def audited(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+            logits = score(image, first, second)
+            self._audited(logits, images[members], image, np.stack([table[first], table[second]], axis=1))
+            return logits
+
+        return Group(members, audited, self._views_at_once)
+
+    def _audited(self, logits: torch.Tensor, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> None:
+        with torch.inference_mode():
+            full = self._audits and self.audit.note(logits, lambda rows: self._views(images, image[rows], boxes[rows]))
+        if full:
+            self._finish_audit()
+
+    def _finish_audit(self) -> None:
+        def plain(views: torch.Tensor) -> torch.Tensor:
+            return torch.cat(list(self._batch.over(len(views), lambda part: self._as_given(views[part]).float())))
+
+        with self._inference():
+            self.audit.check(plain)
+
     # Whole views
 
     def _as_given(self, views: torch.Tensor) -> torch.Tensor:
-        training = [module for module in self.model.modules() if module.training]
-        self.model.eval()
-        try:
-            logits = self.model(views)
-        finally:
-            for module in training:
-                module.training = True
+        with purity.evaluating(self.model):
+            logits = self.model(views.clone(memory_format=torch.contiguous_format))  # it may write to its input
         if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
             raise InputError("the model must return one tensor of logits, [images, classes]. Wrap it so that it does.")
         self.classes = logits.shape[1]
@@ -210,13 +213,7 @@ class ViewScorer:
         compiled = self._compiled_twin() if may_compile and 2 * count > self.batch_size else None
         with half_precision(self.device, half):
             if self._fast is None:
-                try:
-                    return self._as_given(views.contiguous(memory_format=self._layout)).float()
-                except RuntimeError as error:
-                    if self._layout == torch.contiguous_format or is_out_of_memory(error):
-                        raise
-                    self._layout = torch.contiguous_format  # code that calls `view` can refuse channels-last
-                    return self._as_given(views.contiguous()).float()
+                return self._as_given(views).float()
             # Kernels are compiled for each new shape, so a short batch is padded to one of a few sizes.
             if padding := -count % (max(self.batch_size // 16, 1) if compiled is None else self.batch_size):
                 views = torch.cat([views, views[-1:].expand(padding, -1, -1, -1)])
@@ -233,7 +230,7 @@ class ViewScorer:
             views = self._views(self._sample, image[: self.batch_size], boxes[: self.batch_size])
             cycle = torch.arange(self.batch_size, device=self.device) % len(views)
             batch = views[cycle].contiguous(memory_format=torch.channels_last)
-            expected = self._as_given(views.contiguous())[cycle]
+            expected = self._as_given(views)[cycle]
             try:
                 compiled = compiled_twin(self._fast, batch, expected, self.mixed, timed=not self.techniques.compile)
             except NotCompiled as cause:
@@ -329,7 +326,7 @@ class ViewScorer:
         requests = np.array([[0, 0], [middle, middle]]), np.array([[0, middle], [middle, last], [NO_MASK, NO_MASK]])
         with self._inference():
             views = self._views(image, np.zeros(5, int), table[np.vstack(requests)])
-            if cause := tuning.fault(lambda: reusing(*requests), self._as_given(views.contiguous())):
+            if cause := tuning.fault(lambda: reusing(*requests), self._as_given(views)):
                 self._drop(REUSE, cause)
                 return False
             if not timed:

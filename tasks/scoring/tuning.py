@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from torch import fx, nn
 from tasks.devices import synchronize
 from tasks.errors import one_line
 from tasks.memory import BatchSize, room_on_gpu
-from tasks.scoring.fusing import fuse, twin
+from tasks.scoring.admission import is_stock
+from tasks.scoring.fusing import fuse, twin, with_fast_layers
 from tasks.scoring.reuse import Reuser
 
 log = logging.getLogger(__name__)
@@ -65,26 +67,21 @@ def agrees(name: str, candidate: Callable[[], torch.Tensor], expected: torch.Ten
     return cause is None
 
 
-def is_observed(model: nn.Module) -> bool:
-    """Hooks may count or change what a layer sees, so a model that has any runs as it is."""
-    return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-
-
 def fastest_twin(
     model: nn.Module, views: torch.Tensor, expected: torch.Tensor, allowed: Techniques
 ) -> nn.Module | None:
-    """The first twin that agrees with the plain model, from the boldest to the plainest."""
-    builders: list[Callable[[], nn.Module]] = [lambda: twin(model)]
+    """The first twin that the model's structure admits and that agrees with it, from the boldest to the plainest."""
+    builders: list[Callable[[], nn.Module | None]] = [lambda: twin(model) if is_stock(model) else None]
     if allowed.fuse:
-        builders.insert(0, lambda: fuse(model, trace=False, trim=False))
-        builders.insert(0, lambda: fuse(model, trim=allowed.class_token))
+        builders.insert(0, lambda: with_fast_layers(model) if is_stock(model) else None)
+        builders.insert(0, lambda: fuse(model, views[:1], trim=allowed.class_token))
     for build in builders:
         try:
             fast = build()
         except Exception as failure:  # a model that cannot be copied
             log.info("no fast twin: %s", failure)
             continue
-        if agrees("a fast twin", lambda fast=fast: fast(views), expected):  # type: ignore[misc]
+        if fast is not None and agrees("a fast twin", partial(fast, views.clone()), expected):
             return fast
     return None
 

@@ -13,6 +13,7 @@ from tasks.devices import device_name, half_precision, has_bfloat16, true_float3
 from tasks.errors import InputError, one_line
 from tasks.masks import make_views
 from tasks.memory import BatchSize, is_out_of_memory, share_of_host
+from tasks.models.purity import evaluating
 from tasks.training.gradients import Gradients
 from tasks.training.team import BUCKET_VALUES, Team, TeamBatchNorm
 
@@ -108,13 +109,9 @@ class Backward:
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
             return tensor.detach()
 
-        training = [module for module in self.model.modules() if module.training]
-        self.model.eval()
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):  # noqa: SIM117
-            with half_precision(self.device, self.half, gradients=True):
-                self.model(views.contiguous())
-        for module in training:
-            module.training = True
+        saving = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+        with evaluating(self.model), saving, half_precision(self.device, self.half, gradients=True):
+            self.model(views.contiguous())
         return sum(storage.nbytes() for storage in storages.values())
 
     def _does_not_fit(self, count: int, whole: bool, error: RuntimeError) -> InputError:

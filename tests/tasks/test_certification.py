@@ -114,7 +114,9 @@ def test_a_6x6_certificate_is_666_views_and_the_clean_image():
     model, seen = nn.Sequential(nn.Flatten(), nn.Linear(32 * 32, 2)), []
     model[1].bias.data[0] = 100
     model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    (one,) = certify(ViewScorer(model), torch.rand(1, 1, 32, 32), np.zeros(1, int), covering_set((32, 32), (5, 5), 6))
+    (scorer := ViewScorer(model)).prepare(image := torch.rand(1, 1, 32, 32))
+    seen.clear()
+    (one,) = certify(scorer, image, np.zeros(1, int), covering_set((32, 32), (5, 5), 6))
     assert one.certified and one.passes == 666 and sum(seen) == 667
 
 

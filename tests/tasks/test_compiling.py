@@ -33,6 +33,12 @@ class Small(nn.Module):
         return logits + self.compiled_error if self.compiled_error and torch.compiler.is_compiling() else logits
 
 
+@pytest.fixture(autouse=True)
+def small_counts_as_a_librarys_model(monkeypatch):
+    """Like timm's ViT, which would take ten times as long to compile."""
+    monkeypatch.setattr(tuning, "is_stock", lambda model: True)
+
+
 def scored(model, card, images=IMAGES, **options):
     expected = model(images).detach()
     scorer = ViewScorer(model.to(card.device), techniques=Techniques(**{"compile": True, "batch_size": 4} | options))

@@ -23,12 +23,12 @@ from tests.helpers import CNN, TINY, command, lively, on_host, plan_of, run_here
 from tests.standin import StandIn
 
 MODELS = pytest.mark.parametrize("model", [TINY, CNN], ids=["vit", "cnn"])
-# Host synchronisations a training step: one for the step's totals, and one for each round of a search.
-STEP_WAITS = dict.fromkeys(("plain", "cutout", "rand", "rand_3x3", "rand_6x6"), 1) | {"greedy": 5}
-STEP_WAITS |= dict.fromkeys(("grid_3x3", "grid_6x6", "greedy_3x3", "greedy_6x6", "worst_random", "recall"), 3)
+# Host synchronisations a training step: one for the step's totals, and for each search one a round and one to audit.
+STEP_WAITS = dict.fromkeys(("plain", "cutout", "rand", "rand_3x3", "rand_6x6"), 1) | {"greedy": 6}
+STEP_WAITS |= dict.fromkeys(("grid_3x3", "grid_6x6", "greedy_3x3", "greedy_6x6"), 4) | {"worst_random": 5, "recall": 5}
 # For each evaluation: its settings, and its synchronisations a chunk. Double masking waits once a round.
 CHUNK_WAITS = {
-    "certify": ({"masks": 3, "exhaustive": True}, 4),
+    "certify": ({"masks": 3, "exhaustive": True}, 5),
     "attack": ({"masks": 3, "steps": 6, "tries": 2}, 24),
     "adversarial_patch": ({"masks": 3, "steps": 20}, 10),
     "patch_drop": ({"drop": 0.5, "grid": 5, "offset": 2}, 2),

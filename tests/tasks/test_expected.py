@@ -64,8 +64,9 @@ def test_certificates(shared, here, model, masks, every):
         )
 
 
-def test_searches(shared, here):
-    expected = pd.read_csv(shared / "expected/search.csv")
+@pytest.mark.parametrize("every", [3, pytest.param(1, marks=slow)])
+def test_searches(shared, here, every):
+    expected = pd.read_csv(shared / "expected/search.csv")[::every]
     chunk = chunk_of(bench_of(shared, R18), expected["image"])
     batch = Batch(chunk.images, chunk.labels, (39, 39), chunk.bench.scorer(), [], np.zeros((len(chunk), 0)))
 

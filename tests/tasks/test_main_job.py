@@ -41,7 +41,7 @@ def losses(opened):
 @pytest.mark.parametrize("precision", ["fp32", "mixed"])
 @pytest.mark.parametrize(
     ("model", "every", "training"),
-    [(R18, 67, 2), pytest.param(R18, 2, 8, marks=pytest.mark.slow), pytest.param(VIT, 6, 2, marks=pytest.mark.slow)],
+    [(R18, 67, 2), pytest.param(R18, 5, 8, marks=pytest.mark.slow), pytest.param(VIT, 1, 2, marks=pytest.mark.slow)],
 )
 def test_greedy_training_and_then_certificates(shared, here, monkeypatch, caplog, model, every, training, precision):
     expected = pd.read_csv(shared / "expected/certify.csv").query("model == @model and masks_per_side == 3")[::every]

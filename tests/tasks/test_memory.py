@@ -90,7 +90,7 @@ def test_batch_statistics_are_never_split_and_the_remedies_are_named(here):
 @pytest.mark.parametrize(
     "evaluation",
     [
-        {"kind": "attack", "masks": 3, "steps": 2, "tries": 1},
+        {"kind": "attack", "masks": 3, "steps": 2, "tries": 1, "patch": "9px"},
         {"kind": "adversarial_patch", "masks": 2, "steps": 3},
         {"kind": "feature_drop", "drop": 0.5, "site": 2},
         {"kind": "attention"},
@@ -106,6 +106,7 @@ def test_evaluations_halve_their_batch(here, evaluation):
 
     def run(card, start):
         bench = local_bench(cell, card.device)
+        bench.techniques = Techniques(batch_size=4)  # so that it is not the scorer that runs short
         chunk = Chunk(bench, bench.images.decode(np.arange(30)))
         bench.scorer(), bench.open_model
         start()

@@ -68,7 +68,7 @@ def test_reuse_equals_the_plain_model(name, seed, height, width):
 @pytest.mark.parametrize(("name", "share"), [("resnet18", 0.36), ("resnet50", 0.40), ("convnext_tiny", 0.76)])
 def test_the_share_of_work_left_at_6x6(name, share):
     with torch.inference_mode():
-        reuser = reuse.Reuser(fusing.fuse(lively(name)), torch.zeros(1, 3, 224, 224))
+        reuser = reuse.Reuser(fusing.fuse(lively(name), image := torch.zeros(1, 3, 224, 224)), image)
     assert reuser.work_share(covering_set((224, 224), (39, 39), 6).boxes) == pytest.approx(share, abs=0.015)
 
 
@@ -77,7 +77,9 @@ def test_the_share_of_work_left_at_6x6(name, share):
 )
 def test_reuse_stops_at_the_first_layer_that_is_not_local(name, last):
     with torch.inference_mode():
-        assert list(Locality(fusing.fuse(family(name)), torch.zeros(1, 3, 64, 64)).maps)[-1].name == last
+        assert (
+            list(Locality(fusing.fuse(family(name), image := torch.zeros(1, 3, 64, 64)), image).maps)[-1].name == last
+        )
 
 
 def test_a_wrong_fast_path_is_found_and_dropped(monkeypatch):
@@ -158,8 +160,8 @@ def test_other_threads_can_call_modules_during_tracing():
             thread.join()
             return x
 
-    assert isinstance(fusing.fuse(Slow()), torch.fx.GraphModule)
-    assert [type(result) for result in results] == [torch.Tensor]
+    assert isinstance(fusing.fuse(Slow(), torch.zeros(1, 3, 2, 2)), torch.fx.GraphModule)
+    assert [type(result) for result in results] == [torch.Tensor] * 2  # one real run, and the trace
 
 
 def test_reduced_precision_is_off_while_scoring_and_restored_after():
@@ -173,4 +175,4 @@ def test_reduced_precision_is_off_while_scoring_and_restored_after():
     model, seen, before = nn.Flatten(), [], switches()
     model.register_forward_hook(lambda *_: seen.append(switches()))
     ViewScorer(model).logits(torch.ones(1, 1, 4, 4))
-    assert seen == [(False, "ieee", "ieee")] and switches() == before
+    assert set(seen) == {(False, "ieee", "ieee")} and switches() == before

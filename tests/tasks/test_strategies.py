@@ -40,6 +40,8 @@ def test_views_counted_at_the_model(name, views):
         model, batch = setting(1, size, patch)
         model.register_forward_pre_hook(lambda _, inputs: counts.__setitem__(-1, counts[-1] + len(inputs[0])))
         counts.append(0)
+        batch.scorer.prepare(batch.images)
+        counts[-1] = 0  # the checks before any search
         strategy.checked_choice(batch)
     assert (
         all(views - 2 <= count <= views for count in counts) if name in ("greedy", "recall") else set(counts) == {views}

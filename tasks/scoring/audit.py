@@ -1,0 +1,62 @@
+"""The second line behind the fast paths: a fixed sample of the views that they serve goes through the plain model."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from tasks.devices import half_precision, upload
+from tasks.errors import InputError
+from tasks.scoring.tuning import TOLERANCE
+
+EVERY = 257  # a prime, so that the sample does not keep to one mask or one place in a batch
+AT_ONCE = 8
+ROUNDING = 10 * TOLERANCE  # of the largest logit. Wider than the first check's, since a miss here ends the step
+HALF_ROUNDING, HALF_ERROR_FACTOR = 0.1, 4.0
+
+
+class AuditFailed(InputError):
+    """Logits that were used differ from the plain model's."""
+
+
+class Audit:
+    def __init__(self, mixed: bool) -> None:
+        self.mixed, self.views_checked = mixed, 0
+        self._skip = 0
+        self._largest = 1e-3
+        self._views: list[torch.Tensor] = []
+        self._logits: list[torch.Tensor] = []
+
+    def restart(self) -> None:
+        """The next view is in the sample."""
+        self._skip, self._views, self._logits = 0, [], []
+
+    def note(self, logits: torch.Tensor, views_at: Callable[[np.ndarray], torch.Tensor]) -> bool:
+        """Keep the sample's share of these logits [V, classes] with their views. True if it is time to `check`."""
+        rows = np.arange(self._skip, len(logits), EVERY)
+        self._skip = (self._skip - len(logits)) % EVERY
+        if len(rows):
+            self._views.append(views_at(rows))
+            self._logits.append(logits[upload(rows, logits.device)])
+        return sum(map(len, self._logits)) >= AT_ONCE
+
+    def check(self, plain: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """`plain` gives the plain model's logits for any number of views."""
+        if not self._views:
+            return
+        views, used = torch.cat(self._views), torch.cat(self._logits)
+        self._views, self._logits, self.views_checked = [], [], self.views_checked + len(views)
+        expected = plain(views)
+        in_half = expected
+        if self.mixed:
+            with half_precision(views.device):
+                in_half = plain(views)
+        sizes = torch.stack([expected, used - expected, in_half - expected])  # whoever uses a NaN refuses it
+        largest, error, half_error = sizes.nan_to_num(0, 0, 0).abs().amax(dim=(1, 2)).tolist()
+        self._largest = max(self._largest, largest)
+        if error > self._largest * (HALF_ROUNDING if self.mixed else ROUNDING) + HALF_ERROR_FACTOR * half_error:
+            raise AuditFailed(
+                f"AUDIT FAILED: a view that was scored again with the plain model differs by {error:.2g} in its "
+                "logits. Either the model is not a function of one image, or masksweep has a bug: please report it. "
+                "A model with a forward hook, even one that does nothing, is run exactly as it is."
+            )
