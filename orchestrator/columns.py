@@ -30,4 +30,5 @@ def column_types() -> dict[str, str]:
                 raise InputError(
                     f"the setting '{key}' of {cls.__name__} clashes with the result column {column}. Rename it."
                 )
+    types = {"mask_rows": "int64", "mask_columns": "int64"} | types
     return dict(sorted(types.items(), key=lambda item: (not item[0].startswith("train_"), item[0])))

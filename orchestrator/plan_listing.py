@@ -19,13 +19,13 @@ from tasks.training.recipe import Recipe
 
 
 def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch | None = None) -> None:
-    states = read_states(store, plan.sweep_map().cells)
+    states = read_states(store, plan.sweep_map(store).cells)
     rows, seen = [], set()
     passes = disk = seconds = 0.0
     counts = dict.fromkeys(("done", "to do", "unresolved", "not applicable"), 0)
     for cell, state in zip(plan.cells, states, strict=True):
         steps: list[tuple[str, Any]] = [("training", cell.training)] if cell.training else []
-        for title, step in steps + [(step.title, step) for step in cell.evaluations]:
+        for title, step in steps + [(step.label, step) for step in cell.evaluations]:
             reason = getattr(step, "not_applicable", None)
             status = (
                 "not applicable"

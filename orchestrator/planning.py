@@ -4,14 +4,17 @@ An id hashes all that bears on a result and nothing else, so equal work is found
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.columns import column_types
+from orchestrator.store.steps import Store
 from orchestrator.sweep.grid import Entry, Grid, GridCell, located
 from orchestrator.sweep_map import CellRecord, EvaluationRecord, SweepMap
+from orchestrator.sweep_source import SweepSource
 from tasks.cache import digest_of
 from tasks.data.dataset import DataInfo, Dataset, inspect_dataset
 from tasks.errors import InputError, MissingInput, NotApplicable
@@ -26,6 +29,7 @@ from tasks.training.loop import phases
 from tasks.training.recipe import Recipe
 
 TRAINING_VERSION = 1
+RESCORED = {"scoring": 2}  # joins the id of a step that scores a model whose views were once scored wrongly
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class EvaluationStep:
     identity: dict[str, Any] | None = None
     id: str | None = None
     passes: float | None = None
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,8 +80,10 @@ class Cell:
             model = subject.model
             facts = {"arch": model.architecture.name, "tag": model.tag, "weights": str(model.origin or "random")}
             facts |= {"image_size": "{}x{}".format(*subject.size), **subject.preprocess.model_dump(mode="json")}
+            facts["split"] = subject.split
         evaluations = [
-            EvaluationRecord(s.id, s.evaluation.kind, s.title, s.columns, s.not_applicable) for s in self.evaluations
+            EvaluationRecord(s.id, s.evaluation.kind, s.title, s.columns, s.not_applicable, s.label)
+            for s in self.evaluations
         ]
         training, key = self.training, self.model_key
         return CellRecord(
@@ -98,11 +105,12 @@ class Plan:
     notes: list[str]
     missing: list[MissingInput]
 
-    def sweep_map(self) -> SweepMap:
+    def sweep_map(self, store: Store) -> SweepMap:
         records = [cell.record() for cell in self.cells]
         subjects = {cell.model_key: cell.subject for cell in self.cells if cell.subject}
         models = {key: _for_saving(subject) for key, subject in subjects.items()}
-        return SweepMap(self.grid.name, records, self.grid.excluded, column_types(), self.grid.published, models)
+        grid, source = self.grid, SweepSource.of(self.grid.document, store)
+        return SweepMap(grid.name, records, grid.excluded, column_types(), grid.published, models, source)
 
 
 def _for_saving(subject: Subject) -> dict[str, Any]:
@@ -185,9 +193,12 @@ class _Planner:
                     settled, reason = [evaluation], str(error)
             for one in settled:
                 step = EvaluationStep(one, one.title(), one.columns(), not_applicable=reason)
-                steps[step.title] = self._with_inputs(step, subject, at) if subject and not reason else step
+                steps[one.kind + one.model_dump_json()] = (
+                    self._with_inputs(step, subject, at) if subject and not reason else step
+                )
         kinds = [step.evaluation.kind for step in steps.values()]
-        return sorted(steps.values(), key=lambda step: (kinds.index(step.evaluation.kind), step.evaluation.position()))
+        named = _told_apart(list(steps.values()))
+        return sorted(named, key=lambda step: (kinds.index(step.evaluation.kind), step.evaluation.position()))
 
     def _with_inputs(self, step: EvaluationStep, subject: Subject, at: Any) -> EvaluationStep:
         evaluation, helpers = step.evaluation, {}
@@ -211,7 +222,7 @@ class _Planner:
         identity = evaluation.code() | {"settings": settings, "data": data.eval.fingerprint} | subject.input_identity()
         if evaluation.learns and subject.separate_training:
             identity["training_data"] = subject.separate_training.fingerprint
-        return replace(step, identity=identity)
+        return replace(step, identity=identity | (RESCORED if subject.model.mistraced else {}))
 
     def training(self, cell: GridCell, subject: Subject | None) -> TrainingStep:
         """An identity here still lacks the seed."""
@@ -238,6 +249,7 @@ class _Planner:
             "model": subject.model.identity(),
             "data": subject.data.train.fingerprint,
         }
+        identity |= RESCORED if subject.model.mistraced and strategy.searches else {}
         return replace(step, identity=identity | subject.input_identity())
 
     def cell(self, cell: GridCell) -> Cell:
@@ -266,6 +278,24 @@ class _Planner:
         inputs = subject and subject.data and [subject.data.eval.fingerprint, subject.input_identity()]
         cell_id = digest_of([cell.names(), training and training.columns, weights, inputs])
         return Cell(" ".join(parts), cell.names(), subject, training, evaluations, cell_id)
+
+
+def _told_apart(steps: list[EvaluationStep]) -> list[EvaluationStep]:
+    """Each with a title of its own, even if a plug-in's titles leave settings out, and with its label."""
+    levels: dict[str, dict[str, set[str]]] = {}
+    for step in steps:
+        for key, value in step.evaluation.model_dump(mode="json").items():
+            levels.setdefault(step.evaluation.kind, {}).setdefault(key, set()).add(repr(value))
+    named, taken = [], Counter(step.title for step in steps)
+    for step in steps:
+        varying = [key for key, values in levels[step.evaluation.kind].items() if len(values) > 1]
+        if taken[step.title] > 1:
+            settings = step.evaluation.model_dump(mode="json")
+            title = "/".join([step.title, *(f"{key} {settings[key]!r}".replace("/", ":") for key in varying)])
+            named.append(replace(step, title=title, label=title))
+        else:
+            named.append(replace(step, label=step.evaluation.title_among(varying)))
+    return named
 
 
 def _identified(step: Any, more: dict[str, Any]) -> Any:

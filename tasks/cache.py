@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
+from tasks.activity import mark_activity
 from tasks.errors import InputError
 
 
@@ -54,11 +55,18 @@ def download_once(target: Path, download: Callable[[Path], object], what: str) -
     return target
 
 
-def _file_digest(path: str) -> bytes:
+def stamp_of(path: str | Path) -> str:
+    """Changes whenever the file is written or replaced."""
+    stat = os.stat(path)
+    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+
+
+def read_digest(path: str | Path) -> bytes:
     digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
         while block := file.read(1 << 18):
             digest.update(block)
+            mark_activity()
     return digest.digest()
 
 
@@ -74,10 +82,9 @@ def file_digests(root: Path, names: Sequence[str]) -> list[bytes]:
         changed = False
         for name in part:
             path = f"{root}/{name}"
-            stat = os.stat(path)
-            stamp = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+            stamp = stamp_of(path)
             if name not in known or known[name][0] != stamp:
-                known[name], changed = (stamp, _file_digest(path)), True
+                known[name], changed = (stamp, read_digest(path)), True
         return changed
 
     try:

@@ -8,6 +8,8 @@ import traceback
 import types
 from typing import Any, ClassVar, TypeVar
 
+from tasks import user_code
+from tasks.cache import digest_of
 from tasks.errors import InputError, suggest
 from tasks.settings import Settings, spelling
 
@@ -65,9 +67,15 @@ class Component(Settings):
 
     @classmethod
     def code(cls) -> dict[str, Any]:
-        """What stands for the class in a step's id; for a plug-in, that includes its file's content."""
-        digest = cls.__module__.removeprefix(_PLUGIN_PREFIX)
-        return {"kind": cls.kind, "version": cls.version} | ({"plugin": digest} if digest != cls.__module__ else {})
+        """What stands for the class in a step's id; for a plug-in, also its file and the modules that it imports."""
+        code: dict[str, Any] = {"kind": cls.kind, "version": cls.version}
+        if cls.__module__.startswith(_PLUGIN_PREFIX):
+            code["plugin"] = cls.__module__.removeprefix(_PLUGIN_PREFIX)
+        elif not cls.__module__.startswith("tasks.") and (imported := user_code.digests([cls.__module__])):
+            code["plugin"] = digest_of(imported)
+        if "plugin" in code and (strays := user_code.stray_digests()):
+            code["modules"] = digest_of(strays)
+        return code
 
 
 C = TypeVar("C", bound=type[Component])
@@ -83,7 +91,8 @@ def register(cls: C) -> C:
 
 def load_plugin(filename: str, source: str) -> None:
     """Run a plug-in's source. It travels as text, so that workers need not see the file."""
-    name = _PLUGIN_PREFIX + hashlib.sha256(source.encode()).hexdigest()
+    digest, imported = hashlib.sha256(source.encode()).hexdigest(), user_code.digests(user_code.imported_by(source))
+    name = _PLUGIN_PREFIX + (digest_of([digest, imported]) if imported else digest)
     module = sys.modules[name] = types.ModuleType(name)
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     try:

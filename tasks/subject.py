@@ -11,7 +11,7 @@ from tasks.cache import digest_of
 from tasks.data.dataset import DataInfo, Dataset, Selection
 from tasks.data.loader import Images
 from tasks.data.prefetch import Workers
-from tasks.data.source import Source
+from tasks.data.source import Source, changed
 from tasks.errors import InputError, some
 from tasks.masks import Size
 from tasks.models.model import ModelInfo
@@ -39,6 +39,13 @@ class Subject:
     @property
     def size(self) -> Size:
         return self.model.size
+
+    @property
+    def split(self) -> str | None:
+        """What the evaluation images are: holdout, or their split's own name."""
+        if self.data is None:
+            return None
+        return "holdout" if self.dataset.holdout is not None else self.data.eval.split or "all"
 
     @property
     def separate_training(self) -> Selection | None:
@@ -70,6 +77,9 @@ class Subject:
     def images(
         self, source: Source, selection: Selection, index: pa.Table, workers: Workers | None = None, keep: bool = False
     ) -> Images:
+        """What is read is checked against the fingerprint: files one by one, and any other source here and whole."""
+        if "digest" not in index.column_names and source.digest(selection.split, ()) != selection.content:
+            raise changed(f"split '{selection.split}' of the dataset")
         return Images(
             self.dataset, source, selection.split, index, self.preprocess, self.size, self.class_outputs, workers, keep
         )

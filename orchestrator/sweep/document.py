@@ -15,6 +15,10 @@ from tasks.text import read_text
 MAX_BYTES = 1 << 18
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
+KEYS = (
+    *("name", "datasets", "models", "strategies", "seeds", "patch", "train", "evaluations"),
+    *("exclude", "resources", "plugins", "published"),
+)
 _TAG = "tag:yaml.org,2002:"
 _TEXT_KEYS = ("name", "path", "split", "labels", "weights")  # `name: 007` is not a number
 
@@ -162,6 +166,10 @@ class Document:
     """The folder that paths are relative to."""
     overrides: list[str] = field(default_factory=list)
     plugins: dict[str, str] = field(default_factory=dict)
+    modules: dict[str, str] = field(default_factory=dict)
+    """What the plug-ins and `arch:` functions import from beside the file, by path."""
+    origin: str = ""
+    """Which file it is: its real path, or a shipped sweep's name."""
 
     @classmethod
     def read(cls, file: str | Path, overrides: Sequence[str] = ()) -> "Document":
@@ -175,14 +183,15 @@ class Document:
             path, base = shipped[str(file)], Path.cwd()
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path}:1: a sweep file may have at most {MAX_BYTES // 1024} KiB. Split the sweep.")
-        return cls(
-            path.name if base else str(path), read_text(path), str(base or path.absolute().parent), list(overrides)
-        )
+        if base:
+            return cls(path.name, read_text(path), str(base), list(overrides), origin=path.stem)
+        return cls(str(path), read_text(path), str(path.absolute().parent), list(overrides), origin=str(path.resolve()))
 
     def __post_init__(self) -> None:
         root = _Parser(self.filename, numbered=True).parse(self.text)
         if not isinstance(root.content, dict):
             root.refuse("a sweep file holds keys such as datasets: and models:. masksweep init writes a starter.")
+        self.written = root
         for override in self.overrides:
             key, equals, text = override.partition("=")
             parser = _Parser(f"argument '{key}=...'" if equals else f"argument '{key}'", numbered=False)

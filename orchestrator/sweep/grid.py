@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,8 +11,9 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 
 from orchestrator.report.published import PUBLISHED
-from orchestrator.sweep.document import Document, Value
+from orchestrator.sweep.document import KEYS, Document, Value
 from orchestrator.sweep.resources import Resources
+from tasks import user_code
 from tasks.data.dataset import Dataset
 from tasks.errors import InputError, suggest
 from tasks.evaluations.base import Evaluation
@@ -27,10 +27,6 @@ from tasks.training.recipe import Recipe
 MAX_CELLS = 100_000
 MAX_EVALUATIONS = 2_000
 MAX_STEPS = 1_000_000
-KEYS = (
-    *("name", "datasets", "models", "strategies", "seeds", "patch", "train", "evaluations"),
-    *("exclude", "resources", "plugins", "published"),
-)
 S = TypeVar("S", bound=Settings)
 Pairs = dict[str, Value]
 
@@ -225,12 +221,20 @@ def _exclusion(rule: Value, axes: dict[str, list[Any]]) -> dict[str, set[Any]]:
     return matched
 
 
-def make_importable(base: str, plugins: dict[str, str]) -> None:
-    """Load the plug-ins, and let `arch: module:function` find modules beside the sweep file."""
-    if base not in sys.path:
-        sys.path.append(base)
+def make_importable(base: str, plugins: dict[str, str], modules: user_code.Sources) -> None:
+    """Serve the modules that came from beside the sweep file, and load the plug-ins."""
+    user_code.serve(base, modules)
     for filename, source in plugins.items():
         load_plugin(filename, source)
+
+
+def _load_user_code(document: Document, models: list[Entry[Model]]) -> None:
+    plugins = dict(document.plugin_sources())
+    names = [name for source in plugins.values() for name in user_code.imported_by(source)]
+    names += [arch.partition(":")[0] for model in models if ":" in (arch := model.settings.arch or "")]
+    user_code.serve(document.base, document.modules)  # an earlier sweep's folder must not shadow this one's
+    document.modules = user_code.gather(document.base, names, document.modules)
+    make_importable(document.base, plugins, document.modules)
 
 
 def expand(document: Document) -> Grid:
@@ -242,13 +246,13 @@ def expand(document: Document) -> Grid:
     for key, example in (("datasets", "digits"), ("models", "resnet18.a1_in1k")):
         if key not in top:
             root.refuse(f"the sweep needs {key}:, such as {key}: [{example}]")
-    make_importable(document.base, dict(document.plugin_sources()))
+    _load_user_code(document, models := _entries(top["models"], _model))
 
     def given(key: str, default: Any) -> Value:
         return top.get(key) or Value(default, root.where)
 
     datasets = _entries(top["datasets"], lambda value: _dataset(value, Path(document.base)))
-    models, strategies = _entries(top["models"], _model), _entries(given("strategies", "pretrained"), _strategy)
+    strategies = _entries(given("strategies", "pretrained"), _strategy)
     seeds = list(dict.fromkeys(_validate(Scalars, {"seeds": seed}, seed).seeds for seed in given("seeds", 0).each()))
     evaluations, patch, train = _evaluations(given("evaluations", "certify")), _patch(top), _train(top)
     resources = _validate(Resources, given("resources", None).mapping(), given("resources", None))

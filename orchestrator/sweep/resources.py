@@ -16,6 +16,8 @@ class Resources(Settings):
     """The most cells at once."""
     checkpoint_seconds: Rate = 300
     """The time between a training's checkpoints, and so about the most that a crash can cost."""
+    stall_seconds: Positive = 120
+    """After this long without progress a cell is reported as stalled, and a team with a silent member restarts."""
     wait: bool = False
     """Wait for missing nodes even if the cluster is not seen to autoscale."""
 

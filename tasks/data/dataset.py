@@ -91,12 +91,14 @@ def _holds_parquet(root: Path) -> bool:
 
 @dataclass(frozen=True)
 class Selection:
-    """The images of one role. `index` has the columns `image` and `label`."""
+    """The images of one role. `index` has the columns `image` and `label`, and for files their `digest`."""
 
     split: str
     fingerprint: str
     count: int
     index: pa.Table | None = field(compare=False, repr=False)
+    content: str = ""
+    """The source's part of the fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -164,11 +166,15 @@ def _select(dataset: Dataset, source: Source, split: str, index: Index, limit: i
     if limit is not None and limit < len(index.keys):
         index = _take(index, np.lexsort(_class_ranks(index, "limit"))[:limit])
     listing = hashlib.sha256("\n".join(map(composed, index.keys)).encode() + index.labels.astype("<i8").tobytes())
-    parts = [source.classes(), listing.hexdigest(), source.digest(split, index.keys), dataset.exif]
+    digests = source.image_digests(split, index.keys)
+    content = source.digest(split, index.keys) if digests is None else hashlib.sha256(b"".join(digests)).hexdigest()
+    parts = [source.classes(), listing.hexdigest(), content, dataset.exif]
     if "plugin" in dataset.code():
         parts.append(dataset.code())
     table = pa.table({"image": pa.array(index.keys, pa.string()), "label": index.labels})
-    return Selection(split, digest_of(parts), len(index.keys), table)
+    if digests is not None:
+        table = table.append_column("digest", pa.array(digests, pa.binary()))
+    return Selection(split, digest_of(parts), len(index.keys), table, content)
 
 
 def inspect_dataset(dataset: Dataset, download: bool = False, with_training: bool = True) -> DataInfo:

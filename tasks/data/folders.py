@@ -1,6 +1,5 @@
 """Image folders: one folder a class, or a flat folder with a labels CSV; and the PASCAL VOC layout."""
 
-import hashlib
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -143,8 +142,11 @@ class FolderSource(Source):
             )
         return Index(keys, np.array([numbers[name] for name in names], np.int64))
 
-    def digest(self, split: str, keys: Sequence[str]) -> str:
-        return hashlib.sha256(b"".join(file_digests(self.root / split, keys))).hexdigest()
+    def image_digests(self, split: str, keys: Sequence[str]) -> list[bytes]:
+        return file_digests(self.root / split, keys)
+
+    def files_of(self, split: str, key: str) -> list[Path]:
+        return [self.open(split, key)]
 
     def open(self, split: str, key: str) -> Path:
         return self.root / split / key
@@ -179,9 +181,15 @@ class VocSource(Source):
             stems = read_text(self._lists / f"{split}.txt").split()
         return Index(sorted(f"{stem}.jpg" for stem in stems), np.full(len(stems), -1))
 
-    def digest(self, split: str, keys: Sequence[str]) -> str:
-        names = [name for key in keys for name in (f"JPEGImages/{key}", f"SegmentationClass/{key[:-4]}.png")]
-        return hashlib.sha256(b"".join(file_digests(self.root, names))).hexdigest()
+    def _names(self, key: str) -> tuple[str, str]:
+        return f"JPEGImages/{key}", f"SegmentationClass/{key[:-4]}.png"
+
+    def image_digests(self, split: str, keys: Sequence[str]) -> list[bytes]:
+        digests = file_digests(self.root, [name for key in keys for name in self._names(key)])
+        return [image + mask for image, mask in zip(digests[::2], digests[1::2], strict=True)]
+
+    def files_of(self, split: str, key: str) -> list[Path]:
+        return [self.root / name for name in self._names(key)]
 
     def open(self, split: str, key: str) -> Path:
         return self.root / "JPEGImages" / key

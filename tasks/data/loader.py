@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,9 +10,11 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
+from tasks.activity import mark_activity
+from tasks.cache import read_digest
 from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers, prefetch
-from tasks.data.source import CorruptImage, Source
+from tasks.data.source import CorruptImage, Source, changed
 from tasks.masks import Size
 from tasks.models.preprocess import Preprocess
 
@@ -56,6 +59,7 @@ class Images:
     ) -> None:
         self.dataset, self.source, self.split, self.preprocess, self.size = dataset, source, split, preprocess, size
         self.keys = index["image"].combine_chunks()
+        self._digests = index["digest"].combine_chunks() if "digest" in index.column_names else None
         self.labels = index["label"].to_numpy()
         if outputs is not None:
             self.labels = np.array(outputs)[self.labels]
@@ -78,9 +82,20 @@ class Images:
             if self.dataset.on_corrupt == "error":
                 raise
             pixels = None
+        finally:
+            self._check_unchanged(index)
         if self._kept is not None:
             self._kept[index] = pixels
         return pixels
+
+    def _check_unchanged(self, index: int) -> None:
+        if self._digests is None:
+            return
+        files = self.source.files_of(self.split, self.keys[index].as_py())
+        with suppress(OSError):
+            if b"".join(map(read_digest, files)) == self._digests[index].as_py():
+                return
+        raise changed(" or ".join(map(str, files)))
 
     def _fill(self, indices: np.ndarray, pixels: np.ndarray) -> np.ndarray:
         """Write the images into pixels [N, 3, H, W], and say which [N] could be read."""
@@ -91,6 +106,7 @@ class Images:
         return readable
 
     def _decoded(self, indices: np.ndarray, pixels: np.ndarray, readable: np.ndarray, drawn: Drawn) -> Decoded:
+        mark_activity()
         indices = indices[readable]
         keys, labels = self.keys.take(indices).to_pylist(), self.labels[indices]
         return Decoded(indices, keys, labels, torch.from_numpy(pixels[readable]), drawn)
@@ -128,6 +144,7 @@ class Images:
         truth: Image.Image | None = self.source.segmentation(self.split, key)
         if truth is None:
             return None
+        self._check_unchanged(self.keys.index(key).as_py())
         nearest = self.preprocess.model_copy(update={"interpolation": "nearest"})
         return nearest.transform(self.size)(truth)[0].numpy()
 

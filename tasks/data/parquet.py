@@ -5,6 +5,7 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tasks.cache import digest_of, file_digests
+from tasks.cache import digest_of, file_digests, stamp_of
 from tasks.data.folders import files_under
-from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, Index, Source
+from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, Index, Source, changed
 from tasks.errors import InputError, some
 
 WINDOW_BYTES = 128 << 20  # training shuffles within this many bytes of row groups; twice that stays in memory
@@ -42,6 +43,7 @@ class ParquetSource(Source):
             self._files.setdefault(words[-1] if words and path.is_dir() else WHOLE, []).append(name)
         self._groups: dict[str, tuple[list[_RowGroup], np.ndarray]] = {}
         self._held: OrderedDict[_RowGroup, pa.ChunkedArray] = OrderedDict()
+        self._stamps: dict[str, str] = {}  # of the files, when they were first fingerprinted
         self._lock = threading.RLock()
 
     def _file(self, name: str) -> pq.ParquetFile:
@@ -127,6 +129,8 @@ class ParquetSource(Source):
         return Index([str(row) for row in range(len(labels))], labels)
 
     def digest(self, split: str, keys: Sequence[str]) -> str:
+        with suppress(OSError):  # reading them gives the message
+            self._stamps = {name: stamp_of(self.root / name) for name in self._files[split]} | self._stamps
         return digest_of([digest.hex() for digest in file_digests(self.root, self._files[split])])
 
     def _row_groups(self, split: str) -> tuple[list[_RowGroup], np.ndarray]:
@@ -135,6 +139,7 @@ class ParquetSource(Source):
                 groups, rows = [], 0
                 for name in self._files[split]:
                     metadata = self._file(name).metadata
+                    self._check_unchanged(name)
                     for number in range(metadata.num_row_groups):
                         groups.append(_RowGroup(name, number, rows, metadata.row_group(number).total_byte_size))
                         rows += metadata.row_group(number).num_rows
@@ -151,10 +156,19 @@ class ParquetSource(Source):
             if group not in self._held:
                 while self._held and sum(held.size for held in self._held) + group.size > 2 * WINDOW_BYTES:
                     self._held.popitem(last=False)
-                self._held[group] = self._file(group.file).read_row_group(group.number, [column])[column]
+                try:
+                    rows = self._file(group.file).read_row_group(group.number, [column])[column]
+                finally:
+                    self._check_unchanged(group.file)
+                self._held[group] = rows
             self._held.move_to_end(group)
             cell = self._held[group][int(key) - group.first_row].as_py()
         return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+
+    def _check_unchanged(self, name: str) -> None:
+        path = self.root / name
+        if name in self._stamps and (not path.exists() or stamp_of(path) != self._stamps[name]):
+            raise changed(path)
 
     def where(self, split: str, key: str) -> str:
         return f"row {key} of the split, in {self.root / self._group_of(split, key).file}"

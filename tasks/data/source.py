@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,12 @@ WHOLE = ""  # the one split of a data set that has no splits
 
 class CorruptImage(InputError):
     """An image that cannot be decoded."""
+
+
+def changed(what: object) -> InputError:
+    return InputError(
+        f"{what} has changed since the sweep was planned, so nothing was computed from it. Run the command again."
+    )
 
 
 @dataclass
@@ -49,8 +56,15 @@ class Source:
         raise NotImplementedError
 
     def digest(self, split: str, keys: Sequence[str]) -> str:
-        """A fingerprint of these images' content."""
+        """A fingerprint of these images' content, for a source without `image_digests`."""
         raise NotImplementedError
+
+    def image_digests(self, split: str, keys: Sequence[str]) -> list[bytes] | None:
+        """Where each image has files of its own: their SHA-256s, joined, in the order of `files_of`."""
+        return None
+
+    def files_of(self, split: str, key: str) -> list[Path]:
+        return []
 
     def open(self, split: str, key: str) -> Any:
         """An image as a file's path, a file's bytes, or an array of bytes [H, W] or [H, W, 3]."""

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,16 @@ from pydantic import field_validator
 from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import nn
 
-from tasks.cache import file_digest
+from tasks import user_code
+from tasks.cache import digest_of, file_digest
 from tasks.errors import InputError, MissingInput, suggest
 from tasks.masks import Size
 from tasks.models import checkpoints, transformers_layout
 from tasks.models.anatomy import Anatomy, anatomy_of
 from tasks.models.preprocess import Preprocess
+from tasks.models.purity import impurity
 from tasks.models.weights import Origin
+from tasks.scoring.fusing import is_mistraced
 from tasks.settings import Settings, Sides, size_of
 
 MAX_SIDE = 4096
@@ -50,7 +54,7 @@ class Architecture:
     size: Size
     norm_eps: float | None = None
     code: str | None = None
-    """For package.module:function, the digest of the module's source."""
+    """For package.module:function, the digest of the module's source and of the user's modules that it imports."""
 
     @property
     def takes_size(self) -> bool:
@@ -100,6 +104,10 @@ class ModelInfo:
     notes: tuple[str, ...] = ()
     missing: MissingInput | None = None
     """Why the weights are not here. All else is known without them."""
+    impurity: str | None = None
+    """Why it cannot be certified, if a user's own model is not a function of one image."""
+    mistraced: bool = False
+    """A user's own model whose traced graph misleads. Steps that once trusted that graph are not served again."""
 
     @property
     def size(self) -> Size:
@@ -146,6 +154,25 @@ def _function(arch: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except Exception as error:
         raise InputError(f"cannot import {arch}: {error!r}. Install its package or put it on PYTHONPATH.") from error
+
+
+def _code_digest(arch: str) -> str:
+    function = inspect.unwrap(_function(arch))
+    own = user_code.digests([arch.partition(":")[0]])
+    if not user_code.digests([getattr(function, "__module__", None) or ""]):  # it is defined in an installed package
+        source = inspect.getsourcefile(function)
+        own["installed"] = file_digest(Path(source)) if source else "compiled"
+    return digest_of(own) if len(own) > 1 else next(iter(own.values()))
+
+
+def _examined(info: ModelInfo) -> ModelInfo:
+    """A user's own model is really run, so that what cannot be certified is refused before it is trained."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model, images = info.architecture.create(7).float().eval(), torch.randn(2, 3, *info.size)
+        if not isinstance(logits := model(images.clone()), torch.Tensor) or logits.ndim != 2:
+            return info  # the scorer says what it must return
+        return replace(info, impurity=impurity(model, images[:1]), mistraced=is_mistraced(model, images[:1]))
 
 
 def _timm_config(name: str) -> tuple[str, dict[str, Any]]:
@@ -201,8 +228,7 @@ def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo
     code = None
     config: dict[str, Any]
     if custom:
-        source = inspect.getsourcefile(inspect.unwrap(_function(arch)))
-        code, config = file_digest(Path(source)) if source else "compiled", {}
+        code, config = _code_digest(arch), {}
     else:
         arch, config = _timm_config(arch)
     if weights == "pretrained" and origin is None and not custom:
@@ -225,12 +251,17 @@ def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo
     architecture = Architecture(arch, args, size, described.get("norm_eps"), code)
 
     skeleton, other = architecture.skeleton(7), architecture.skeleton(11).state_dict()
+    if custom and (strays := user_code.stray_digests()):  # known only now that the model has been built
+        architecture = replace(architecture, code=digest_of([code, strays]))
     head_keys = frozenset(key for key, value in skeleton.state_dict().items() if value.shape != other[key].shape)
     if custom:
         config = (getattr(skeleton, "pretrained_cfg", None) or getattr(skeleton, "default_cfg", None) or {}) | config
     _check_runs(skeleton, architecture)
     preprocess = Preprocess.from_timm(config) if config.get("mean") or not custom else None
     info = ModelInfo(architecture, tag, preprocess, anatomy_of(skeleton), head_keys, origin, outputs=wanted_outputs)
+    if custom:
+        with suppress(Exception):  # it may run only on a GPU. The scorer examines it again, where it does run
+            info = _examined(info)
     if origin is None:
         return info
     info = replace(info, label_names=tuple(map(str, described.get("label_names") or ())))

@@ -1,16 +1,20 @@
 """How an image becomes a model's input. The values follow the weights unless the sweep file overrides them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
 from PIL import Image
 from pydantic import BeforeValidator, WithJsonSchema, field_validator
 from timm.data.transforms_factory import transforms_imagenet_eval
+from torchvision.transforms import Compose
 
 from tasks.devices import upload
 from tasks.masks import Size
 from tasks.settings import Fill, Settings, Share
+
+MOST_RESIZED_PIXELS = 64_000_000
 
 
 def _channels(value: Any) -> Any:
@@ -23,6 +27,16 @@ def _channels(value: Any) -> Any:
 Channels = Annotated[
     tuple[float, float, float], BeforeValidator(_channels), WithJsonSchema({"type": ["array", "number"]})
 ]
+
+
+def _middle_of_a_strip(size: Size, crop: float, image: Image.Image) -> Image.Image:
+    """A very long image would be enlarged whole, only for its middle to be kept. So its ends are cut off first."""
+    short, long = sorted(image.size)
+    if long < 20 * short or (max(size) / crop) ** 2 * long / short <= MOST_RESIZED_PIXELS:
+        return image
+    needed = short * (max(size) // min(size) + 1) + 16  # the last for the filter's reach
+    cut = max((long - needed) // 2, 0)
+    return image.crop((cut, 0, long - cut, short) if image.width > image.height else (0, cut, short, long - cut))
 
 
 class Preprocess(Settings):
@@ -64,7 +78,10 @@ class Preprocess(Settings):
 
     def transform(self, size: Size) -> Callable[[Image.Image], torch.Tensor]:
         """timm's evaluation transform, up to bytes [3, H, W]."""
-        return transforms_imagenet_eval(size, **self.to_timm(), normalize=False)
+        transform = transforms_imagenet_eval(size, **self.to_timm(), normalize=False)
+        return (
+            transform if self.resize == "squash" else Compose([partial(_middle_of_a_strip, size, self.crop), transform])
+        )
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         """The model's input from pixels [N, 3, H, W]: bytes, or floats from 0 to 1."""
