@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,13 @@ class SweepFailed(RuntimeError):
 
 def _store(store: Where | None) -> str:
     return os.fspath(store or os.environ.get("MASKSWEEP_STORE") or "results")
+
+
+def _opened(file: Where, store: Where | None) -> OpenedSweep:
+    opened = OpenedSweep.open(os.fspath(file), [], _store(store))
+    for note in opened.notes:
+        warnings.warn(note, stacklevel=3)
+    return opened
 
 
 def run(
@@ -75,13 +83,13 @@ def run(
 
 def results(file: Where, *, store: Where | None = None) -> pd.DataFrame:
     """The tidy results table of a sweep, finished or not. `file` may also be the sweep's name."""
-    opened = OpenedSweep.open(os.fspath(file), [], _store(store))
+    opened = _opened(file, store)
     return results_table(opened.sweep, opened.states).to_pandas()
 
 
 def rows(file: Where, evaluation: str | None = None, *, store: Where | None = None) -> pd.DataFrame:
     """The per-image rows of one kind of evaluation."""
-    return pa.concat_tables(OpenedSweep.open(os.fspath(file), [], _store(store)).image_rows(evaluation)).to_pandas()
+    return pa.concat_tables(_opened(file, store).image_rows(evaluation)).to_pandas()
 
 
 def load_model(file: Where, cell: str = "", *, store: Where | None = None) -> "SavedModel":
@@ -91,4 +99,4 @@ def load_model(file: Where, cell: str = "", *, store: Where | None = None) -> "S
 
     if Path(file, "config.json").is_file():
         return SavedModel.read(Path(file))
-    return SavedModel.from_parts(*model_parts(OpenedSweep.open(os.fspath(file), [], _store(store)), cell))
+    return SavedModel.from_parts(*model_parts(_opened(file, store), cell))

@@ -35,7 +35,13 @@ STORE = "results"
 def _opened(file: str, overrides: list[str] | None, store: str) -> "OpenedSweep":
     from orchestrator.opened import OpenedSweep
 
-    return OpenedSweep.open(file, overrides or [], store)
+    opened = OpenedSweep.open(file, overrides or [], store)
+    for note in opened.notes:
+        Terminal().warn(note)
+    given = {override.partition("=")[0].split(".")[0] for override in overrides or ()}
+    if unsaid := sorted(set(opened.sweep.source.overridden if opened.sweep.source else ()) - given):
+        Terminal().warn(f"these are the results of the latest run, which overrode {', '.join(unsaid)}.")
+    return opened
 
 
 def _cluster(address: str | None) -> tuple[str | None, bool]:
@@ -183,7 +189,8 @@ def report(
     from orchestrator.tracking import BackgroundMirror
 
     terminal.say(f"Report: {write_report(opened, output)}")
-    BackgroundMirror(opened.store, opened.sweep, tracking_uri, terminal).finish(opened.states)
+    if not opened.store.files.read_only:
+        BackgroundMirror(opened.store, opened.sweep, tracking_uri, terminal).finish(opened.states)
 
 
 @app.command()
@@ -274,18 +281,15 @@ def prune(
 ) -> None:
     """List the steps that no sweep uses, and delete them once confirmed."""
     from orchestrator.opened import existing_store
-    from orchestrator.store.pruning import delete_unused, unused
+    from orchestrator.store.pruning import delete_unused, describe, unused
 
     opened, terminal = existing_store(store), Terminal()
     if not (found := unused(opened)):
         terminal.say("Nothing to prune.")
         return
-    manifests = opened.manifests(set(found))
-    kinds = {
-        key: manifests[key].identity["kind"] if key in manifests else "unfinished" if len(key) == 64 else "cache"
-        for key in found
-    }
-    terminal.table(["unused", "kind", "size"], [[key[:10], kinds[key], size(total)] for key, total in found.items()])
+    described = describe(opened, found)
+    rows = [[key[:10], *described[key], size(total)] for key, total in found.items()]
+    terminal.table(["unused", "cell", "kind", "size"], sorted(rows, key=lambda row: row[1:3]))
     if yes or (sys.stdin.isatty() and typer.confirm(f"Delete these {size(sum(found.values()))}?")):
         terminal.say(f"Freed {size(sum(delete_unused(opened, set(found)).values()))}.")
     else:
@@ -293,6 +297,10 @@ def prune(
 
 
 def main() -> None:
+    if (
+        sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1"
+    ):  # no accented name could be read, written or printed
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     gc.set_threshold(100_000)  # imports and a large plan make many lasting objects, so collect less often
     try:
         app(prog_name="masksweep")

@@ -1,7 +1,7 @@
 """A sweep as the store has it: what every verb but `run` and `plan` starts from."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,10 +9,11 @@ import pyarrow as pa
 from orchestrator import results
 from orchestrator.redaction import redact
 from orchestrator.store.steps import Store
-from orchestrator.sweep.document import Document
+from orchestrator.sweep.document import KEYS, Document
 from orchestrator.sweep_map import CellState, SweepMap, read_states
+from orchestrator.sweep_source import HARMLESS_KEYS, settings_of
 from orchestrator.tracking import Mirror, default_uri
-from tasks.errors import InputError, some
+from tasks.errors import InputError, some, suggest
 
 
 def existing_store(location: str) -> Store:
@@ -27,6 +28,8 @@ class OpenedSweep:
     store: Store
     sweep: SweepMap
     states: list[CellState]
+    notes: list[str] = field(default_factory=list)
+    """What whoever reads the results should know of them."""
 
     @classmethod
     def named(cls, store: Store, name: str) -> "OpenedSweep":
@@ -38,7 +41,13 @@ class OpenedSweep:
         """`file` is a sweep file, or just the name of a sweep in the store."""
         store = Store(location)
         by_name = not overrides and not Path(file).is_file() and str(file) in store.sweep_names()
-        return cls.named(store, str(file) if by_name else Document.read(file, overrides).name)
+        if by_name:
+            opened = cls.named(store, str(file))
+            return replace(opened, notes=_doubts(opened.sweep))
+        document = Document.read(file, overrides)
+        opened = cls.named(store, document.name)
+        notes = opened.sweep.source.compare(document, store) if opened.sweep.source else _doubts(opened.sweep)
+        return replace(opened, states=_selected(opened, document), notes=notes)
 
     @classmethod
     def all_in(cls, location: str) -> list["OpenedSweep"]:
@@ -83,3 +92,34 @@ class OpenedSweep:
                 f"cannot update MLflow at {redact(tracking_uri or default_uri(self.store))}: "
                 f"{redact(error):.200}. {remedy}, then try again."
             ) from error
+
+
+def _doubts(sweep: SweepMap) -> list[str]:
+    """A map without its source is from a release that could score a user's own model wrongly."""
+    if sweep.source is None and any(":" in cell.facts.get("arch", "") for cell in sweep.cells):
+        return [
+            "an earlier release made these results, and its certificates could be false for some arch: module:function "
+            "models. Run the sweep again: only the steps of such models are redone."
+        ]
+    return []
+
+
+def _selected(opened: OpenedSweep, document: Document) -> list[CellState]:
+    """Overrides may choose among the seeds that ran, or repeat those of the run. Any other would be ignored."""
+    states, source, asked = opened.states, opened.sweep.source, settings_of(document)
+    for key in dict.fromkeys(override.partition("=")[0].split(".")[0] for override in document.overrides):
+        if key not in KEYS and not key.startswith("x-"):
+            raise InputError(f"the override of '{key}' names no key of a sweep. {suggest(key, KEYS)}")
+        if key in HARMLESS_KEYS or (source and source.ran.get(key) == asked.get(key)):
+            continue
+        remedy = "Run the sweep with these overrides first, which redoes no finished step, or leave them out."
+        if key != "seeds":
+            raise InputError(f"the latest run of '{document.name}' is not known to have had this {key}. {remedy}")
+        seeds, ran = (
+            [seed.plain() for seed in document.root.content[key].each()],
+            {s.record.names["seed"] for s in states},
+        )
+        if absent := [seed for seed in seeds if not isinstance(seed, int) or seed not in ran]:
+            raise InputError(f"the latest run of '{document.name}' has no seed {some(absent)}. {remedy}")
+        states = [state for state in states if state.record.names["seed"] in seeds]
+    return states

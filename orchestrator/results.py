@@ -28,10 +28,19 @@ def _schema(types: dict[str, str]) -> pa.Schema:
     return pa.schema([(name, pa.type_for_alias(kind)) for name, kind in types.items()])
 
 
-def result_rows(states: list[CellState]) -> Iterator[dict[str, Any]]:
+def _split_column(sweep: SweepMap) -> str:
+    """A plug-in's setting keeps its name."""
+    return "data_split" if "split" in sweep.column_types else "split"
+
+
+def _cell_columns(sweep: SweepMap, state: CellState) -> dict[str, Any]:
+    return state.record.columns | {_split_column(sweep): state.record.facts.get("split")}
+
+
+def result_rows(sweep: SweepMap, states: list[CellState]) -> Iterator[dict[str, Any]]:
     """A row for each metric, and one without a metric for each evaluation that does not apply."""
     for state in states:
-        cell = state.record.columns
+        cell = _cell_columns(sweep, state)
         if state.training:
             cell |= {
                 "search_passes": state.training.result["search_passes"],
@@ -48,8 +57,10 @@ def result_rows(states: list[CellState]) -> Iterator[dict[str, Any]]:
 
 
 def results_table(sweep: SweepMap, states: list[CellState]) -> pa.Table:
-    schema = _schema(_KEYS | _VALUES | sweep.column_types | _NOTES | {"step_id": "string"})
-    return pa.Table.from_pylist(list(result_rows(states)), schema)
+    schema = _schema(
+        _KEYS | {_split_column(sweep): "string"} | _VALUES | sweep.column_types | _NOTES | {"step_id": "string"}
+    )
+    return pa.Table.from_pylist(list(result_rows(sweep, states)), schema)
 
 
 def write_results(store: Store, sweep: SweepMap, states: list[CellState]) -> None:
@@ -67,10 +78,10 @@ def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str
     done = [(s, e) for s in states for e in s.record.evaluations if e.kind == wanted and e.id and e.id in s.manifests]
     if not done:
         raise InputError(f"no {wanted} evaluation of '{sweep.name}' has finished. See masksweep status.")
-    keys = _schema(_KEYS | {"step_id": "string"} | sweep.column_types)
+    keys = _schema(_KEYS | {_split_column(sweep): "string", "step_id": "string"} | sweep.column_types)
     for state, step in done:
         rows = store.table(state.manifests[step.id or ""], "rows.parquet")
-        values = state.record.columns | step.columns | {"evaluation": step.kind, "step_id": step.id}
+        values = _cell_columns(sweep, state) | step.columns | {"evaluation": step.kind, "step_id": step.id}
         fields = [field for field in keys if field.name not in rows.column_names]
         constants = [pa.repeat(pa.scalar(values.get(field.name), field.type), len(rows)) for field in fields]
         yield pa.table([*constants, *rows.columns], names=[*(field.name for field in fields), *rows.column_names])

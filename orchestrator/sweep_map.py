@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.store.claims import live_claims
+from orchestrator.store.claims import live_claims, stalls_of
 from orchestrator.store.steps import Manifest, Store
+from orchestrator.sweep_source import SweepSource
 from tasks.errors import InputError, suggest
 
 DONE, RUNNING, FAILED, WAITING, NOT_APPLICABLE = "done", "running", "failed", "waiting", "not applicable"
@@ -18,6 +19,12 @@ class EvaluationRecord:
     title: str
     columns: dict[str, Any]
     not_applicable: str | None
+    label: str = ""
+    """For people: the title, with any default that is a level of an axis. Older maps have none."""
+
+    @property
+    def shown(self) -> str:
+        return self.label or self.title
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class CellRecord:
     names: dict[str, Any]
     """dataset, model, strategy and seed."""
     facts: dict[str, Any]
-    """The architecture, the weights' origin and the preprocessing."""
+    """The architecture, the weights' origin, the preprocessing, and the split that is evaluated."""
     training: str | None
     train: dict[str, Any]
     evaluations: list[EvaluationRecord]
@@ -51,6 +58,8 @@ class SweepMap:
     published: str | None
     models: dict[str, dict[str, Any]]
     """What `save-model` needs, by the key that cells name."""
+    source: SweepSource | None = None
+    """Older maps have none."""
 
     def save(self, store: Store) -> None:
         store.files.write(f"sweeps/{self.name}/sweep.json", json.dumps(self, default=vars).encode())
@@ -69,7 +78,8 @@ class SweepMap:
                 CellRecord(**cell | {"evaluations": [EvaluationRecord(**step) for step in cell["evaluations"]]})
                 for cell in saved["cells"]
             ]
-            return cls(**saved | {"cells": cells})
+            source = SweepSource(**saved["source"]) if saved.get("source") else None
+            return cls(**saved | {"cells": cells, "source": source})
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(
                 f"{store}/sweeps/{name}/sweep.json is damaged. Run the sweep again to rebuild it; no step is redone."
@@ -84,6 +94,8 @@ class CellState:
     failures: dict[str, str] = field(default_factory=dict)
     claimed: bool = False
     started: bool = False
+    stall: str | None = None
+    """Why a cell that is claimed gets nowhere."""
 
     @property
     def training(self) -> Manifest | None:
@@ -123,13 +135,16 @@ def finished_steps(record: CellRecord, manifests: dict[str, Manifest]) -> dict[s
 
 def read_states(store: Store, records: list[CellRecord]) -> list[CellState]:
     manifests = store.manifests({step for record in records for step in record.step_ids})
-    claimed = {key for holder in live_claims(store.files) for key in holder.keys}
+    holders = live_claims(store.files)
+    claimed = {key for holder in holders for key in holder.keys}
+    stalls = {key: stall for holder, stall in stalls_of(store.files, holders) for key in holder.keys}
     failed, begun = set(store.files.names("failures")), set(store.files.names("work"))
     states = []
     for record in records:
         state = CellState(record, finished_steps(record, manifests))
         state.failures = {step: cause for step in state.missing if step in failed and (cause := store.failure(step))}
         state.claimed = not claimed.isdisjoint(state.missing)
+        state.stall = next((stalls[step] for step in state.missing if step in stalls), None)
         state.started = bool(state.manifests or state.failures or state.claimed or begun.intersection(state.missing))
         states.append(state)
     return states

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from orchestrator.redaction import redact
+from orchestrator.relocating import ARTIFACTS, follow_the_store
 from orchestrator.store.steps import WEIGHTS, Store
 from orchestrator.sweep_map import DONE, FAILED, RUNNING, CellState, SweepMap
 from orchestrator.terminal import Terminal
@@ -26,6 +27,7 @@ QUIET = {
 }
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 CELL_TAG, STATE_TAG, WEIGHTS_TAG = "masksweep.cell", "masksweep.state", "masksweep.weights_sha256"
+SWEEP_TAG, EXPERIMENT_VARIABLE = "masksweep.sweep", "MLFLOW_EXPERIMENT_NAME"  # sweeps may share that experiment
 CURVES = ("loss", "accuracy", "search_passes", "images_per_second")
 RETRY_SECONDS = 60
 Curve = list[dict[str, Any]]
@@ -56,28 +58,37 @@ class Mirror:
         self._turn: AbstractContextManager[Any] = FileLock(folder / "mlflow.lock") if own_database else nullcontext()
         with self._turn:
             self.client = mlflow.MlflowClient(uri)
-            self.experiment = self._experiment((folder / "mlartifacts").as_uri() if own_database else None)
+            if uri == default_uri(store):
+                follow_the_store(folder)
+            self.experiment = self._experiment((folder / ARTIFACTS).as_uri() if own_database else None)
             self._runs = self._find_runs()
         self._curve_steps: dict[tuple[str, str], set[int]] = {}
 
     def _experiment(self, artifacts: str | None) -> str:
-        if (found := self.client.get_experiment_by_name(self.sweep.name)) is None:
+        name = os.environ.get(EXPERIMENT_VARIABLE) or self.sweep.name
+        if (found := self.client.get_experiment_by_name(name)) is None:
             tags = {"mlflow.experimentKind": "custom_model_development"}  # opens the UI on runs, not traces
-            return self.client.create_experiment(self.sweep.name, artifacts, tags)
+            return self.client.create_experiment(name, artifacts, tags)
         if found.lifecycle_stage != "active":
             self.client.restore_experiment(found.experiment_id)
         return found.experiment_id
 
     def _find_runs(self, cell: str | None = None) -> dict[str, Any]:
-        runs: dict[str, Any] = {}
-        token = None
+        """Each cell's newest run. Restoring an experiment revives the runs of earlier trainings, which go again."""
+        found, token = [], None
         while True:
             page = self.client.search_runs(
                 [self.experiment], f"tags.`{CELL_TAG}` = '{cell}'" if cell else "", page_token=token
             )
-            runs |= {run.data.tags[CELL_TAG]: run for run in page if CELL_TAG in run.data.tags}
+            found += [run for run in page if CELL_TAG in run.data.tags]
             if not (token := page.token):
-                return runs
+                break
+        runs: dict[str, Any] = {}
+        for run in sorted(found, key=lambda run: -run.info.start_time):
+            ours = run.data.tags.get(SWEEP_TAG, self.sweep.name) == self.sweep.name
+            if ours and runs.setdefault(run.data.tags[CELL_TAG], run) is not run:
+                self.client.delete_run(run.info.run_id)
+        return runs
 
     def cell(self, state: CellState, live_curve: Curve | None = None) -> None:
         record = state.record
@@ -87,7 +98,9 @@ class Mirror:
         stamps = {
             step: [manifest.provenance["finished"], manifest.weights] for step, manifest in state.manifests.items()
         }
-        summary = digest_of([record.label, status, stamps, state.cause, len(live_curve or ())])
+        summary = digest_of(
+            [record.label, record.facts, str(self.store), status, stamps, state.cause, len(live_curve or ())]
+        )
         if record.id in self._runs and self._runs[record.id].data.tags.get(STATE_TAG) == summary:
             return
         with self._turn:
@@ -130,7 +143,9 @@ class Mirror:
             run = None
         if run is None:
             self._curve_steps |= {(record.id, name): set() for name in CURVES}
-            return self.client.create_run(self.experiment, tags={CELL_TAG: record.id}, run_name=record.label)
+            return self.client.create_run(
+                self.experiment, tags={CELL_TAG: record.id, SWEEP_TAG: self.sweep.name}, run_name=record.label
+            )
         if known is None or known.data.tags.get(STATE_TAG) != run.data.tags.get(STATE_TAG):
             self._curve_steps = {key: steps for key, steps in self._curve_steps.items() if key[0] != record.id}
         return run
@@ -183,7 +198,8 @@ class Mirror:
                 self.client.log_text(run.info.run_id, page.decode(), "report.html")
                 address = f"#/experiments/{self.experiment}/runs/{run.info.run_id}/artifacts/report.html"
                 link = f"[The sweep's report]({address})"
-                self.client.set_experiment_tag(self.experiment, "mlflow.note.content", link)
+                if not os.environ.get(EXPERIMENT_VARIABLE):  # that experiment's description is the user's
+                    self.client.set_experiment_tag(self.experiment, "mlflow.note.content", link)
 
     def everything(self, states: list[CellState]) -> None:
         for state in states:

@@ -20,6 +20,7 @@ from orchestrator.store.claims import Claim
 from orchestrator.store.files import Damaged
 from orchestrator.store.steps import WEIGHTS, Manifest, Store, parquet_bytes, parquet_table
 from orchestrator.sweep_map import finished_steps
+from tasks.activity import mark_activity
 from tasks.cache import digest_of
 from tasks.data.dataset import Selection
 from tasks.data.loader import Images
@@ -32,6 +33,7 @@ from tasks.evaluations.draws import draw_ahead, worth_drawing_ahead
 from tasks.evaluations.tally import Part, chunks, run_chunk, tally
 from tasks.memory import give_back
 from tasks.pictures import contact_sheet, from_npz, npz, picked_views
+from tasks.scoring.audit import AuditFailed
 from tasks.scoring.tuning import Techniques
 from tasks.training.backward import placed_for_training
 from tasks.training.loop import Supervisor, Training
@@ -93,6 +95,7 @@ class CellWork(Supervisor):
         self.curve: list[dict[str, Any]] = []
         self.notes: list[str] = []
         self._bench: Bench | None = None
+        self._bench_weights: str | None = None
         self._steps = {step.id: step for step in cell.evaluations if step.id}
 
     def _saved(self, name: str) -> bytes | None:
@@ -115,10 +118,14 @@ class CellWork(Supervisor):
     def _provenance(self) -> dict[str, Any]:
         seat, when = self.seat, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         machine = {"device": device_name(seat.device), "replicas": seat.team.size, "threads": seat.threads}
-        return software() | machine | {"finished": when, "model": self.cell.record().facts}
+        return software() | machine | {"finished": when, "cell": self.cell.label, "model": self.cell.record().facts}
 
     def _trained(self) -> Manifest | None:
-        return self.store.manifest(self.cell.training.id) if self.cell.training and self.cell.training.id else None
+        """Rows are filed under these weights, so they must be the ones that the bench has loaded."""
+        trained = self.store.manifest(self.cell.training.id) if self.cell.training and self.cell.training.id else None
+        if self._bench is not None and self._bench_weights != (trained and trained.weights):
+            raise InputError("another run has trained this cell again in the meantime. Run the same command again.")
+        return trained
 
     def survey(self) -> list[str]:
         """The ids of the steps still to do. The weights are read here, so that damaged ones are trained again."""
@@ -153,6 +160,7 @@ class CellWork(Supervisor):
         return self.stopping
 
     def report(self, share_done: float, curve: list[dict[str, Any]]) -> None:
+        mark_activity()
         self.share, self.curve = share_done, curve
 
     def train(self) -> None:
@@ -182,6 +190,7 @@ class CellWork(Supervisor):
     # Evaluation
 
     def pulse(self) -> None:
+        mark_activity()
         if self.stopping:
             raise Stopped
 
@@ -206,6 +215,7 @@ class CellWork(Supervisor):
             elif trained := self._trained():
                 model = subject.model.architecture.create(subject.outputs)
                 model.load_state_dict(safetensors.torch.load(self.store.read(trained, WEIGHTS)))
+                self._bench_weights = trained.weights
             else:
                 raise InputError("the trained weights have gone from the store. Run the same command again.")
             passes = sum(step.passes or 0 for step in steps) / self.seat.team.size
@@ -238,6 +248,8 @@ class CellWork(Supervisor):
             raise
         except Exception as error:
             log.exception("%s failed", self._steps[step].title)
+            if isinstance(error, AuditFailed):  # the chunks that passed their own audit are suspect too
+                self.store.files.delete(f"work/{step}")
             cause, files = describe_failure(error)
             failures[step] = f"{self._steps[step].title}: {cause}", files
 

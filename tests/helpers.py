@@ -22,6 +22,7 @@ from orchestrator.opened import OpenedSweep
 from orchestrator.planning import make_plan, ready_plan
 from orchestrator.results import write_results
 from orchestrator.store.steps import Store
+from orchestrator.succession import take_over
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from orchestrator.work import CellWork, Seat, save_indexes
@@ -94,12 +95,12 @@ def step_ids(plan):
     return [step for cell in plan.cells for step in cell.record().step_ids]
 
 
-def run_here(folder=".", file=None, device="cpu", **changes):
+def run_here(folder=".", file=None, device="cpu", overrides=(), location=None, **changes):
     """A sweep through a replica's own code, in this process, for tests that are not about Ray."""
-    plan = ready_plan(expand(Document.read(file or write_sweep(folder, **changes))), lambda message: None)
-    store, sweep = Store(str(Path(folder, "results"))), plan.sweep_map()
+    plan = ready_plan(expand(Document.read(file or write_sweep(folder, **changes), overrides)), lambda message: None)
+    store = Store(location or str(Path(folder, "results")))
     store.create()
-    sweep.save(store)
+    print(*take_over(store, sweep := plan.sweep_map(store)), sep="\n")
     save_indexes(store, plan)
     for cell in plan.cells:
         work = CellWork(cell, store, Seat(torch.device(device)))

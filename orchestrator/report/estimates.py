@@ -49,7 +49,12 @@ class Series:
     @property
     def settings(self) -> list[str]:
         """The parts of the evaluation's title, without its kind."""
-        return self.step.title.split("/")[1:]
+        return self.step.shown.split("/")[1:]
+
+    @property
+    def split(self) -> str | None:
+        """None for a sweep that last ran before splits were recorded."""
+        return self.states[0].record.facts.get("split")
 
     @property
     def partial(self) -> bool:
@@ -84,7 +89,7 @@ class Series:
 
     def published(self, paper: str | None, metric: str) -> Figure | None:
         ours = vars(self.line) | self.step.columns | {"evaluation": self.step.kind}
-        figures = PUBLISHED[paper].figures if paper in PUBLISHED else []
+        figures = PUBLISHED[paper].figures if paper in PUBLISHED and self.split != "holdout" else []
         return next((f for f in figures if f.metric == metric and f.where.items() <= ours.items()), None)
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from orchestrator.report.figures import save_figure
 from orchestrator.report.formats import Table, to_csv, to_latex, to_markdown
 from orchestrator.report.plots import Plot, plots_for, training_plots
 from orchestrator.report.tables import grouped, tables_for
-from orchestrator.store.files import Files
+from orchestrator.store.files import Files, StoreError
 from orchestrator.sweep_map import FAILED
+from tasks.errors import InputError
 
 
 @dataclass
@@ -62,9 +64,11 @@ def _render(content: Figure | Image.Image, ending: str) -> bytes:
 
 
 def write_report(opened: OpenedSweep, folder: Path | None) -> str:
-    """Returns the page's location. The store keeps a copy of the page in any case, for MLflow."""
+    """Returns the page's location. The store keeps a copy of the page for MLflow, if it can be written."""
     store, sweep, states = opened.store, opened.sweep, opened.states
     in_store = f"sweeps/{sweep.name}/report/"
+    if folder is None and store.files.read_only:
+        raise InputError(f"the store {store} is read-only. Write the report elsewhere with -o FOLDER.")
     if folder is None:
         store.files.delete(in_store.rstrip("/"))
     writer = _Writer(Files(str(folder)), "", Counter()) if folder else _Writer(store.files, in_store, Counter())
@@ -97,7 +101,8 @@ def write_report(opened: OpenedSweep, folder: Path | None) -> str:
         setups=setups,
         images=images,
     )
-    store.files.write(f"{in_store}index.html", page.encode())
+    writer.files.write(f"{writer.folder}index.html", page.encode())
     if folder:
-        writer.files.write("index.html", page.encode())
+        with suppress(StoreError):
+            store.files.write(f"{in_store}index.html", page.encode())
     return f"{writer.files}/{writer.folder}index.html"

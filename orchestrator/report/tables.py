@@ -47,6 +47,7 @@ def _entry(series: Series, metric: str, paper: str | None, bold: bool) -> tuple[
     estimate, cited = series.estimate(metric), series.published(paper, metric)
     published = f"published {cited.percent:g}" if cited else ""
     record = vars(series.line) | {"evaluation": series.step.title, "metric": metric, "status": series.status}
+    record |= {"split": series.split}
     record |= {"search_passes": series.training_mean("search_passes")} | (
         {"published": round(cited.percent / 100, 6)} if cited else {}
     )
@@ -127,7 +128,9 @@ def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests:
             entries.append(entry)
             table.records.append(record)
         table.rows.append(entries)
-    table.note = _legend(table, sweep.published) + unpaired * " Strategies scored on different images are not compared."
+    splits = dict.fromkeys(f"{series.line.dataset} ({series.split})" for series in all_series if series.split)
+    notes = [f"Images: {', '.join(splits)}." if splits else "", _legend(table, sweep.published)]
+    table.note = " ".join(filter(None, [*notes, unpaired * "Strategies scored on different images are not compared."]))
     return table
 
 

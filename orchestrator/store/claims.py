@@ -7,13 +7,14 @@ rewriting its file.
 
 import getpass
 import json
+import math
 import os
 import random
 import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -83,7 +84,18 @@ def live_claims(files: Files, own: str | None = None) -> list[Holder]:
             holders.append(holder)
         elif own and not alive:
             files.delete(f"claims/{entry.base_name}")
+            files.delete(f"claims/{holder.token}.stall")
     return holders
+
+
+def stalls_of(files: Files, holders: list[Holder]) -> Iterator[tuple[Holder, str]]:
+    """The holders that get nowhere, by their own account or because they have stopped renewing their claims."""
+    written = {entry.base_name: entry.mtime_ns / 1e9 for entry in files.entries("claims")} if holders else {}
+    for holder in holders:
+        if time.time() - written.get(f"{holder.token}.json", math.inf) > LEASE_SECONDS:
+            yield holder, f"{holder} is stopped or frozen"
+        elif f"{holder.token}.stall" in written and (stall := files.read(f"claims/{holder.token}.stall")):
+            yield holder, stall.decode(errors="replace")
 
 
 class Claim:
@@ -93,6 +105,10 @@ class Claim:
         self.files, self.keys, self.token = files, sorted(keys), uuid.uuid4().hex
         self.name = f"claims/{self.token}.json"
         self._since = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+        self.lapsed = False
+        """It was lost while its holder was frozen or cut off. The holder must stop."""
+        self._renewed = 0.0
+        self._stall: str | None = None
         self._released, self._heart = threading.Event(), threading.Thread(target=self._beat, daemon=True)
 
     def _write(self, beat: int) -> None:
@@ -109,16 +125,40 @@ class Claim:
         beat = 0
         while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(StoreError):
-                self._write(beat := beat + 1)
+                if not self._renew(beat := beat + 1):
+                    self.lapsed = True
+                    return
+
+    def _renew(self, beat: int) -> bool:
+        """Whoever finds a claim expired deletes it, and it must not come back when its frozen holder wakes."""
+        if self.files.read(self.name) is None:
+            return False
+        self._write(beat)
+        late, self._renewed = time.time() - self._renewed > LEASE_SECONDS / 2, time.time()
+        if late and self._rival():  # it may have frozen between the read and the write
+            self.files.delete(self.name)
+            return False
+        return True
+
+    def _rival(self) -> Holder | None:
+        holders = live_claims(self.files, own=self.token)
+        return next((holder for holder in holders if not set(holder.keys).isdisjoint(self.keys)), None)
+
+    def report_stall(self, stall: str | None) -> None:
+        """For `status` to show."""
+        if stall != self._stall:
+            with suppress(StoreError):
+                name, self._stall = f"claims/{self.token}.stall", stall
+                self.files.write(name, stall.encode(errors="replace")) if stall else self.files.delete(name)
 
     def try_take(self) -> Holder | None:
         """None if the claim is now ours; otherwise who is in the way."""
         self._write(0)
-        for holder in live_claims(self.files, own=self.token):
-            if not set(holder.keys).isdisjoint(self.keys):
-                self.files.delete(self.name)
-                time.sleep(random.SystemRandom().uniform(0.05, 0.5))  # so that two who raced do not race again
-                return holder
+        if holder := self._rival():
+            self.files.delete(self.name)
+            time.sleep(random.SystemRandom().uniform(0.05, 0.5))  # so that two who raced do not race again
+            return holder
+        self._renewed = time.time()
         self._heart.start()
         return None
 
@@ -138,5 +178,6 @@ class Claim:
         self._released.set()
         if self._heart.is_alive():
             self._heart.join()
+        self.report_stall(None)
         with suppress(StoreError):
             self.files.delete(self.name)

@@ -21,6 +21,10 @@ class StoreError(InputError):
     """The store cannot be read or written."""
 
 
+class StoreFull(StoreError):
+    """Its disk or its quota is used up."""
+
+
 def absolute(location: str) -> str:
     """A URI as it is, or a path that means the same in any folder."""
     if location.startswith("file://"):
@@ -43,14 +47,21 @@ class Files:
     def __str__(self) -> str:
         return self.location if self.local else redact(self.location).partition("?")[0].rstrip("/")
 
+    @property
+    def read_only(self) -> bool:
+        return self.local and os.path.isdir(self.root) and not os.access(self.root, os.W_OK)
+
     def local_folder(self) -> Path:
-        """For what cannot live on a remote store: MLflow's database, and logs."""
-        return Path(self.root) if self.local else cache_folder() / "stores" / digest_of(str(self))[:16]
+        """For what cannot live on a remote or read-only store: MLflow's database, and logs."""
+        if self.local and not self.read_only:
+            return Path(self.root)
+        return cache_folder() / "stores" / digest_of(str(self))[:16]
 
     def _trouble(self, action: str, name: str, error: OSError) -> StoreError:
         cause = os.strerror(error.errno) if error.errno else redact(error)
-        remedy = "Free some space (masksweep prune may help)" if "space" in cause or "quota" in cause else "Fix that"
-        return StoreError(f"cannot {action} {self}/{name}: {cause}. {remedy}, then run the same command again.")
+        full = "space" in cause or "quota" in cause
+        kind, remedy = (StoreFull, "Free some space (masksweep prune may help)") if full else (StoreError, "Fix that")
+        return kind(f"cannot {action} {self}/{name}: {cause}. {remedy}, then run the same command again.")
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -103,7 +114,19 @@ class Files:
             raise self._trouble("list", folder, error) from None
 
     def names(self, folder: str) -> list[str]:
-        return [entry.base_name for entry in self.entries(folder) if not entry.base_name.endswith(".tmp")]
+        """Of files and folders. On gs:// a plain listing shows no folders, so they are read off the files' paths."""
+        start = len(f"{self.root}/{folder}".rstrip("/")) + 1
+        entries = self.entries(folder, recursive=self.fs.type_name == "gcs")
+        names = dict.fromkeys(
+            entry.path[start:].split("/")[0] if not self.local else entry.base_name for entry in entries
+        )
+        return [name for name in names if name and not name.endswith(".tmp")]
+
+    def is_file(self, name: str) -> bool:
+        try:
+            return self.fs.get_file_info(f"{self.root}/{name}").is_file
+        except OSError as error:
+            raise self._trouble("read", name, error) from None
 
     def delete(self, name: str) -> None:
         """A file or a folder, if it is there."""

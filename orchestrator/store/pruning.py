@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 
 from orchestrator.store.claims import PRUNING, Claim, live_claims
-from orchestrator.store.files import StoreError
+from orchestrator.store.files import StoreError, StoreFull
+from orchestrator.store.keeping import all_kept
 from orchestrator.store.steps import Store
 from orchestrator.sweep_map import SweepMap
 
@@ -17,29 +19,64 @@ def unused(store: Store, own: str | None = None) -> dict[str, int]:
     """Bytes by step id, and by cache folder when no sweep is running. Caches are rebuilt when they are needed."""
     used = {key for holder in live_claims(store.files, own) for key in holder.keys}
     idle = not used
-    for name in store.sweep_names():
+    sweeps = store.sweep_names()
+    for name in sweeps:
         used.update(step for cell in SweepMap.load(store, name).cells for step in cell.step_ids)
+        used.update(step for cell in all_kept(store, name) for step in cell.steps)
     sizes: Counter[str] = Counter()
     for folder in _STEP_FOLDERS + (_CACHES if idle else ()):
         for entry in store.files.entries(folder, recursive=True):
             name = entry.path[len(f"{store.files.root}/{folder}/") :].split("/")[0]
             if entry.is_file and _OURS.fullmatch(name) and name not in used:
                 sizes[folder if folder in _CACHES else name] += entry.size
+    if not sweeps and sizes.keys() - set(_CACHES):
+        raise StoreError(
+            f"{store} holds steps but no sweep that names any, so all would be deleted. Run your sweeps again, which "
+            "redoes no finished step. To be rid of everything, delete the store itself."
+        )
     return dict(sizes)
+
+
+def describe(store: Store, keys: Collection[str]) -> dict[str, tuple[str, str]]:
+    """For each of `unused`'s keys, the cell that made it and its kind."""
+    described = {key: ("", "cache" if key in _CACHES else "unfinished") for key in keys}
+    for key, manifest in store.manifests(set(keys) - set(_CACHES)).items():
+        identity = manifest.identity
+        older = [manifest.provenance.get("model", {}).get("arch"), identity.get("strategy", {}).get("kind")]
+        older += [f"seed={identity['seed']}"] if "seed" in identity else []
+        described[key] = manifest.provenance.get("cell") or " ".join(filter(None, older)), identity["kind"]
+    return described
+
+
+def _delete(store: Store, key: str) -> None:
+    if key not in _CACHES:
+        store.forget(key)
+    for name in filter(_OURS.fullmatch, store.files.names(key) if key in _CACHES else ()):
+        store.files.delete(f"{key}/{name}")
 
 
 def delete_unused(store: Store, confirmed: set[str]) -> dict[str, int]:
     """Looks again under a claim that launchers wait for, since a sweep may have started while the user decided."""
-    claim = Claim(store.files, [PRUNING])
-    if holder := claim.take_unless_alive(lambda holder: None):
+    claim, deleted = Claim(store.files, [PRUNING]), dict[str, int]()
+
+    def doomed() -> dict[str, int]:
+        found = unused(store, claim.token)
+        return {key: size for key, size in found.items() if key in confirmed and key not in deleted}
+
+    while True:
+        try:
+            holder = claim.take_unless_alive(lambda holder: None)
+            break
+        except StoreFull:  # no launcher can start either, so it is safe to make room for the claim without it
+            if not (rest := doomed()):
+                return deleted
+            _delete(store, largest := max(rest, key=rest.__getitem__))
+            deleted[largest] = rest[largest]
+    if holder:
         raise StoreError(f"{holder} is pruning this store. Wait for that to end.")
     try:
-        doomed = {key: size for key, size in unused(store, claim.token).items() if key in confirmed}
-        for key in doomed:
-            if key not in _CACHES:
-                store.forget(key)
-            for name in filter(_OURS.fullmatch, store.files.names(key) if key in _CACHES else ()):
-                store.files.delete(f"{key}/{name}")
-        return doomed
+        for key in (rest := doomed()):
+            _delete(store, key)
+        return deleted | rest
     finally:
         claim.release()

@@ -61,8 +61,7 @@ class Store:
             self.exists = True
 
     def sweep_names(self) -> list[str]:
-        folders = [entry.base_name for entry in self.files.entries("sweeps") if not entry.is_file]
-        return sorted(name for name in folders if "sweep.json" in self.files.names(f"sweeps/{name}"))
+        return sorted(name for name in self.files.names("sweeps") if self.files.is_file(f"sweeps/{name}/sweep.json"))
 
     def manifest(self, step: str) -> Manifest | None:
         """None if the step is not done, or its manifest fails its own checksum."""
@@ -85,20 +84,32 @@ class Store:
         provenance: dict[str, Any],
         weights: str | None = None,
     ) -> Manifest:
+        """A finished step stays as it is: whoever comes second, after a freeze say, gets the first's manifest."""
         step = digest_of(identity)
-        listed: dict[str, dict[str, Any]] = {}
-        for name, data in files.items():
-            self.files.write(f"steps/{step}/{name}", data)
-            listed[name] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-        weights = listed[WEIGHTS]["sha256"] if WEIGHTS in listed else weights
-        manifest = Manifest(step, identity, listed, weights, result, provenance)
-        saved = json.loads(json.dumps(vars(manifest)))
-        self.files.write(
-            f"steps/{step}/manifest.json", json.dumps(saved | {"checksum": digest_of(saved)}, indent=1).encode()
+        listed: dict[str, Any] = {
+            name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
+        }
+        made = Manifest(
+            step, identity, listed, listed[WEIGHTS]["sha256"] if WEIGHTS in files else weights, result, provenance
         )
+        saved = json.loads(json.dumps(vars(made)))
+        signed = json.dumps(saved | {"checksum": digest_of(saved)}, indent=1).encode()
+        for name, data in (files | {"manifest.json": signed}).items():
+            if standing := self._standing(made, trains=WEIGHTS in files):
+                made = standing
+                break
+            self.files.write(f"steps/{step}/{name}", data)
         self.files.delete(f"work/{step}")
         self.files.delete(f"failures/{step}")
-        return manifest
+        return made
+
+    def _standing(self, made: Manifest, trains: bool) -> Manifest | None:
+        """The manifest that must not be replaced. An evaluation gives way only to one of the training's weights."""
+        there = self.manifest(made.id)
+        if there is None or trains or there.weights == made.weights:
+            return there
+        training = self.manifest(made.identity["model"]["training"])
+        return None if training and training.weights == made.weights else there
 
     def read(self, manifest: Manifest, name: str) -> bytes:
         """A step's file. If it is damaged the step is no longer done, so that the next run redoes it."""

@@ -95,6 +95,7 @@ def test_a_damaged_file_is_never_trusted(here, name):
 def test_rows_from_other_weights_do_not_count(here):
     opened = run_here()
     trained = opened.states[0].training
+    opened.store.forget(trained.id)
     opened.store.commit(trained.identity, {"model.safetensors": b"other"}, trained.result, trained.provenance)
     assert OpenedSweep.named(opened.store, "s").states[0].missing == [opened.states[0].record.evaluations[0].id]
 

@@ -17,6 +17,7 @@ def test_two_mirrors_make_one_run_and_new_weights_replace_it(here):
 
     old = opened.states[0].training
     files = {name: opened.store.read(old, name) for name in old.files} | {"model.safetensors": b"other"}
+    opened.store.forget(old.id)
     opened.store.commit(old.identity, files, old.result, old.provenance)
     mirror.everything(OpenedSweep.named(opened.store, "s").states)
     (fresh,) = client.search_runs([mirror.experiment])

@@ -1,0 +1,48 @@
+"""What each sweep file names, which `prune` keeps even while the sweep's map shows another run."""
+
+import json
+from dataclasses import dataclass
+
+from orchestrator.store.steps import Store
+from tasks.cache import digest_of
+from tasks.errors import InputError
+
+EARLIER = "earlier"  # the key for a map whose release did not record its file
+
+
+@dataclass(frozen=True)
+class KeptCell:
+    id: str
+    label: str
+    names: str
+    """Its dataset, model, strategy and seed."""
+    steps: list[str]
+
+
+@dataclass(frozen=True)
+class Kept:
+    cells: list[KeptCell]
+    whole_of: str | None = None
+    """A digest of the file's settings, if these are the cells that it names without overrides."""
+
+
+def key_of(file: str) -> str:
+    return digest_of(file)[:16]
+
+
+def read_kept(store: Store, sweep: str, key: str) -> Kept:
+    name = f"sweeps/{sweep}/kept/{key}.json"
+    try:
+        saved = json.loads(store.files.read(name) or b'{"cells": []}')
+        return Kept([KeptCell(**cell) for cell in saved["cells"]], saved.get("whole_of"))
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{store}/{name} is damaged. Delete it, and run the sweep again without overrides.") from error
+
+
+def write_kept(store: Store, sweep: str, key: str, kept: Kept) -> None:
+    store.files.write(f"sweeps/{sweep}/kept/{key}.json", json.dumps(kept, default=vars).encode())
+
+
+def all_kept(store: Store, sweep: str) -> list[KeptCell]:
+    keys = [name.removesuffix(".json") for name in store.files.names(f"sweeps/{sweep}/kept") if name.endswith(".json")]
+    return [cell for key in keys for cell in read_kept(store, sweep, key).cells]

@@ -1,0 +1,187 @@
+"""Finished steps survive pruning, other runs, frozen processes, and a store that moves."""
+
+import errno
+import json
+import os
+import shutil
+import time
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import mlflow
+import pytest
+import torch
+
+import masksweep
+from orchestrator.opened import OpenedSweep
+from orchestrator.store import claims
+from orchestrator.store.claims import Claim
+from orchestrator.store.files import Files
+from orchestrator.tracking import Mirror
+from orchestrator.work import CellWork, Seat
+from tests.gcs import gcs_store
+from tests.helpers import ROOT, command, free_port, listening, plan_of, run_here, wait_until, write_folders, write_image
+from tests.processes import MASKSWEEP, Launched, run
+
+
+def test_a_store_on_gcs_is_listed_counted_and_pruned_rightly(here):
+    with gcs_store() as location:
+        run_here(location=location, seeds=[0, 1])
+        opened = run_here(location=location)
+        store, (state,) = opened.store, opened.states
+        assert state.status == "done" and store.sweep_names() == ["s"] and len(store.files.names("steps")) == 4
+        assert store.manifests({*state.record.step_ids, *map(str, range(70))}).keys() == set(state.record.step_ids)
+        assert "Freed" in command("prune", "--store", location, "--yes").text
+        assert set(store.files.names("steps")) == set(state.record.step_ids) and not store.files.names("work")
+        assert len(masksweep.rows("s", store=location)) == 12
+        store.fail("f" * 64, "a cause", {})
+        store.files.write(f"steps/{state.record.training}/curves.parquet", b"damaged")
+        assert store.files.names("failures") == ["f" * 64] and len(store.verify(state.record.step_ids)) == 1
+
+
+def test_prune_refuses_steps_without_any_sweep(here):
+    run_here()
+    shutil.rmtree("results/sweeps")
+    refused = command("prune", "--yes")
+    assert refused.code == 2 and "no sweep" in refused.text and len(os.listdir("results/steps")) == 2
+
+
+def test_prune_keeps_what_the_file_names_after_a_run_with_overrides(here, capsys):
+    run_here(seeds=[0, 1, 2])
+    run_here(file="s.yaml", overrides=["seeds=[7]"])
+    capsys.readouterr()
+    run_here(file="s.yaml", overrides=["seeds=[0]"])
+    said = capsys.readouterr().out
+    assert "leave out 3 finished cells" in said and "rand seed=1" in said and set(masksweep.results("s")["seed"]) == {0}
+    listed = command("prune", "--yes").text
+    assert listed.count("digits tiny rand seed=7") == 2 and len(os.listdir("results/steps")) == 6
+
+
+def test_prune_keeps_every_part_of_a_file_that_has_only_run_in_parts(here):
+    for seed in (0, 1):
+        run_here(seeds=[0, 1], overrides=[f"seeds=[{seed}]"])
+    assert command("prune", "--yes").code == 0 and len(os.listdir("results/steps")) == 4
+
+
+def test_prune_keeps_the_parts_that_ran_after_the_data_changed(here):
+    run_here(datasets=[{"name": "d", "path": write_folders("d")}], seeds=[0, 1])
+    write_image("d/train/cat/0.png", 99)
+    first, _ = (run_here(file="s.yaml", overrides=[f"seeds=[{seed}]"]) for seed in (0, 1))
+    assert command("prune", "--yes").code == 0 and set(os.listdir("results/steps")) >= set(first.states[0].manifests)
+
+
+def test_prune_keeps_a_released_stores_cells_after_a_run_with_overrides(here):
+    shutil.copytree(ROOT / "tests/fixtures/store-format-1", "results")
+    run_here(file="results/fixture.yaml", overrides=["strategies=[pretrained]"])
+    assert command("prune", "--yes").code == 0 and len(os.listdir("results/steps")) == 5
+
+
+def test_prune_runs_on_a_full_disk(here, monkeypatch):
+    def full_until_a_step_has_gone(descriptor):
+        if len(os.listdir("results/steps")) == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    run_here(seeds=[0, 1])
+    kept = run_here().states[0].record.step_ids
+    monkeypatch.setattr(os, "fsync", full_until_a_step_has_gone)
+    assert command("prune", "--yes").code == 0 and set(os.listdir("results/steps")) == set(kept)
+
+
+def test_a_lapsed_claim_stays_lapsed(here, monkeypatch):
+    monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.5)
+    (frozen := Claim(files := Files("results"), ["step"])).try_take()
+    path, long_ago = here / "results" / frozen.name, time.time() - 120
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"machine": "far-away"}))
+    os.utime(path, (long_ago, long_ago))
+    assert (other := Claim(files, ["step"])).try_take() is None
+    other.release()
+    wait_until(lambda: frozen.lapsed, 5)
+    assert not files.names("claims")
+
+
+def test_a_finished_step_is_never_replaced(here):
+    opened = run_here()
+    before = {path: path.read_bytes() for path in here.glob("results/steps/*/*")}
+    training, evaluation = opened.states[0].manifests.values()
+    assert opened.store.commit(training.identity, {"model.safetensors": b"late"}, {}, {}) == training
+    for weights in (training.weights, "those of the frozen process"):
+        assert opened.store.commit(evaluation.identity, {"rows.parquet": b"late"}, {}, {}, weights) == evaluation
+    assert before == {path: path.read_bytes() for path in here.glob("results/steps/*/*")}
+
+
+def retrain(opened):
+    old = opened.states[0].training
+    files = {name: opened.store.read(old, name) for name in old.files} | {"model.safetensors": b"other"}
+    opened.store.forget(old.id)
+    opened.store.commit(old.identity, files, old.result, old.provenance)
+
+
+def test_rows_are_never_filed_under_weights_that_came_later(here):
+    opened = run_here()
+    work = CellWork(plan_of().cells[0], opened.store, Seat(torch.device("cpu")))
+    work.bench()
+    retrain(opened)
+    with pytest.raises(masksweep.InputError, match="trained this cell again"):
+        work.finish(work.survey())
+
+
+def test_a_holder_that_has_stopped_renewing_shows_as_stalled(here):
+    opened = run_here()
+    opened.store.forget(step := opened.states[0].record.training)
+    (claim := Claim(opened.store.files, [step])).try_take()
+    assert "1 running" in command("status", "s").text
+    os.utime(here / "results" / claim.name, (0, 0))
+    text = command("status", "s").text
+    claim.release()
+    assert "1 stalled" in text and "is stopped or frozen" in text
+
+
+def only_run(store, experiment="s"):
+    client = mlflow.MlflowClient(f"sqlite:///{store}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+    return client, run
+
+
+def test_mlflow_follows_a_store_that_has_moved(here):
+    run_here().sync(None)
+    os.rename("results", moved := here / "moved away")
+    run("report", "s", "--store", moved)  # MLflow remembers a run's folder for as long as a process lives
+    assert not (here / "results").exists()
+    _, cell = only_run(moved)
+    assert cell.info.artifact_uri.startswith(moved.as_uri()) and os.path.exists(cell.data.tags["weights"])
+    assert sorted(os.listdir(url2pathname(urlsplit(cell.info.artifact_uri).path))) == ["pictures", "report.html"]
+
+
+def test_restoring_a_deleted_experiment_revives_no_earlier_training(here):
+    (opened := run_here()).sync(None)
+    retrain(opened)
+    experiment = OpenedSweep.named(opened.store, "s").sync(None)
+    client, fresh = only_run(opened.store)
+    client.delete_experiment(experiment)
+    assert command("sync", "s").code == 0 and only_run(opened.store)[1].info.run_id == fresh.info.run_id
+
+
+def test_the_experiment_can_be_named_and_shared(here, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Shared/masks")
+    for name in ("a", "b", "a"):
+        (opened := run_here(name=name)).sync(None)
+    mirror = Mirror(opened.store, opened.sweep, None)
+    assert mirror.client.get_experiment(mirror.experiment).name == "/Shared/masks"
+    assert sorted(run.data.tags["masksweep.sweep"] for run in mirror.client.search_runs([mirror.experiment])) == [
+        "a",
+        "b",
+    ]
+
+
+@pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="root may write anywhere")
+def test_a_read_only_store_gives_a_report_and_a_ui(here):
+    run_here().sync(None)
+    for path in (here / "results", *here.glob("results/**/*")):
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    reader = ["setpriv", "--bounding-set=-dac_override", MASKSWEEP] if os.geteuid() == 0 else [MASKSWEEP]
+    with Launched(*reader, "report", "s.yaml", "-o", "paper") as launched:
+        assert "Warning" not in launched.ends_with(0) and (here / "paper/index.html").exists()
+    with Launched(*reader, "ui", "s.yaml", "--port", port := free_port()) as launched:
+        launched.until(lambda: listening(port))
+        client = mlflow.MlflowClient(f"http://127.0.0.1:{port}")
+        assert len(client.search_runs([client.get_experiment_by_name("s").experiment_id])) == 1
