@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/masksweep run sweeps/quickstart.yaml
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Installs nothing: a GPU host needs only torch and timm.
 gpu-check:

@@ -1,13 +1,12 @@
-"""Ctrl-C and SIGTERM: at once while there is nothing to save, and after saving while there is."""
+"""Ctrl-C, SIGTERM and a closed terminal: at once while there is nothing to save, and after saving while there is."""
 
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import Any, Self
 
 from orchestrator.terminal import Terminal
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interruption:
@@ -15,7 +14,8 @@ class Interruption:
         self.terminal, self.exit_code, self._deferred = terminal, 0, False
 
     def __enter__(self) -> Self:
-        self._before = {number: signal.getsignal(number) for number in _SIGNALS}
+        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup means go on
+        self._before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
         self.install()
         return self
 
@@ -24,7 +24,7 @@ class Interruption:
             signal.signal(number, handler)
 
     def install(self) -> None:
-        for number in _SIGNALS:
+        for number in self._before:
             signal.signal(number, self._handle)
 
     def defer(self) -> None:
@@ -40,4 +40,5 @@ class Interruption:
             sys.exit(self.exit_code)
         if again and number == signal.SIGINT:
             os._exit(self.exit_code)  # Ray's processes end with this one, and the store is whole at any moment
-        os.write(self.terminal.err.file.fileno(), b"\nSaving and stopping. Press Ctrl-C again to stop at once.\n")
+        with suppress(OSError):
+            os.write(self.terminal.err.file.fileno(), b"\nSaving and stopping. Press Ctrl-C again to stop at once.\n")

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster import checks
-from orchestrator.cluster.replica import Launch
-from orchestrator.cluster.trial import CONNECTING, Job
+from orchestrator.cluster.replica import STOPPED, Launch
+from orchestrator.cluster.trial import CONNECTING, WORKING, Job
 from orchestrator.cluster.tuning import nccl_complaint, run_jobs
 from orchestrator.planning import Cell, Plan
 from orchestrator.progress import CellProgress
@@ -58,8 +58,12 @@ class Launcher:
         self._points: dict[int, int] = {}
         self._said: set[str] = set()
         self._finished = 0
+        self._stalls: dict[int, str | None] = {}
+        self.unsaved: dict[int, str] = {}
+        """The labels of the cells whose latest work is not known to be in the store."""
 
     def run(self, private: bool, scratch: Path, proof: str, log: Path, stopping: Callable[[], bool]) -> None:
+        self._stopping = stopping
         wanted, document = self.plan.grid.resources, self.plan.grid.document
         trainings = [cell.training for cell, state in self.work if cell.training and cell.training.id in state.missing]
         batch = min((training.recipe.batch_size for training in trainings), default=None)
@@ -79,6 +83,8 @@ class Launcher:
             checkpoint_seconds=wanted.checkpoint_seconds,
             stop_file=f"{proof}.stop",
             scratch=str(scratch) if private else None,
+            modules=document.modules,
+            stall_seconds=wanted.stall_seconds,
             one_node=shape.one_node,
         )
         jobs = [
@@ -102,7 +108,16 @@ class Launcher:
         training, evaluation = _costs(cell, state.missing)
         share = news.get("share", 0.0)
         done = {"training": share * training, "evaluating": training + share * evaluation}.get(news["phase"], 0)
-        self.progress.update(cell.label, news["phase"], min(done / max(training + evaluation, 1), 1))
+        if news["phase"] in WORKING or news.get("unsaved"):
+            self.unsaved[job] = cell.label
+        elif news["phase"] == STOPPED:
+            self.unsaved.pop(job, None)
+        if (stall := news.get("stall")) and not self._stalls.get(job):
+            self.terminal.warn(f"{cell.label} has stalled: {stall}. It goes on waiting; Ctrl-C stops the run.")
+        self._stalls[job] = stall
+        self.progress.update(
+            cell.label, "stalled" if stall else news["phase"], min(done / max(training + evaluation, 1), 1)
+        )
         for device in sorted(set(news.get("devices", ())) - self._said):
             self._said.add(device)
             self.terminal.say(f"Running on {device}.")
@@ -116,13 +131,15 @@ class Launcher:
 
     def retrying(self, job: int) -> None:
         self.terminal.warn(
-            f"{self.work[job][0].label}: a process, node or connection was lost. Resuming from the last checkpoint."
+            f"{self.work[job][0].label}: a process or node died or stopped answering. "
+            "Resuming from the last checkpoint."
         )
 
     def finished(self, job: int, lost: str | None) -> None:
         cell, before = self.work[job]
         self.progress.remove(cell.label)
         self._finished += 1
+        self.unsaved.pop(job, None)
         own = self._steps[cell.id]
         if lost and (complaint := self._nccl_complaint()):
             lost = f"its processes died again and again, and NCCL said: {complaint} ({CONNECTING})"
@@ -131,7 +148,7 @@ class Launcher:
             for step in set(own).intersection(read_states(self.store, [before.record])[0].missing) if lost else ():
                 self.store.fail(step, lost or "", {})
             self.mirror.update(read_states(self.store, [before.record])[0])
-            if time.monotonic() - self._results_written > RESULTS_SECONDS:
+            if time.monotonic() - self._results_written > RESULTS_SECONDS and not self._stopping():
                 write_results(self.store, self.sweep, read_states(self.store, self.sweep.cells))
                 self._results_written = time.monotonic()
         seconds = time.monotonic() - self._started.get(job, time.monotonic())

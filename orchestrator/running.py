@@ -13,6 +13,7 @@ from orchestrator.results import write_results
 from orchestrator.store.claims import PRUNING, Claim, live_claims
 from orchestrator.store.files import StoreError
 from orchestrator.store.steps import Store
+from orchestrator.succession import take_over
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from orchestrator.sweep_map import DONE, CellState, SweepMap, read_states
@@ -68,7 +69,8 @@ def _sole_launcher(store: Store, name: str, terminal: Terminal) -> Iterator[Clai
 
 
 def _ready_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Terminal) -> list[CellState]:
-    sweep.save(store)
+    for note in take_over(store, sweep):
+        terminal.say(f"Note: {note}")
     while any(PRUNING in holder.keys for holder in live_claims(store.files)):
         time.sleep(1)
     if redo:
@@ -115,7 +117,7 @@ def run_sweep(
                 from orchestrator.cluster.checks import plan_on_a_worker
 
                 plan = plan_on_a_worker(document)
-            sweep = plan.sweep_map()
+            sweep = plan.sweep_map(store)
             to_redo = _chosen_for_redo(sweep, redo) if redo else set()
             for note in plan.notes:
                 terminal.say(f"Note: {note}")
@@ -123,7 +125,7 @@ def run_sweep(
             states = _ready_store(store, sweep, to_redo, terminal)
             missing = {step for state in states for step in state.missing}
             terminal.say(f"{name}: {count(len(states), 'cell')}, {count(len(missing), 'step')} to run.")
-            mirror, heard = BackgroundMirror(store, sweep, tracking_uri, terminal), {}
+            mirror, heard, unsaved = BackgroundMirror(store, sweep, tracking_uri, terminal), {}, []
             if missing:
                 save_indexes(store, plan)
                 write_results(store, sweep, states)
@@ -132,9 +134,14 @@ def run_sweep(
                 from orchestrator.launching import Launcher
 
                 launcher = Launcher(plan, sweep, store, states, mirror, terminal)
-                launcher.run(address is None, scratch, claim.name, log, interruption.requested)
-                heard = launcher.failures
+                launcher.run(
+                    address is None, scratch, claim.name, log, lambda: interruption.requested() or claim.lapsed
+                )
+                heard, unsaved = launcher.failures, list(launcher.unsaved.values())
 
+        if claim.lapsed:
+            terminal.error(f"another launcher took over '{name}' while this one was frozen. See masksweep status.")
+            return 1
         states = read_states(store, sweep.cells)
         for state in states:
             state.failures = {step: heard[step] for step in state.missing if step in heard} | state.failures
@@ -146,5 +153,5 @@ def run_sweep(
             complete = False
         mirror.finish(states)
     listings.show_results(terminal, states)
-    listings.show_next(terminal, document, store, states, interrupted=interruption.requested())
+    listings.show_next(terminal, document, store, states, interruption.requested(), unsaved)
     return interruption.exit_code or (0 if complete else 1)

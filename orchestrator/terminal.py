@@ -1,5 +1,6 @@
 """What the user reads. Users' text is printed as text, never as markup or control codes."""
 
+import errno
 import os
 import re
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -37,10 +39,36 @@ def size(number: float) -> str:
     return amount(number, (" B", " kB", " MB", " GB", " TB"))
 
 
+class _Outlet:
+    """A stream whose reader may go away, as a pipe's or a closed terminal's does, without ending the work."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        encoding = self.stream.encoding or "utf-8"
+        try:
+            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self.stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+        return len(text)
+
+
+def _outlet(stream: TextIO) -> TextIO:
+    return cast(TextIO, _Outlet(stream))
+
+
 class Terminal:
     def __init__(self) -> None:
-        self.out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self.err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+        self.out = Console(file=_outlet(sys.stdout), markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.err = Console(file=_outlet(sys.stderr), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def write(self, text: str) -> None:
         self.out.file.write(text)
@@ -75,7 +103,7 @@ class Terminal:
         with log.open("ab") as file:
             for number, console, stream in streams:
                 stream.flush()
-                console.file = os.fdopen(os.dup(number), "w", encoding=stream.encoding, errors="replace")
+                console.file = _outlet(os.fdopen(os.dup(number), "w", encoding=stream.encoding))
                 os.dup2(file.fileno(), number)
         try:
             yield
@@ -85,4 +113,4 @@ class Terminal:
                     stream.flush()
                 os.dup2(console.file.fileno(), number)
                 console.file.close()
-                console.file = stream
+                console.file = _outlet(stream)

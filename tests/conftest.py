@@ -6,6 +6,7 @@ os.environ.update(
     MASKSWEEP_CACHE=(_CACHE := tempfile.TemporaryDirectory(prefix="masksweep-cache")).name,
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_worker_niceness="0",  # or the other test worker starves them
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
     RAY_OVERRIDE_RESOURCES='{"GPU": 1}',  # as on a Mac, so that a test which would take a GPU by accident fails here
     MLFLOW_DISABLE_TELEMETRY="true",
@@ -21,6 +22,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.common import SHARED
+from tasks.registry import DATASETS, EVALUATIONS, STRATEGIES
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -28,16 +30,6 @@ settings.register_profile(
 settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(max(os.cpu_count() // 2, 1))
-
-STARTS_RAY = ("test_faults", "test_runs", "test_doctor", "test_api")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """`make test` has two workers. The tests that start Ray, and spend much of their time waiting, all go to one."""
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if item.path.stem in STARTS_RAY else item.path.stem))
-    items.sort(key=lambda item: item.path.stem not in STARTS_RAY)
 
 
 @pytest.fixture(scope="session")
@@ -52,3 +44,10 @@ def here(tmp_path, monkeypatch):
     """An empty folder as the current one."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def plug_ins_end_with_their_test(monkeypatch):
+    for registry in (DATASETS, EVALUATIONS, STRATEGIES):
+        registry.all()
+        monkeypatch.setattr(registry, "_classes", dict(registry._classes))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,12 +15,17 @@ from orchestrator.cluster.session import private_home
 from tests.helpers import environment, free_port, listening, wait_until
 
 MASKSWEEP = str(Path(sys.executable).with_name("masksweep"))
+_ON_TERMINAL = "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 class Launched:
     """A command, whose descendants are found again by a mark in their environment."""
 
-    def __init__(self, *command, cwd=".", stdin=None, **variables):
+    def __init__(self, *command, cwd=".", stdin=None, terminal=False, **variables):
+        """With `terminal`, it leads a session on a terminal of its own, and its output is not kept."""
+        if terminal:
+            self._terminal, stdin = os.openpty()
+            command = (sys.executable, "-c", _ON_TERMINAL, *command)
         self.mark, self.log = uuid.uuid4().hex, tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         with open(self.log.name, "a") as output:
             self.process = subprocess.Popen(
@@ -43,6 +49,11 @@ class Launched:
                 if process.environ().get("TEST_MARK") == self.mark and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
+
+    def close_terminal(self):
+        """As a shell does when its window is closed, the hang-up is passed on to the whole job."""
+        os.close(self._terminal)
+        os.killpg(self.process.pid, signal.SIGHUP)
 
     def until(self, condition):
         return wait_until(condition, process=self.process)

@@ -4,13 +4,12 @@ import os
 import pickle
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from ruamel.yaml import YAML
 
+from orchestrator.cluster.autoscaling import possible_growth, shape_on_cluster
 from orchestrator.cluster.sizing import Node, Shape, choose_shape, refuse_shape
 from orchestrator.store.files import Files, StoreError
 from orchestrator.sweep.document import Document
@@ -35,35 +34,16 @@ def alive_nodes() -> list[Node]:
     ]
 
 
-def possible_nodes() -> list[Node]:
-    """Every node that an autoscaler may start; empty if none is seen."""
-    groups: list[tuple[str, dict[str, float], int]] = []
-    try:
-        config = ray._private.state.state.get_cluster_config()
-        groups = [(g.name, dict(g.resources), g.max_count) for g in (config.node_group_configs if config else ())]
-        if not groups:  # the older autoscaler leaves its configuration on the head
-            types = YAML(typ="safe").load(Path("~/ray_bootstrap_config.yaml").expanduser())["available_node_types"]
-            groups = [(name, kind.get("resources", {}), kind.get("max_workers", -1)) for name, kind in types.items()]
-    except Exception:  # neither is a public interface; resources.wait covers a cluster that they miss
-        return []
-    return [
-        Node(name, resources.get("CPU", 0), resources.get("GPU", 0))
-        for name, resources, most in groups
-        for _ in range(min(most, 1000) if most >= 0 else 1000)
-    ]
-
-
 def settle_shape(plan: "Plan", cells: int, batch: int | None, private: bool, say: Callable[[str], None]) -> Shape:
     import torch
 
-    wanted, nodes = plan.grid.resources, alive_nodes()
-    future = [] if private else possible_nodes()
+    wanted = plan.grid.resources
     apple = private and wanted.gpus_per_replica != 0 and torch.backends.mps.is_available()
-    gpus_to_come = any(node.gpus for node in future) and not any(node.gpus for node in nodes)
-    shape = choose_shape(wanted, future if gpus_to_come else nodes, cells, batch, single_device=apple)
-    if not shape.fits(nodes):
-        if private or not (wanted.wait or shape.fits(future)):
+    nodes = alive_nodes()
+    if private:
+        if not (shape := choose_shape(wanted, nodes, cells, batch, single_device=apple)).fits(nodes):
             raise refuse_shape(shape, nodes, apple)
+    elif not (shape := shape_on_cluster(wanted, nodes, possible_growth(), cells, batch)).fits(nodes):
         say(f"Waiting for the cluster to grow: a cell needs {shape}.")
     return shape
 

@@ -16,6 +16,7 @@ from orchestrator.provenance import CODE
 from orchestrator.redaction import redact
 from orchestrator.sweep.document import Document
 from orchestrator.terminal import Terminal
+from orchestrator.tracking import EXPERIMENT_VARIABLE
 from tasks.errors import InputError
 
 BUNDLE = "sweep.json"
@@ -38,6 +39,7 @@ def submit(
     variables = {STORE_VARIABLE: store, "PYTHONUNBUFFERED": "1"} | (
         {TRACKING_VARIABLE: tracking_uri} if tracking_uri else {}
     )
+    variables |= {name: os.environ[name] for name in (EXPERIMENT_VARIABLE,) if name in os.environ}
     with tempfile.TemporaryDirectory() as folder:
         for path in CODE:
             (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(folder, path.name))
@@ -45,7 +47,8 @@ def submit(
             json.dumps({"document": document and dataclasses.asdict(document), "redo": redo})
         )
         try:
-            os.environ.pop("RAY_ADDRESS", None)  # it would override the address given
+            for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # either would override the address given
+                os.environ.pop(name, None)
             logging.disable(logging.INFO)
             client = JobSubmissionClient(address)
             job = client.submit_job(

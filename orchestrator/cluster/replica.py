@@ -5,16 +5,23 @@ import itertools
 import logging
 import os
 import pickle
+import site
 import socket
+import sys
+import sysconfig
+import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import psutil
 import ray
 
 from orchestrator.store.steps import Store
+from tasks.activity import idle_seconds, mark_activity
 
 log = logging.getLogger(__name__)
 OK, FAILED, STOPPED, BROKEN = "ok", "failed", "stopped", "broken"
@@ -36,6 +43,8 @@ class Launch:
     """Appears in the store when the run is to stop."""
     scratch: str | None = None
     """A folder that all replicas see, if they are known to be on this machine."""
+    modules: dict[str, str] = field(default_factory=dict)
+    stall_seconds: float = 120
     one_node: bool = False
     """A cell waits until one node has room for all its replicas."""
 
@@ -46,6 +55,24 @@ class Place:
     address: str
     port: int
     gpu: str | None
+
+
+@dataclass(frozen=True)
+class Pulse:
+    progress: dict[str, Any]
+    notes: list[str]
+    idle_seconds: float
+    where: str | None
+    """The line that its work is at, if it has any."""
+
+
+def _innermost_own_line(frame: FrameType) -> str:
+    """A line of the user's code or of ours, since a library's would say little."""
+    libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), "<")
+    lines = [(each.f_code, number) for each, number in traceback.walk_stack(frame)]
+    outside = [line for line in lines if not line[0].co_filename.startswith(libraries)]
+    code, number = next(iter(outside), lines[0])
+    return f"{code.co_name} ({os.path.basename(code.co_filename)}:{number})"
 
 
 class _Notes(logging.Handler):
@@ -68,6 +95,7 @@ class Replica:
         self._work: Any = None
         self._meeting: Any = None
         self._store: Store | None = None
+        self._busy_thread: int | None = None
         self._notes = _Notes()
         logging.getLogger("tasks").addHandler(self._notes)
 
@@ -126,7 +154,15 @@ class Replica:
 
     def call(self, method: str, *args: Any) -> tuple[str, Any]:
         """Run a method of this class or of `CellWork`. Errors come back as values, so Ray raises only on a death."""
-        return self._thread.submit(self._call, method, args).result()
+        return self._thread.submit(self._watched, method, args).result()
+
+    def _watched(self, method: str, args: tuple[Any, ...]) -> tuple[str, Any]:
+        mark_activity()
+        self._busy_thread = threading.get_ident()
+        try:
+            return self._call(method, args)
+        finally:
+            self._busy_thread = None
 
     def _call(self, method: str, args: tuple[Any, ...]) -> tuple[str, Any]:
         from orchestrator.work import Stopped, describe_failure
@@ -150,7 +186,7 @@ class Replica:
             self._work.close()
         self._work = None
         if self._store is None:
-            make_importable(self.launch.base, self.launch.plugins)
+            make_importable(self.launch.base, self.launch.plugins, self.launch.modules)
             self._store = Store(self.launch.store)
         self._work = CellWork(pickle.loads(cell), self._store, self._seat)
 
@@ -166,13 +202,13 @@ class Replica:
 
         return self._work.evaluate(ids, next_number)
 
-    def progress(self) -> dict[str, Any]:
-        work = self._work
-        return {"share": work.share, "curve": list(work.curve)} if work else {}
-
-    def notes(self) -> list[str]:
-        work = self._work
-        return [*(work.notes if work else ()), *self._notes.lines]
+    def pulse(self) -> Pulse:
+        work, where = self._work, None
+        if (thread := self._busy_thread) is not None and (frame := sys._current_frames().get(thread)):
+            where = _innermost_own_line(frame)
+        notes = [*(work.notes if work else ()), *self._notes.lines]
+        progress = {"share": work.share, "curve": list(work.curve)} if work else {}
+        return Pulse(progress, notes, idle_seconds(), where)
 
     def stop(self) -> None:
         if self._work is not None:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import subprocess
@@ -20,11 +21,13 @@ from tasks.errors import InputError
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under uv run, workers are started through uv, from another folder
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000",
 }
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -43,10 +46,42 @@ def allotted_cpus() -> int:
         for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
         if (value := os.environ.get(name, "")).isdecimal()
     ]
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        counts.append(int(quota) // int(period))
-    return max(min(counts), 1)
+    return max(min([*counts, *_cgroup_quotas()]), 1)
+
+
+def _cgroup_quotas() -> Iterator[int]:
+    """Whole CPUs allowed by this process's control group and each above it, in either version. No limit gives none."""
+    groups = {"/"}
+    with contextlib.suppress(OSError):
+        lines = [line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()]
+        groups |= {path for _, controllers, path in lines if {"", "cpu"} & set(controllers.split(","))}
+    for group in {folder for path in map(Path, groups) for folder in (path, *path.parents)}:
+        for mount in ("", "cpu", "cpu,cpuacct"):
+            for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+                with contextlib.suppress(OSError, ValueError):
+                    folder = CGROUPS / mount / group.relative_to("/")
+                    quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                    yield from [quota // period] if quota > 0 else []
+
+
+def _past_any_proxy() -> dict[str, str]:
+    """Ray's gRPC and HTTP clients follow http_proxy even to loopback."""
+    theirs = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    lists = dict.fromkeys(("no_proxy", "NO_PROXY"), theirs)
+    lists |= {name: os.environ[name] for name in ("no_grpc_proxy",) if name in os.environ}
+    return {
+        name: hosts if hosts == "*" else f"{hosts},127.0.0.1,localhost,::1".lstrip(",") for name, hosts in lists.items()
+    }
+
+
+@contextlib.contextmanager
+def _children_outlive_the_terminal() -> Iterator[None]:
+    """A hang-up goes to the whole process group, and the launcher needs Ray in order to save. A mask is inherited."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager
@@ -71,7 +106,9 @@ def ray_session(address: str | None) -> Iterator[Path]:
     os.environ.update(QUIET)
     if address is None:
         # The token keeps other users of this machine from running code through the private Ray.
-        os.environ.update(LOOPBACK_ONLY, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        os.environ.update(
+            LOOPBACK_ONLY | _past_any_proxy(), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)
+        )
     import ray
 
     # Ray's sockets live in this folder, and a socket's path may have about 100 characters.
@@ -94,7 +131,7 @@ def ray_session(address: str | None) -> Iterator[Path]:
             options["runtime_env"] = {"py_modules": [str(path) for path in CODE]}
         try:
             # Workers import from the folder that Ray starts in, where a stray tasks.py would shadow our package.
-            with contextlib.chdir(scratch / "empty"), _environment(environment):
+            with contextlib.chdir(scratch / "empty"), _environment(environment), _children_outlive_the_terminal():
                 _connect(options)
             yield scratch
         finally:

@@ -17,6 +17,7 @@ from ray import tune
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.cluster.replica import BROKEN, FAILED, OK, STOPPED, Launch, Replica
+from orchestrator.cluster.watch import Watch
 from orchestrator.store.claims import Claim
 from orchestrator.store.files import StoreError
 from orchestrator.store.steps import Store
@@ -28,7 +29,7 @@ CONNECTING = (
     "NCCL_DEBUG=INFO on the nodes says more, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME choose the network, and a "
     "container needs more than 64 MB of /dev/shm. resources.replicas=1 needs no connection."
 )
-_WORKING = ("training", "evaluating")
+WORKING = ("training", "evaluating")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Trial(tune.Trainable):
         self.replicas: list[Any] = []
         self.devices: list[str] = []
         self.running: list[Any] = []
+        self.watch: Watch | None = None
         self.claim: Claim | None = None
         self.reset_config(config)
 
@@ -65,20 +67,27 @@ class Trial(tune.Trainable):
     def step(self) -> dict[str, Any]:
         if self._asked_to_stop():
             self._save()
-            self.news["phase"] = STOPPED
             time.sleep(POLL_SECONDS / 4)  # it stays alive, or Tune would start the next cell
             return {"done": False, "news": json.dumps(self.news)}
         try:
+            if self.claim is not None and self.claim.lapsed:
+                raise RuntimeError("its claim lapsed while it was frozen or cut off from the store")
             done = next(self.course, True) is True
+            self._look_at_team()
         except BaseException:
-            self._disband()
+            self.cleanup()
             raise
-        if self.replicas and self.news["phase"] in _WORKING:  # before that, they still hold the last cell
-            with suppress(ray.exceptions.RayError, TimeoutError):
-                asked = [self.replicas[0].progress.remote(), *(replica.notes.remote() for replica in self.replicas)]
-                progress, *notes = ray.get(asked, timeout=5)
-                self.news |= progress | {"notes": sorted(set().union(*notes))}
         return {"done": done, "news": json.dumps(self.news)}
+
+    def _look_at_team(self) -> None:
+        if self.watch is None:
+            return
+        self.watch.poll()
+        self.news |= {"notes": self.watch.notes(), "stall": self.watch.stall()}
+        if self.news["phase"] in WORKING and 0 in self.watch.pulses:  # before that, they still hold the last cell
+            self.news |= self.watch.pulses[0].progress
+        if self.claim is not None:
+            self.claim.report_stall(self.news["stall"])
 
     def cleanup(self) -> None:
         self._disband()
@@ -91,17 +100,22 @@ class Trial(tune.Trainable):
 
     def _save(self) -> None:
         """Not left to `cleanup`, because Tune gives that only ten seconds."""
-        if self.running and self.news["phase"] in _WORKING:
+        if self.running and self.news["phase"] in WORKING:
             for replica in self.replicas:
                 replica.stop.remote()
-            ray.wait(self.running, num_returns=len(self.running), timeout=SAVE_SECONDS)
+            try:
+                answers = ray.get(self.running, timeout=min(SAVE_SECONDS, self.launch.stall_seconds))
+                self.news["unsaved"] = any(status not in (OK, STOPPED) for status, _ in answers)
+            except (ray.exceptions.RayError, TimeoutError):
+                self.news["unsaved"] = True
+        self.news["phase"] = STOPPED
         self.cleanup()
 
     def _disband(self) -> None:
-        """Peers of a replica that has raised would sit in a collective for half an hour."""
+        """Peers of a replica that has raised would sit in a collective for hours."""
         for replica in self.replicas:
             ray.kill(replica)
-        self.replicas, self.running = [], []
+        self.replicas, self.running, self.watch = [], [], None
 
     def _release(self) -> None:
         if self.claim is not None:
@@ -135,6 +149,7 @@ class Trial(tune.Trainable):
         ]
         listens = [rank == 0 and launch.replicas > 1 and not launch.scratch for rank in range(launch.replicas)]
         places = yield from self._wait([r.place.remote(flag) for r, flag in zip(self.replicas, listens, strict=True)])
+        self.watch = Watch(self.replicas, launch.stall_seconds)
         yield from self._wait([replica.see_gpus.remote(rank, places) for rank, replica in enumerate(self.replicas)])
         try:
             self.devices = yield from self._call(self.replicas, steps, "take_device")
@@ -153,7 +168,7 @@ class Trial(tune.Trainable):
                     raise PeersLost(f"no answer in {JOIN_SECONDS / 60:.0f} minutes")
                 yield
         except PeersLost as error:
-            yield from self._wait([replica.notes.remote() for replica in self.replicas])  # raises if one has died
+            yield from self._wait([replica.pulse.remote() for replica in self.replicas])  # raises if one has died
             self._record(dict.fromkeys(steps, (f"its replicas could not connect: {error} ({CONNECTING})", {})))
             raise _CellFailed from error
 

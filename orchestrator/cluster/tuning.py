@@ -12,6 +12,7 @@ from ray import tune
 
 from orchestrator.cluster.replica import STOPPED, Launch
 from orchestrator.cluster.trial import CONNECTING, SAVE_SECONDS, Job, PeersLost, Trial
+from orchestrator.cluster.watch import SilentReplica
 from orchestrator.store.files import Files, StoreError
 from tasks.errors import one_line
 
@@ -64,6 +65,10 @@ def why_given_up(error: BaseException | None) -> str:
     cause = getattr(error, "cause", None) or error
     if isinstance(cause, PeersLost):
         return f"its replicas lost each other {RETRIES + 1} times: {cause} ({CONNECTING})"
+    if isinstance(cause, SilentReplica):
+        return (
+            f"it was restarted {RETRIES} times, and still {cause}. If that is no fault, raise resources.stall_seconds."
+        )
     return f"its processes died {RETRIES + 1} times. Ray said: {one_line(cause or 'nothing')[-1200:]}"
 
 

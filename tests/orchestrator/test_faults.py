@@ -17,7 +17,7 @@ import masksweep
 from orchestrator.opened import OpenedSweep
 from orchestrator.store.steps import Store
 from tests.helpers import ROOT, command, free_port, wait_until, write_sweep
-from tests.processes import launch, run, server, three_nodes
+from tests.processes import MASKSWEEP, Launched, launch, run, server, three_nodes
 
 MODEL = """
 import os, time, ray, torch
@@ -129,12 +129,15 @@ def test_mlflow_going_down_loses_nothing_and_sync_adds_no_duplicates(undisturbed
     assert not [path for path in scene.folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
-def test_killed_replicas_are_replaced(undisturbed, tmp_path):
+def test_replicas_that_are_stopped_or_killed_are_replaced(undisturbed, tmp_path):
     scene = Scene(tmp_path)
-    with scene.launch() as launched:
-        for moment, kind in ((scene.training, "step"), (scene.certifying, "view")):
+    with scene.launch("resources.stall_seconds=15") as launched:
+        for moment, kind, fate in (
+            (scene.training, "step", signal.SIGSTOP),
+            (scene.certifying, "view", signal.SIGKILL),
+        ):
             launched.until(moment)
-            os.kill(scene.calls(kind)[-1][0], signal.SIGKILL)
+            os.kill(scene.calls(kind)[-1][0], fate)
         assert launched.ends_with(0).count("Resuming from the last checkpoint") == 2
     scene.matches(undisturbed, 1)
 
@@ -164,7 +167,7 @@ def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tm
         )
 
 
-def test_signals_save_and_stop_and_a_second_launcher_is_turned_away(undisturbed, tmp_path):
+def test_signals_save_a_second_launcher_is_turned_away_and_a_closed_pipe_is_no_matter(undisturbed, tmp_path):
     scene = Scene(tmp_path)
     with scene.launch("resources.checkpoint_seconds=300") as launched:
         launched.until(lambda: scene.calls())
@@ -173,6 +176,10 @@ def test_signals_save_and_stop_and_a_second_launcher_is_turned_away(undisturbed,
     assert len(scene.calls()) < 2 * STEPS and [
         run.info.status for run in runs_at(f"sqlite:///{scene.store}/mlflow.db")
     ] == ["KILLED"]
+    with scene.launch("resources.checkpoint_seconds=300", terminal=True) as launched:
+        launched.until(scene.training)
+        launched.close_terminal()
+        launched.ends_with(128 + signal.SIGHUP)
     with scene.launch() as launched:
         launched.until(lambda: "to run" in launched.text)
         second = command("run", tmp_path / "s.yaml", "--store", scene.store)
@@ -181,7 +188,8 @@ def test_signals_save_and_stop_and_a_second_launcher_is_turned_away(undisturbed,
         assert "1 running" in command("status", "s", "--store", scene.store).text
         launched.process.terminate()
         launched.ends_with(143)
-    with scene.launch("resources.replicas=1") as launched:
+    into_a_closed_pipe = ("bash", "-o", "pipefail", "-c", '"$@" 2>&1 | head -n 1', "-")
+    with Launched(*into_a_closed_pipe, MASKSWEEP, "run", "s.yaml", "resources.replicas=1", cwd=tmp_path) as launched:
         launched.ends_with(0)
     scene.matches(undisturbed, 0)
 

@@ -1,8 +1,11 @@
 """The command, with a private Ray and real MLflow."""
 
 import re
+import select
 import shutil
+import socket
 import sys
+from pathlib import Path
 
 import mlflow
 import numpy as np
@@ -85,6 +88,40 @@ def test_a_sweep_runs_fails_in_part_extends_and_rests(here):
         after.keys() == runs.keys() and "certify/5px/2x2/certified_accuracy" in after["digits tiny greedy"].data.metrics
     )
     assert "matches no step" in command("run", "s.yaml", "--redo", "rand").text
+
+
+STUCK = """
+import time, masksweep
+from beside import SECONDS
+
+@masksweep.register
+class Stuck(masksweep.Strategy):
+    kind = "stuck"
+
+    def choose(self, batch):
+        time.sleep(SECONDS)
+"""
+
+
+def test_a_plug_in_that_never_returns_is_reported_and_not_called_saved(here):
+    """It also runs behind a proxy, and under `uv run` where there is a uv."""
+    (here / "stuck.py").write_text(STUCK)
+    (here / "beside.py").write_text("SECONDS = 9999")
+    (here / "project").mkdir()
+    (here / "project/pyproject.toml").write_text('[project]\nname = "theirs"\nversion = "1"\n')
+    write_sweep(plugins=["stuck.py"], strategies=["stuck"], resources={"replicas": 1, "stall_seconds": 8})
+    uv = shutil.which("uv", path=Path(sys.executable).parent)
+    through = [uv, "run", "--project", "project", "--active", "--no-sync", "--offline"] if uv else []
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        variables = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        variables |= {"no_proxy": "", "NO_PROXY": "", "VIRTUAL_ENV": sys.prefix}
+        with Launched(*through, MASKSWEEP, "run", "s.yaml", **variables) as launched:
+            launched.until(lambda: "in choose (stuck.py:10)" in command("status", "s.yaml").text)
+            launched.until(lambda: "has stalled" in launched.text)
+            launched.process.terminate()
+            text = launched.ends_with(143)
+        assert not select.select([proxy], [], [], 0)[0], "something went to the proxy"
+    assert "is lost for digits tiny stuck" in text and "so far saved" not in text
 
 
 def traced_run(*arguments):

@@ -1,0 +1,85 @@
+"""The nodes that an autoscaler may start. Ray has no interface for this, so its own configuration is read."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from orchestrator.cluster.sizing import Node, Shape, choose_shape, refuse_shape
+from orchestrator.sweep.resources import Resources
+from tasks.errors import InputError, one_line
+
+MOST_NODES = 1000
+KUBERAY_CLUSTER, KUBERAY_NAMESPACE = "RAY_CLUSTER_NAME", "RAY_CLUSTER_NAMESPACE"  # KubeRay sets them in its pods
+NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+@dataclass(frozen=True)
+class Growth:
+    head: list[Node]
+    workers: list[Node]
+    """Each type as often as its own limit allows."""
+    most_workers: int
+    """The limit on all types together."""
+    unreadable: str | None = None
+    """Why a KubeRay cluster's configuration is not known."""
+
+    def best(self, worth: Callable[[Node], Any]) -> list[Node]:
+        """The cluster at its largest, by that measure of a node."""
+        return self.head + sorted(self.workers, key=worth, reverse=True)[: self.most_workers]
+
+
+NO_GROWTH = Growth([], [], 0)
+
+
+def growth_of(config: dict[str, Any]) -> Growth:
+    """From an autoscaler's configuration, as `ray up` writes it and as Ray derives it for KubeRay."""
+    most = min(config.get("max_workers", MOST_NODES), MOST_NODES)
+    head, workers = [], []
+    for name, kind in config.get("available_node_types", {}).items():
+        node = Node(name, kind.get("resources", {}).get("CPU", 0), kind.get("resources", {}).get("GPU", 0))
+        is_head = name == config.get("head_node_type")
+        head += [node] * is_head
+        workers += [node] * min(kind.get("max_workers", 0 if is_head else most), most)
+    return Growth(head, workers, most)
+
+
+def _kuberay_growth() -> Growth:
+    """The RayCluster resource, which the head's service account may read wherever the autoscaler runs."""
+    from ray.autoscaler._private.kuberay import autoscaling_config, node_provider
+
+    namespace = os.environ.get(KUBERAY_NAMESPACE) or NAMESPACE_FILE.read_text().strip()
+    cluster = node_provider.KubernetesHttpApiClient(namespace).get(f"rayclusters/{os.environ[KUBERAY_CLUSTER]}")
+    if not cluster["spec"].get("enableInTreeAutoscaling"):
+        return NO_GROWTH
+    return growth_of(autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster))
+
+
+def possible_growth() -> Growth:
+    if KUBERAY_CLUSTER in os.environ:
+        try:
+            return _kuberay_growth()
+        except Exception as error:
+            return Growth([], [], 0, unreadable=one_line(error)[:200])
+    try:  # `ray up` leaves its configuration on the head
+        return growth_of(YAML(typ="safe").load(Path("~/ray_bootstrap_config.yaml").expanduser()))
+    except Exception:  # resources.wait covers a cluster that this misses
+        return NO_GROWTH
+
+
+def shape_on_cluster(wanted: Resources, nodes: list[Node], growth: Growth, cells: int, batch: int | None) -> Shape:
+    """A shape that the cluster can meet, now or once it has grown."""
+    future, gpus_now = growth.best(lambda node: (node.gpus, node.cpus)), any(node.gpus for node in nodes)
+    if growth.unreadable and not gpus_now and wanted.gpus_per_replica is None:
+        raise InputError(
+            f"this KubeRay cluster has no GPU now, and whether it can start any is unknown ({growth.unreadable}). Set "
+            "resources.gpus_per_replica=1 and resources.wait=true to wait for them, or gpus_per_replica=0 to use CPUs."
+        )
+    to_come = (not gpus_now and any(node.gpus for node in future)) or (future and not any(node.cpus for node in nodes))
+    shape = choose_shape(wanted, future if to_come else nodes, cells, batch)
+    if not (wanted.wait or shape.fits(nodes) or shape.fits(largest := growth.best(shape.room_on))):
+        raise refuse_shape(shape, largest or nodes)
+    return shape
