@@ -1,5 +1,8 @@
+import gc
 import os
 import tempfile
+
+gc.set_threshold(100_000)  # as the command does
 
 # Set before anything imports Ray, MLflow or the AWS client: tests talk to loopback alone.
 os.environ.update(
@@ -30,6 +33,11 @@ settings.register_profile(
 settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(max(os.cpu_count() // 2, 1))
+
+
+def pytest_collection_finish():
+    """As in a replica, the collection after each cell need not visit what the imports made."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -93,7 +93,7 @@ def server(*command, port, **options):
 
 
 _CLUSTER = """
-import sys, uuid
+import sys, time, uuid
 from ray.cluster_utils import Cluster
 small = {"object_store_memory": 100 << 20}
 cluster = Cluster(enable_token_auth=False)
@@ -101,6 +101,10 @@ cluster.add_node(num_cpus=0, num_gpus=0, include_dashboard=True, dashboard_port=
 def add():  # a node unpacks shipped code afresh, so each needs its own folder, as on a real cluster
     return cluster.add_node(num_cpus=1, num_gpus=0, runtime_env_dir_name=uuid.uuid4().hex, **small)
 nodes = [add(), add()]
+from ray._raylet import GcsClient
+agent = f"DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX:{cluster.head_node.node_id}".encode()
+while not GcsClient(address=cluster.address).internal_kv_get(agent, namespace=b"dashboard"):  # it takes the jobs
+    time.sleep(0.5)
 print("ADDRESS", cluster.address, flush=True)
 for line in sys.stdin:
     (node,) = [node for node in nodes if node.node_id == line.strip()]

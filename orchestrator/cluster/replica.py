@@ -90,6 +90,7 @@ class Replica:
     """Work runs on one thread of its own, because PyTorch's settings are per thread; the others answer polls."""
 
     def __init__(self, launch: Launch) -> None:
+        gc.set_threshold(100_000)  # the imports to come make many lasting objects
         self.launch = launch
         self._thread = ThreadPoolExecutor(1)
         self._work: Any = None

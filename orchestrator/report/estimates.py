@@ -54,7 +54,7 @@ class Series:
     @property
     def split(self) -> str | None:
         """None for a sweep that last ran before splits were recorded."""
-        return self.states[0].record.facts.get("split")
+        return next((state.record.facts.get("split") for state in self.states), None)
 
     @property
     def partial(self) -> bool:

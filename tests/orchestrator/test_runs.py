@@ -212,6 +212,7 @@ def test_a_gpu_that_torch_cannot_use_is_never_replaced_by_the_cpu(here):
     assert "Running on" not in text and "Resuming" not in text and not list(here.glob("results/steps/*"))
 
 
+@pytest.mark.slow
 def test_a_team_that_cannot_connect_fails_once_in_its_librarys_words(here):
     text = run("run", write_sweep(resources={"replicas": 2}), code=1, GLOO_SOCKET_IFNAME="nowhere0")
     assert re.search("could not connect: .*nowhere0", text) and "Resuming" not in text and "memory" not in text

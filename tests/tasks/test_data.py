@@ -32,7 +32,7 @@ def inspect(path, **settings):
 
 
 def labels(selection):
-    return dict(zip(*selection.index.to_pydict().values(), strict=True))
+    return dict(zip(*selection.index.select(["image", "label"]).to_pydict().values(), strict=True))
 
 
 def test_digits_are_scikit_learns():

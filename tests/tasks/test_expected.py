@@ -44,7 +44,7 @@ def accuracy(rows, column="prediction"):
 
 @pytest.mark.parametrize(
     ("model", "masks", "every"),
-    [(R18, 3, 8), (R18, 6, 5), (R50, 3, 7), (VIT, 3, 10)]
+    [(R18, 3, 12), (R18, 6, 10), (R50, 3, 7), (VIT, 3, 10)]
     + [pytest.param(*case, 1, marks=slow) for case in [(R18, 3), (R18, 6), (R50, 3), (VIT, 3)]],
 )
 def test_certificates(shared, here, model, masks, every):
@@ -82,8 +82,9 @@ def test_searches(shared, here, every):
 
 @pytest.mark.parametrize(
     ("model", "table", "sites"),
-    [(R50, [95, 70, 26, 6, 82, 76], {1: 0, 5: 93}), pytest.param(VIT, [87, 70, 34, 16, 78, 72], {1: 76}, marks=slow)],
+    [(R50, [95, 70, 26, 6, 82, 76], {1: 0, 5: 93}), (VIT, [87, 70, 34, 16, 78, 72], {1: 76})],
 )
+@slow
 def test_the_occlusion_table(shared, here, model, table, sites):
     chunk = chunk_of(bench_of(shared, model), range(0, 200, 2))
     conditions = [("patch_drop", {"drop": drop}) for drop in (0, 0.5, 0.8)]
