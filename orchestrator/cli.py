@@ -34,11 +34,12 @@ STORE = "results"
 
 def _opened(file: str, overrides: list[str] | None, store: str) -> "OpenedSweep":
     from orchestrator.opened import OpenedSweep
+    from orchestrator.sweep.document import overridden_keys
 
     opened = OpenedSweep.open(file, overrides or [], store)
     for note in opened.notes:
         Terminal().warn(note)
-    given = {override.partition("=")[0].split(".")[0] for override in overrides or ()}
+    given = set(overridden_keys(overrides or ()))
     if unsaid := sorted(set(opened.sweep.source.overridden if opened.sweep.source else ()) - given):
         Terminal().warn(f"these are the results of the latest run, which overrode {', '.join(unsaid)}.")
     return opened
@@ -297,9 +298,8 @@ def prune(
 
 
 def main() -> None:
-    if (
-        sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1"
-    ):  # no accented name could be read, written or printed
+    # In an ASCII locale no accented name could be read, written or printed.
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     gc.set_threshold(100_000)  # imports and a large plan make many lasting objects, so collect less often
     try:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from orchestrator import results
 from orchestrator.redaction import redact
 from orchestrator.store.steps import Store
-from orchestrator.sweep.document import KEYS, Document
+from orchestrator.sweep.document import KEYS, Document, overridden_keys
 from orchestrator.sweep_map import CellState, SweepMap, read_states
 from orchestrator.sweep_source import HARMLESS_KEYS, settings_of
 from orchestrator.tracking import Mirror, default_uri
@@ -107,7 +107,7 @@ def _doubts(sweep: SweepMap) -> list[str]:
 def _selected(opened: OpenedSweep, document: Document) -> list[CellState]:
     """Overrides may choose among the seeds that ran, or repeat those of the run. Any other would be ignored."""
     states, source, asked = opened.states, opened.sweep.source, settings_of(document)
-    for key in dict.fromkeys(override.partition("=")[0].split(".")[0] for override in document.overrides):
+    for key in overridden_keys(document.overrides):
         if key not in KEYS and not key.startswith("x-"):
             raise InputError(f"the override of '{key}' names no key of a sweep. {suggest(key, KEYS)}")
         if key in HARMLESS_KEYS or (source and source.ran.get(key) == asked.get(key)):

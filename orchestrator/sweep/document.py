@@ -150,6 +150,11 @@ def _replace(value: Value, keys: Sequence[str], new: Value) -> Value:
     return Value(pairs | {key: _replace(pairs.get(key, Value(None, new.where)), rest, new)}, value.where)
 
 
+def overridden_keys(overrides: Sequence[str]) -> list[str]:
+    """The top-level keys that these overrides touch, each once, in order."""
+    return list(dict.fromkeys(override.partition("=")[0].split(".")[0] for override in overrides))
+
+
 def shipped_sweeps() -> dict[str, Path]:
     package = Path(__file__).resolve().parents[1]
     folder = package / "shipped" if (package / "shipped").is_dir() else package.parent / "sweeps"
