@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test test-quick lint gpu-check
 
 install: .venv/installed
 
@@ -17,6 +17,9 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+test-quick: install
+	$(BIN)/python -m pytest -n 2 -m "not slow and not heavy" $(ARGS)
+
 # Installs nothing: a GPU host needs only torch and timm.
 gpu-check:
 	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
@@ -25,3 +28,4 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache

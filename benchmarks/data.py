@@ -20,11 +20,15 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.common import SHARED, peak_megabytes, reset_peak_memory, spread, timed
 from benchmarks.orchestration import TINY
-from orchestrator.planning import Plan, ready_plan
+from orchestrator.execute.in_process import InProcess
+from orchestrator.execute.messages import ReplicaSettings
+from orchestrator.plan.packing import pack
+from orchestrator.plan.planner import ready_plan
+from orchestrator.plan.steps import Plan
+from orchestrator.run.preparing import save_indexes
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
-from orchestrator.work import CellWork, Seat, save_indexes
 from tasks.data.dataset import Dataset, inspect_dataset
 from tasks.data.prefetch import Workers
 
@@ -36,12 +40,13 @@ def plan_of(sweep: dict[str, Any]) -> Plan:
 def evaluate(plan: Plan) -> tuple[float, float]:
     """Seconds and peak megabytes of all that a replica does for the plan's one cell, store included."""
     with tempfile.TemporaryDirectory() as folder:
-        save_indexes(store := Store(folder), plan)
-        work = CellWork(plan.cells[0], store, Seat(torch.device("cpu"), threads=torch.get_num_threads()))
-        ids = work.survey()
+        save_indexes(store := Store(folder), packed := pack(plan, store))
+        replica = InProcess(ReplicaSettings(folder, torch.get_num_threads()), torch.device("cpu")).replica
+        replica.open(packed.cells[0])
+        ids, evaluations = replica.cell.survey(), replica.evaluations
         reset_peak_memory()
-        seconds = timed(lambda: (work.evaluate(ids, itertools.count().__next__), work.finish(ids)))
-        assert not work.survey()
+        seconds = timed(lambda: (evaluations.evaluate(ids, itertools.count().__next__), evaluations.finish(ids)))
+        assert not replica.cell.survey()
         return seconds, peak_megabytes()
 
 
@@ -81,12 +86,12 @@ def decoding(rounds: int) -> None:
     plan = plan_of(
         {"datasets": [{"name": "imagenet", "path": str(SHARED / "data/imagenet-200")}], "models": ["resnet18.a1_in1k"]}
     )
-    subject, cpus = plan.cells[0].subject, torch.get_num_threads()
-    assert subject is not None and subject.data is not None and subject.data.eval.index is not None
-    index = pa.concat_tables([subject.data.eval.index] * 8)
+    setup, cpus = plan.cells[0].setup, torch.get_num_threads()
+    assert setup is not None and setup.data is not None and setup.data.eval.index is not None
+    index = pa.concat_tables([setup.data.eval.index] * 8)
 
     def seconds(processes: bool, launches: int) -> float:
-        images = subject.images(subject.dataset.source(False), subject.data.eval, index, Workers(cpus, processes))  # type: ignore[union-attr]
+        images = setup.images(setup.dataset.source(False), setup.data.eval, index, Workers(cpus, processes))  # type: ignore[union-attr]
 
         def consume() -> None:
             value = torch.zeros(1)

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from benchmarks.model import HEADER, VIT, Case, Options
 from tasks.checks.findings import CheckFailed, Finding, finding_of
 from tasks.checks.suite import device_checks, team_check
-from tasks.devices import UnusableGpu, device_name, take_gpu
-from tasks.memory import give_back
+from tasks.core.devices import UnusableGpu, device_name, take_gpu
+from tasks.core.memory import give_back
 from tasks.training.team import Team
 
 LAST_START_SECONDS = 360  # nothing starts later than this, so that the whole ends within eight minutes

@@ -20,20 +20,20 @@ from torch import nn
 
 from benchmarks import literal
 from benchmarks.common import SHARED, peak_megabytes, reset_peak_memory, spread, timed
-from tasks.certification import Certificate, certify
 from tasks.checks.findings import CheckFailed
-from tasks.devices import best_device, device_name, synchronize, true_float32
-from tasks.masks import covering_set, nested_sets
+from tasks.core.devices import best_device, device_name, synchronize, true_float32
+from tasks.defences.double_masking import Certificate, certify
+from tasks.defences.mask_sets import covering_set, nested_sets
 from tasks.models import transformers_layout
+from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import ViewScorer
-from tasks.scoring.tuning import Techniques
-from tasks.search import multi_size_pairs, search
 from tasks.training.backward import Backward, placed_for_training
+from tasks.training.search import multi_size_pairs, search
 from tasks.training.team import Team
 
 VIT = "google/vit-base-patch16-224"
 SIZE, PATCH, BATCH = (224, 224), (39, 39), 16
-PHOTOGRAPHS = SHARED / "data/imagenet-200/val"
+PHOTOGRAPHS, VERDICTS = SHARED / "data/imagenet-200/val", SHARED / "expected/certify.csv"
 HEADER = "| Model | Work | Speed-up: median (range) | Baseline, ms a view | Peak MB | |\n|---|---|---|---|---|---|"
 
 
@@ -78,7 +78,8 @@ class Case:
 
     def images(self, every: int) -> tuple[Any, Any]:
         """Images [N, C, H, W] on the device, and their labels."""
-        labels = np.arange(0, 1000, 5)[::every]
+        synsets = timm.data.ImageNetInfo().label_names()
+        labels = np.array([synsets.index(path.parent.name) for path in self.paths] or range(0, 1000, 5))[::every]
         photographs = [self.transform(Image.open(path).convert("RGB")) for path in self.paths[::every]]
         return (torch.stack(photographs) if photographs else torch.randn(len(labels), 3, *SIZE)).to(self.device), labels
 
@@ -118,10 +119,10 @@ class Case:
         print(f"| {self.name} | {title} | {spread(ratios)} | {1000 * baseline:.1f} | {peak:.0f} | {more} |", flush=True)
 
     def check(self, side: int, every: int, certificates: list[Certificate]) -> None:
-        if not self.options.real:
+        if not self.options.real or not VERDICTS.exists():
             return
         ours = {f"{p.parent.name}/{p.name}": c for p, c in zip(self.paths[::every], certificates, strict=False)}
-        with (SHARED / "expected/certify.csv").open() as file:
+        with VERDICTS.open() as file:
             for row in csv.DictReader(file):
                 if (row["model"], int(row["masks_per_side"])) == (self.name, side) and (c := ours.get(row["image"])):
                     expected = int(row["undefended"]), int(row["defended"]), row["certified"] == "true"

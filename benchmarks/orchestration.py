@@ -13,6 +13,11 @@ import pandas as pd
 from benchmarks.common import ROOT, SHARED, spread, timed
 
 TINY = {"patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 1}
+TRIVIAL: dict[str, Any] = {
+    "datasets": [{"name": "digits", "limit": 4}],
+    "models": [{"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 16, "args": TINY}],
+    "evaluations": [{"kind": "certify", "masks": 1}],
+}
 
 
 def run(sweep: dict[str, Any]) -> tuple[float, pd.DataFrame]:
@@ -48,16 +53,7 @@ def replicas(rounds: int) -> None:
 
 def cells() -> None:
     def seconds(count: int) -> float:
-        sweep = {
-            "datasets": [{"name": "digits", "limit": 4}],
-            "models": [
-                {"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 16, "args": TINY}
-            ],
-            "seeds": list(range(count)),
-            "evaluations": [{"kind": "certify", "masks": 1}],
-            "resources": {"replicas": 1, "max_concurrent": 1},
-        }
-        return run(sweep)[0]
+        return run(TRIVIAL | {"seeds": list(range(count)), "resources": {"replicas": 1, "max_concurrent": 1}})[0]
 
     one, many = seconds(1), seconds(101)
     print(

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import pyarrow as pa
 
-from orchestrator.opened import OpenedSweep
-from orchestrator.provenance import CODE_ROOT
-from orchestrator.results import results_table
-from tasks.errors import InputError
+from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.table import results_table
+from orchestrator.store.provenance import CODE_ROOT
+from tasks.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tasks.saved_model import SavedModel
+    from tasks.defences.saved_model import SavedModel
 
 Where = str | os.PathLike[str]
 
@@ -94,9 +94,9 @@ def rows(file: Where, evaluation: str | None = None, *, store: Where | None = No
 
 def load_model(file: Where, cell: str = "", *, store: Where | None = None) -> "SavedModel":
     """A cell's model from the store, by words of its label (`"greedy,seed=1"`); or a folder from `save-model`."""
-    from orchestrator.saving import model_parts
-    from tasks.saved_model import SavedModel
+    from orchestrator.results.saving import model_parts
+    from tasks.defences.saved_model import CONFIG_FILE, SavedModel
 
-    if Path(file, "config.json").is_file():
+    if Path(file, CONFIG_FILE).is_file():
         return SavedModel.read(Path(file))
     return SavedModel.from_parts(*model_parts(_opened(file, store), cell))

@@ -10,15 +10,15 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
-from tasks.defended import DefendedModel
-from tasks.devices import upload
-from tasks.errors import InputError
+from tasks.core.boxes import make_views
+from tasks.core.devices import upload
+from tasks.core.errors import InputError
+from tasks.core.registry import STRATEGIES
+from tasks.core.settings import patch_size
+from tasks.defences.defended import DefendedModel
 from tasks.evaluations.certify import certificate_columns
-from tasks.masks import make_views
-from tasks.registry import STRATEGIES
 from tasks.scoring.scorer import ViewScorer
-from tasks.settings import patch_size
-from tasks.strategies import Batch, Strategy
+from tasks.training.strategies import Batch, Strategy
 
 
 def certify(

@@ -12,12 +12,15 @@ os.environ.update(
     RAY_worker_niceness="0",  # or the other test worker starves them
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
     RAY_OVERRIDE_RESOURCES='{"GPU": 1}',  # as on a Mac, so that a test which would take a GPU by accident fails here
+    OMP_WAIT_POLICY="PASSIVE",  # or idle threads spin, at the other test worker's cost
+    OPENBLAS_NUM_THREADS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_DEFAULT_REGION="us-east-1",
 )
-for _name in ("MLFLOW_TRACKING_URI", "MASKSWEEP_STORE", "RAY_ADDRESS"):
+# Without bytecode, each of some 150 processes would compile the packages again.
+for _name in ("MLFLOW_TRACKING_URI", "MASKSWEEP_STORE", "RAY_ADDRESS", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(_name, None)
 
 import pytest
@@ -25,7 +28,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.common import SHARED
-from tasks.registry import DATASETS, EVALUATIONS, STRATEGIES
+from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -35,8 +38,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(max(os.cpu_count() // 2, 1))
 
 
-def pytest_collection_finish():
-    """As in a replica, the collection after each cell need not visit what the imports made."""
+@pytest.fixture(autouse=True)
+def what_lasts_is_frozen():
+    """As in a replica, the collection after each cell need not visit what imports and earlier tests have made."""
+    gc.collect()
     gc.freeze()
 
 

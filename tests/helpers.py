@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,15 +19,19 @@ import torch
 from PIL import Image
 
 from orchestrator import cli
-from orchestrator.opened import OpenedSweep
-from orchestrator.planning import make_plan, ready_plan
-from orchestrator.results import write_results
+from orchestrator.console.terminal import Terminal
+from orchestrator.execute.in_process import InProcess
+from orchestrator.execute.messages import ReplicaSettings
+from orchestrator.execute.sequence import StepSequence
+from orchestrator.plan.packing import pack
+from orchestrator.plan.planner import make_plan
+from orchestrator.results.opened import OpenedSweep
+from orchestrator.run.launch import run_sweep
+from orchestrator.run.preparing import save_indexes
 from orchestrator.store.steps import Store
-from orchestrator.succession import take_over
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
-from orchestrator.work import CellWork, Seat, save_indexes
-from tasks.registry import STRATEGIES
+from tasks.core.registry import STRATEGIES
 from tasks.training.loop import Training
 from tasks.training.recipe import Recipe
 
@@ -45,9 +50,12 @@ SWEEP = {
 
 
 def lively(name, **options):
-    """Random weights with nothing left at zero or one, so that every branch and statistic matters."""
     torch.manual_seed(0)
-    model = timm.create_model(name, **{"num_classes": 10} | options).eval()
+    return enlivened(timm.create_model(name, **{"num_classes": 10} | options).eval())
+
+
+def enlivened(model):
+    """Random weights with nothing left at zero or one, so that every branch and statistic matters."""
     for key, tensor in model.state_dict().items():
         if tensor.ndim == 1 and tensor.is_floating_point():
             tensor.uniform_(-0.2, 0.2) if key.endswith(("bias", "mean")) else tensor.uniform_(0.5, 1.0)
@@ -81,10 +89,10 @@ def plan_of(folder=".", **changes):
 
 
 def training_of(strategy="greedy", model=TINY, images=20, device="cpu", **recipe):
-    subject = plan_of(datasets=[{"name": "digits", "limit": images}], models=[model]).cells[0].subject
-    data = subject.images(subject.dataset.source(False), subject.data.train, subject.data.train.index)
+    setup = plan_of(datasets=[{"name": "digits", "limit": images}], models=[model]).cells[0].setup
+    data = setup.images(setup.dataset.source(False), setup.data.train, setup.data.train.index)
     recipe = Recipe(**{"epochs": 2, "batch_size": 8, "lr": 0.01} | recipe)
-    return Training(subject.model.build(10).to(device), data, STRATEGIES.find(strategy)(), recipe, (5, 5), seed=0)
+    return Training(setup.model.build(10).to(device), data, STRATEGIES.find(strategy)(), recipe, (5, 5), seed=0)
 
 
 def on_host(model):
@@ -95,25 +103,50 @@ def step_ids(plan):
     return [step for cell in plan.cells for step in cell.record().step_ids]
 
 
-def run_here(folder=".", file=None, device="cpu", overrides=(), location=None, **changes):
-    """A sweep through a replica's own code, in this process, for tests that are not about Ray."""
-    plan = ready_plan(expand(Document.read(file or write_sweep(folder, **changes), overrides)), lambda message: None)
-    store = Store(location or str(Path(folder, "results")))
-    store.create()
-    print(*take_over(store, sweep := plan.sweep_map(store)), sep="\n")
-    save_indexes(store, plan)
-    for cell in plan.cells:
-        work = CellWork(cell, store, Seat(torch.device(device)))
-        if cell.training and cell.training.id in work.survey():
-            work.train()
-        for phase in (work.prepare, lambda ids, work=work: work.evaluate(ids, itertools.count().__next__), work.finish):
-            ids = [step for step in work.survey() if store.failure(step) is None]
-            for step, failure in (phase(ids) if ids else {}).items():
-                store.fail(step, *failure)
-        work.close()
-    opened = OpenedSweep.named(store, sweep.name)
-    write_results(store, sweep, opened.states)
-    return opened
+class _SchedulerInProcess:
+    """Stands where Ray does in `run`: it takes one replica, in this process, through each cell's real step sequence."""
+
+    def __init__(self, device, address, store, log, interruption):
+        self.device, self.store = torch.device(device), store
+
+    def get_ready(self, plan, demand, proof):
+        self.replicas = InProcess(ReplicaSettings(self.store.files.location, code=plan.code), self.device)
+
+    def run(self, wanted, assignments, claim, listener):
+        for number, assignment in enumerate(assignments):
+            sequence = StepSequence(assignment, self.store, self.replicas)
+            for _ in sequence.run():
+                listener.progress(number, sequence.progress)
+            listener.progress(number, sequence.progress)
+            listener.finished(number, None)
+        self.replicas.replica.close()
+
+    def close(self):
+        pass
+
+
+@contextlib.contextmanager
+def without_ray(device="cpu", mlflow=False):
+    """For tests that are not about Ray, and mostly not about MLflow."""
+    with mock.patch("orchestrator.run.sweep.RayScheduler", partial(_SchedulerInProcess, device)):
+        with contextlib.nullcontext() if mlflow else mock.patch("orchestrator.run.sweep.BackgroundMirror"):
+            yield
+
+
+def run_here(folder=".", file=None, device="cpu", overrides=(), location=None, redo=(), **changes):
+    document = Document.read(file or write_sweep(folder, **changes), overrides)
+    location = location or str(Path(folder, "results"))
+    with without_ray(device):
+        run_sweep(document, location, None, None, list(redo), Terminal())
+    return OpenedSweep.named(Store(location), document.name)
+
+
+def open_cell(plan, device="cpu"):
+    """A replica that has begun the plan's first cell, for tests that act between its steps."""
+    save_indexes(store := Store("results"), packed := pack(plan, store))
+    replica = InProcess(ReplicaSettings(store.files.location), torch.device(device)).replica
+    replica.open(packed.cells[0])
+    return replica
 
 
 def command(*arguments):

@@ -15,7 +15,12 @@ from orchestrator.cluster.session import private_home
 from tests.helpers import environment, free_port, listening, wait_until
 
 MASKSWEEP = str(Path(sys.executable).with_name("masksweep"))
-_ON_TERMINAL = "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])"
+_ON_TERMINAL = """
+import os, signal, sys
+os.login_tty(os.dup(0))
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 class Launched:
@@ -59,7 +64,7 @@ class Launched:
         return wait_until(condition, process=self.process)
 
     def ends_with(self, code):
-        assert self.process.wait(400) == code, self.text
+        assert self.process.wait(400) == code, f"it ended with {self.process.returncode}:\n{self.text}"
         assert "Traceback" not in self.text, self.text
         wait_until(lambda: not self.survivors(), 40)
         return self.text

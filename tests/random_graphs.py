@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import literal
-from tasks.masks import NO_MASK
+from tasks.core.boxes import NO_MASK
+from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import ViewScorer
-from tasks.scoring.tuning import Techniques
 
 CHANNELS, LIMIT = 4, 30.0  # a dim image stays far below the limit, so that only a bright one shows a lost clamp
 LAYERS = [

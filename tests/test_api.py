@@ -1,11 +1,16 @@
+import ast
+import inspect
 import re
+import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import masksweep
-from tests.helpers import CNN, ROOT, TINY, command, run_here, write_folders, write_sweep
+from tasks.evaluations.loaded import Chunk
+from tests.helpers import CNN, ROOT, TINY, command, open_cell, plan_of, run_here, write_folders, write_sweep
 from tests.processes import Launched
 
 
@@ -14,6 +19,36 @@ def test_every_public_name_loads_and_is_documented():
     assert all(getattr(masksweep, name) and name in docs for name in masksweep.__all__)
 
 
+def test_type_checkers_see_the_names_that_load():
+    imports = [node for node in ast.walk(ast.parse(inspect.getsource(masksweep))) if isinstance(node, ast.ImportFrom)]
+    assert {name.asname: node.module for node in imports for name in node.names if name.asname} == masksweep._MODULES
+
+
+SCRIPT = """\
+import masksweep, torch
+masksweep.certify(torch.nn.Flatten(), torch.zeros(1), [0], patch="3%", masks=3)
+masksweep.certify(torch.nn.Flatten(), torch.zeros(1), [0], patch=3)
+masksweep.certify(torch.nn.Flatten(), torch.zeros(1), [0], patch="3%", mask=3)
+masksweep.certfy
+def occlude(chunk: masksweep.Chunk) -> str: return chunk.loaded.setup.size
+"""
+
+
+@pytest.mark.heavy
+def test_mypy_flags_a_users_wrong_arguments(here):
+    """Outside the checkout. It shares the cache of `make lint`, without which reading PyTorch takes a minute."""
+    (here / "script.py").write_text(SCRIPT)
+    mypy = [sys.executable, "-m", "mypy", "--ignore-missing-imports", "--cache-dir", ROOT / ".mypy_cache", "script.py"]
+    found = subprocess.run(mypy, capture_output=True, text=True).stdout
+    assert re.findall(r"^(\S+): error: .*\[(.*)]$", found, re.M) == [
+        ("script.py:3", "arg-type"),
+        ("script.py:4", "call-arg"),
+        ("script.py:5", "attr-defined"),
+        ("script.py:6", "return-value"),
+    ]
+
+
+@pytest.mark.heavy
 def test_the_documented_examples_run_beside_a_stray_tasks_module(here):
     (here / "tasks.py").write_text("raise SystemExit('the wrong tasks')")
     write_sweep(file="study.yaml", strategies=["greedy"], resources={"replicas": 1})
@@ -49,18 +84,25 @@ for model in ("tiny", "cnn"):
     images = torch.stack([saved.transform(picture) for picture in pictures])
     assert torch.equal(images, torch.stack([transform(picture) for picture in pictures]))
     assert saved.defended(images).tolist() == rows["defended"].tolist()
+    assert torch.equal(plain(images), saved.model(images))
+    torch.testing.assert_close(saved.model(images), torch.load(f"{model}.logits"), rtol=0, atol=1e-5)
     assert plain(images).argmax(1).tolist() == rows["undefended"].tolist()
     assert saved.config["defence"] == {"patch": "9px", "masks": 2, "fill": "black"}
 assert masksweep.rows("s")["defended"].nunique() > 2
 """
 
 
+@pytest.mark.heavy
 def test_a_saved_model_gives_the_sweeps_predictions_in_a_fresh_process(here):
     data = [
         {"name": "d", "path": write_folders("d", classes="abcde", each=4), "preprocess": {"crop": 0.8, "mean": 0.3}}
     ]
     evaluations = [{"kind": "certify", "masks": 2, "patch": "9px", "fill": "black"}]
     run_here(datasets=data, models=[TINY, CNN], strategies=["rand", "pretrained"], evaluations=evaluations)
+    for model in (TINY, CNN):
+        loaded = open_cell(plan_of(file="one.yaml", datasets=data, models=[model])).evaluations.loaded()
+        images = Chunk(loaded, loaded.images.decode(np.arange(len(loaded.images)))).images
+        torch.save(loaded.model(images), f"{model['name']}.logits")
     assert "fits 4 cells" in command("save-model", "s.yaml", "-o", "x").text
     for model in ("tiny", "cnn"):
         assert [command("save-model", "s.yaml", "--cell", f"{model},rand", "-o", model).code for _ in range(2)] == [

@@ -10,6 +10,8 @@ from benchmarks import gpu_check, model
 from tests.helpers import ROOT, environment
 from tests.standin import StandIn
 
+pytestmark = pytest.mark.heavy
+
 BARE_HOST = """
 import runpy, sys
 sys.modules.update(dict.fromkeys("ray pydantic pyarrow pandas scipy sklearn mlflow psutil pytest rich typer".split()))

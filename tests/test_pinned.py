@@ -14,7 +14,7 @@ import safetensors.torch
 import timm
 import torch
 
-from tasks.registry import EVALUATIONS, STRATEGIES
+from tasks.core.registry import EVALUATIONS, STRATEGIES
 from tests.helpers import CNN, ROOT, TINY, VIT_ARGS, plan_of, training_of
 
 FILE = ROOT / "tests/fixtures/pinned.json"

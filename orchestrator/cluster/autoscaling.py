@@ -8,9 +8,9 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from orchestrator.cluster.sizing import Node, Shape, choose_shape, refuse_shape
+from orchestrator.cluster.sizing import Demand, Node, Shape, choose_shape, refuse_shape
 from orchestrator.sweep.resources import Resources
-from tasks.errors import InputError, one_line
+from tasks.core.errors import InputError, one_line
 
 MOST_NODES = 1000
 KUBERAY_CLUSTER, KUBERAY_NAMESPACE = "RAY_CLUSTER_NAME", "RAY_CLUSTER_NAMESPACE"  # KubeRay sets them in its pods
@@ -70,7 +70,7 @@ def possible_growth() -> Growth:
         return NO_GROWTH
 
 
-def shape_on_cluster(wanted: Resources, nodes: list[Node], growth: Growth, cells: int, batch: int | None) -> Shape:
+def shape_on_cluster(wanted: Resources, nodes: list[Node], growth: Growth, demand: Demand) -> Shape:
     """A shape that the cluster can meet, now or once it has grown."""
     future, gpus_now = growth.best(lambda node: (node.gpus, node.cpus)), any(node.gpus for node in nodes)
     if growth.unreadable and not gpus_now and wanted.gpus_per_replica is None:
@@ -79,7 +79,7 @@ def shape_on_cluster(wanted: Resources, nodes: list[Node], growth: Growth, cells
             "resources.gpus_per_replica=1 and resources.wait=true to wait for them, or gpus_per_replica=0 to use CPUs."
         )
     to_come = (not gpus_now and any(node.gpus for node in future)) or (future and not any(node.cpus for node in nodes))
-    shape = choose_shape(wanted, future if to_come else nodes, cells, batch)
+    shape = choose_shape(wanted, future if to_come else nodes, demand)
     if not (wanted.wait or shape.fits(nodes) or shape.fits(largest := growth.best(shape.room_on))):
         raise refuse_shape(shape, largest or nodes)
     return shape

@@ -1,38 +1,49 @@
 """Submitting a sweep as a Ray job. The job is this same `run` or `doctor`, on the cluster's head."""
 
+import asyncio
 import dataclasses
 import json
 import logging
 import os
 import shutil
 import signal
-import sys
 import tempfile
-import time
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from orchestrator.provenance import CODE
-from orchestrator.redaction import redact
+from orchestrator.console.redaction import redact
+from orchestrator.console.terminal import Terminal
+from orchestrator.results.tracking import EXPERIMENT_VARIABLE
+from orchestrator.store.provenance import CODE
 from orchestrator.sweep.document import Document
-from orchestrator.terminal import Terminal
-from orchestrator.tracking import EXPERIMENT_VARIABLE
-from tasks.errors import InputError
+from tasks.core.errors import InputError
 
-BUNDLE = "sweep.json"
+if TYPE_CHECKING:
+    from ray.job_submission import JobSubmissionClient
+
+ORDER_FILE = "job.json"
 STORE_VARIABLE, TRACKING_VARIABLE = "MASKSWEEP_STORE", "MLFLOW_TRACKING_URI"
 
 
+@dataclass(frozen=True)
+class JobOrder:
+    """What a job is to do. With no sweep, it is `doctor`."""
+
+    document: Document | None = None
+    redo: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls) -> "JobOrder":
+        """In the job."""
+        saved = json.loads(Path(ORDER_FILE).read_text())
+        return cls(saved["document"] and Document(**saved["document"]), saved["redo"])
+
+
 def submit(
-    document: Document | None,
-    store: str,
-    address: str,
-    tracking_uri: str | None,
-    redo: list[str],
-    detach: bool,
-    terminal: Terminal,
+    order: JobOrder, store: str, address: str, tracking_uri: str | None, detach: bool, terminal: Terminal
 ) -> int:
-    """Returns the job's exit code, or 0 once a detached job has been accepted. With no sweep, the job is `doctor`."""
+    """Returns the job's exit code, or 0 once a detached job has been accepted."""
     from ray.job_submission import JobSubmissionClient
 
     # URIs may hold credentials, so they travel in the environment and not in the command, which Ray logs.
@@ -42,23 +53,21 @@ def submit(
     variables |= {name: os.environ[name] for name in (EXPERIMENT_VARIABLE,) if name in os.environ}
     with tempfile.TemporaryDirectory() as folder:
         for path in CODE:
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(folder, path.name))
-        Path(folder, BUNDLE).write_text(
-            json.dumps({"document": document and dataclasses.asdict(document), "redo": redo})
-        )
+            shutil.copytree(path, Path(folder, path.name))
+        Path(folder, ORDER_FILE).write_text(json.dumps(dataclasses.asdict(order)))
         try:
             for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # either would override the address given
                 os.environ.pop(name, None)
             logging.disable(logging.INFO)
             client = JobSubmissionClient(address)
             job = client.submit_job(
-                entrypoint="exec python -m orchestrator.cluster.jobs",
+                entrypoint="exec python -m orchestrator.run.job",
                 runtime_env={
                     "working_dir": folder,
                     "excludes": ["__pycache__"],
                     "env_vars": variables | {"RAY_JOB_STOP_WAIT_TIME_S": "90"},
                 },
-                metadata={"sweep": document.name} if document else {},
+                metadata={"sweep": order.document.name} if order.document else {},
             )
         except Exception as error:
             raise InputError(
@@ -69,48 +78,34 @@ def submit(
     if detach:
         terminal.say(f"Follow it with: ray job logs --follow --address {redact(address)} {job}")
         return 0
-    return _follow(client, job, terminal)
+    return asyncio.run(_follow(client, job, terminal))
 
 
-def _follow(client: Any, job: str, terminal: Terminal) -> int:
+async def _follow(client: "JobSubmissionClient", job: str, terminal: Terminal) -> int:
+    """Streams the job's log until it ends. A signal stops the job, which saves first."""
     received: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: received.append(number))
-    shown, stopped = 0, False
-    while True:
+
+    def stop(number: int) -> None:
+        received.append(number)
         try:
-            if received and not stopped:
-                stopped = client.stop_job(job) or True
-            info = client.get_job_info(job)
-            log = client.get_job_logs(job)
+            client.stop_job(job)
         except (OSError, RuntimeError) as error:
-            raise InputError(f"lost contact with job {job}, which goes on by itself: {redact(error)}") from error
-        terminal.write(log[shown:])
-        shown = len(log)
-        if info.status.is_terminal():
-            break
-        time.sleep(1)
+            terminal.warn(f"job {job} could not be stopped, and goes on: {redact(error)}")
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    try:
+        async for text in client.tail_job_logs(job):
+            terminal.write(text)
+    except Exception as error:  # as behind a proxy that passes no WebSocket
+        terminal.warn(f"the job's log broke off: {redact(error)}. Waiting for the job to end.")
+    try:
+        while not (info := client.get_job_info(job)).status.is_terminal():
+            await asyncio.sleep(1)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"lost contact with job {job}, which goes on by itself: {redact(error)}") from error
     if received or info.status == "STOPPED":
         return 128 + (received[0] if received else signal.SIGTERM)
     if info.status == "FAILED" and info.driver_exit_code not in (1, 2):
         terminal.warn(f"the job failed: {str(info.message).splitlines()[0]} Submit it again to resume.")
     return 0 if info.status == "SUCCEEDED" else 2 if info.driver_exit_code == 2 else 1
-
-
-def _run_on_head() -> int:
-    from orchestrator.doctor.examining import examine
-    from orchestrator.running import run_sweep
-
-    bundle, terminal = json.loads(Path(BUNDLE).read_text()), Terminal()
-    try:
-        if bundle["document"] is None:
-            return examine(os.environ[STORE_VARIABLE], "auto", terminal)
-        document, store = Document(**bundle["document"]), os.environ[STORE_VARIABLE]
-        return run_sweep(document, store, "auto", os.environ.get(TRACKING_VARIABLE), bundle["redo"], terminal)
-    except InputError as error:
-        terminal.error(error)
-        return 2
-
-
-if __name__ == "__main__":
-    sys.exit(_run_on_head())

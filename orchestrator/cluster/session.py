@@ -10,13 +10,15 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.provenance import CODE, CODE_ROOT
-from orchestrator.redaction import redact
-from tasks.errors import InputError
+from orchestrator.cluster.allotment import allotted_cpus
+from orchestrator.console.environment import environment
+from orchestrator.console.redaction import redact
+from orchestrator.store.provenance import CODE, CODE_ROOT
+from tasks.core.errors import InputError
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -27,7 +29,7 @@ QUIET = {
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000",
 }
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+REAL_HOME = "MASKSWEEP_REAL_HOME"  # not a runtime_env, which would have every worker import Ray twice
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -38,30 +40,10 @@ def private_home(folder: Path) -> Path:
     return folder
 
 
-def allotted_cpus() -> int:
-    """What this process may use, which under SLURM or taskset is less than the host has."""
-    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    counts += [
-        int(value)
-        for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
-        if (value := os.environ.get(name, "")).isdecimal()
-    ]
-    return max(min([*counts, *_cgroup_quotas()]), 1)
-
-
-def _cgroup_quotas() -> Iterator[int]:
-    """Whole CPUs allowed by this process's control group and each above it, in either version. No limit gives none."""
-    groups = {"/"}
-    with contextlib.suppress(OSError):
-        lines = [line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()]
-        groups |= {path for _, controllers, path in lines if {"", "cpu"} & set(controllers.split(","))}
-    for group in {folder for path in map(Path, groups) for folder in (path, *path.parents)}:
-        for mount in ("", "cpu", "cpu,cpuacct"):
-            for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-                with contextlib.suppress(OSError, ValueError):
-                    folder = CGROUPS / mount / group.relative_to("/")
-                    quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
-                    yield from [quota // period] if quota > 0 else []
+def restore_home() -> None:
+    """For the workers of a private Ray, which inherit its HOME. Model caches and credentials are in the user's."""
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ.pop(REAL_HOME)
 
 
 def _past_any_proxy() -> dict[str, str]:
@@ -82,17 +64,6 @@ def _children_outlive_the_terminal() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
 def _reaped(scratch: str) -> contextlib.AbstractContextManager[Any]:
@@ -117,21 +88,22 @@ def ray_session(address: str | None) -> Iterator[Path]:
         scratch = Path(name)
         (scratch / "empty").mkdir()
         options: dict[str, Any] = {"address": address or "local", "logging_level": logging.WARNING}
-        environment = {}
+        variables = {}
         if address is None:
             paths = [
                 str(CODE_ROOT),
                 *map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))),
             ]
-            environment = {"HOME": str(private_home(scratch / "home")), "PYTHONPATH": os.pathsep.join(paths)}
-            environment["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or site.getuserbase()
+            variables = {"HOME": str(private_home(scratch / "home")), "PYTHONPATH": os.pathsep.join(paths)}
+            variables["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or site.getuserbase()
             options |= {"num_cpus": allotted_cpus(), "include_dashboard": False, "object_store_memory": 256 << 20}
-            options |= {"_temp_dir": name, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
+            variables[REAL_HOME] = str(Path.home())
+            options["_temp_dir"] = name
         elif "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # a submitted job brings its code along
             options["runtime_env"] = {"py_modules": [str(path) for path in CODE]}
         try:
             # Workers import from the folder that Ray starts in, where a stray tasks.py would shadow our package.
-            with contextlib.chdir(scratch / "empty"), _environment(environment), _children_outlive_the_terminal():
+            with contextlib.chdir(scratch / "empty"), environment(variables), _children_outlive_the_terminal():
                 _connect(options)
             yield scratch
         finally:

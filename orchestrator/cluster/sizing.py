@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from orchestrator.sweep.resources import Resources
-from tasks.errors import InputError
+from tasks.core.errors import InputError
 
 CPU_REPLICAS_A_NODE = 4  # each holds a model and its activations, so memory is the limit before cores are
 LEAST_IMAGES_A_REPLICA = 16  # of a training batch; with fewer, adding up the gradients outweighs computing them
@@ -41,13 +41,20 @@ class Shape:
         return f"{self.replicas} replica{'s' * (self.replicas > 1)} of {self.cpus} CPU{'s' * (self.cpus > 1)}{gpus}"
 
 
-def choose_shape(
-    wanted: Resources, nodes: list[Node], cells: int, batch: int | None = None, single_device: bool = False
-) -> Shape:
-    """One replica a trial while cells outnumber the places for replicas, and more when they do not.
+@dataclass(frozen=True)
+class Demand:
+    """The work that a shape is chosen for."""
 
-    `batch` is the smallest batch among the trainings to run, if there are any.
-    """
+    cells: int
+    batch: int | None = None
+    """The smallest batch among the trainings to run, if there are any."""
+    chunks: int | None = None
+    """The most that any cell's evaluation images are cut into. More replicas than that would have nothing to do."""
+
+
+def choose_shape(wanted: Resources, nodes: list[Node], demand: Demand, single_device: bool = False) -> Shape:
+    """One replica a trial while cells outnumber the places for replicas, and more when they do not."""
+    cells, batch = demand.cells, demand.batch
     gpus = wanted.gpus_per_replica
     gpus = float(any(node.gpus for node in nodes)) if gpus is None else gpus
     usable = [node for node in nodes if node.cpus >= 1 and (node.gpus or not gpus)]
@@ -58,20 +65,26 @@ def choose_shape(
         return wanted.cpus_per_replica or max(int(min(shares, default=1)), 1)
 
     rooms = [Shape(1, cpus_with(usual), gpus).room_on(node) for node in usable]
-    replicas = wanted.replicas or _default_replicas(rooms, cells, batch, gpus)
+    replicas = wanted.replicas or _default_replicas(rooms, demand, gpus)
     at_once = replicas * min(cells, wanted.max_concurrent or cells)
     cpus = cpus_with(max(wanted.replicas or 1, min(usual, at_once)))  # fewer replicas get more CPUs each
     return Shape(replicas, cpus, gpus, one_node=not wanted.replicas and batch is not None and replicas > 1)
 
 
-def _default_replicas(rooms: list[int], cells: int, batch: int | None, gpus: float) -> int:
+def _default_replicas(rooms: list[int], demand: Demand, gpus: float) -> int:
     """`rooms` is how many replicas each node can hold."""
     if 0 < gpus < 1:  # replicas of one cell would only take turns on the card
         return 1
-    if batch is None:  # evaluating replicas hardly talk to each other, so they may be anywhere
-        return max(sum(rooms) // cells, 1)
-    most = min(batch // LEAST_IMAGES_A_REPLICA, max(rooms, default=1))
-    return next((size for size in range(most, 1, -1) if sum(room // size for room in rooms) >= cells), 1)
+    if demand.batch is None:  # evaluating replicas hardly talk to each other, so they may be anywhere
+        return max(min(sum(rooms) // demand.cells, demand.chunks or sum(rooms)), 1)
+    most = min(demand.batch // LEAST_IMAGES_A_REPLICA, max(rooms, default=1))
+    return next((size for size in range(most, 1, -1) if sum(room // size for room in rooms) >= demand.cells), 1)
+
+
+def replicas_at_once(shape: Shape, wanted: Resources, nodes: list[Node], cells: int) -> int:
+    """How many replicas will run at the same time."""
+    trials = min(sum(map(shape.room_on, nodes)) // shape.replicas, cells, wanted.max_concurrent or cells)
+    return trials * shape.replicas
 
 
 def refuse_shape(shape: Shape, nodes: list[Node], apple: bool = False) -> InputError:

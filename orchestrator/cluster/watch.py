@@ -2,12 +2,12 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 import ray
 
-from orchestrator.cluster.replica import Pulse
-from orchestrator.terminal import duration
+from orchestrator.cluster.actors import ReplicaHandle
+from orchestrator.console.terminal import duration
+from orchestrator.execute.messages import Pulse
 
 LONGEST_TICK = 10.0  # a longer gap means that the watcher itself was frozen, which says nothing of the replicas
 
@@ -18,10 +18,10 @@ class SilentReplica(Exception):
 
 @dataclass
 class Watch:
-    replicas: list[Any]
+    replicas: list[ReplicaHandle]
     patience: float
     pulses: dict[int, Pulse] = field(default_factory=dict)
-    _asked: dict[int, Any] = field(default_factory=dict)
+    _asked: "dict[int, ray.ObjectRef[Pulse]]" = field(default_factory=dict)
     _silence: dict[int, float] = field(default_factory=dict)
     _polled: float = field(default_factory=time.monotonic)
 
@@ -30,7 +30,7 @@ class Watch:
         tick, self._polled = min(time.monotonic() - self._polled, LONGEST_TICK), time.monotonic()
         for rank, replica in enumerate(self.replicas):
             if rank not in self._asked:
-                self._asked[rank], self._silence[rank] = replica.pulse.remote(), -tick
+                self._asked[rank], self._silence[rank] = replica.pulse(), -tick
         ready, _ = ray.wait(list(self._asked.values()), num_returns=len(self._asked), timeout=1)
         for rank, call in list(self._asked.items()):
             self._silence[rank] += tick

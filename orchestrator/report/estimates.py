@@ -1,17 +1,19 @@
 """From a sweep's steps to estimates. Only seeds are ever pooled: all else that differs makes another estimate."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from orchestrator.report.published import PUBLISHED, Figure
+from orchestrator.store import layout
+from orchestrator.store.states import DONE, FAILED, NOT_APPLICABLE, CellState
 from orchestrator.store.steps import Manifest, Store
-from orchestrator.sweep_map import DONE, FAILED, NOT_APPLICABLE, CellState, EvaluationRecord, SweepMap
-from tasks.statistics import holm, paired_p_value, wilson_interval
+from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
+from tasks.core.statistics import holm, paired_p_value, wilson_interval
+from tasks.evaluations.published import PUBLISHED, PublishedResult
 
 ALPHA = 0.05
 
@@ -46,10 +48,9 @@ class Series:
     def status(self) -> str:
         return next((s for s in (DONE, NOT_APPLICABLE, FAILED) if s in self.statuses), "unfinished")
 
-    @property
-    def settings(self) -> list[str]:
-        """The parts of the evaluation's title, without its kind."""
-        return self.step.shown.split("/")[1:]
+    def settings(self, without: Collection[str] = ()) -> list[str]:
+        """The evaluation's settings in words."""
+        return [part.text for part in self.step.parts if part.setting not in without]
 
     @property
     def split(self) -> str | None:
@@ -69,10 +70,10 @@ class Series:
     @cached_property
     def scores(self) -> pd.DataFrame:
         """Each metric by image, averaged over the seeds."""
-        frames = [self.store.table(manifest, "scores.parquet").to_pandas() for manifest in self.manifests.values()]
+        frames = [self.store.table(manifest, layout.SCORES).to_pandas() for manifest in self.manifests.values()]
         return pd.concat(frames).groupby("image").mean()
 
-    def training_mean(self, key: str) -> float | None:
+    def training_mean(self, key: Literal["seconds", "search_passes"]) -> float | None:
         values = [state.training.result[key] for state in self.states if state.training]
         return float(np.mean(values)) if values else None
 
@@ -87,7 +88,7 @@ class Series:
             mean, low, high, float(np.std(values, ddof=1)) if len(values) > 1 else None, len(values), images
         )
 
-    def published(self, paper: str | None, metric: str) -> Figure | None:
+    def published(self, paper: str | None, metric: str) -> PublishedResult | None:
         ours = vars(self.line) | self.step.columns | {"evaluation": self.step.kind}
         figures = PUBLISHED[paper].figures if paper in PUBLISHED and self.split != "holdout" else []
         return next((f for f in figures if f.metric == metric and f.where.items() <= ours.items()), None)
@@ -107,14 +108,14 @@ class Estimate:
 def lines_of(states: list[CellState]) -> list[Line]:
     """Each cell's line. A training setting is named if it varies within a data set, model and strategy."""
     seen: dict[tuple[Any, ...], set[Any]] = {}
-    names = [tuple(state.record.names[key] for key in ("dataset", "model", "strategy")) for state in states]
+    names = [(n["dataset"], n["model"], n["strategy"]) for n in (state.record.names for state in states)]
     for name, state in zip(names, states, strict=True):
         for key, value in state.record.train.items():
             seen.setdefault((*name, key), set()).add(str(value))
     return [
         Line(
             *name, " ".join(f"{key}={value}" for key, value in state.record.train.items() if len(seen[*name, key]) > 1)
-        )  # type: ignore[call-arg]
+        )
         for name, state in zip(names, states, strict=True)
     ]
 
@@ -144,20 +145,22 @@ class Comparison:
     adjusted: float
 
 
-def compare(candidates: Iterable[Series], metric: str) -> tuple[list[Series], list[Comparison]]:
+def compare(
+    candidates: Iterable[Series], metric: str, lowest_wins: bool = False
+) -> tuple[list[Series], list[Comparison]]:
     """The best with those that cannot be told from it, and the tests.
 
     All must be of one data set, model and evaluation.
     The best is picked from the data, so Holm's correction runs over all pairs, not just those with the best.
     """
     scored = [(series.scores[metric].dropna(), series) for series in candidates if metric in series.metrics]
-    scored.sort(key=lambda pair: -pair[0].mean())
+    scored.sort(key=lambda pair: pair[0].mean() * (1 if lowest_wins else -1))
     if len(scored) < 2 or not all(scores.index.equals(scored[0][0].index) for scores, _ in scored):
         return [], []
     pairs = [(i, j) for i in range(len(scored)) for j in range(i + 1, len(scored))]
     raw = [paired_p_value(scored[i][0].to_numpy(), scored[j][0].to_numpy()) for i, j in pairs]
     tests = [
-        Comparison(scored[0][1], scored[j][1], scored[0][0].mean() - scored[j][0].mean(), p_value, adjusted)
+        Comparison(scored[0][1], scored[j][1], abs(scored[0][0].mean() - scored[j][0].mean()), p_value, adjusted)
         for (i, j), p_value, adjusted in zip(pairs, raw, holm(raw), strict=True)
         if i == 0
     ]

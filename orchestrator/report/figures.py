@@ -68,8 +68,9 @@ def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, mar
             elif trace.low is not None:
                 axis.fill_between(trace.x, trace.low, trace.high, color=colour, alpha=0.13, lw=0)
         axis.set(title=_wrapped(title), xlabel=x_label, ylabel=y_label)
-        axis.set_xlim(left=0)
-        axis.set_ylim(0, min(axis.get_ylim()[1], 100) if "%" in f"{y_label}{title}" else None)
+        axis.set_xlim(left=0 if min(min(trace.x, default=0) for trace in traces) >= 0 else None)
+        bottom = 0 if min(min(trace.y, default=0) for trace in traces) >= 0 else None
+        axis.set_ylim(bottom, min(axis.get_ylim()[1], 100) if "%" in f"{y_label}{title}" else None)
         axis.grid(alpha=0.25, lw=0.5)
     across = max(int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, names)))), 1)
     legend = figure.legend(
@@ -85,19 +86,20 @@ def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, mar
 def heat_maps(
     panels: dict[str, tuple[np.ndarray, list[str], list[str]]], x_label: str, y_label: str, scale: str
 ) -> Figure:
-    """Each panel is percentages [rows, columns], with the labels of its rows and of its columns."""
+    """Each panel is values [rows, columns], with the labels of its rows and of its columns."""
     figure, axes = _panels(len(panels), width=2.7, height=2.4)
+    bottom = min(0, *(float(np.nanmin(values)) for values, _, _ in panels.values()))
     top = max(float(np.nanmax(values)) for values, _, _ in panels.values()) or 1
     for axis, (title, (values, rows, columns)) in zip(axes, panels.items(), strict=True):
-        image = axis.imshow(values, vmin=0, vmax=top, cmap="viridis", aspect="auto")
+        image = axis.imshow(values, vmin=bottom, vmax=top, cmap="viridis", aspect="auto")
         axis.set(title=_wrapped(title), xlabel=x_label, ylabel=y_label)
         axis.set_xticks(range(len(columns)), columns)
         axis.set_yticks(range(len(rows)), rows)
         for (row, column), value in np.ndenumerate(values) if max(values.shape) <= 12 else ():
             if not np.isnan(value):
-                axis.text(
-                    column, row, f"{value:.0f}", ha="center", va="center", size=8, c="k" if value > 0.6 * top else "w"
-                )
+                text = f"{value:.0f}" if "%" in scale else f"{value:.3g}"
+                colour = "k" if value - bottom > 0.6 * (top - bottom) else "w"
+                axis.text(column, row, text, ha="center", va="center", size=8, c=colour)
     figure.colorbar(image, ax=axes, label=scale, shrink=0.85, ticks=MaxNLocator(5))
     return figure
 

@@ -5,9 +5,10 @@ import io
 import itertools
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
-from orchestrator.results import spreadsheet_text
+from orchestrator.results.export import spreadsheet_text
+from tasks.core.values import Columns
+from tasks.evaluations.declarations import PERCENT, Axis, Metric
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -26,7 +27,7 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableEntry:
     text: str
     state: str = "done"
     """done, excluded, failed, unfinished, not-applicable; or name, for a row's heading."""
@@ -41,8 +42,8 @@ class Table:
     caption: str
     header: list[tuple[str, str]]
     """Each column's group, which may be empty, and its own heading."""
-    rows: list[list[Entry]] = field(default_factory=list)
-    records: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[list[TableEntry]] = field(default_factory=list)
+    records: list[Columns] = field(default_factory=list)
     """The same content as tidy numbers, for the CSV."""
     note: str = ""
 
@@ -51,6 +52,15 @@ class Table:
         """Each run of columns in one group; empty if no column has a group."""
         runs = [(name, len(list(run))) for name, run in itertools.groupby(group for group, _ in self.header)]
         return runs if any(name for name, _ in runs) else []
+
+
+def titled(declared: Metric | Axis) -> str:
+    """The label with its unit."""
+    return f"{declared.label} ({declared.unit})" if declared.unit else declared.label
+
+
+def in_digits(value: float, metric: Metric) -> str:
+    return f"{100 * value:.1f}" if metric.unit == PERCENT else f"{value:.4g}"
 
 
 def slug(text: str) -> str:
@@ -62,7 +72,7 @@ def _latex(text: str) -> str:
 
 
 def to_latex(table: Table) -> str:
-    def cell(entry: Entry) -> str:
+    def cell(entry: TableEntry) -> str:
         text = _latex(entry.text)
         text = (
             rf"\textbf{{{text}}}" if entry.bold else text if entry.state in ("done", "name") else rf"\textit{{{text}}}"
@@ -93,7 +103,7 @@ def _markdown(text: str) -> str:
 
 
 def to_markdown(table: Table) -> str:
-    def cell(entry: Entry) -> str:
+    def cell(entry: TableEntry) -> str:
         mark = "**" if entry.bold else "" if entry.state in ("done", "name") else "*"
         return " ".join(
             filter(None, (f"{mark}{_markdown(entry.text)}{mark}", _markdown(entry.detail), _markdown(entry.published)))

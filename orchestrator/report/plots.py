@@ -1,8 +1,9 @@
-"""Which figures a sweep's results support. They go by the columns and files that a step has, not by its kind."""
+"""Which figures a sweep's results support. They go by what an evaluation declares, never by its kind."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,14 +12,18 @@ from PIL import Image
 
 from orchestrator.report.estimates import Estimate, Line, Series, lines_of
 from orchestrator.report.figures import Trace, chart, gallery, heat_maps
-from orchestrator.report.formats import slug
+from orchestrator.report.formats import slug, titled
 from orchestrator.report.tables import condition, grouped
+from orchestrator.store import layout
+from orchestrator.store.states import CellState
 from orchestrator.store.steps import Store
-from orchestrator.sweep_map import CellState
-from tasks.pictures import from_npz, picked_views
+from tasks.core.arrays import from_npz
+from tasks.core.pictures import picked_views
+from tasks.evaluations.declarations import ARRAYS_FILE, EXAMPLES_FILE, Axis, Declarations, MaskMap, Metric
 
 MOST_PANELS = 12
 MOST_PICTURES = 12
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,10 +33,20 @@ class Plot:
     content: Figure | Image.Image
 
 
-def _trace(name: str, points: list[tuple[float, Estimate]]) -> Trace:
+def _trace(name: str, points: list[tuple[float, Estimate]], metric: Metric) -> Trace:
     points = sorted(points, key=lambda point: point[0])
-    y, low, high = ([100 * getattr(estimate, key) for _, estimate in points] for key in ("value", "low", "high"))
-    return Trace(name, [x for x, _ in points], y, low, high)
+    x, y = [x for x, _ in points], [metric.scale * estimate.value for _, estimate in points]
+    low = [metric.scale * estimate.low for _, estimate in points if estimate.low is not None]
+    high = [metric.scale * estimate.high for _, estimate in points if estimate.high is not None]
+    return Trace(name, x, y, low, high) if len(low) == len(points) else Trace(name, x, y)
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _small(text: str) -> str:
+    return text[:1].lower() + text[1:]
 
 
 def _namer(lines: list[Line]) -> dict[Line, str]:
@@ -40,134 +55,144 @@ def _namer(lines: list[Line]) -> dict[Line, str]:
     return {line: " ".join(getattr(line, key) for key in keys or ["model"]) for line in lines}
 
 
-def _pages(panels: dict[str, object]) -> Iterator[dict]:
+def _pages(panels: dict[str, T]) -> Iterator[dict[str, T]]:
     items = list(panels.items())
     return (dict(items[start : start + MOST_PANELS]) for start in range(0, len(items), MOST_PANELS))
 
 
-def _cost(all_series: list[Series]) -> Iterator[Plot]:
+@dataclass(frozen=True)
+class _Headline:
+    """The first metric of one kind of evaluation, with the series that have it."""
+
+    kind: str
+    name: str
+    metric: Metric
+    estimates: dict[Series, Estimate]
+
+    @property
+    def axis_label(self) -> str:
+        return _capital(titled(self.metric))
+
+    def caption(self, against: str) -> str:
+        return f"{self.kind}: {self.metric.label} against {against}{', with 95% intervals' * self.metric.hits}."
+
+
+def _cost(headline: _Headline) -> Iterator[Plot]:
     panels: dict[str, list[Trace]] = {}
-    points = [
-        (s, seconds, e)
-        for s in all_series
-        if (seconds := s.training_mean("seconds")) and (e := s.estimate("certified_accuracy"))
-    ]
-    unit, divisor = ("h", 3600) if max((seconds for _, seconds, _ in points), default=0) > 7200 else ("s", 1)
-    for series, seconds, estimate in points:
+    times = {series: seconds for series in headline.estimates if (seconds := series.training_mean("seconds"))}
+    unit, divisor = ("h", 3600) if max(times.values(), default=0) > 7200 else ("s", 1)
+    for series, seconds in times.items():
         title = f"{series.line.dataset}, {series.line.model}\n{condition(series)}"
-        panels.setdefault(title, []).append(_trace(series.line.method, [(seconds / divisor, estimate)]))
-    for page in _pages(dict(panels)):
-        caption = "Certified accuracy against measured training time, with 95% intervals."
-        yield Plot(
-            slug(f"{all_series[0].step.kind} cost"),
-            caption,
-            chart(page, f"Training time ({unit})", "Certified accuracy (%)"),
-        )
+        point = seconds / divisor, headline.estimates[series]
+        panels.setdefault(title, []).append(_trace(series.line.method, [point], headline.metric))
+    for page in _pages(panels):
+        figure = chart(page, f"Training time ({unit})", headline.axis_label)
+        yield Plot(slug(f"{headline.kind} cost"), headline.caption("measured training time"), figure)
 
 
-def _without(series: Series, *keys: str) -> str:
+def _without(series: Series, settings: Collection[str]) -> str:
     """The condition without the settings that run along an axis."""
-    kept = [
-        p
-        for p in series.settings
-        if not ("drop" in keys and p.endswith("%")) and not any(p.startswith(f"{key} ") for key in keys)
-    ]
-    return ", ".join([series.line.dataset, *kept])
+    return ", ".join([series.line.dataset, *series.settings(settings)])
 
 
-def _information_loss(all_series: list[Series]) -> Iterator[Plot]:
-    usable = [
-        s
-        for s in all_series
-        if s.step.columns.get("drop") is not None and s.step.columns.get("site") is None and s.estimate("accuracy")
-    ]
+def _curves(headline: _Headline, usable: list[Series], setting: str, axis: Axis) -> Iterator[Plot]:
+    def trace(name: str, own: list[Series]) -> Trace:
+        points = [(axis.scale * series.step.columns[setting], headline.estimates[series]) for series in own]
+        return _trace(name, points, headline.metric)
+
     names, panels = _namer([series.line for series in usable]), {}
-    for title, group in grouped(usable, lambda series: _without(series, "drop")).items():
-        traces = [
-            _trace(names[line], [(100 * s.step.columns["drop"], e) for s in own if (e := s.estimate("accuracy"))])
-            for line, own in grouped(group, lambda series: series.line).items()
-        ]
+    for title, group in grouped(usable, lambda series: _without(series, [setting])).items():
+        traces = [trace(names[line], own) for line, own in grouped(group, lambda series: series.line).items()]
         if any(len(trace.x) > 1 for trace in traces):
             panels[title] = traces
-    for page in _pages(dict(panels)):
-        kind = usable[0].step.kind
-        x_label = "Attention mass dropped (%)" if "area_dropped" in usable[0].metrics else "Information lost (%)"
-        yield Plot(
-            slug(f"{kind} accuracy"),
-            f"{kind}: accuracy against information lost, with 95% intervals.",
-            chart(page, x_label, "Top-1 accuracy (%)"),
-        )
+    for page in _pages(panels):
+        figure = chart(page, _capital(titled(axis)), headline.axis_label)
+        yield Plot(slug(f"{headline.kind} {headline.name}"), headline.caption(_small(axis.label)), figure)
 
 
-def _sites(all_series: list[Series]) -> Iterator[Plot]:
-    usable = [s for s in all_series if s.step.columns.get("site") is not None and s.estimate("accuracy")]
+def _heat_maps(headline: _Headline, usable: list[Series], axes: dict[str, Axis]) -> Iterator[Plot]:
+    (row, down), (column, across) = axes.items()
     names, panels = _namer([series.line for series in usable]), {}
-    for title, group in grouped(usable, lambda s: f"{names[s.line]}\n{_without(s, 'drop', 'site')}").items():
-        values = [
-            (s.step.columns["site"], s.step.columns["drop"], 100 * e.value)
-            for s in group
-            if (e := s.estimate("accuracy"))
-        ]
-        frame = pd.DataFrame(values, columns=["site", "drop", "value"]).pivot(
-            index="site", columns="drop", values="value"
-        )
+    for title, group in grouped(usable, lambda series: f"{names[series.line]}\n{_without(series, axes)}").items():
+        values = {(s.step.columns[row], s.step.columns[column]): headline.estimates[s].value for s in group}
+        frame = pd.Series(values).unstack()
         panels[title] = (
-            frame.to_numpy(),
-            [str(site) for site in frame.index],
-            [f"{100 * drop:g}" for drop in frame.columns],
+            headline.metric.scale * frame.to_numpy(),
+            [f"{down.scale * level:g}" for level in frame.index],
+            [f"{across.scale * level:g}" for level in frame.columns],
         )
-    for page in _pages(dict(panels)):
-        figure = heat_maps(page, "Features dropped (%)", "Site", "Top-1 accuracy (%)")
-        yield Plot(slug(f"{usable[0].step.kind} sites"), "Accuracy when features are dropped at each site.", figure)
+    caption = f"{headline.kind}: {headline.metric.label} by {_small(down.label)} and {_small(across.label)}."
+    for page in _pages(panels):
+        figure = heat_maps(page, _capital(titled(across)), _capital(titled(down)), headline.axis_label)
+        yield Plot(slug(f"{headline.kind} {row}s"), caption, figure)
 
 
-def _failure_shares(series: Series) -> np.ndarray | None:
-    """[rows, columns] by mask. Early exit would bias a map of pairs, so then it is of one-mask views."""
-    maps = []
-    for manifest in series.manifests.values():
-        images = manifest.result["metrics"][0]["n"]
-        arrays = from_npz(series.store.read(manifest, "arrays.npz")) if "arrays.npz" in manifest.files else {}
-        if "wrong_pairs" in arrays:
-            maps.append(arrays["wrong_pairs"].mean(axis=(2, 3)) / images)
-        elif "wrong_masks" in arrays:
-            maps.append(arrays["wrong_masks"] / images)
-    return 100 * np.mean(maps, axis=0) if maps else None
+def _along_axes(headline: _Headline, declared: Declarations) -> Iterator[Plot]:
+    def set_axes(series: Series) -> tuple[str, ...]:
+        return tuple(key for key in declared.axes if isinstance(series.step.columns.get(key), int | float))
 
-
-def _failures(all_series: list[Series]) -> Iterator[Plot]:
-    usable = [series for series in all_series if "certified_accuracy" in series.metrics]
-    names = _namer([series.line for series in usable])
-    for title, group in grouped(usable, condition).items():
-        maps = {names[series.line]: shares for series in group if (shares := _failure_shares(series)) is not None}
-        panels = {name: (m, *([str(i + 1) for i in range(side)] for side in m.shape)) for name, m in maps.items()}
-        if group[0].step.columns.get("exhaustive"):
-            what = "the share of wrong predictions over all pairs that hold the mask at each position"
+    for keys, usable in grouped(headline.estimates, set_axes).items():
+        if len(keys) == 2:
+            yield from _heat_maps(
+                headline, usable, {key: (declared.axes | declared.heat_map_axes)[key] for key in keys}
+            )
         else:
-            what = "the share of images misclassified under the one mask at each position (exhaustive: true maps pairs)"
-        for page in _pages(dict(panels)):
-            figure = heat_maps(page, "Mask column", "Mask row", "Wrong views (%)")
-            yield Plot(slug(f"failures {title}"), f"Where certificates fail at {title}: {what}.", figure)
+            for key in keys:
+                yield from _curves(headline, usable, key, declared.axes[key])
+
+
+def _mask_shares(series: Series, declared: Declarations) -> tuple[MaskMap, np.ndarray] | None:
+    """The first declared map that the series has, and its percentages [rows, columns]."""
+    saved = [
+        (from_npz(series.store.read(manifest, ARRAYS_FILE)), max(metric["n"] for metric in manifest.result["metrics"]))
+        for manifest in series.manifests.values()
+        if ARRAYS_FILE in manifest.files and manifest.result["metrics"]
+    ]
+    for one in declared.mask_maps:
+        if saved and all(one.array in arrays for arrays, _ in saved):
+            shares = np.mean([arrays[one.array] / images for arrays, images in saved], axis=0)
+            return one, 100 * shares.mean(axis=tuple(range(2, shares.ndim)))
+    return None
+
+
+def _mask_maps(all_series: list[Series], declared: Declarations) -> Iterator[Plot]:
+    names = _namer([series.line for series in all_series if series.manifests])
+    for title, group in grouped(all_series, condition).items() if declared.mask_maps else ():
+        maps = {names[series.line]: found for series in group if (found := _mask_shares(series, declared))}
+        panels = {
+            name: (shares, [str(n + 1) for n in range(shares.shape[0])], [str(n + 1) for n in range(shares.shape[1])])
+            for name, (_, shares) in maps.items()
+        }
+        for page in _pages(panels):
+            about = maps[next(iter(page))][0]
+            figure = heat_maps(page, "Mask column", "Mask row", f"{about.scale} (%)")
+            yield Plot(slug(f"failures {title}"), f"{about.heading} at {title}: {about.caption}.", figure)
 
 
 def _pictures(all_series: list[Series]) -> Iterator[Plot]:
     """Pictures that a step made, for its first seed; of the example inputs, only those of the middle level."""
     done = [series for series in all_series if series.manifests]
     found = [(s, name) for s in done for name in next(iter(s.manifests.values())).files if name.endswith(".png")]
-    examples = [(s, name) for s, name in found if name == "examples.png" and s.line == found[0][0].line]
-    for series, name in [pair for pair in found if pair[1] != "examples.png"][:MOST_PICTURES] + examples[
+    examples = [(s, name) for s, name in found if name == EXAMPLES_FILE and s.line == found[0][0].line]
+    for series, name in [pair for pair in found if pair[1] != EXAMPLES_FILE][:MOST_PICTURES] + examples[
         len(examples) // 2 :
     ][:1]:
         data = series.store.read(next(iter(series.manifests.values())), name)
-        what = "inputs as the model saw them" if name == "examples.png" else name.removesuffix(".png")
+        what = "inputs as the model saw them" if name == EXAMPLES_FILE else name.removesuffix(".png")
         line = series.line
         caption = f"{series.step.title}, {line.dataset} {line.model} {line.method}: {what}."
         yield Plot(slug(f"{series.step.title} {line.model} {name[:-4]}"), caption, Image.open(io.BytesIO(data)))
 
 
-def plots_for(all_series: list[Series]) -> Iterator[Plot]:
+def plots_for(all_series: list[Series], declared: Declarations) -> Iterator[Plot]:
     """For the series of one kind of evaluation."""
-    for plots in (_cost, _information_loss, _sites, _failures, _pictures):
-        yield from plots(all_series)
+    for name in declared.in_order(metric for series in all_series for metric in series.metrics)[:1]:
+        estimates = {series: estimate for series in all_series if (estimate := series.estimate(name))}
+        headline = _Headline(all_series[0].step.kind, name, declared.metric(name), estimates)
+        yield from _cost(headline) if declared.against_cost else ()
+        yield from _along_axes(headline, declared)
+    yield from _mask_maps(all_series, declared)
+    yield from _pictures(all_series)
 
 
 def training_plots(store: Store, states: list[CellState]) -> Iterator[Plot]:
@@ -176,11 +201,11 @@ def training_plots(store: Store, states: list[CellState]) -> Iterator[Plot]:
         panels: dict[str, list[Trace]] = {"Training loss": [], "Training accuracy (%)": []}
         columns: list[tuple[str, np.ndarray]] = []
         for line, runs in grouped(group, lambda pair: pair[0]).items():
-            curves = pd.concat(store.table(manifest, "curves.parquet").to_pandas() for _, manifest in runs)
+            curves = pd.concat(store.table(manifest, layout.CURVES).to_pandas() for _, manifest in runs)
             mean = curves.dropna(subset="loss").groupby("epoch")[["loss", "accuracy"]].mean()
             panels["Training loss"].append(Trace(line.method, list(mean.index), list(mean["loss"])))
             panels["Training accuracy (%)"].append(Trace(line.method, list(mean.index), list(100 * mean["accuracy"])))
-            picks = from_npz(store.read(runs[0][1], "picks.npz"))
+            picks = from_npz(store.read(runs[0][1], layout.PICKS))
             columns = columns or [("image", picks["images"][:4])]
             views = list(picked_views(picks["images"][:4], picks["boxes"][:4])) if picks["boxes"].shape[2] else []
             title = line.method.replace(" ", "\n")

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from orchestrator.report.estimates import Comparison, Line, Series, compare, excluded_lines
-from orchestrator.report.formats import Entry, Table, slug
-from orchestrator.report.published import PUBLISHED
-from orchestrator.sweep_map import NOT_APPLICABLE, SweepMap
+from orchestrator.report.formats import Table, TableEntry, in_digits, slug, titled
+from orchestrator.store.states import NOT_APPLICABLE
+from orchestrator.store.sweep_map import SweepMap
+from tasks.core.values import Columns
+from tasks.evaluations.declarations import PERCENT, Declarations, Metric
+from tasks.evaluations.published import PUBLISHED
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -24,26 +27,31 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def condition(series: Series) -> str:
     """The evaluation's title without its kind."""
-    return ", ".join(series.settings) or "default"
+    return ", ".join(series.settings()) or "default"
 
 
-def _shared_settings(all_series: list[Series]) -> list[str]:
+def _shared_settings(all_series: list[Series], declared: Declarations) -> list[str]:
     """The parts that every one of several conditions has, which a table states once, in its title."""
-    titles = list({series.step.title: series.settings for series in all_series}.values())
-    if len(titles) < 2 or "masks" in all_series[0].step.columns:
+    titles = list({series.step.title: series.settings() for series in all_series}.values())
+    if len(titles) < 2 or declared.column_groups:
         return []
     return [part for part in titles[0] if all(part in title for title in titles)]
 
 
-def _column(series: Series, shared: list[str]) -> Column:
-    """With masks, as Table A1: the mask set above, the data set and its patch below."""
-    parts, dataset = series.settings, series.line.dataset
-    if "masks" in series.step.columns and "patch_h" in series.step.columns:
-        return ", ".join([f"{parts[1]} masks", *parts[2:]]), f"{dataset}, {parts[0]}", dataset
-    return dataset, ", ".join(part for part in parts if part not in shared) or "default", dataset
+def _column(series: Series, shared: list[str], declared: Declarations) -> Column:
+    """The data set above and the settings below, unless the evaluation declares groups, as Table A1 has."""
+    dataset, words = series.line.dataset, dict(series.step.parts)
+    if declared.column_groups and words.keys() >= set(declared.column_groups):
+        above, below = declared.column_groups
+        return (
+            ", ".join([f"{words[above]} {above}", *series.settings((above, below))]),
+            f"{dataset}, {words[below]}",
+            dataset,
+        )
+    return dataset, ", ".join(part for part in series.settings() if part not in shared) or "default", dataset
 
 
-def _entry(series: Series, metric: str, paper: str | None, bold: bool) -> tuple[Entry, dict[str, Any]]:
+def _entry(series: Series, metric: str, declared: Metric, paper: str | None, bold: bool) -> tuple[TableEntry, Columns]:
     estimate, cited = series.estimate(metric), series.published(paper, metric)
     published = f"published {cited.percent:g}" if cited else ""
     record = vars(series.line) | {"evaluation": series.step.title, "metric": metric, "status": series.status}
@@ -53,16 +61,13 @@ def _entry(series: Series, metric: str, paper: str | None, bold: bool) -> tuple[
     )
     if estimate is None:
         status = NOT_APPLICABLE if series.manifests else series.status
-        return Entry(_MARKS.get(status, status), slug(status), published=published), record | {"status": status}
-    text = f"{100 * estimate.value:.1f}" + (
-        f" \u00b1{100 * estimate.spread:.1f}" if estimate.spread is not None else ""
-    )
-    detail = (
-        ""
-        if estimate.low is None or estimate.high is None
-        else f"[{100 * estimate.low:.1f}, {100 * estimate.high:.1f}]"
-    )
-    entry = Entry(text + "\u2020" * series.partial, detail=detail, published=published, bold=bold)
+        return TableEntry(_MARKS.get(status, status), slug(status), published=published), record | {"status": status}
+    text, detail = in_digits(estimate.value, declared), ""
+    if estimate.spread is not None:
+        text += f" \u00b1{in_digits(estimate.spread, declared)}"
+    if estimate.low is not None and estimate.high is not None:
+        detail = f"[{in_digits(estimate.low, declared)}, {in_digits(estimate.high, declared)}]"
+    entry = TableEntry(text + "\u2020" * series.partial, detail=detail, published=published, bold=bold)
     return entry, record | asdict(estimate) | {"best_or_tied": bold}
 
 
@@ -82,20 +87,23 @@ def _legend(table: Table, paper: str | None) -> str:
     return " ".join(text for text, shown in parts.items() if shown)
 
 
-def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests: list[tuple[str, Comparison]]) -> Table:
+def _metric_table(
+    sweep: SweepMap, all_series: list[Series], declared: Declarations, metric: str, tests: list[tuple[str, Comparison]]
+) -> Table:
     kind, excluded = all_series[0].step.kind, excluded_lines(sweep)
+    about = declared.metric(metric)
     # A study that does not apply keeps its levels unresolved, so it heads a column only where nothing else does.
     applied = {series.line.dataset for series in all_series if series.status != NOT_APPLICABLE}
     heading = [s for s in all_series if s.status != NOT_APPLICABLE or s.line.dataset not in applied]
-    shared = _shared_settings(heading)
-    by_column = grouped(heading, lambda series: _column(series, shared))
+    shared = _shared_settings(heading, declared)
+    by_column = grouped(heading, lambda series: _column(series, shared, declared))
     group_order = list(dict.fromkeys(column[0] for column in by_column))
     columns = sorted(by_column, key=lambda column: group_order.index(column[0]))
     tied: list[Series] = []
     unpaired = False
-    for column in columns if metric.endswith("accuracy") else ():
+    for column in columns if about.better else ():
         for rivals in grouped(by_column[column], lambda series: series.line.model).values():
-            best, comparisons = compare(rivals, metric)
+            best, comparisons = compare(rivals, metric, lowest_wins=about.better == "lower")
             tied += best
             unpaired |= not best and sum(metric in series.metrics for series in rivals) > 1
             tests += [(metric, comparison) for comparison in comparisons]
@@ -106,20 +114,20 @@ def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests:
     models = list(dict.fromkeys(row[0] for row in rows))
     trained = any(state.record.training for series in all_series for state in series.states)
     header = [("", "Model"), ("", "Strategy")] + [("", "Search passes")] * trained + [column[:2] for column in columns]
-    title = f"{', '.join([kind, *shared])}: {metric.replace('_', ' ')} (%)."
+    title = f"{', '.join([kind, *shared])}: {titled(about)}."
     table = Table(slug(f"{kind} {metric}"), title, header)
     for row in sorted(rows, key=lambda row: models.index(row[0])):
-        entries = [Entry(row[0], "name"), Entry(f"{row[1]} {row[2]}".strip(), "name")]
+        entries = [TableEntry(row[0], "name"), TableEntry(f"{row[1]} {row[2]}".strip(), "name")]
         if trained:
             passes = [value for series in rows[row] if (value := series.training_mean("search_passes")) is not None]
-            entries.append(Entry(f"{sum(passes) / len(passes):.1f}".removesuffix(".0") if passes else ""))
-        found = {_column(series, shared): series for series in rows[row]}
+            entries.append(TableEntry(f"{sum(passes) / len(passes):.1f}".removesuffix(".0") if passes else ""))
+        found = {_column(series, shared, declared): series for series in rows[row]}
         for column in columns:
             if column in found:
-                entry, record = _entry(found[column], metric, sweep.published, found[column] in tied)
+                entry, record = _entry(found[column], metric, about, sweep.published, found[column] in tied)
             else:
                 status = "excluded" if (column[2], *row[:2]) in excluded else NOT_APPLICABLE
-                entry = Entry(_MARKS[status], slug(status))
+                entry = TableEntry(_MARKS[status], slug(status))
                 record = vars(Line(column[2], *row)) | {
                     "evaluation": by_column[column][0].step.title,
                     "metric": metric,
@@ -134,8 +142,9 @@ def _metric_table(sweep: SweepMap, all_series: list[Series], metric: str, tests:
     return table
 
 
-def _test_table(kind: str, tests: list[tuple[str, Comparison]]) -> Table:
-    headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Against", "Lead (points)", "p", "Holm p")
+def _test_table(kind: str, declared: Declarations, tests: list[tuple[str, Comparison]]) -> Table:
+    lead = "Lead (points)" if all(declared.metric(metric).unit == PERCENT for metric, _ in tests) else "Lead"
+    headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Against", lead, "p", "Holm p")
     note = (
         "McNemar's exact test on the same images; a paired t-test on each image's mean where there are several "
         "seeds or repeats. "
@@ -146,19 +155,21 @@ def _test_table(kind: str, tests: list[tuple[str, Comparison]]) -> Table:
         line = test.best.line
         names = dict(dataset=line.dataset, model=line.model, evaluation=condition(test.best), metric=metric)
         names |= {"best": line.method, "against": test.other.line.method}
-        numbers = [Entry(f"{100 * test.lead:.1f}"), Entry(f"{test.p_value:.2g}"), Entry(f"{test.adjusted:.2g}")]
-        table.rows.append([Entry(name, "name") for name in names.values()] + numbers)
+        numbers = [
+            TableEntry(in_digits(test.lead, declared.metric(metric))),
+            TableEntry(f"{test.p_value:.2g}"),
+            TableEntry(f"{test.adjusted:.2g}"),
+        ]
+        table.rows.append([TableEntry(name, "name") for name in names.values()] + numbers)
         table.records.append(names | {"lead": test.lead, "p": test.p_value, "holm_p": test.adjusted})
     return table
 
 
-def tables_for(sweep: SweepMap, all_series: list[Series]) -> Iterator[Table]:
+def tables_for(sweep: SweepMap, all_series: list[Series], declared: Declarations) -> Iterator[Table]:
     """For the series of one kind of evaluation: a table for each metric, the headline one first, then the tests."""
-    metrics = list(dict.fromkeys(metric for series in all_series for metric in series.metrics))
-    if not metrics:
-        metrics = ["certified_accuracy" if "masks" in all_series[0].step.columns else "accuracy"]
+    measured = declared.in_order(metric for series in all_series for metric in series.metrics)
     tests: list[tuple[str, Comparison]] = []
-    for metric in metrics[::-1] if metrics[0].startswith("undefended") else metrics:
-        yield _metric_table(sweep, all_series, metric, tests)
+    for metric in measured or [next(iter(declared.metrics), "results")]:
+        yield _metric_table(sweep, all_series, declared, metric, tests)
     if tests:
-        yield _test_table(all_series[0].step.kind, tests)
+        yield _test_table(all_series[0].step.kind, declared, tests)

@@ -22,6 +22,7 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.store import layout
 from orchestrator.store.files import Files, StoreError
 
 HEARTBEAT_SECONDS = 10.0
@@ -68,12 +69,14 @@ class Holder:
 
 def live_claims(files: Files, own: str | None = None) -> list[Holder]:
     """With `own`, time is told by that fresh file instead of this machine's clock, and dead claims are deleted."""
-    entries = [entry for entry in files.entries("claims") if entry.base_name.endswith(".json")]
+    entries = [entry for entry in files.entries(layout.CLAIMS) if entry.base_name.endswith(".json")]
     now = next((entry.mtime_ns / 1e9 for entry in entries if entry.base_name == f"{own}.json"), time.time())
     holders = []
     for entry in entries:
         try:
-            holder = Holder(**json.loads(files.read(f"claims/{entry.base_name}") or b"null"))
+            holder = Holder(
+                **json.loads(files.read(name := layout.claim(entry.base_name.removesuffix(".json"))) or b"null")
+            )
         except (ValueError, TypeError):
             continue
         if holder.is_here:
@@ -83,18 +86,19 @@ def live_claims(files: Files, own: str | None = None) -> list[Holder]:
         if alive and holder.token != own:
             holders.append(holder)
         elif own and not alive:
-            files.delete(f"claims/{entry.base_name}")
-            files.delete(f"claims/{holder.token}.stall")
+            files.delete(name)
+            files.delete(layout.stall(holder.token))
     return holders
 
 
 def stalls_of(files: Files, holders: list[Holder]) -> Iterator[tuple[Holder, str]]:
     """The holders that get nowhere, by their own account or because they have stopped renewing their claims."""
-    written = {entry.base_name: entry.mtime_ns / 1e9 for entry in files.entries("claims")} if holders else {}
+    entries = files.entries(layout.CLAIMS) if holders else []
+    written = {f"{layout.CLAIMS}/{entry.base_name}": entry.mtime_ns / 1e9 for entry in entries}
     for holder in holders:
-        if time.time() - written.get(f"{holder.token}.json", math.inf) > LEASE_SECONDS:
+        if time.time() - written.get(layout.claim(holder.token), math.inf) > LEASE_SECONDS:
             yield holder, f"{holder} is stopped or frozen"
-        elif f"{holder.token}.stall" in written and (stall := files.read(f"claims/{holder.token}.stall")):
+        elif (name := layout.stall(holder.token)) in written and (stall := files.read(name)):
             yield holder, stall.decode(errors="replace")
 
 
@@ -103,7 +107,7 @@ class Claim:
 
     def __init__(self, files: Files, keys: Iterable[str]) -> None:
         self.files, self.keys, self.token = files, sorted(keys), uuid.uuid4().hex
-        self.name = f"claims/{self.token}.json"
+        self.name = layout.claim(self.token)
         self._since = time.strftime("%Y-%m-%d %H:%M:%S %Z")
         self.lapsed = False
         """It was lost while its holder was frozen or cut off. The holder must stop."""
@@ -148,7 +152,7 @@ class Claim:
         """For `status` to show."""
         if stall != self._stall:
             with suppress(StoreError):
-                name, self._stall = f"claims/{self.token}.stall", stall
+                name, self._stall = layout.stall(self.token), stall
                 self.files.write(name, stall.encode(errors="replace")) if stall else self.files.delete(name)
 
     def try_take(self) -> Holder | None:

@@ -12,9 +12,10 @@ from urllib.request import url2pathname
 import pyarrow as pa
 from pyarrow import fs
 
-from orchestrator.redaction import redact
-from tasks.cache import cache_folder, digest_of
-from tasks.errors import InputError
+from orchestrator.console.redaction import redact
+from tasks.core.cache import cache_folder
+from tasks.core.errors import InputError
+from tasks.core.hashing import digest_of
 
 
 class StoreError(InputError):

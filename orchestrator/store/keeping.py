@@ -3,9 +3,10 @@
 import json
 from dataclasses import dataclass
 
+from orchestrator.store import layout
 from orchestrator.store.steps import Store
-from tasks.cache import digest_of
-from tasks.errors import InputError
+from tasks.core.errors import InputError
+from tasks.core.hashing import digest_of
 
 EARLIER = "earlier"  # the key for a map whose release did not record its file
 
@@ -31,7 +32,7 @@ def key_of(file: str) -> str:
 
 
 def read_kept(store: Store, sweep: str, key: str) -> Kept:
-    name = f"sweeps/{sweep}/kept/{key}.json"
+    name = layout.kept_file(sweep, key)
     try:
         saved = json.loads(store.files.read(name) or b'{"cells": []}')
         return Kept([KeptCell(**cell) for cell in saved["cells"]], saved.get("whole_of"))
@@ -40,9 +41,11 @@ def read_kept(store: Store, sweep: str, key: str) -> Kept:
 
 
 def write_kept(store: Store, sweep: str, key: str, kept: Kept) -> None:
-    store.files.write(f"sweeps/{sweep}/kept/{key}.json", json.dumps(kept, default=vars).encode())
+    store.files.write(layout.kept_file(sweep, key), json.dumps(kept, default=vars).encode())
 
 
 def all_kept(store: Store, sweep: str) -> list[KeptCell]:
-    keys = [name.removesuffix(".json") for name in store.files.names(f"sweeps/{sweep}/kept") if name.endswith(".json")]
+    keys = [
+        name.removesuffix(".json") for name in store.files.names(layout.kept_folder(sweep)) if name.endswith(".json")
+    ]
     return [cell for key in keys for cell in read_kept(store, sweep, key).cells]

@@ -4,15 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
+from orchestrator.store import layout
 from orchestrator.store.claims import PRUNING, Claim, live_claims
 from orchestrator.store.files import StoreError, StoreFull
 from orchestrator.store.keeping import all_kept
 from orchestrator.store.steps import Store
-from orchestrator.sweep_map import SweepMap
+from orchestrator.store.sweep_map import SweepMap
 
-_STEP_FOLDERS = ("steps", "work", "failures")
+_STEP_FOLDERS = (layout.STEPS, layout.WORK, layout.FAILURES)
 _OURS = re.compile("[0-9a-f]{64}")  # a store may lie in a folder that holds the user's own files
-_CACHES = ("indexes", "shared")
+_CACHES = (layout.INDEXES, layout.SHARED)
 
 
 def unused(store: Store, own: str | None = None) -> dict[str, int]:
@@ -21,7 +22,7 @@ def unused(store: Store, own: str | None = None) -> dict[str, int]:
     idle = not used
     sweeps = store.sweep_names()
     for name in sweeps:
-        used.update(step for cell in SweepMap.load(store, name).cells for step in cell.step_ids)
+        used.update(SweepMap.load(store, name).step_ids)
         used.update(step for cell in all_kept(store, name) for step in cell.steps)
     sizes: Counter[str] = Counter()
     for folder in _STEP_FOLDERS + (_CACHES if idle else ()):
@@ -44,7 +45,7 @@ def describe(store: Store, keys: Collection[str]) -> dict[str, tuple[str, str]]:
         identity = manifest.identity
         older = [manifest.provenance.get("model", {}).get("arch"), identity.get("strategy", {}).get("kind")]
         older += [f"seed={identity['seed']}"] if "seed" in identity else []
-        described[key] = manifest.provenance.get("cell") or " ".join(filter(None, older)), identity["kind"]
+        described[key] = manifest.provenance.get("cell") or " ".join(map(str, filter(None, older))), identity["kind"]
     return described
 
 

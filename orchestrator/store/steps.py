@@ -5,47 +5,53 @@ import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from orchestrator.redaction import redact
+from orchestrator.console.redaction import redact
+from orchestrator.store import layout
 from orchestrator.store.files import Damaged, Files, StoreError
-from tasks.cache import digest_of
+from orchestrator.store.parquet import parquet_table
+from orchestrator.store.provenance import Provenance
+from tasks.core.hashing import digest_of
+from tasks.core.values import Identity, MetricValue
 
 FORMAT = 1
-MARKER = "masksweep-store.json"
-WEIGHTS = "model.safetensors"
 HASHED_AT_ONCE = 64 << 20  # a larger file is checked by size when a run starts, and by content when it is read
+
+
+class StoredFile(TypedDict):
+    bytes: int
+    sha256: str
+
+
+class StepResult(TypedDict):
+    seconds: float
+    skipped: int
+    """Images that could not be read."""
+    search_passes: NotRequired[float]
+    """Of a training."""
+    metrics: NotRequired[list[MetricValue]]
+    """Of an evaluation."""
 
 
 @dataclass(frozen=True)
 class Manifest:
     id: str
-    identity: dict[str, Any]
-    files: dict[str, dict[str, Any]]
+    identity: Identity
+    files: dict[str, StoredFile]
     weights: str | None
     """The SHA-256 of the trained weights that the step made or used."""
-    result: dict[str, Any]
-    provenance: dict[str, Any]
-
-
-def parquet_bytes(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink)
-    return sink.getvalue().to_pybytes()
-
-
-def parquet_table(data: bytes) -> pa.Table:
-    return pq.read_table(pa.BufferReader(data), use_threads=False)
+    result: StepResult
+    provenance: Provenance
 
 
 class Store:
     def __init__(self, location: str) -> None:
         self.files = Files(location)
         try:
-            version = json.loads(self.files.read(MARKER) or b"{}").get("format")
+            version = json.loads(self.files.read(layout.MARKER) or b"{}").get("format")
         except (ValueError, AttributeError):
             version = None
         if isinstance(version, int) and version > FORMAT:
@@ -57,50 +63,55 @@ class Store:
 
     def create(self) -> None:
         if not self.exists:
-            self.files.write(MARKER, json.dumps({"format": FORMAT}).encode())
+            self.files.write(layout.MARKER, json.dumps({"format": FORMAT}).encode())
             self.exists = True
 
     def sweep_names(self) -> list[str]:
-        return sorted(name for name in self.files.names("sweeps") if self.files.is_file(f"sweeps/{name}/sweep.json"))
+        return sorted(name for name in self.files.names(layout.SWEEPS) if self.files.is_file(layout.sweep_map(name)))
 
     def manifest(self, step: str) -> Manifest | None:
         """None if the step is not done, or its manifest fails its own checksum."""
         try:
-            saved = json.loads(self.files.read(f"steps/{step}/manifest.json") or b"null")
+            saved = json.loads(self.files.read(layout.step_file(step)) or b"null")
             return Manifest(**saved) if saved.pop("checksum") == digest_of(saved) and saved["id"] == step else None
         except (ValueError, AttributeError, KeyError, TypeError):
             return None
 
     def manifests(self, steps: set[str]) -> dict[str, Manifest]:
-        present = list(steps.intersection(self.files.names("steps")) if len(steps) > 64 else steps)
+        present = list(steps.intersection(self.files.names(layout.STEPS)) if len(steps) > 64 else steps)
         with ThreadPoolExecutor(32) as pool:
             return {m.id: m for m in (map if self.files.local else pool.map)(self.manifest, present) if m}
 
     def commit(
         self,
-        identity: dict[str, Any],
+        identity: Identity,
         files: dict[str, bytes],
-        result: dict[str, Any],
-        provenance: dict[str, Any],
+        result: StepResult,
+        provenance: Provenance,
         weights: str | None = None,
     ) -> Manifest:
         """A finished step stays as it is: whoever comes second, after a freeze say, gets the first's manifest."""
         step = digest_of(identity)
-        listed: dict[str, Any] = {
+        listed: dict[str, StoredFile] = {
             name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
         }
         made = Manifest(
-            step, identity, listed, listed[WEIGHTS]["sha256"] if WEIGHTS in files else weights, result, provenance
+            step,
+            identity,
+            listed,
+            listed[layout.WEIGHTS]["sha256"] if layout.WEIGHTS in files else weights,
+            result,
+            provenance,
         )
         saved = json.loads(json.dumps(vars(made)))
         signed = json.dumps(saved | {"checksum": digest_of(saved)}, indent=1).encode()
-        for name, data in (files | {"manifest.json": signed}).items():
-            if standing := self._standing(made, trains=WEIGHTS in files):
+        for name, data in (files | {layout.MANIFEST: signed}).items():
+            if standing := self._standing(made, trains=layout.WEIGHTS in files):
                 made = standing
                 break
-            self.files.write(f"steps/{step}/{name}", data)
-        self.files.delete(f"work/{step}")
-        self.files.delete(f"failures/{step}")
+            self.files.write(layout.step_file(step, name), data)
+        self.files.delete(layout.work_folder(step))
+        self.files.delete(layout.failure_folder(step))
         return made
 
     def _standing(self, made: Manifest, trains: bool) -> Manifest | None:
@@ -113,11 +124,13 @@ class Store:
 
     def read(self, manifest: Manifest, name: str) -> bytes:
         """A step's file. If it is damaged the step is no longer done, so that the next run redoes it."""
-        data = self.files.read(f"steps/{manifest.id}/{name}")
+        data = self.files.read(layout.step_file(manifest.id, name))
         if data is None or hashlib.sha256(data).hexdigest() != manifest.files[name]["sha256"]:
             if self.manifest(manifest.id) == manifest:
-                self.files.delete(f"steps/{manifest.id}/manifest.json")
-            raise Damaged(f"{self}/steps/{manifest.id}/{name} is damaged or missing. masksweep run redoes its step.")
+                self.files.delete(layout.step_file(manifest.id))
+            raise Damaged(
+                f"{self}/{layout.step_file(manifest.id, name)} is damaged or missing. masksweep run redoes its step."
+            )
         return data
 
     def table(self, manifest: Manifest, name: str) -> pa.Table:
@@ -127,11 +140,11 @@ class Store:
         """Take damaged steps off the done list, and say what was wrong with each."""
 
         def check(step: str) -> str | None:
-            sizes = {entry.base_name: entry.size for entry in self.files.entries(f"steps/{step}")}
+            sizes = {entry.base_name: entry.size for entry in self.files.entries(layout.step_folder(step))}
             if (manifest := self.manifest(step)) is None:
                 return (
-                    f"{self}/steps/{step}/manifest.json is damaged. Its step is redone."
-                    if "manifest.json" in sizes
+                    f"{self}/{layout.step_file(step)} is damaged. Its step is redone."
+                    if layout.MANIFEST in sizes
                     else None
                 )
             try:
@@ -144,19 +157,26 @@ class Store:
 
         with ThreadPoolExecutor(1 if self.files.local else 32) as pool:
             return [
-                problem for problem in pool.map(check, set(steps).intersection(self.files.names("steps"))) if problem
+                problem
+                for problem in pool.map(check, set(steps).intersection(self.files.names(layout.STEPS)))
+                if problem
             ]
 
     def forget(self, step: str) -> None:
-        for name in (f"steps/{step}/manifest.json", f"steps/{step}", f"work/{step}", f"failures/{step}"):
+        for name in (
+            layout.step_file(step),
+            layout.step_folder(step),
+            layout.work_folder(step),
+            layout.failure_folder(step),
+        ):
             self.files.delete(name)
 
     def fail(self, step: str, cause: str, files: dict[str, bytes]) -> None:
         for name, data in files.items():
-            self.files.write(f"failures/{step}/{name}", data)
-        where = f" (see {self}/failures/{step})" if files else ""
-        self.files.write(f"failures/{step}/cause.txt", f"{redact(cause)}{where}".encode(errors="replace"))
+            self.files.write(layout.failure_file(step, name), data)
+        where = f" (see {self}/{layout.failure_folder(step)})" if files else ""
+        self.files.write(layout.failure_file(step), f"{redact(cause)}{where}".encode(errors="replace"))
 
     def failure(self, step: str) -> str | None:
-        cause = self.files.read(f"failures/{step}/cause.txt")
+        cause = self.files.read(layout.failure_file(step))
         return None if cause is None else cause.decode(errors="replace")

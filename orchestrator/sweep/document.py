@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from ruamel.yaml import YAML, YAMLError, events, nodes
 
-from tasks.errors import InputError, suggest
-from tasks.text import read_text
+from tasks.core.errors import InputError, suggest
+from tasks.core.text import read_text
 
 MAX_BYTES = 1 << 18
 MAX_DEPTH = 20
@@ -217,6 +217,18 @@ class Document:
             simple = re.sub(r"[^\w-]+", "-", name).strip("-")[-40:] or "study"
             value.refuse(f"the sweep's name '{name:.130}' must be a short word, not a path. Try name: {simple}")
         return name
+
+    def check(self) -> tuple[str, dict[str, Value]]:
+        """The name and the top-level values. Checking them needs no science, so a typo is reported at once."""
+        name = self.name
+        top = {key: value for key, value in self.root.mapping().items() if not key.startswith("x-")}  # for anchors
+        for key, value in top.items():
+            if key not in KEYS:
+                value.refuse(f"unknown key '{key}'. {suggest(key, KEYS)}")
+        for key, example in (("datasets", "digits"), ("models", "resnet18.a1_in1k")):
+            if key not in top:
+                self.root.refuse(f"the sweep needs {key}:, such as {key}: [{example}]")
+        return name, top
 
     def plugin_sources(self) -> Iterator[tuple[str, str]]:
         for value in self.root.content["plugins"].each() if "plugins" in self.root.content else ():

@@ -10,19 +10,20 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from orchestrator.report.published import PUBLISHED
-from orchestrator.sweep.document import KEYS, Document, Value
+from orchestrator.store.sweep_map import CellNames
+from orchestrator.sweep.document import Document, Value
 from orchestrator.sweep.resources import Resources
-from tasks import user_code
+from tasks.core import user_code
+from tasks.core.errors import InputError, suggest
+from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES, UserCode
+from tasks.core.settings import Count, Patch, Settings, spelling
 from tasks.data.dataset import Dataset
-from tasks.errors import InputError, suggest
+from tasks.data.preprocess import Preprocess
 from tasks.evaluations.base import Evaluation
+from tasks.evaluations.published import PUBLISHED
 from tasks.models.model import Model
-from tasks.models.preprocess import Preprocess
-from tasks.registry import DATASETS, EVALUATIONS, STRATEGIES, load_plugin
-from tasks.settings import Count, Patch, Settings, spelling
-from tasks.strategies import Strategy
 from tasks.training.recipe import Recipe
+from tasks.training.strategies import Strategy
 
 MAX_CELLS = 100_000
 MAX_EVALUATIONS = 2_000
@@ -60,8 +61,8 @@ class GridCell:
     axes: tuple[str, ...]
     """The training settings that were given as lists."""
 
-    def names(self) -> dict[str, Any]:
-        return dict(dataset=self.dataset.name, model=self.model.name, strategy=self.strategy.name, seed=self.seed)
+    def names(self) -> CellNames:
+        return CellNames(dataset=self.dataset.name, model=self.model.name, strategy=self.strategy.name, seed=self.seed)
 
 
 @dataclass(frozen=True)
@@ -69,19 +70,19 @@ class Grid:
     name: str
     document: Document
     cells: list[GridCell]
-    excluded: list[dict[str, Any]]
+    excluded: list[CellNames]
     evaluations: list[tuple[Evaluation, Value]]
     resources: Resources
     published: str | None
 
 
 @contextmanager
-def located(at: Value, subject: str = "") -> Iterator[None]:
+def located(at: Value, about: str = "") -> Iterator[None]:
     """Give the science's complaints a file and a line."""
     try:
         yield
     except InputError as error:
-        at.refuse(f"{subject}: {error}" if subject else error)
+        at.refuse(f"{about}: {error}" if about else error)
 
 
 def _validate(cls: type[S], pairs: Pairs, at: Value, also: tuple[str, ...] = ()) -> S:
@@ -221,31 +222,17 @@ def _exclusion(rule: Value, axes: dict[str, list[Any]]) -> dict[str, set[Any]]:
     return matched
 
 
-def make_importable(base: str, plugins: dict[str, str], modules: user_code.Sources) -> None:
-    """Serve the modules that came from beside the sweep file, and load the plug-ins."""
-    user_code.serve(base, modules)
-    for filename, source in plugins.items():
-        load_plugin(filename, source)
-
-
 def _load_user_code(document: Document, models: list[Entry[Model]]) -> None:
     plugins = dict(document.plugin_sources())
     names = [name for source in plugins.values() for name in user_code.imported_by(source)]
     names += [arch.partition(":")[0] for model in models if ":" in (arch := model.settings.arch or "")]
     user_code.serve(document.base, document.modules)  # an earlier sweep's folder must not shadow this one's
     document.modules = user_code.gather(document.base, names, document.modules)
-    make_importable(document.base, plugins, document.modules)
+    UserCode(document.base, plugins, document.modules).load()
 
 
 def expand(document: Document) -> Grid:
-    root, name = document.root, document.name
-    top = {key: value for key, value in root.mapping().items() if not key.startswith("x-")}  # x- keys hold anchors
-    for key, value in top.items():
-        if key not in KEYS:
-            value.refuse(f"unknown key '{key}'. {suggest(key, KEYS)}")
-    for key, example in (("datasets", "digits"), ("models", "resnet18.a1_in1k")):
-        if key not in top:
-            root.refuse(f"the sweep needs {key}:, such as {key}: [{example}]")
+    root, (name, top) = document.root, document.check()
     _load_user_code(document, models := _entries(top["models"], _model))
 
     def given(key: str, default: Any) -> Value:
@@ -282,7 +269,7 @@ def expand(document: Document) -> Grid:
             cell = GridCell(
                 dataset, model, strategy, seed, recipe, model.patch or dataset.patch or patch, training_patch, varying
             )
-            if any(all(cell.names()[key] in hits for key, hits in rule.items()) for rule in rules):
+            if any(all(cell.names().get(key) in hits for key, hits in rule.items()) for rule in rules):
                 excluded.append(cell.names())
             else:
                 cells.append(cell)

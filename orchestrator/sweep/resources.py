@@ -2,7 +2,7 @@
 
 from pydantic import field_validator
 
-from tasks.settings import Positive, Rate, Settings
+from tasks.core.settings import Positive, Rate, Settings
 
 
 class Resources(Settings):

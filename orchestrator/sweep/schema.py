@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from orchestrator.report.published import PUBLISHED
 from orchestrator.sweep.resources import Resources
+from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES, Registry
+from tasks.core.settings import Settings
 from tasks.data.dataset import Dataset
+from tasks.data.preprocess import Preprocess
+from tasks.evaluations.published import PUBLISHED
 from tasks.models.model import Model
-from tasks.models.preprocess import Preprocess
-from tasks.registry import DATASETS, EVALUATIONS, STRATEGIES, Registry
-from tasks.settings import Settings
 from tasks.training.recipe import Recipe
 
 Schema = dict[str, Any]

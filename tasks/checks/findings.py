@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from tasks.errors import one_line
+from tasks.core.errors import one_line
 
 
 class CheckFailed(Exception):

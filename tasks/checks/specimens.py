@@ -8,7 +8,7 @@ import timm
 import torch
 from torch import nn
 
-from tasks.masks import MaskSet, covering_set
+from tasks.defences.mask_sets import MaskSet, covering_set
 
 CLASSES = 10
 SIZE = (48, 48)

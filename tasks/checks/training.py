@@ -9,7 +9,7 @@ from torch import nn
 
 from tasks.checks.findings import CheckFailed, CheckWarning
 from tasks.checks.specimens import plainly_masked, specimen
-from tasks.devices import has_bfloat16, upload
+from tasks.core.devices import has_bfloat16, upload
 from tasks.training.backward import Backward, placed_for_training
 from tasks.training.team import Team
 

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BeforeValidator, field_validator
 
-from tasks.cache import digest_of
+from tasks.core.errors import InputError, MissingInput, suggest
+from tasks.core.hashing import digest_of
+from tasks.core.registry import DATASETS, Component
+from tasks.core.settings import Positive, Settings, Share
 from tasks.data.folders import FolderSource, VocSource, composed, entries, files_under
 from tasks.data.parquet import ParquetSource
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, CorruptImage, Index, Source
-from tasks.errors import InputError, MissingInput, suggest
-from tasks.registry import DATASETS, Component
-from tasks.settings import Positive, Settings, Share
 
 
 class Limit(Settings):

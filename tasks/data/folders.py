@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tasks.cache import file_digests
+from tasks.core.errors import InputError, some
+from tasks.core.hashing import file_digests
+from tasks.core.text import read_text
 from tasks.data.labels import read_labels
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, Index, Source
-from tasks.errors import InputError, some
-from tasks.text import read_text
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 KAGGLE_LABELS = "LOC_val_solution.csv"

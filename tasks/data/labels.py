@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Container
 from pathlib import Path
 
-from tasks.errors import InputError, some
-from tasks.text import read_text
+from tasks.core.errors import InputError, some
+from tasks.core.text import read_text
 
 _LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "synset", "wnid", "predictionstring")
 Row = tuple[int, list[str]]

@@ -10,13 +10,13 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
-from tasks.activity import mark_activity
-from tasks.cache import read_digest
+from tasks.core.activity import mark_activity
+from tasks.core.hashing import read_digest
+from tasks.core.sizes import Size
 from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers, prefetch
+from tasks.data.preprocess import Preprocess
 from tasks.data.source import CorruptImage, Source, changed
-from tasks.masks import Size
-from tasks.models.preprocess import Preprocess
 
 KEEP_BYTES = 256 << 20  # a training set whose pixels fit in this is decoded only once
 LEAST_FOR_PROCESSES = 256  # fewer images are decoded before processes would have started

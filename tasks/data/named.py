@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 from torchvision import datasets
 
-from tasks.cache import cache_folder, download_once
+from tasks.core.cache import cache_folder, download_once
+from tasks.core.errors import InputError, MissingInput
+from tasks.core.registry import register
 from tasks.data.dataset import Dataset
 from tasks.data.folders import FolderSource
 from tasks.data.source import ArraySource, Source
-from tasks.errors import InputError, MissingInput
-from tasks.registry import register
 
 register(Dataset)
 

@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tasks.cache import digest_of, file_digests, stamp_of
+from tasks.core.errors import InputError, some
+from tasks.core.hashing import digest_of, file_digests, stamp_of
 from tasks.data.folders import files_under
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, Index, Source, changed
-from tasks.errors import InputError, some
 
 WINDOW_BYTES = 128 << 20  # training shuffles within this many bytes of row groups; twice that stays in memory
 _LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "target")

@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from tasks.errors import InputError
+from tasks.core.errors import InputError
 
 T = TypeVar("T")
 MOST_PROCESSES = 16

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from tasks.errors import InputError
+from tasks.core.errors import InputError
 
 MAX_PIXELS = 100_000_000
 TRAIN_NAMES = ("train", "training")

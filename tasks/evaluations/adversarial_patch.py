@@ -6,18 +6,20 @@ import numpy as np
 import pandas as pd
 import torch
 
-from tasks.certification import defend, predictions
+from tasks.core.arrays import Arrays
+from tasks.core.devices import true_float32, upload
+from tasks.core.errors import InputError
+from tasks.core.pictures import contact_sheet
+from tasks.core.registry import register
+from tasks.core.settings import Positive
+from tasks.core.sizes import Size
 from tasks.data.loader import Decoded
-from tasks.devices import true_float32, upload
-from tasks.errors import InputError
-from tasks.evaluations.base import Arrays, Bench, Chunk, Outcome
+from tasks.defences.double_masking import defend, predictions
+from tasks.evaluations.base import Outcome
 from tasks.evaluations.certify import Defence
-from tasks.masks import Size
-from tasks.patches import paste
-from tasks.pictures import contact_sheet
-from tasks.registry import register
-from tasks.settings import Positive
-from tasks.subject import Subject
+from tasks.evaluations.loaded import Chunk, LoadedModel
+from tasks.evaluations.patches import paste
+from tasks.models.setup import ModelSetup
 
 BATCH = 16
 
@@ -34,45 +36,47 @@ class AdversarialPatch(Defence):
     fit_images: Positive = 512
     """Images to optimise on: from the training split, or else at most half of the evaluation images, set aside."""
 
-    def passes(self, subject: Subject) -> float:
-        images = subject.data.eval.count if subject.data else 1
-        return 2 + self.mask_set(subject.size).pairs + 3 * BATCH * self.steps / images
+    def passes(self, setup: ModelSetup) -> float:
+        images = setup.data.eval.count if setup.data else 1
+        return 2 + self.mask_set(setup.size).pairs + 3 * BATCH * self.steps / images
 
     def _corners(self, rng: np.random.Generator, image: Size, count: int) -> np.ndarray:
         return rng.integers(np.subtract(image, self.patch_size) + 1, size=(count, 2))
 
-    def _fitting_images(self, bench: Bench, rng: np.random.Generator) -> tuple[Decoded, np.ndarray]:
+    def _fitting_images(self, loaded: LoadedModel, rng: np.random.Generator) -> tuple[Decoded, np.ndarray]:
         """The images, and the indices of any that were taken from the evaluation's."""
-        if bench.training_images is not None:
-            training = bench.training_images()
+        if loaded.training_images is not None:
+            training = loaded.training_images()
             return training.decode(np.sort(rng.permutation(len(training))[: self.fit_images])), np.zeros(0, int)
         # The choice ignores the seed, so that all seeds are evaluated on the same images.
-        aside = np.random.default_rng(0).permutation(len(bench.images))[: min(self.fit_images, len(bench.images) // 2)]
+        aside = np.random.default_rng(0).permutation(len(loaded.images))[
+            : min(self.fit_images, len(loaded.images) // 2)
+        ]
         if not len(aside):
             raise InputError("adversarial_patch needs at least two images. Raise the dataset's limit.")
-        return bench.images.decode(np.sort(aside)), aside
+        return loaded.images.decode(np.sort(aside)), aside
 
-    def prepare(self, bench: Bench) -> Arrays:
-        rng, normalise = np.random.default_rng([bench.seed, 3]), bench.subject.preprocess.normalise
-        fitting, aside = self._fitting_images(bench, rng)
+    def prepare(self, loaded: LoadedModel) -> Arrays:
+        rng, normalise = np.random.default_rng([loaded.seed, 3]), loaded.setup.preprocess.normalise
+        fitting, aside = self._fitting_images(loaded, rng)
         noise = rng.random((1, 3, *self.patch_size), np.float32)
-        patch = upload(noise.copy(), bench.device).requires_grad_()
+        patch = upload(noise.copy(), loaded.device).requires_grad_()
         optimizer = torch.optim.Adam([patch], lr=0.1, maximize=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps, eta_min=0.01)
 
         def gradient_of(batch: Decoded, corners: np.ndarray, part: slice) -> torch.Tensor:
-            images = paste(normalise(upload(batch.pixels[part], bench.device)), normalise(patch), corners[part])
-            logits, labels = bench.model(images.contiguous()), upload(batch.labels[part, None], bench.device)
+            images = paste(normalise(upload(batch.pixels[part], loaded.device)), normalise(patch), corners[part])
+            logits, labels = loaded.model(images.contiguous()), upload(batch.labels[part, None], loaded.device)
             # The cross-entropy of a confident image has almost no gradient; its margin does.
             lead = logits.scatter(1, labels, -torch.inf).logsumexp(dim=1) - logits.gather(1, labels)[:, 0]
             return torch.autograd.grad(lead.clamp(max=5).sum() / len(batch.keys), patch)[0]
 
         for _ in range(self.steps):
-            bench.pulse()
+            loaded.pulse()
             batch = fitting.only(rng.permutation(len(fitting.keys))[:BATCH])
-            work = partial(gradient_of, batch, self._corners(rng, bench.subject.size, len(batch.keys)))
+            work = partial(gradient_of, batch, self._corners(rng, loaded.setup.size, len(batch.keys)))
             with true_float32():
-                shares = list(bench.batch_size("patch gradients", BATCH).over(len(batch.keys), work))
+                shares = list(loaded.batch_size("patch gradients", BATCH).over(len(batch.keys), work))
             patch.grad = torch.stack(shares).sum(dim=0)
             optimizer.step()
             schedule.step()
@@ -83,7 +87,7 @@ class AdversarialPatch(Defence):
         rows = np.flatnonzero(~np.isin(chunk.decoded.indices, prepared["set_aside"]))
         if not len(rows):
             return Outcome({}, images=rows)
-        scorer = chunk.bench.scorer(self.fill, self.precision)
+        scorer = chunk.loaded.scorer(self.fill, self.precision)
         corners = np.vstack([self._corners(rng, chunk.size, 1) for rng in chunk.rngs(self.kind, self.patch)])[rows]
         clean = chunk.images[upload(rows, scorer.device)]
         attacked, control = (

@@ -4,6 +4,7 @@ A mask that covers the patch keeps its whole row of predictions. So the patch go
 wrong view in its row covers it, and is optimised until the other one-mask predictions outvote that mask.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -12,16 +13,21 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from tasks.certification import Certificate, certify, defend, lead
-from tasks.devices import true_float32, upload
-from tasks.evaluations.base import Arrays, Chunk, EvidencedFailure, Outcome
-from tasks.evaluations.certify import Defence, certificate_columns, certificate_metrics
-from tasks.masks import MaskSet, Size, blank
-from tasks.patches import paste
-from tasks.pictures import contact_sheet, npz
-from tasks.registry import register
-from tasks.settings import Positive
-from tasks.subject import Subject
+from tasks.core.arrays import Arrays, npz
+from tasks.core.boxes import blank
+from tasks.core.devices import true_float32, upload
+from tasks.core.pictures import contact_sheet
+from tasks.core.registry import register
+from tasks.core.settings import Positive
+from tasks.core.sizes import Size
+from tasks.defences.double_masking import Certificate, certify, defend, lead
+from tasks.defences.mask_sets import MaskSet
+from tasks.evaluations.base import EvidencedFailure, Outcome
+from tasks.evaluations.certify import Certifying, certificate_columns
+from tasks.evaluations.declarations import ACCURACY, Declarations
+from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.patches import paste
+from tasks.models.setup import ModelSetup
 
 
 def _covers(masks: MaskSet, image: Size, patch: Size) -> np.ndarray:
@@ -35,7 +41,7 @@ def _covers(masks: MaskSet, image: Size, patch: Size) -> np.ndarray:
 
 
 @register
-class Attack(Defence):
+class Attack(Certifying):
     """Attack every image behind the defence. A certified image that falls fails the step."""
 
     kind = "attack"
@@ -47,12 +53,17 @@ class Attack(Defence):
     tries: Positive = 4
     """Positions tried on an uncertified image. A certified one gets half as many."""
 
-    def passes(self, subject: Subject) -> float:
-        masks = self.mask_set(subject.size)
+    @classmethod
+    def declarations(cls) -> Declarations:
+        declared = super().declarations()
+        return replace(declared, metrics=declared.metrics | {"attacked_accuracy": ACCURACY})
+
+    def passes(self, setup: ModelSetup) -> float:
+        masks = self.mask_set(setup.size)
         return masks.pairs + 1 + self.tries * 3 * self.steps * len(masks)
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        masks, scorer = self.mask_set(chunk.size), chunk.bench.scorer(self.fill)
+        masks, scorer = self.mask_set(chunk.size), chunk.loaded.scorer(self.fill)
         certificates = certify(scorer, chunk.images, chunk.labels, masks)
         certified = np.array([certificate.certified for certificate in certificates])
         attacked = np.array([certificate.defended for certificate in certificates])
@@ -84,19 +95,19 @@ class Attack(Defence):
         )
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
-        return certificate_metrics(rows) | {"attacked_accuracy": rows["attacked"] == rows["label"]}
+        return super().metrics(rows) | {"attacked_accuracy": rows["attacked"] == rows["label"]}
 
     def _sway(self, chunk: Chunk) -> np.ndarray:
         """[N, tops, lefts]: how strongly the pixels under each position bear on the true label."""
-        labels = upload(chunk.labels, chunk.bench.device)
+        labels = upload(chunk.labels, chunk.loaded.device)
 
         def of_batch(part: slice) -> torch.Tensor:
             inputs = chunk.images[part].contiguous().detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(lead(chunk.bench.model(inputs.clone()), labels[part]).sum(), inputs)
+            (gradient,) = torch.autograd.grad(lead(chunk.loaded.model(inputs.clone()), labels[part]).sum(), inputs)
             return F.avg_pool2d(gradient.abs().sum(dim=1), self.patch_size, stride=1)
 
         with true_float32():
-            return torch.cat(list(chunk.bench.batch_size("gradients").over(len(chunk), of_batch))).cpu().numpy()
+            return torch.cat(list(chunk.loaded.batch_size("gradients").over(len(chunk), of_batch))).cpu().numpy()
 
     def _position(
         self, certificate: Certificate, covers: np.ndarray, sway: np.ndarray, rng: np.random.Generator, attempt: int
@@ -116,21 +127,21 @@ class Attack(Defence):
         self, chunk: Chunk, rows: np.ndarray, corners: np.ndarray, start: np.ndarray, masks: MaskSet
     ) -> torch.Tensor:
         """The images with their patches, after sign-gradient steps against all one-mask views."""
-        bench, normalise = chunk.bench, chunk.preprocess.normalise
-        clean, patches = chunk.images[upload(rows, bench.device)], upload(start, bench.device)
-        labels, boxes = upload(chunk.labels[rows], bench.device), upload(masks.boxes[:, None], bench.device)
-        views, fill = torch.arange(len(rows) * len(masks), device=bench.device), bench.scorer(self.fill).fill
+        loaded, normalise = chunk.loaded, chunk.preprocess.normalise
+        clean, patches = chunk.images[upload(rows, loaded.device)], upload(start, loaded.device)
+        labels, boxes = upload(chunk.labels[rows], loaded.device), upload(masks.boxes[:, None], loaded.device)
+        views, fill = torch.arange(len(rows) * len(masks), device=loaded.device), loaded.scorer(self.fill).fill
 
         def gradient_of(images: torch.Tensor, part: slice) -> torch.Tensor:
             image, mask, inputs = views[part] // len(masks), views[part] % len(masks), images.detach().requires_grad_()
-            logits = bench.model(blank(inputs[image], boxes[mask], fill).contiguous())
+            logits = loaded.model(blank(inputs[image], boxes[mask], fill).contiguous())
             return torch.autograd.grad(lead(logits, labels[image]).clamp(min=-1).sum(), inputs)[0]
 
         for step in range(self.steps):
-            bench.pulse()
+            loaded.pulse()
             images, total = paste(clean, normalise(patches.requires_grad_()), corners), torch.zeros_like(clean)
             with true_float32():
-                for share in bench.batch_size("gradients").over(len(views), partial(gradient_of, images)):
+                for share in loaded.batch_size("gradients").over(len(views), partial(gradient_of, images)):
                     total += share
             (gradient,) = torch.autograd.grad(images, patches, total)
             patches = (patches.detach() - 0.3 * (1 - step / self.steps) * gradient.sign()).clamp(0, 1)

@@ -1,7 +1,7 @@
 """Where the class token looks, for every block and head, averaged over the images."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -9,24 +9,27 @@ import pyarrow as pa
 import torch
 from pydantic import ValidationError, model_validator
 
-from tasks.certification import predictions
-from tasks.errors import NotApplicable
-from tasks.evaluations.base import Arrays, Chunk, Evaluation, Outcome
+from tasks.core.arrays import Arrays
+from tasks.core.errors import NotApplicable
+from tasks.core.pictures import attention_grid
+from tasks.core.registry import EVALUATIONS, register
+from tasks.core.settings import Count, Fill, Share, Sides
+from tasks.core.sizes import Size
+from tasks.core.values import Columns
+from tasks.defences.double_masking import predictions
+from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.feature_drop import FeatureDrop
+from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.occlusion import Corners, Occlusion
 from tasks.evaluations.salient_drop import Head, Regions
-from tasks.masks import Size
 from tasks.models.anatomy import recorded_attention, stages_of
 from tasks.models.model import Model, ModelInfo
-from tasks.pictures import attention_grid
-from tasks.registry import EVALUATIONS, register
-from tasks.settings import Count, Fill, Share, Sides
-from tasks.subject import Subject
+from tasks.models.setup import ModelSetup
 
 
-def require_class_token(subject: Subject) -> None:
-    if not subject.model.anatomy.heads:
+def require_class_token(setup: ModelSetup) -> None:
+    if not setup.model.anatomy.heads:
         raise NotApplicable("the model has no class-token attention")
 
 
@@ -58,18 +61,18 @@ class Attention(Evaluation):
             raise ValueError(f"under {self.under}, {EVALUATIONS.find(self.under).explain(error.errors()[0])}") from None
         return self
 
-    def _condition_settings(self) -> dict[str, Any]:
+    def _condition_settings(self) -> Columns:
         return self.model_dump(exclude={"under", "precision"}, exclude_none=True)
 
     def condition(self) -> Occlusion | None:
         return EVALUATIONS.find(self.under)(**self._condition_settings()) if self.under else None
 
-    def resolve(self, subject: Subject) -> list[Self]:
-        require_class_token(subject)
+    def resolve(self, setup: ModelSetup) -> list[Self]:
+        require_class_token(setup)
         if (condition := self.condition()) is None:
             return [self]
         return [
-            self.model_copy(update=c.model_dump(exclude={"repeats", "precision"})) for c in condition.resolve(subject)
+            self.model_copy(update=c.model_dump(exclude={"repeats", "precision"})) for c in condition.resolve(setup)
         ]
 
     def is_random(self) -> bool:
@@ -78,15 +81,15 @@ class Attention(Evaluation):
     def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
         return condition.cell_draws_ahead(size) if (condition := self.condition()) else ()
 
-    def helpers(self, subject: Subject) -> dict[str, Model]:
-        return condition.helpers(subject) if (condition := self.condition()) else {}
+    def helpers(self, setup: ModelSetup) -> dict[str, Model]:
+        return condition.helpers(setup) if (condition := self.condition()) else {}
 
     def check_helper(self, helper: ModelInfo) -> None:
         if condition := self.condition():
             condition.check_helper(helper)
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        model, condition = chunk.bench.open_model, self.condition()
+        model, condition = chunk.loaded.open_model, self.condition()
         images = condition.occlude(chunk, 0)[0] if condition else chunk.images
         blocks = len(model.blocks)  # type: ignore[arg-type]
 
@@ -104,10 +107,10 @@ class Attention(Evaluation):
             by_block = torch.stack([maps[number].sum(dim=0) for number in np.argsort(order, kind="stable")])
             return [logits, by_block.unflatten(0, (blocks, -1)).transpose(0, 1)]
 
-        logits, by_batch = chunk.bench.infer(self.precision, attend)
+        logits, by_batch = chunk.loaded.infer(self.precision, attend)
         total = by_batch.cpu().numpy().sum(axis=0, dtype=np.float64)
         sums = {"attention": total, "images": np.array(len(chunk))}
-        none = np.full(len(chunk), bool(chunk.bench.subject.cannot_classify))
+        none = np.full(len(chunk), bool(chunk.loaded.setup.cannot_classify))
         return Outcome({"prediction": pa.array(predictions(logits), mask=none)}, chunk.examples(images), sums)
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:

@@ -8,8 +8,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from tasks.core.sizes import Size
 from tasks.data.folders import composed
-from tasks.masks import Size
 
 MOST_DRAWS_AHEAD, MOST_CELLS_AHEAD = 1024, 1 << 22  # for one image: 64 MB a chunk, at a bit a cell
 

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from tasks.devices import true_float32, upload
-from tasks.errors import InputError, NotApplicable
-from tasks.evaluations.base import Arrays, Chunk
+from tasks.core.arrays import Arrays
+from tasks.core.devices import true_float32, upload
+from tasks.core.errors import InputError, NotApplicable
+from tasks.core.registry import register
+from tasks.core.settings import Count, Share
 from tasks.evaluations.draws import random_cells
+from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.occlusion import Occlusion
 from tasks.models.anatomy import Stages, stages_of
-from tasks.registry import register
+from tasks.models.setup import ModelSetup
 from tasks.scoring.admission import is_stock
+from tasks.scoring.fast_paths import agrees
 from tasks.scoring.tracing import operations
-from tasks.scoring.tuning import agrees
-from tasks.settings import Count, Share
-from tasks.subject import Subject
 
 
 def drop_features(x: torch.Tensor, stages: Stages, rngs: list[np.random.Generator], share: float) -> torch.Tensor:
@@ -49,8 +50,8 @@ class FeatureDrop(Occlusion):
     site: Count | None = None
     """Counted from 1. Default: all of a CNN's sites, or a transformer's blocks 1, 3 ... 11."""
 
-    def resolve(self, subject: Subject) -> list[Self]:
-        sites = subject.model.anatomy.sites
+    def resolve(self, setup: ModelSetup) -> list[Self]:
+        sites = setup.model.anatomy.sites
         if not sites:
             raise NotApplicable("feature_drop knows ViT, DeiT, Swin, ResNet, RegNet and ConvNeXt")
         if self.site is None:
@@ -78,7 +79,7 @@ class FeatureDrop(Occlusion):
             chunk.memo[self.kind, half] = site, batches
             return [self.finish(chunk, stages, batches, repeat)]
 
-        return chunk.bench.infer(self.precision, from_the_last_site)[0]
+        return chunk.loaded.infer(self.precision, from_the_last_site)[0]
 
     def finish(self, chunk: Chunk, stages: Stages, batches: list[torch.Tensor], repeat: int) -> torch.Tensor:
         """The logits, from the chunk's values at the site."""
@@ -88,12 +89,14 @@ class FeatureDrop(Occlusion):
 
     def _stages(self, chunk: Chunk) -> Stages:
         def checked() -> Stages:
-            model, image = chunk.bench.open_model, chunk.images[:1]
+            model, image = chunk.loaded.open_model, chunk.images[:1]
             with torch.inference_mode(), true_float32():
-                if (stages := stages_of(model)) is None or not _is_whole_model(stages, model, chunk.bench.model, image):
+                if (stages := stages_of(model)) is None or not _is_whole_model(
+                    stages, model, chunk.loaded.model, image
+                ):
                     raise InputError(
                         "this model's forward pass is not that of its timm family, so its sites are unknown."
                     )
             return stages
 
-        return chunk.bench.once("stages", checked)
+        return chunk.loaded.once("stages", checked)

@@ -7,15 +7,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tasks.certification import predictions
-from tasks.devices import upload
-from tasks.errors import InputError
-from tasks.evaluations.base import Arrays, Chunk, Evaluation, Outcome
+from tasks.core.arrays import Arrays
+from tasks.core.devices import upload
+from tasks.core.errors import InputError
+from tasks.core.registry import register
+from tasks.core.settings import Count, Fill, Positive, Share, Sides, size_of
+from tasks.core.sizes import Size
+from tasks.defences.double_masking import predictions
+from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.draws import CellDraw
-from tasks.masks import Size
-from tasks.registry import register
-from tasks.settings import Count, Fill, Positive, Share, Sides, size_of
-from tasks.subject import Subject
+from tasks.evaluations.loaded import Chunk
+from tasks.models.setup import ModelSetup
 
 TENTHS = [tenth / 10 for tenth in range(10)]
 Corners = Literal["top_left", "top_right", "bottom_left", "bottom_right"]
@@ -34,7 +36,7 @@ def cells_to_pixels(cells: np.ndarray, size: Size) -> np.ndarray:
 
 def hide(chunk: Chunk, cells: torch.Tensor, fill: Fill, offset: int = 0) -> torch.Tensor:
     """The images with cells [N, h, w] blanked, `offset` pixels down and right. They become pixels on the device."""
-    device, (height, width) = chunk.bench.device, chunk.size
+    device, (height, width) = chunk.loaded.device, chunk.size
     rows, columns = (upload(axis, device) for axis in map(cell_of_each_pixel, chunk.size, cells.shape[1:]))
     hidden = torch.zeros(len(chunk), 1, height, width, dtype=torch.bool, device=device)
     hidden[:, 0, offset:, offset:] = cells[:, rows[: height - offset]][:, :, columns[: width - offset]]
@@ -57,13 +59,13 @@ class Occlusion(Evaluation):
         raise NotImplementedError
 
     def logits(self, chunk: Chunk, images: torch.Tensor, repeat: int) -> torch.Tensor:
-        return chunk.bench.scorer(precision=self.precision).logits(images)
+        return chunk.loaded.scorer(precision=self.precision).logits(images)
 
     def illustrate(self, chunk: Chunk) -> torch.Tensor | None:
         images = self.occlude(chunk, 0)[0]
         return None if images is chunk.images else images
 
-    def passes(self, subject: Subject) -> float:
+    def passes(self, subject: ModelSetup) -> float:
         return self.repeats
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
@@ -97,11 +99,11 @@ class PatchDrop(Drop):
     offset: Count = 0
     """Pixels to shift the mask down and right. The border that this uncovers stays intact."""
 
-    def resolve(self, subject: Subject) -> list[Self]:
-        _check_grid(self.grid, subject.size)
-        if self.offset >= min(subject.size):
+    def resolve(self, setup: ModelSetup) -> list[Self]:
+        _check_grid(self.grid, setup.size)
+        if self.offset >= min(setup.size):
             raise InputError(
-                f"offset {self.offset} moves the mask off the image. Choose from 0 to {min(subject.size) - 1}."
+                f"offset {self.offset} moves the mask off the image. Choose from 0 to {min(setup.size) - 1}."
             )
         return [self]
 
@@ -134,8 +136,8 @@ class Shuffle(Occlusion):
 
     grid: Sides
 
-    def resolve(self, subject: Subject) -> list[Self]:
-        _check_grid(self.grid, subject.size)
+    def resolve(self, setup: ModelSetup) -> list[Self]:
+        _check_grid(self.grid, setup.size)
         return [self]
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
@@ -168,7 +170,7 @@ class Corner(Occlusion):
         height, width = (max(round(side * 128 / 224), 1) for side in chunk.size)
         top = 0 if self.corner.startswith("top") else chunk.size[0] - height
         left = 0 if self.corner.endswith("left") else chunk.size[1] - width
-        canvas = hide(chunk, torch.ones(len(chunk), 1, 1, dtype=torch.bool, device=chunk.bench.device), self.fill)
+        canvas = hide(chunk, torch.ones(len(chunk), 1, 1, dtype=torch.bool, device=chunk.loaded.device), self.fill)
         small = F.interpolate(chunk.images, (height, width), mode="bilinear", antialias=True)
         canvas[:, :, top : top + height, left : left + width] = small
         return canvas, {}

@@ -7,15 +7,17 @@ import pandas as pd
 import torch
 from pydantic import BeforeValidator, WithJsonSchema
 
-from tasks.devices import upload
-from tasks.errors import InputError
-from tasks.evaluations.base import Arrays, Chunk
+from tasks.core.arrays import Arrays
+from tasks.core.devices import upload
+from tasks.core.errors import InputError
+from tasks.core.registry import register
+from tasks.evaluations.declarations import ACCURACY, PERCENT, Axis, Declarations, Metric
+from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.occlusion import Drop, cell_of_each_pixel, hide
 from tasks.models.anatomy import recorded_attention
 from tasks.models.model import Model, ModelInfo
-from tasks.registry import register
+from tasks.models.setup import ModelSetup
 from tasks.scoring.fusing import with_fast_layers
-from tasks.subject import Subject
 
 
 def _head(value: Any) -> str:
@@ -41,10 +43,10 @@ def cells_holding(attention: np.ndarray, share: float, highest: bool = True) -> 
 
 def _saliency(chunk: Chunk, name: str) -> np.ndarray:
     """The last block's class-token attention [N, heads, h, w], computed once for all levels and models."""
-    bench, info = chunk.bench, chunk.bench.helpers[name]
+    loaded, info = chunk.loaded, chunk.loaded.helpers[name]
 
     def compute() -> Arrays:
-        model = bench.once(name, lambda: with_fast_layers(info.build(0).to(bench.device)))
+        model = loaded.once(name, lambda: with_fast_layers(info.build(0).to(loaded.device)))
 
         def attend(size: int, half: bool) -> list[torch.Tensor]:
             assert info.preprocess is not None
@@ -53,13 +55,13 @@ def _saliency(chunk: Chunk, name: str) -> np.ndarray:
                     model(info.preprocess.normalise(pixels))
             return maps
 
-        return {"attention": torch.cat(bench.infer("fp32", attend)).cpu().numpy()}
+        return {"attention": torch.cat(loaded.infer("fp32", attend)).cpu().numpy()}
 
     if name not in chunk.memo:
-        assert bench.subject.data is not None
+        assert loaded.setup.data is not None
         geometry = chunk.preprocess.model_dump(exclude={"mean", "std"})
-        key = ["saliency", info.identity_with_input(), geometry, bench.subject.data.eval.fingerprint, chunk.keys]
-        chunk.memo[name] = bench.shared(key, compute)["attention"]
+        key = ["saliency", info.identity_with_input(), geometry, loaded.setup.data.eval.fingerprint, chunk.keys]
+        chunk.memo[name] = loaded.shared(key, compute)["attention"]
     return chunk.memo[name]
 
 
@@ -77,11 +79,18 @@ class SalientDrop(Drop):
     head: Head = "1"
     """The head's index, from 0, or mean."""
 
+    @classmethod
+    def declarations(cls) -> Declarations:
+        return Declarations(
+            metrics={"accuracy": ACCURACY, "area_dropped": Metric(unit=PERCENT)},
+            axes={"drop": Axis("Attention mass dropped", PERCENT)},
+        )
+
     def is_random(self) -> bool:
         return False
 
-    def helpers(self, subject: Subject) -> dict[str, Model]:
-        return {self.saliency: Model(arch=self.saliency, image_size="{}x{}".format(*subject.size))}
+    def helpers(self, setup: ModelSetup) -> dict[str, Model]:
+        return {self.saliency: Model(arch=self.saliency, image_size="{}x{}".format(*setup.size))}
 
     def check_helper(self, helper: ModelInfo) -> None:
         if not (heads := helper.anatomy.heads):
@@ -98,7 +107,7 @@ class SalientDrop(Drop):
             for side, count in zip(chunk.size, cells.shape[1:], strict=True)
         )
         area = (cells * np.outer(heights, widths)).sum(axis=(1, 2)) / np.prod(chunk.size)
-        return hide(chunk, upload(cells, chunk.bench.device), self.fill), {"area_dropped": area}
+        return hide(chunk, upload(cells, chunk.loaded.device), self.fill), {"area_dropped": area}
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         return super().metrics(rows) | {"area_dropped": rows["area_dropped"]}

@@ -7,16 +7,19 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from tasks.errors import NotApplicable
+from tasks.core.arrays import Arrays
+from tasks.core.errors import NotApplicable
+from tasks.core.pictures import contact_sheet
+from tasks.core.registry import register
+from tasks.core.settings import Share
 from tasks.evaluations.attention import require_class_token
-from tasks.evaluations.base import EXAMPLES, Arrays, Chunk, Evaluation, Outcome
+from tasks.evaluations.base import Evaluation, Outcome
+from tasks.evaluations.declarations import PERCENT, Declarations, Metric
+from tasks.evaluations.loaded import EXAMPLES, Chunk
 from tasks.evaluations.occlusion import cells_to_pixels
 from tasks.evaluations.salient_drop import cells_holding
 from tasks.models.anatomy import recorded_attention
-from tasks.pictures import contact_sheet
-from tasks.registry import register
-from tasks.settings import Share
-from tasks.subject import Subject
+from tasks.models.setup import ModelSetup
 
 BACKGROUND, VOID = 0, 255
 
@@ -42,9 +45,13 @@ class Segment(Evaluation):
     """The share of the attention mass to keep."""
     token: Literal["class", "distillation"] = "class"
 
-    def resolve(self, subject: Subject) -> list[Self]:
-        require_class_token(subject)
-        if self.token == "distillation" and not subject.model.anatomy.distilled:
+    @classmethod
+    def declarations(cls) -> Declarations:
+        return Declarations({"jaccard": Metric(unit=PERCENT, better="higher"), "area_kept": Metric(unit=PERCENT)})
+
+    def resolve(self, setup: ModelSetup) -> list[Self]:
+        require_class_token(setup)
+        if self.token == "distillation" and not setup.model.anatomy.distilled:
             raise NotApplicable("the model has no distillation token")
         return [self]
 
@@ -52,7 +59,7 @@ class Segment(Evaluation):
         return False
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        model, token = chunk.bench.open_model, int(self.token == "distillation")
+        model, token = chunk.loaded.open_model, int(self.token == "distillation")
 
         def attend(size: int, half: bool) -> list[torch.Tensor]:
             with recorded_attention(model, token, last_only=True) as maps:
@@ -60,10 +67,10 @@ class Segment(Evaluation):
                     model(batch)
             return maps
 
-        cells = cells_holding(torch.cat(chunk.bench.infer(self.precision, attend)).cpu().numpy(), self.mass)
+        cells = cells_holding(torch.cat(chunk.loaded.infer(self.precision, attend)).cpu().numpy(), self.mass)
         scores = []
         for key, kept in zip(chunk.keys, cells, strict=True):
-            truth = chunk.bench.images.segmentation(key)
+            truth = chunk.loaded.images.segmentation(key)
             scores.append(None if truth is None else best_head_jaccard(cells_to_pixels(kept, chunk.size), truth))
         rows = {"jaccard": pa.array(scores, pa.float64()), "area_kept": cells.mean(axis=(1, 2, 3))}
         return Outcome(rows, chunk.examples(chunk.images) | {"segments": cells[:EXAMPLES]})

@@ -8,16 +8,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
-from tasks.errors import InputError
-from tasks.evaluations.base import EXAMPLES, Arrays, Chunk, Evaluation
-from tasks.pictures import from_npz, npz
-from tasks.statistics import wilson_interval
+from tasks.core.arrays import Arrays, from_npz, npz
+from tasks.core.errors import InputError
+from tasks.core.statistics import wilson_interval
+from tasks.core.values import MetricValue
+from tasks.evaluations.base import Evaluation
+from tasks.evaluations.loaded import EXAMPLES, Chunk
+
+
+def _chunk_size(images: int) -> int:
+    """It depends on the count alone, so that results never depend on the replicas."""
+    return min(max(-(-images // 16), EXAMPLES), 128)
+
+
+def chunk_count(images: int) -> int:
+    return -(-images // _chunk_size(images))
 
 
 def chunks(images: int) -> list[np.ndarray]:
-    """The images' indices in runs. Their size depends on the count alone, so results never depend on the replicas."""
-    size = min(max(-(-images // 16), EXAMPLES), 128)
+    """The images' indices in runs."""
+    size = _chunk_size(images)
     return [np.arange(start, min(start + size, images)) for start in range(0, images, size)]
 
 
@@ -32,7 +44,7 @@ class Part:
     seconds: float = 0.0
 
     def to_bytes(self) -> bytes:
-        arrays: dict[str, Any] = {"readable": self.readable, "seconds": self.seconds}
+        arrays: dict[str, ArrayLike] = {"readable": self.readable, "seconds": self.seconds}
         arrays |= {f"examples/{k}": v for k, v in self.examples.items()} | {
             f"sums/{k}": v for k, v in self.sums.items()
         }
@@ -73,13 +85,13 @@ class Result:
     rows: pa.Table
     scores: pa.Table
     """Each metric's value for each image, which paired tests need."""
-    metrics: list[dict[str, Any]]
+    metrics: list[MetricValue]
     files: dict[str, bytes]
     readable: int
     seconds: float
 
 
-def per_image(evaluation: Evaluation, rows: pa.Table) -> dict[str, Any]:
+def per_image(evaluation: Evaluation, rows: pa.Table) -> dict[str, pd.Series]:
     """Each metric as a Series by image, with an image's repeats averaged."""
     frame = rows.to_pandas()
     values = {name: column.astype(float) for name, column in evaluation.metrics(frame).items()}
@@ -99,11 +111,12 @@ def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Re
         raise InputError("none of the evaluation images could be read. Check the dataset's files.")
     rows = pa.concat_tables(tables, promote_options="default").combine_chunks()
     metrics, scores = [], [pd.DataFrame(index=pd.Index(rows["image"].unique().to_pylist()))]
+    declared = type(evaluation).declarations()
     for name, values in per_image(evaluation, rows).items():
         if len(values):
             mean = float(values.mean())
-            low, high = wilson_interval(mean, len(values)) if name.endswith("accuracy") else (None, None)
-            metrics.append({"metric": name, "value": mean, "n": len(values), "ci_low": low, "ci_high": high})
+            low, high = wilson_interval(mean, len(values)) if declared.metric(name).hits else (None, None)
+            metrics.append(MetricValue(metric=name, value=mean, n=len(values), ci_low=low, ci_high=high))
             scores.append(values.rename(name))
     table = pa.Table.from_pandas(pd.concat(scores, axis=1).rename_axis("image").reset_index(), preserve_index=False)
     return Result(rows, table, metrics, evaluation.files(prepared | examples | sums), readable, seconds)

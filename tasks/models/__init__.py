@@ -1,1 +1,1 @@
-"""Models: from a name or a checkpoint to a module and its preprocessing."""
+"""Models: from a name or a checkpoint to a module that is set up for a data set."""

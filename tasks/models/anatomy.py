@@ -11,7 +11,7 @@ from timm.models import ConvNeXt, RegNet, ResNet, ResNetV2, SwinTransformer, Vis
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tasks.devices import half_precision
+from tasks.core.devices import half_precision
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 

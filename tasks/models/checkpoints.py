@@ -1,6 +1,7 @@
 """Reading checkpoints as people save them, without ever running code from one."""
 
 import argparse
+import inspect
 import pickle
 import re
 import sys
@@ -13,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from tasks.errors import InputError, some
+from tasks.core.errors import InputError, some
 from tasks.models import transformers_layout
 
 State = dict[str, torch.Tensor]
@@ -73,7 +74,9 @@ def adapt(state: State, model: nn.Module, where: str) -> State:
     try:
         if transformers_layout.matches(state):
             state = transformers_layout.rename(state, model)
-        return dict(convert(state, model)) if convert and module.__name__.startswith("timm.") else state
+        if convert is None or not module.__name__.startswith("timm."):
+            return state
+        return dict(convert(state, model) if len(inspect.signature(convert).parameters) > 1 else convert(state))
     except Exception as error:
         raise InputError(f"{where} does not fit this architecture ({error!r}). Check arch: and args:.") from error
 

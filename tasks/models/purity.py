@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tasks.devices import half_precision, true_float32, upload
-from tasks.errors import InputError
+from tasks.core.devices import half_precision, true_float32, upload
+from tasks.core.errors import InputError
 
 ROUNDING = 1e-3  # of the largest logit; batches of other sizes round differently, by a hundredth of this
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from timm.layers import resample_abs_pos_embed
 
-from tasks.errors import InputError
+from tasks.core.errors import InputError
 
 _RENAMES = (
     (r"^(vit|dinov2)\.", ""),

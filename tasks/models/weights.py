@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tasks.cache import cache_folder, digest_of, download_once
-from tasks.errors import InputError, MissingInput
+from tasks.core.cache import cache_folder, download_once
+from tasks.core.errors import InputError, MissingInput
+from tasks.core.hashing import digest_of
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")

@@ -1,1 +1,1 @@
-"""The view scorer, and the speed tricks behind it. Needs only torch, timm and NumPy."""
+"""The view scorer, and the speed tricks behind it. Scoring needs only torch, timm and NumPy."""

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tasks.devices import half_precision, upload
-from tasks.errors import InputError
-from tasks.scoring.tuning import TOLERANCE
+from tasks.core.devices import half_precision, upload
+from tasks.core.errors import InputError
+from tasks.scoring.fast_paths import TOLERANCE
 
 EVERY = 257  # a prime, so that the sample does not keep to one mask or one place in a batch
 AT_ONCE = 8

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from tasks.devices import half_precision
-from tasks.scoring import tuning
+from tasks.core.devices import half_precision
+from tasks.scoring import fast_paths
 
 HALF_ERROR_FACTOR = 4.0  # a compiled twin rounds in other places than the eager one, but not much more
 
@@ -29,8 +29,8 @@ def compiled_twin(
         eager = fast(batch).float()
         finite = eager.isfinite().all(dim=1, keepdim=True)  # the scorer deals with overflows
         allowed = HALF_ERROR_FACTOR * float(torch.where(finite, eager - expected, 0).abs().max()) if half else 0.0
-        if cause := tuning.fault(lambda: torch.where(finite, compiled(batch), expected), expected, allowed):
+        if cause := fast_paths.fault(lambda: torch.where(finite, compiled(batch), expected), expected, allowed):
             raise NotCompiled(cause)
-        if timed and not tuning.is_faster(lambda: compiled(batch), lambda: fast(batch), batch.device):
+        if timed and not fast_paths.is_faster(lambda: compiled(batch), lambda: fast(batch), batch.device):
             return None
     return compiled

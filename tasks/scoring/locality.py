@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from timm import layers as timm_layers
 from torch import fx, nn
 
-from tasks.masks import Size
+from tasks.core.sizes import Size
 from tasks.scoring.layers import Conv, Linear
 
 _ELEMENTWISE = (

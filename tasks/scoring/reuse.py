@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from tasks.devices import upload
-from tasks.masks import NO_MASK
+from tasks.core.boxes import NO_MASK
+from tasks.core.devices import upload
 from tasks.scoring.layers import Conv
 from tasks.scoring.locality import Locality, Reach, Window
 

@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from tasks.devices import half_precision, true_float32, upload
-from tasks.errors import InputError
-from tasks.masks import NO_MASK, blank, covering_set
-from tasks.memory import BatchSize, is_out_of_memory
+from tasks.core.boxes import NO_MASK, blank, boxes_of_pairs, grid_boxes
+from tasks.core.devices import half_precision, true_float32, upload
+from tasks.core.errors import InputError
+from tasks.core.memory import BatchSize, is_out_of_memory
+from tasks.core.sizes import cover_axis
 from tasks.models import purity
-from tasks.scoring import admission, fusing, tuning
+from tasks.scoring import admission, fast_paths, fusing
 from tasks.scoring.audit import Audit
 from tasks.scoring.compiling import NotCompiled, compiled_twin
+from tasks.scoring.fast_paths import ReuseSizes, Techniques
 from tasks.scoring.group import Compute, Group
 from tasks.scoring.reuse import ReusedViews, Reuser
-from tasks.scoring.tuning import ReuseSizes, Techniques
 
 log = logging.getLogger(__name__)
 GUARD_FACTOR = 4.0  # a swap of the top two needs at most twice the largest error; the rest is room to spare
@@ -134,7 +135,7 @@ class ViewScorer:
         if self._sample is not None and images.shape[1:] == self._sample.shape[1:]:
             return
         self._sample, self._reuse_sizes, self._compiled = upload(images[:4], self.device).detach().clone(), {}, {}
-        self._batch = BatchSize(self.techniques.batch_size or tuning.batch_size_for(self._sample))
+        self._batch = BatchSize(self.techniques.batch_size or fast_paths.batch_size_for(self._sample))
         with self._inference():
             image, boxes = self._sample_views()
             views = self._views(self._sample, image[[0, -1]], boxes[[0, -1], :1])
@@ -143,9 +144,9 @@ class ViewScorer:
             self._audits = self._impurity is None and not admission.is_observed(self.model)
             if self._audits:
                 views = views.contiguous(memory_format=torch.channels_last)
-                self._fast = tuning.fastest_twin(self.model, views, expected, self.techniques)
+                self._fast = fast_paths.fastest_twin(self.model, views, expected, self.techniques)
                 if self.techniques.reuse is not False and not self.mixed:
-                    self._reuser = tuning.reuser_for(self._fast, views[:1].clone())
+                    self._reuser = fast_paths.reuser_for(self._fast, views[:1].clone())
             self._structure = admission.structure_of(self.model)
             if self.guard:
                 self._widen_margin(*(self._batches(self._sample, image, boxes, half) for half in (True, False)))
@@ -153,7 +154,8 @@ class ViewScorer:
     def _sample_views(self) -> tuple[np.ndarray, np.ndarray]:
         """The views that checks use: for each, its image in the sample and its two boxes."""
         assert self._sample is not None
-        masks = covering_set((self._sample.shape[2], self._sample.shape[3]), (1, 1), 3).boxes
+        (height, _, tops), (width, _, lefts) = (cover_axis(side, 1, 3) for side in self._sample.shape[2:])
+        masks = grid_boxes((height, width), tops, lefts)
         image, mask = np.divmod(np.arange(len(self._sample) * len(masks)), len(masks))
         return image, np.stack([masks[mask], masks[::-1][mask]], axis=1)
 
@@ -176,11 +178,9 @@ class ViewScorer:
     # The audit
 
     def _group(self, members: slice, score: Compute, images: torch.Tensor, boxes: np.ndarray) -> Group:
-        table = np.vstack([boxes, np.zeros(4, int)])
-
         def audited(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
             logits = score(image, first, second)
-            self._audited(logits, images[members], image, np.stack([table[first], table[second]], axis=1))
+            self._audited(logits, images[members], image, boxes_of_pairs(boxes, first, second))
             return logits
 
         return Group(members, audited, self._views_at_once)
@@ -275,11 +275,9 @@ class ViewScorer:
             self.margin = max(self.margin, GUARD_FACTOR * float(error))
 
     def _not_reusing(self, images: torch.Tensor, boxes: np.ndarray) -> Compute:
-        table = np.vstack([boxes, np.zeros(4, int)])  # NO_MASK indexes the empty box at the end
-
         def score(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
             with self._inference():
-                return self._plain(images, image, np.stack([table[first], table[second]], axis=1))
+                return self._plain(images, image, boxes_of_pairs(boxes, first, second))
 
         return score
 
@@ -306,8 +304,8 @@ class ViewScorer:
         key = boxes.tobytes()
         if key not in self._reuse_sizes:
             sizes, passes, forced = ReuseSizes(0, BatchSize(1)), self.passes, self.techniques.reuse
-            if self._reuser is not None and (forced or tuning.reuse_pays(self._reuser, boxes)):
-                sizes = tuning.reuse_sizes(self._reuser, boxes, self.batch_size)
+            if self._reuser is not None and (forced or fast_paths.reuse_pays(self._reuser, boxes)):
+                sizes = fast_paths.reuse_sizes(self._reuser, boxes, self.batch_size)
                 timed = not forced and not images.is_cpu
                 if sizes.images and not self._reuse_holds(images[:1], boxes, sizes.views, timed):
                     sizes.images = 0
@@ -316,8 +314,6 @@ class ViewScorer:
         return self._reuse_sizes[key]
 
     def _reuse_holds(self, image: torch.Tensor, boxes: np.ndarray, batch: BatchSize, timed: bool) -> bool:
-        table = np.vstack([boxes, np.zeros(4, int)])
-
         def reusing(*requests: np.ndarray) -> torch.Tensor:
             score = self._reusing(image, boxes, batch)
             return torch.cat([score(np.zeros(len(pairs), int), pairs[:, 0], pairs[:, 1]) for pairs in requests])
@@ -325,16 +321,16 @@ class ViewScorer:
         middle, last = len(boxes) // 2, len(boxes) - 1
         requests = np.array([[0, 0], [middle, middle]]), np.array([[0, middle], [middle, last], [NO_MASK, NO_MASK]])
         with self._inference():
-            views = self._views(image, np.zeros(5, int), table[np.vstack(requests)])
-            if cause := tuning.fault(lambda: reusing(*requests), self._as_given(views)):
+            views = self._views(image, np.zeros(5, int), boxes_of_pairs(boxes, *np.vstack(requests).T))
+            if cause := fast_paths.fault(lambda: reusing(*requests), self._as_given(views)):
                 self._drop(REUSE, cause)
                 return False
             if not timed:
                 return True
             singles = np.repeat(np.arange(len(boxes))[:, None], 2, axis=1)
             pairs = np.transpose(np.triu_indices(len(boxes)))[: 4 * self.batch_size]
-            corners = table[np.vstack([singles, pairs])]
-            return tuning.is_faster(
+            corners = boxes_of_pairs(boxes, *np.vstack([singles, pairs]).T)
+            return fast_paths.is_faster(
                 lambda: reusing(singles, pairs),
                 lambda: self._batches(image, np.zeros(len(corners), int), corners, half=False),
                 self.device,

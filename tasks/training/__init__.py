@@ -1,1 +1,1 @@
-"""The training recipe and loop, on one replica or many."""
+"""Training: the strategies and their searches, the recipe, and the loop on one replica or many."""

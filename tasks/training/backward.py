@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tasks.devices import device_name, half_precision, has_bfloat16, true_float32, upload
-from tasks.errors import InputError, one_line
-from tasks.masks import make_views
-from tasks.memory import BatchSize, is_out_of_memory, share_of_host
+from tasks.core.boxes import make_views
+from tasks.core.devices import device_name, half_precision, has_bfloat16, true_float32, upload
+from tasks.core.errors import InputError, one_line
+from tasks.core.memory import BatchSize, is_out_of_memory, share_of_host
 from tasks.models.purity import evaluating
 from tasks.training.gradients import Gradients
 from tasks.training.team import BUCKET_VALUES, Team, TeamBatchNorm

@@ -9,25 +9,27 @@ import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from tasks.core.devices import upload
+from tasks.core.errors import InputError
+from tasks.core.sizes import Size
+from tasks.core.values import Curve
 from tasks.data.loader import Decoded, Images
-from tasks.devices import upload
-from tasks.errors import InputError
-from tasks.masks import Size
 from tasks.scoring.scorer import ViewScorer
-from tasks.strategies import Batch, Plain, Strategy
 from tasks.training.backward import Backward
 from tasks.training.checkpointing import Checkpointer
 from tasks.training.recipe import Recipe
 from tasks.training.state import SUMS, TrainingState
+from tasks.training.strategies import Batch, Plain, Strategy
 from tasks.training.team import Team
 
+TRAINING_VERSION = 1  # part of every training's id: raise it whenever the loop computes something else
 STEPS_A_POINT = 200
 BATCHES_AHEAD = 4
 UNMASKED, SEARCH, MASKED = "unmasked", "search", "masked"
@@ -47,7 +49,7 @@ class Supervisor:
     def wants_stop(self) -> bool:
         return False
 
-    def report(self, share_done: float, curve: list[dict[str, Any]]) -> None:
+    def report(self, share_done: float, curve: Curve) -> None:
         """Called after every step."""
 
 
@@ -57,6 +59,32 @@ class Phase:
     epochs: int
     cost: float
     """Forward passes an image, with a backward pass counted as two."""
+
+
+class StepTotals(NamedTuple):
+    """Sums over the team's batch. They travel as one tensor, so that a step waits for the device only once."""
+
+    images: float
+    loss: float
+    hits: float
+    passes: float
+    stops: float
+    """How many replicas have been asked to stop."""
+
+
+class Choice(NamedTuple):
+    boxes: np.ndarray
+    """[N, views, masks, 4]"""
+    memory: np.ndarray
+    """The images' memory after choosing."""
+
+
+class TrainingSummary(TypedDict):
+    seconds: float
+    search_passes: float
+    """For an image in a masked epoch."""
+    skipped: int
+    """Images that could not be read."""
 
 
 def phases(recipe: Recipe, strategy: Strategy, image: Size, patch: Size) -> list[Phase]:
@@ -118,8 +146,8 @@ class Training:
         self.model.eval()
         return True
 
-    def summary(self) -> dict[str, Any]:
-        """Of a finished training: its seconds, search passes an image a masked epoch, and unreadable images."""
+    def summary(self) -> TrainingSummary:
+        """Of a finished training."""
         curve, epochs = self.state.curve, sum(phase.epochs for phase in self.phases)
         readable = sum(point["images"] for point in curve) // epochs
         if not readable:
@@ -132,7 +160,7 @@ class Training:
         """A few fixed images [N, C, H, W] as bytes, and the boxes [N, views, masks, 4] that are now chosen for them."""
         decoded = self.images.decode(np.unique(np.linspace(0, len(self.images) - 1, count).astype(int)))
         images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
-        return decoded.pixels.numpy(), self._choose(self.strategy, decoded, images, epoch=0)[0]
+        return decoded.pixels.numpy(), self._choose(self.strategy, decoded, images, epoch=0).boxes
 
     def _phase(self, phase: Phase, first: int, last: int, supervisor: Supervisor) -> Iterator[bool]:
         """Take the phase's remaining steps, yielding after each whether the team has agreed to stop."""
@@ -146,22 +174,21 @@ class Training:
         clock = time.perf_counter()
         for decoded in self.images.stream(self._slices(state.step, last), self._most_images, BATCHES_AHEAD):
             totals = self._step(phase, decoded, supervisor.wants_stop())
-            count, loss, hits, passes, stop = self.team.sum(totals).tolist()
-            if not math.isfinite(loss):
+            if not math.isfinite(loss := totals.loss):
                 raise InputError(
                     f"the training loss became {loss} at step {state.step + 1}. Lower train.lr (now {self.recipe.lr})."
                 )
             if phase.name != SEARCH:
-                self.backward.gradients.buffer.div_(max(count, 1))
+                self.backward.gradients.buffer.div_(max(totals.images, 1))
                 optimizer.step()
                 if state.step + 1 < last:
                     schedule.step()
             state.step += 1
             state.optimizer = optimizer.state_dict()["state"] if state.step < last else {}
             now = time.perf_counter()
-            self._record(phase, count, loss, hits, passes, now - clock)
+            self._record(phase, totals, now - clock)
             clock = now
-            yield bool(stop)
+            yield bool(totals.stops)
 
     def _slices(self, start: int, stop: int) -> Iterator[np.ndarray]:
         for step in range(start, stop):
@@ -170,16 +197,15 @@ class Training:
                 order = self.images.shuffled(np.random.default_rng([self.seed, 0, epoch]))
             yield order[batch * self.recipe.batch_size :][: self.recipe.batch_size][self.team.rank :: self.team.size]
 
-    def _choose(self, strategy: Strategy, decoded: Decoded, images: torch.Tensor, epoch: int) -> tuple[np.ndarray, ...]:
-        """The boxes, and the images' memory after choosing them."""
+    def _choose(self, strategy: Strategy, decoded: Decoded, images: torch.Tensor, epoch: int) -> Choice:
         rngs = [np.random.default_rng([self.seed, 1, epoch, i]) for i in decoded.indices if strategy.masks_images]
         batch = Batch(images, decoded.labels, self.patch, self.scorer, rngs, self.state.memory[decoded.indices])
         if strategy.searches:
             self.scorer.refresh()
-        return strategy.checked_choice(batch), batch.memory
+        return Choice(strategy.checked_choice(batch), batch.memory)
 
-    def _step(self, phase: Phase, decoded: Decoded, stop: bool) -> torch.Tensor:
-        """Search, and take the team's gradients. Returns this replica's images, loss, hits, passes, stop."""
+    def _step(self, phase: Phase, decoded: Decoded, stop: bool) -> StepTotals:
+        """Search, and take the team's gradients."""
         state, passes = self.state, self.scorer.passes
         images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
         strategy = Plain() if phase.name == UNMASKED else self.strategy
@@ -191,8 +217,8 @@ class Training:
             boxes, memory = self._choose(strategy, decoded, images, state.step // self.steps_an_epoch)
         if chooses and strategy.memory_size:
             self._share(state.memory, decoded.indices, memory)
-        totals = [len(images), 0.0, 0.0, self.scorer.passes - passes, stop]
-        result = upload(np.array(totals, np.float32), self.device)
+        counts = upload(np.array([len(images), self.scorer.passes - passes, stop], np.float32), self.device)
+        loss = hits = torch.zeros_like(counts[0])
         if phase.name == SEARCH:
             masks = int(self._gathered(np.array([boxes.shape[2]])).max())
             if state.picks is None:
@@ -200,8 +226,9 @@ class Training:
             self._share(state.picks, decoded.indices, boxes)
         else:
             seed = np.random.default_rng([self.seed, 2, state.step, self.team.rank]).integers(2**62)
-            result[1:3] = self.backward(images, decoded.labels, boxes, int(seed))
-        return result
+            loss, hits = self.backward(images, decoded.labels, boxes, int(seed))
+        count, searched, stops = counts
+        return StepTotals(*self.team.sum(torch.stack([count, loss, hits, searched, stops])).tolist())
 
     def _gathered(self, values: np.ndarray) -> np.ndarray:
         """Every replica's `values`, which are of one shape, stacked."""
@@ -218,9 +245,9 @@ class Training:
         rows = rows[rows[:, 0] >= 0]
         table[rows[:, 0]] = rows[:, 1:].reshape(len(rows), *table.shape[1:])
 
-    def _record(self, phase: Phase, *values: float) -> None:
-        state = self.state
-        sums = state.sums = {key: state.sums[key] + value for key, value in zip(SUMS, values, strict=True)}
+    def _record(self, phase: Phase, totals: StepTotals, seconds: float) -> None:
+        state, added = self.state, totals._asdict() | {"seconds": seconds}
+        sums = state.sums = {key: state.sums[key] + added[key] for key in SUMS}
         if state.step % self.steps_an_epoch % STEPS_A_POINT == 0:
             images, learns = max(sums["images"], 1), phase.name != SEARCH
             state.curve.append(

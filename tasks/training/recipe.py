@@ -1,12 +1,13 @@
 """The training recipe. Its defaults are PatchCleanser's, since the Greedy Cutout appendix gives none."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch.optim import lr_scheduler
 
-from tasks.settings import Count, Fill, Positive, Precision, Rate, Settings
-from tasks.strategies import Strategy
+from tasks.core.settings import Count, Fill, Positive, Precision, Rate, Settings
+from tasks.core.values import Columns
+from tasks.training.strategies import Strategy
 
 
 class Recipe(Settings):
@@ -37,7 +38,7 @@ class Recipe(Settings):
         default = 0.01 if arch.startswith("resnetv2") else 0.001
         return self if self.lr is not None else self.model_copy(update={"lr": default})
 
-    def columns(self, strategy: Strategy, has_batch_norm: bool) -> dict[str, Any]:
+    def columns(self, strategy: Strategy, has_batch_norm: bool) -> Columns:
         """The settings that bear on this training's result."""
         used = {
             "momentum": self.optimizer == "sgd",

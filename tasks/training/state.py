@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
+
+from tasks.core.values import Curve
 
 SUMS = ("images", "loss", "hits", "passes", "seconds")
 
@@ -31,7 +32,7 @@ class TrainingState:
     """A frozen search's boxes [images, views, masks, 4]."""
     sums: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SUMS, 0.0))
     """Totals since the curve's last point."""
-    curve: list[dict[str, Any]] = field(default_factory=list)
+    curve: Curve = field(default_factory=list)
     optimizer: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)
 
     def snapshot(self, model: nn.Module) -> dict[str, torch.Tensor]:

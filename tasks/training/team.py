@@ -12,15 +12,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from tasks.errors import one_line
+from tasks.core.errors import TeamBroken, one_line
 
 # Replicas wait in a collective while one of them downloads a data set. NCCL's own limit is ten minutes.
 PATIENCE = timedelta(hours=6)
 BUCKET_VALUES = 25 << 18  # gradients travel in buckets of 25 MB
-
-
-class TeamBroken(Exception):
-    """A collective failed, in its library's own words: another replica has died, or cannot be reached."""
 
 
 @contextmanager

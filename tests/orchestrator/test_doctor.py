@@ -8,6 +8,8 @@ import torch
 
 from tests.processes import run, three_nodes
 
+pytestmark = pytest.mark.heavy
+
 NODE_CHECKS = {"device", "micro-batches", "torch.compile, float32", "decoding", "store"} | {
     f"{job}, {precision}" for job in ("training", "search", "certificate") for precision in ("float32", "mixed")
 }

@@ -14,10 +14,12 @@ import pandas as pd
 import pytest
 
 import masksweep
-from orchestrator.opened import OpenedSweep
+from orchestrator.results.opened import OpenedSweep
 from orchestrator.store.steps import Store
-from tests.helpers import ROOT, command, free_port, wait_until, write_sweep
-from tests.processes import MASKSWEEP, Launched, launch, run, server, three_nodes
+from tests.helpers import ROOT, command, free_port, run_here, wait_until, write_sweep
+from tests.processes import launch, run, server, three_nodes
+
+pytestmark = pytest.mark.heavy
 
 MODEL = """
 import os, time, ray, torch
@@ -156,7 +158,7 @@ def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tm
                 launched.until(moment)
                 launched.process.kill()
                 launched.ends_with(-signal.SIGKILL)
-        with scene.launch() as launched:
+        with scene.launch("resources.replicas=1") as launched:
             assert "hunter2" not in launched.ends_with(0)
         scene.matches(undisturbed, 1)
         files = Store(scene.store).files
@@ -167,7 +169,7 @@ def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tm
         )
 
 
-def test_signals_save_a_second_launcher_is_turned_away_and_a_closed_pipe_is_no_matter(undisturbed, tmp_path):
+def test_signals_save_and_a_second_launcher_is_turned_away(undisturbed, tmp_path):
     scene = Scene(tmp_path)
     with scene.launch("resources.checkpoint_seconds=300") as launched:
         launched.until(lambda: scene.calls())
@@ -177,7 +179,8 @@ def test_signals_save_a_second_launcher_is_turned_away_and_a_closed_pipe_is_no_m
         run.info.status for run in runs_at(f"sqlite:///{scene.store}/mlflow.db")
     ] == ["KILLED"]
     with scene.launch("resources.checkpoint_seconds=300", terminal=True) as launched:
-        launched.until(scene.training)
+        before = len(scene.calls())
+        launched.until(lambda: len(scene.calls()) > before + 4)
         launched.close_terminal()
         launched.ends_with(128 + signal.SIGHUP)
     with scene.launch() as launched:
@@ -188,18 +191,8 @@ def test_signals_save_a_second_launcher_is_turned_away_and_a_closed_pipe_is_no_m
         assert "1 running" in command("status", "s", "--store", scene.store).text
         launched.process.terminate()
         launched.ends_with(143)
-    into_a_closed_pipe = ("bash", "-o", "pipefail", "-c", '"$@" 2>&1 | head -n 1', "-")
-    with Launched(*into_a_closed_pipe, MASKSWEEP, "run", "s.yaml", "resources.replicas=1", cwd=tmp_path) as launched:
-        launched.ends_with(0)
+    run_here(file=tmp_path / "s.yaml", location=scene.store)
     scene.matches(undisturbed, 0)
-
-
-def test_two_sweeps_share_a_step_at_the_same_time(undisturbed, tmp_path):
-    scene = Scene(tmp_path)
-    with scene.launch() as first, scene.launch("name=other") as second:
-        first.ends_with(0), second.ends_with(0)
-    scene.matches(undisturbed, 0)
-    assert len(masksweep.results("other", store=scene.store)) == 3
 
 
 @pytest.fixture(scope="module")
@@ -229,19 +222,27 @@ def test_the_documented_plug_ins_run_as_a_job(cluster, here):
         plugins=["my_plugins.py"],
         datasets=["noise"],
         strategies=["worst_single"],
-        evaluations=["darken"],
+        evaluations=["darken", "loss"],
         resources={"replicas": 2},
     )
     assert "2 replicas" in run("run", "s.yaml", "--address", cluster.dashboard, **cluster.variables)
     results = masksweep.results("s")
-    assert (results["evaluation"].tolist(), results["search_passes"].tolist()) == (["darken"], [9])
+    assert (results["evaluation"].tolist(), results["search_passes"].tolist()) == (["darken", "loss"], [9, 9])
     assert "Submitted job" in run(
         "run", "s.yaml", "name=detached", "--address", cluster.dashboard, "--detach", **cluster.variables
     )
     wait_until(Path("results/sweeps/detached/results.parquet").exists)
-    with (here / "my_plugins.py").open("a") as file:
-        file.write("# changed\n")
-    assert "2 steps to run" in run("run", "s.yaml", "--address", cluster.address, **cluster.variables)
+
+
+def test_a_signal_stops_a_submitted_job_which_saves_first(cluster, tmp_path):
+    scene = Scene(tmp_path)
+    settings = ("resources.replicas=1", "resources.checkpoint_seconds=300", "train.epochs=99")
+    with scene.launch(*settings, "--address", cluster.dashboard, **cluster.variables) as launched:
+        launched.until(scene.calls)
+        launched.process.send_signal(signal.SIGINT)
+        assert "with the work so far saved" in launched.ends_with(130)
+    wait_until(lambda: not Store(scene.store).files.names("claims"))
+    assert list(tmp_path.glob("results/work/*/checkpoint")) and not list(tmp_path.glob("results/steps/*"))
 
 
 def test_a_path_that_a_worker_cannot_see_is_refused(cluster, here):

@@ -10,17 +10,26 @@ from urllib.request import url2pathname
 
 import mlflow
 import pytest
-import torch
 
 import masksweep
-from orchestrator.opened import OpenedSweep
+from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.tracking import Mirror
 from orchestrator.store import claims
 from orchestrator.store.claims import Claim
 from orchestrator.store.files import Files
-from orchestrator.tracking import Mirror
-from orchestrator.work import CellWork, Seat
 from tests.gcs import gcs_store
-from tests.helpers import ROOT, command, free_port, listening, plan_of, run_here, wait_until, write_folders, write_image
+from tests.helpers import (
+    ROOT,
+    command,
+    free_port,
+    listening,
+    open_cell,
+    plan_of,
+    run_here,
+    wait_until,
+    write_folders,
+    write_image,
+)
 from tests.processes import MASKSWEEP, Launched, run
 
 
@@ -118,11 +127,11 @@ def retrain(opened):
 
 def test_rows_are_never_filed_under_weights_that_came_later(here):
     opened = run_here()
-    work = CellWork(plan_of().cells[0], opened.store, Seat(torch.device("cpu")))
-    work.bench()
+    replica = open_cell(plan_of())
+    replica.evaluations.loaded()
     retrain(opened)
     with pytest.raises(masksweep.InputError, match="trained this cell again"):
-        work.finish(work.survey())
+        replica.evaluations.finish(replica.cell.survey())
 
 
 def test_a_holder_that_has_stopped_renewing_shows_as_stalled(here):
@@ -142,6 +151,7 @@ def only_run(store, experiment="s"):
     return client, run
 
 
+@pytest.mark.heavy
 def test_mlflow_follows_a_store_that_has_moved(here):
     run_here().sync(None)
     os.rename("results", moved := here / "moved away")
@@ -174,6 +184,7 @@ def test_the_experiment_can_be_named_and_shared(here, monkeypatch):
 
 
 @pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="root may write anywhere")
+@pytest.mark.heavy
 def test_a_read_only_store_gives_a_report_and_a_ui(here):
     run_here().sync(None)
     for path in (here / "results", *here.glob("results/**/*")):

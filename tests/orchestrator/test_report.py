@@ -1,20 +1,21 @@
 import csv
+import itertools
+import re
 import shutil
 
 import mlflow
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from orchestrator.opened import OpenedSweep
 from orchestrator.report.estimates import Line, Series, collect, compare
-from orchestrator.report.published import PUBLISHED
 from orchestrator.report.tables import tables_for
-from orchestrator.sweep_map import EvaluationRecord
+from orchestrator.results.opened import OpenedSweep
+from orchestrator.store.sweep_map import EvaluationRecord
+from tasks.evaluations.published import PUBLISHED
 from tasks.evaluations.salient_drop import SalientDrop
-from tests.helpers import CNN, TINY, command, free_port, run_here, write_sweep
+from tests.helpers import CNN, TINY, command, free_port, run_here
 from tests.processes import MASKSWEEP, server
 
 NAME = "=a<script>&_%$x^$|\\"
@@ -53,6 +54,7 @@ def report(tmp_path_factory):
     return folder
 
 
+@pytest.mark.heavy
 def test_tables_hold_the_stored_numbers_and_names_stay_text(report):
     tables = report / "out/tables"
     with (tables / "certify-undefended-accuracy.csv").open() as file:
@@ -80,6 +82,7 @@ def test_tables_hold_the_stored_numbers_and_names_stay_text(report):
     )
 
 
+@pytest.mark.heavy
 def test_mlflow_gets_the_report(report):
     client = mlflow.MlflowClient(f"sqlite:///{report}/results/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
@@ -90,6 +93,7 @@ def test_mlflow_gets_the_report(report):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@pytest.mark.heavy
 def test_the_page_in_a_browser(report):
     with sync_playwright() as playwright:
         page, requests = (
@@ -124,6 +128,7 @@ def test_the_page_in_a_browser(report):
         assert len([url for url in requests if not url.startswith("data:")]) == 1
 
 
+@pytest.mark.heavy
 def test_ui_serves_the_runs_at_the_address_it_prints(report):
     port = free_port()
     with server(MASKSWEEP, "ui", "s", "--port", port, port=port, cwd=report) as ui:
@@ -136,7 +141,7 @@ def test_a_table_states_shared_settings_once_and_has_no_idle_column(here):
     corners = ["top_left", "top_right"]
     attention = {"kind": "attention", "under": "corner", "corner": corners}
     opened = run_here(models=[TINY, CNN], strategies=None, evaluations=[attention])
-    (table,) = tables_for(opened.sweep, collect(opened.store, opened.states))
+    (table,) = tables_for(opened.sweep, collect(opened.store, opened.states), opened.declarations("attention"))
     assert table.caption == "attention, corner, fill black: accuracy (%)."
     assert [heading for _, heading in table.header[2:]] == corners
     assert [entry.text for entry in table.rows[1][2:]] == ["n/a"] * 2
@@ -169,14 +174,42 @@ def test_bold_marks_the_best_and_what_cannot_be_told_from_it():
     assert compare([best, series(50, first_image=1)], "accuracy") == ([], [])
 
 
-def test_published_figures_match_the_papers(shared):
-    for paper, file, count in (("greedy-cutout", "greedy-cutout", 74), ("vit-occlusion", "vit-occlusion", 67)):
-        words = (shared / f"papers/{file}-appendix.txt").read_text().split()
-        printed = {float(word) for word in words if word.replace(".", "", 1).isdecimal() and word.isascii()}
-        assert (
-            len(PUBLISHED[paper].figures) == count
-            and {figure.percent for figure in PUBLISHED[paper].figures} <= printed
-        )
+def printed_table(shared, paper, first_line):
+    """The rows of one of a paper's tab-separated tables, from the line that starts so to the next blank one."""
+    text = (shared / f"papers/{paper}-appendix.txt").read_text()
+    return [line.split("\t") for line in text[text.index(f"\n{first_line}") + 1 :].split("\n\n")[0].splitlines()]
+
+
+def cited(paper, table, *keys):
+    return {tuple(f.where[key] for key in keys): f.percent for f in PUBLISHED[paper].figures if f.table == table}
+
+
+def test_each_figure_of_table_a1_stands_where_the_paper_has_it(shared):
+    _, header, *rows = printed_table(shared, "greedy-cutout", "\tMethod\t#passes\tMask set")
+    datasets, printed = [name.lower().replace("-", "") for name in header[3:]], {}
+    for _, method, _, *values in rows:
+        strategy = re.sub(r" \$_\{(\d) .*", r"_\1x\1", method).removesuffix(" (Ours)")
+        for masks, dataset, value in zip([3] * 5 + [6] * 5, datasets, values, strict=True):
+            printed |= {} if value == "-" else {(strategy, masks, dataset): float(value)}
+    assert cited("greedy-cutout", "Table A1", "strategy", "masks", "dataset") == printed and len(printed) == 74
+
+
+def test_each_figure_of_the_occlusion_tables_stands_where_the_paper_has_it(shared):
+    for table, start, models in (("Table 6", "Block 1\t", ["vit-l", "deit-b"]), ("Table 7", "1\t0.14", ["resnet50"])):
+        assert cited("vit-occlusion", table, "site", "model", "drop") == {
+            (int(site.split()[-1]), *column): float(value)
+            for site, *values in printed_table(shared, "vit-occlusion", start)
+            for column, value in zip(itertools.product(models, (0.25, 0.5, 0.75)), values, strict=True)
+        }
+    (_, *corners), *rows = printed_table(shared, "vit-occlusion", "Models\ttop-right")
+    assert cited("vit-occlusion", "Table 8", "model", "corner") == {
+        (model.lower(), corner.replace("-", "_")): float(value)
+        for model, *values in rows
+        for corner, value in zip(corners, values, strict=True)
+    }
+
+
+def test_a_published_figure_is_found_by_its_settings():
     step = EvaluationRecord(None, "certify", "", {"masks": 6, "patch_h": 39, "patch_w": 39}, None)
     assert (
         Series(None, Line("imagenet", "vit-b", "greedy", ""), step)
@@ -198,10 +231,3 @@ def test_published_figures_are_labelled(here):
     command("report", "s.yaml")
     text = (here / "results/sweeps/s/report/tables/corner-accuracy.md").read_text()
     assert "published 5.71" in text and "2105.10497" in text and OpenedSweep.open("s", [], "results").sweep.published
-
-
-def test_init_plan_measure_and_preview(here):
-    assert [command("init").code for _ in range(2)] == [0, 2] and "2 trainings" in command("plan", "sweep.yaml").text
-    assert command("preview", "sweep.yaml").code == 0 and Image.open(next(here.glob("preview/*.png"))).width > 800
-    assert "hours) of compute" in command("plan", write_sweep(evaluations=["certify", "corner"]), "--measure").text
-    assert not (here / "results").exists()

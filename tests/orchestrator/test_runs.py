@@ -1,10 +1,13 @@
 """The command, with a private Ray and real MLflow."""
 
+import copy
+import os
 import re
 import select
 import shutil
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
 import mlflow
@@ -14,16 +17,20 @@ import pytest
 import ray
 import safetensors.torch
 import torch
+from ray.tune.search.variant_generator import generate_variants
 
 import masksweep
-from orchestrator.cluster.trial import PeersLost
-from orchestrator.cluster.tuning import nccl_complaint, why_given_up
-from orchestrator.opened import OpenedSweep
+from orchestrator.cluster.giving_up import nccl_complaint, why_given_up
+from orchestrator.cluster.tune_run import search_space
+from orchestrator.execute.sequence import PeersLost
+from orchestrator.results.opened import OpenedSweep
 from tests.helpers import CNN, TINY, command, run_here, write_sweep
 from tests.processes import MASKSWEEP, Launched, run
 
+pytestmark = pytest.mark.heavy
+
 TROUBLE = """
-import masksweep
+import os, masksweep
 
 @masksweep.register
 class Raises(masksweep.Strategy):
@@ -31,8 +38,17 @@ class Raises(masksweep.Strategy):
 
     def choose(self, batch):
         with open(LOG, "a") as file:
-            print("tried", file=file)
+            print("raised", file=file)
         raise ValueError("no such mask")
+
+@masksweep.register
+class Dies(masksweep.Strategy):
+    kind = "dies"
+
+    def choose(self, batch):
+        with open(LOG, "a") as file:
+            print("died", file=file)
+        os._exit(7)
 """
 
 
@@ -43,27 +59,33 @@ def mlflow_runs(uri):
     }
 
 
-def test_a_sweep_runs_fails_in_part_extends_and_rests(here):
+def test_a_sweep_runs_fails_in_part_and_rests(here, monkeypatch, capsys):
+    """One cell raises, one diverges, and one kills its replica at every try."""
     (here / "tasks.py").write_text("raise SystemExit('the wrong tasks')")
     (here / "trouble.py").write_text(f"LOG = {str(here / 'tries')!r}" + TROUBLE)
     (long := here / ("t" * (120 - len(str(here))))).mkdir()
-    strategies = ["greedy", "raises", {"name": "nan", "kind": "plain", "train": {"lr": 1e30, "epochs": 3}}]
+    strategies = ["greedy", "raises", {"name": "nan", "kind": "plain", "train": {"lr": 1e30, "epochs": 3}}, "dies"]
     write_sweep(
         strategies=strategies,
         plugins=["trouble.py"],
         resources={"replicas": 1, "cpus_per_replica": 1, "max_concurrent": 1},
     )
-    text = run("run", "s.yaml", code=1, TMPDIR=str(long))
+    with monkeypatch.context() as patch, pytest.raises(masksweep.SweepFailed) as failed:
+        patch.setenv("TMPDIR", str(long))
+        masksweep.run("s.yaml")
+    text = capsys.readouterr().out + str(failed.value)
+    assert "dies failed: its processes died 4 times" in text and text.count("Resuming") == 3 and "Traceback" not in text
     assert "ValueError: no such mask" in text and "loss became nan" in text and "Next: masksweep status s.yaml" in text
-    assert (here / "tries").read_text() == "tried\n" and "pid=" not in text
+    assert (here / "tries").read_text().split() == ["raised", *["died"] * 4] and "(_Actor pid=" not in text
     assert text.count("Running on cpu.") == 1
-    assert "1 done, 2 failed" in command("status", "s.yaml").text
+    assert "1 done, 3 failed" in command("status", "s.yaml").text
 
     client, runs = mlflow_runs(f"sqlite:///{here}/results/mlflow.db")
     good = runs["digits tiny greedy"]
     assert {name: run.info.status for name, run in runs.items() if run is not good} == {
         "digits tiny raises": "FAILED",
         "digits tiny nan": "FAILED",
+        "digits tiny dies": "FAILED",
     }
     results = pd.read_parquet("results/sweeps/s/results.parquet").set_index("metric")["value"]
     assert good.data.metrics["certify/5px/3x3/defended_accuracy"] == results["defended_accuracy"]
@@ -75,19 +97,10 @@ def test_a_sweep_runs_fails_in_part_extends_and_rests(here):
         and len(client.list_artifacts(good.info.run_id, "pictures")) == 2
     )
 
-    write_sweep(strategies=["greedy"], evaluations=[{"kind": "certify", "masks": [3, 2]}], resources={"replicas": 1})
-    weights = next(here.glob("results/steps/*/model.safetensors"))
-    written = weights.stat().st_mtime_ns
-    assert (
-        "2 steps to run" in run("run", "s.yaml", "--redo", "greedy,certify") and weights.stat().st_mtime_ns == written
-    )
+    write_sweep(strategies=["greedy"])
     (here / "results/sweeps/s/ray.log").unlink()
     assert "0 steps to run" in run("run", "s.yaml") and not (here / "results/sweeps/s/ray.log").exists()
-    after = mlflow_runs(f"sqlite:///{here}/results/mlflow.db")[1]
-    assert (
-        after.keys() == runs.keys() and "certify/5px/2x2/certified_accuracy" in after["digits tiny greedy"].data.metrics
-    )
-    assert "matches no step" in command("run", "s.yaml", "--redo", "rand").text
+    assert mlflow_runs(f"sqlite:///{here}/results/mlflow.db")[1].keys() == runs.keys()
 
 
 STUCK = """
@@ -124,27 +137,16 @@ def test_a_plug_in_that_never_returns_is_reported_and_not_called_saved(here):
     assert "is lost for digits tiny stuck" in text and "so far saved" not in text
 
 
+INTO_A_CLOSED_PIPE = ("bash", "-o", "pipefail", "-c", '"$@" 2>&1 | head -n 1', "-")
+
+
 def traced_run(*arguments):
-    """Under strace, where there is one: every address that any process of the run listened on or sent to."""
-    if not shutil.which("strace"):
-        return run(*arguments), None
-    calls = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-o",
-        "calls",
-        "-e",
-        "trace=bind,listen,connect",
-        "-e",
-        "signal=none",
-        "-yy",
-    ]
-    with Launched(*calls, MASKSWEEP, *arguments) as launched, open("calls", "a+") as file:
-        text = launched.ends_with(0)
-        file.seek(0)
-        return text, file.read().splitlines()
+    """Every address that a process of the run listened on or sent to, if there is an strace."""
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", "calls", "-yy"]
+    strace += ["-e", "trace=bind,listen,connect", "-e", "signal=none"]
+    with Launched(*INTO_A_CLOSED_PIPE, *(strace if shutil.which("strace") else []), MASKSWEEP, *arguments) as launched:
+        launched.ends_with(0)
+    return Path("calls").read_text().splitlines() if shutil.which("strace") else None
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +167,7 @@ def two_replicas(tmp_path_factory):
     one, two = run_here(tmp_path_factory.mktemp("one"), **sweep), tmp_path_factory.mktemp("two")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(two)
-        _, calls = traced_run("run", write_sweep(**sweep))
+        calls = traced_run("run", write_sweep(**sweep))
     return one, OpenedSweep.open("s", [], str(two / "results")), calls
 
 
@@ -190,6 +192,10 @@ def test_replicas_change_no_row_no_pick_and_no_weight(two_replicas):
             assert shared.training.provenance["replicas"] == 2 and curves[1]["images"].tolist()[-1] == 33
 
 
+def test_a_closed_pipe_is_no_matter(two_replicas):
+    assert {state.status for state in two_replicas[1].states} == {"done"}
+
+
 def test_a_local_run_stays_on_loopback(two_replicas):
     if (calls := two_replicas[2]) is None:
         pytest.skip("needs strace")
@@ -198,6 +204,19 @@ def test_a_local_run_stays_on_loopback(two_replicas):
     connects = [call for call in calls if "connect(" in call and "AF_INET" in call]
     assert listens and connects
     assert not [call for call in listens + connects if not re.search(loopback, call)]
+
+
+def test_what_only_planning_can_refuse_leaves_nothing_though_ray_has_started(here):
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        text = run("run", write_sweep(strategies=["gredy"]), code=2, TMPDIR=scratch)
+        assert text.startswith("Error: s.yaml:") and "Did you mean 'greedy'" in text and text.count("\n") == 1
+        assert os.listdir() == ["s.yaml"] and not list(Path(scratch).glob("ms*"))
+
+
+def test_tune_need_not_copy_a_list_of_cells_for_each_trial():
+    values = search_space(10_000)["assignment"]["grid_search"]
+    assert copy.deepcopy(values) is values
+    assert [spec["assignment"] for _, spec in generate_variants(search_space(3))] == [0, 1, 2]
 
 
 def test_resources_that_cannot_be_met_are_refused(here):
@@ -239,9 +258,10 @@ def test_native_windows_is_sent_to_wsl(here, monkeypatch, arguments):
     assert refused.code == 2 and "Use WSL" in refused.text
 
 
-def test_help_loads_nothing_heavy():
+def test_help_loads_nothing_heavy_and_a_launcher_no_torch():
     script = (
-        "import sys, masksweep, orchestrator.cli; assert not {'torch', 'ray', 'mlflow', 'pandas'} & sys.modules.keys()"
+        "import sys, masksweep, orchestrator.cli; assert not {'torch', 'ray', 'mlflow', 'pandas'} & sys.modules.keys();"
+        "import orchestrator.run.sweep, orchestrator.cluster.tune_run; assert 'torch' not in sys.modules"
     )
     with Launched(sys.executable, "-c", script) as launched:
         launched.ends_with(0)

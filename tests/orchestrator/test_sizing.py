@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.cluster.session import allotted_cpus
-from orchestrator.cluster.sizing import Node, Shape, choose_shape, refuse_shape
+from orchestrator.cluster.allotment import allotted_cpus
+from orchestrator.cluster.sizing import Demand, Node, Shape, choose_shape, refuse_shape, replicas_at_once
 from orchestrator.sweep.resources import Resources
 
 GPUS = [Node("head", 2, 0), Node("a", 32, 4), Node("b", 32, 4)]
@@ -39,7 +39,7 @@ def nodes_of(count, gpus):
     ],
 )
 def test_default_shapes(nodes, cells, batch, wanted, shape):
-    assert choose_shape(Resources(**wanted), nodes, cells, batch) == shape and shape.fits(nodes)
+    assert choose_shape(Resources(**wanted), nodes, Demand(cells, batch)) == shape and shape.fits(nodes)
 
 
 @given(
@@ -52,7 +52,7 @@ def test_default_shapes(nodes, cells, batch, wanted, shape):
 def test_a_default_team_has_whole_gpus_one_node_and_enough_images(sizes, cells, batch, gpus, at_once):
     nodes = [Node("n", *size) for size in sizes]
     free, bounded = (
-        choose_shape(Resources(gpus_per_replica=gpus, max_concurrent=most), nodes, cells, batch)
+        choose_shape(Resources(gpus_per_replica=gpus, max_concurrent=most), nodes, Demand(cells, batch))
         for most in (None, at_once)
     )
     assert bounded.replicas == free.replicas
@@ -61,11 +61,22 @@ def test_a_default_team_has_whole_gpus_one_node_and_enough_images(sizes, cells, 
         assert max(map(shape.room_on, nodes)) >= shape.replicas
 
 
+def test_no_more_replicas_evaluate_than_there_are_chunks():
+    nodes = nodes_of(4, 8)
+    assert [choose_shape(Resources(), nodes, Demand(1, chunks=chunks)).replicas for chunks in (1, 6, 99)] == [1, 6, 32]
+    assert choose_shape(Resources(), LAPTOP, Demand(1, chunks=1)) == Shape(1, 8, 0)
+
+
+@pytest.mark.parametrize(("cells", "most", "running"), [(1, None, 2), (9, None, 4), (9, 1, 2)])
+def test_replicas_at_once(cells, most, running):
+    assert replicas_at_once(Shape(2, 2, 0), Resources(max_concurrent=most), LAPTOP, cells) == running
+
+
 def test_a_second_replica_on_one_gpu_is_refused_with_the_remedy():
-    shape = choose_shape(Resources(replicas=2), mac := [Node("mac", 8, 1)], 1, 64, single_device=True)
+    shape = choose_shape(Resources(replicas=2), mac := [Node("mac", 8, 1)], Demand(1, 64), single_device=True)
     assert not shape.fits(mac) and "resources.gpus_per_replica=0" in str(refuse_shape(shape, mac, apple=True))
     assert "share a GPU" in str(refuse_shape(shape, mac))
-    assert choose_shape(Resources(replicas=2, gpus_per_replica=0), mac, 1, 64).fits(mac)
+    assert choose_shape(Resources(replicas=2, gpus_per_replica=0), mac, Demand(1, 64)).fits(mac)
 
 
 def test_what_cannot_fit():

@@ -12,16 +12,17 @@ import torch
 from PIL import Image
 
 import masksweep
-from orchestrator.store.steps import Store
+from orchestrator.execute.training import train
+from orchestrator.results.tracking import Mirror
 from orchestrator.sweep.document import Document
-from orchestrator.sweep.grid import expand, make_importable
-from orchestrator.tracking import Mirror
-from orchestrator.work import CellWork, Seat, save_indexes
-from tasks.models import preprocess
-from tasks.models.preprocess import Preprocess
+from orchestrator.sweep.grid import expand
+from tasks.core.registry import UserCode
+from tasks.data import preprocess
+from tasks.data.preprocess import Preprocess
 from tests.helpers import (
     ROOT,
     command,
+    open_cell,
     plan_of,
     run_here,
     step_ids,
@@ -41,17 +42,18 @@ def write_parquet(colour):
 def test_images_that_change_after_planning_are_noticed_and_nothing_is_kept(here, case):
     write_folders("d"), write_parquet(0)
     data = {"name": "d", "path": "d.parquet" if "parquet" in case else "d", "on_corrupt": "skip"}
-    plan, store = plan_of(datasets=[data], strategies=["rand"] if "training" in case else None), Store("results")
-    save_indexes(store, plan)
-    work = CellWork(plan.cells[0], store, Seat(torch.device("cpu")))
+    replica = open_cell(plan_of(datasets=[data], strategies=["rand"] if "training" in case else None))
     if case == "parquet later":
-        work.bench()
+        replica.evaluations.loaded()
     write_parquet(9), write_image("d/train/cat/1.png", 99), write_image("d/val/cat/0.png", 99)
     if "emptied" in case:
         (here / "d/val/cat/0.png").write_bytes(b"")
     with pytest.raises(masksweep.InputError, match="has changed since the sweep was planned"):
-        work.train() if "training" in case else work.evaluate(work.survey(), iter(range(9)).__next__)
-    assert not store.files.names("steps") and not store.files.names("work")
+        if "training" in case:
+            train(replica.cell, checkpoint_seconds=300)
+        else:
+            replica.evaluations.evaluate(replica.cell.survey(), iter(range(9)).__next__)
+    assert not replica.store.files.names("steps") and not replica.store.files.names("work")
 
 
 FILES = {
@@ -115,7 +117,7 @@ def test_a_plug_in_may_have_a_setting_called_split(here):
 def test_a_worker_runs_the_modules_as_they_were_planned_without_seeing_them(here, own_code):
     expand(document := Document.read(write_sweep(**OWN_CODE)))
     shutil.rmtree("nets"), (here / "levels.py").write_text("raise SystemExit")
-    make_importable("/elsewhere", document.plugins, document.modules)
+    UserCode("/elsewhere", document.plugins, document.modules).load()
     from nets.small import make
 
     assert isinstance(make(2)[1], torch.nn.ReLU) and __import__("levels").__file__ == "/elsewhere/levels.py"
@@ -168,6 +170,7 @@ def test_two_files_of_one_name_never_get_each_others_results(here, capsys):
     assert "Warning" not in command("status", copy / "b/sweep.yaml", "--store", copy / "results").text
 
 
+@pytest.mark.heavy
 def test_the_split_is_shown_everywhere(here):
     data = [{"name": "digits", "limit": 8}, {"name": "tuning", "kind": "digits", "limit": 8, "holdout": "10%"}]
     opened, splits = run_here(datasets=data, strategies=None), {"digits": "test", "tuning": "holdout"}

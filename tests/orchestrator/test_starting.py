@@ -7,11 +7,11 @@ from packaging.requirements import Requirement
 from ray.autoscaler._private.kuberay import node_provider
 from ruamel.yaml import YAML
 
-from orchestrator.cluster import session
+from orchestrator.cluster import allotment
 from orchestrator.cluster.autoscaling import growth_of, possible_growth, shape_on_cluster
-from orchestrator.cluster.sizing import Node, Shape
+from orchestrator.cluster.sizing import Demand, Node, Shape
 from orchestrator.sweep.resources import Resources
-from tasks.errors import InputError
+from tasks.core.errors import InputError
 from tests.helpers import ROOT, command, free_port, write_folders, write_sweep
 from tests.processes import run
 
@@ -44,25 +44,25 @@ def kubernetes(monkeypatch):
 
 
 def test_kuberay_gpu_workers_that_are_scaled_to_zero_are_waited_for(kubernetes):
-    assert shape_on_cluster(Resources(), HEAD, possible_growth(), 9, 64) == Shape(1, 8, 1)
+    assert shape_on_cluster(Resources(), HEAD, possible_growth(), Demand(9, 64)) == Shape(1, 8, 1)
     with pytest.raises(InputError, match="has room for 4"):
-        shape_on_cluster(Resources(replicas=5), HEAD, possible_growth(), 9, 64)
+        shape_on_cluster(Resources(replicas=5), HEAD, possible_growth(), Demand(9, 64))
 
 
 def test_a_kuberay_cluster_that_cannot_be_read_never_means_a_silent_cpu(kubernetes):
     kubernetes.clear()
     with pytest.raises(InputError, match="whether it can start any is unknown"):
-        shape_on_cluster(Resources(), HEAD, possible_growth(), 9, 64)
-    assert shape_on_cluster(Resources(gpus_per_replica=0), HEAD, possible_growth(), 9, 64) == Shape(1, 1, 0)
+        shape_on_cluster(Resources(), HEAD, possible_growth(), Demand(9, 64))
+    assert shape_on_cluster(Resources(gpus_per_replica=0), HEAD, possible_growth(), Demand(9, 64)) == Shape(1, 1, 0)
 
 
 def test_the_global_cap_of_ray_up_binds_all_node_types_together():
     kinds = {"head": {"resources": {"CPU": 1}, "max_workers": 0}}
     kinds |= {f"gpu{n}": {"resources": {"CPU": 8 * n, "GPU": n}, "max_workers": 2} for n in (1, 2)}
     growth = growth_of({"max_workers": 2, "head_node_type": "head", "available_node_types": kinds})
-    assert shape_on_cluster(Resources(), HEAD, growth, 1, None) == Shape(4, 8, 1)
+    assert shape_on_cluster(Resources(), HEAD, growth, Demand(1)) == Shape(4, 8, 1)
     with pytest.raises(InputError, match="has room for 4"):
-        shape_on_cluster(Resources(replicas=5), HEAD, growth, 1, None)
+        shape_on_cluster(Resources(replicas=5), HEAD, growth, Demand(1))
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,13 @@ def test_control_group_quotas(here, monkeypatch, own, files, cpus):
     for name, text in (files | {"own": own}).items():
         (here / name).parent.mkdir(parents=True, exist_ok=True)
         (here / name).write_text(f"{text}\n")
-    monkeypatch.setattr(session, "CGROUPS", here)
-    monkeypatch.setattr(session, "OWN_CGROUPS", here / "own")
+    monkeypatch.setattr(allotment, "CGROUPS", here)
+    monkeypatch.setattr(allotment, "OWN_CGROUPS", here / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)), raising=False)
-    assert session.allotted_cpus() == cpus
+    assert allotment.allotted_cpus() == cpus
 
 
+@pytest.mark.heavy
 def test_the_address_that_is_given_wins_over_the_environment(here, monkeypatch):
     given, other = (f"127.0.0.1:{free_port()}" for _ in range(2))
     monkeypatch.setenv("RAY_API_SERVER_ADDRESS", f"http://{other}")
@@ -91,6 +92,7 @@ def test_the_address_that_is_given_wins_over_the_environment(here, monkeypatch):
     assert text.count(given) == 2 and other not in text
 
 
+@pytest.mark.heavy
 def test_an_ascii_locale_takes_accented_names(here):
     write_folders("données", classes=("chèvre", "thé"))
     write_sweep(file="été.yaml", datasets=[{"name": "données", "path": "données"}])

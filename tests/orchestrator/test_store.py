@@ -14,13 +14,12 @@ import pytest
 import torch
 
 import masksweep
-from orchestrator import work
-from orchestrator.opened import OpenedSweep
+from orchestrator.execute import evaluation
+from orchestrator.results.opened import OpenedSweep
 from orchestrator.store import claims
 from orchestrator.store.claims import Claim
 from orchestrator.store.files import Files, StoreError
-from orchestrator.store.steps import Store
-from tests.helpers import ROOT, command, environment, plan_of, run_here
+from tests.helpers import ROOT, command, environment, open_cell, plan_of, run_here
 
 
 def test_a_format_1_store_opens_whole(here):
@@ -101,16 +100,14 @@ def test_rows_from_other_weights_do_not_count(here):
 
 
 def test_saved_chunks_are_reused_and_a_damaged_one_is_redone(here, monkeypatch):
-    plan, store, runs = plan_of(strategies=None), Store("results"), []
-    monkeypatch.setattr(work, "run_chunk", lambda *a, real=work.run_chunk, **k: runs.append(1) or real(*a, **k))
-    work.save_indexes(store, plan)
-    cell = work.CellWork(plan.cells[0], store, work.Seat(torch.device("cpu")))
-    ids = cell.survey()
-    cell.evaluate(ids, iter([0, 1, 9]).__next__)
+    replica, runs, real = open_cell(plan_of(strategies=None)), [], evaluation.run_chunk
+    monkeypatch.setattr(evaluation, "run_chunk", lambda *a, **k: runs.append(1) or real(*a, **k))
+    ids = replica.cell.survey()
+    replica.evaluations.evaluate(ids, iter([0, 1, 9]).__next__)
     next(here.glob("results/work/*/given/0")).write_bytes(b"x" * 99)
-    cell.evaluate(ids, itertools.count().__next__)
-    assert not cell.finish(ids) and len(runs) == 4 and "damaged" in cell.notes[0]
-    assert not cell.survey() and not store.files.names("work")
+    replica.evaluations.evaluate(ids, itertools.count().__next__)
+    assert not replica.evaluations.finish(ids) and len(runs) == 4 and "damaged" in replica.cell.notes[0]
+    assert not replica.cell.survey() and not replica.store.files.names("work")
 
 
 def test_a_full_disk_keeps_the_old_file(here, monkeypatch):
@@ -162,10 +159,10 @@ def test_prune_spares_what_is_mapped_or_claimed(here):
     old = run_here(seeds=[0, 1, 2])
     run_here(name="other", seeds=[1])
     run_here(seeds=[0])
-    training, evaluation = old.states[2].record.step_ids
+    training, certification = old.states[2].record.step_ids
     assert "Nothing was deleted" in command("prune").text and len(os.listdir("results/steps")) == 6
     (claim := Claim(old.store.files, [training])).try_take()
-    assert evaluation[:10] in command("prune", "--yes").text and len(os.listdir("results/steps")) == 5
+    assert certification[:10] in command("prune", "--yes").text and len(os.listdir("results/steps")) == 5
     claim.release()
     mine = [here / "results" / name for name in ("shared/data.bin", "work/notes.txt", "sweeps/.DS_Store")]
     for path in mine:

@@ -5,11 +5,11 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from orchestrator.planning import make_plan
+from orchestrator.plan.planner import make_plan
 from orchestrator.sweep.document import Document, shipped_sweeps
 from orchestrator.sweep.grid import expand
 from orchestrator.sweep.schema import json_schema
-from tasks.settings import Settings, added_later
+from tasks.core.settings import Settings, added_later
 from tests.helpers import CNN, ROOT, SWEEP, TINY, command, plan_of, step_ids, write_folders
 
 TEXT = """\
@@ -164,6 +164,7 @@ def test_a_later_setting_stays_out_of_old_ids():
 
 
 @pytest.mark.parametrize("name", shipped_sweeps())
+@pytest.mark.heavy
 def test_each_shipped_sweep_plans_and_fits_the_schema(here, name):
     jsonschema.validate(YAML(typ="safe").load(shipped_sweeps()[name]), json_schema())
     result = command("plan", name)

@@ -1,8 +1,8 @@
 import pytest
 
-from orchestrator.opened import OpenedSweep
-from orchestrator.redaction import redact
-from orchestrator.tracking import Mirror, metric_key
+from orchestrator.console.redaction import redact
+from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.tracking import Mirror, metric_key
 from tests.helpers import run_here
 
 

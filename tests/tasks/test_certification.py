@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from benchmarks import literal
-from tasks.certification import UNKNOWN, certify, defend, verdict
-from tasks.defended import DefendedModel
-from tasks.errors import InputError
-from tasks.masks import covering_set
+from tasks.core.errors import InputError
+from tasks.defences.defended import DefendedModel
+from tasks.defences.double_masking import UNKNOWN, certify, defend, verdict
+from tasks.defences.mask_sets import covering_set
+from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import ViewScorer
-from tasks.scoring.tuning import Techniques
 
 
 def judge(full, label, margins, exhaustive=False):

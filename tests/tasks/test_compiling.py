@@ -9,15 +9,15 @@ import pytest
 import torch
 from torch import nn
 
-from tasks.certification import certify
-from tasks.masks import covering_set
-from tasks.scoring import tuning
+from tasks.defences.double_masking import certify
+from tasks.defences.mask_sets import covering_set
+from tasks.scoring import fast_paths
+from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import COMPILED, REUSE, ViewScorer
-from tasks.scoring.tuning import Techniques
 from tests.helpers import lively
 from tests.standin import StandIn
 
-pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
 IMAGES = torch.randn(11, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 
 
@@ -36,7 +36,7 @@ class Small(nn.Module):
 @pytest.fixture(autouse=True)
 def small_counts_as_a_librarys_model(monkeypatch):
     """Like timm's ViT, which would take ten times as long to compile."""
-    monkeypatch.setattr(tuning, "is_stock", lambda model: True)
+    monkeypatch.setattr(fast_paths, "is_stock", lambda model: True)
 
 
 def scored(model, card, images=IMAGES, **options):
@@ -48,7 +48,7 @@ def scored(model, card, images=IMAGES, **options):
 
 @pytest.mark.parametrize("faster", [True, False])
 def test_a_compiled_twin_serves_the_full_batches_if_it_wins_its_timing(monkeypatch, faster):
-    monkeypatch.setattr(tuning, "is_faster", lambda work, rival, device: faster)
+    monkeypatch.setattr(fast_paths, "is_faster", lambda work, rival, device: faster)
     with StandIn() as card:
         scorer, card.compiled_calls = scored(Small(), card, compile=None), 0
         scorer.logits(IMAGES)

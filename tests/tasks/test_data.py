@@ -20,10 +20,10 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
+from tasks.core.errors import InputError, MissingInput
+from tasks.core.registry import DATASETS
 from tasks.data import parquet, source
 from tasks.data.dataset import Dataset, inspect_dataset
-from tasks.errors import InputError, MissingInput
-from tasks.registry import DATASETS
 from tests.helpers import TINY, command, plan_of, run_here, write_folders, write_image, write_sweep
 
 
@@ -145,8 +145,8 @@ def test_synsets_keep_their_imagenet_indices_only_under_that_head(here):
     given, trained = plan_of(
         datasets=[{"name": "d", "path": "d"}], models=[model], strategies=["pretrained", "plain"]
     ).cells
-    assert (given.subject.outputs, given.subject.class_outputs) == (1000, [0, 701])
-    assert (trained.subject.outputs, trained.subject.class_outputs) == (2, None)
+    assert (given.setup.outputs, given.setup.class_outputs) == (1000, [0, 701])
+    assert (trained.setup.outputs, trained.setup.class_outputs) == (2, None)
 
 
 def test_imagenets_flat_val_folder(here):
@@ -321,7 +321,7 @@ def test_weights_from_a_url(server, here):
     import torch
 
     buffer = io.BytesIO()
-    torch.save(plan_of().cells[0].subject.model.build(10).state_dict(), buffer)
+    torch.save(plan_of().cells[0].setup.model.build(10).state_dict(), buffer)
     (server.folder / "w.pth").write_bytes(buffer.getvalue())
     sweep = {"models": [TINY | {"weights": f"{server.url}/w.pth?token=hunter2"}], "strategies": None}
     assert plan_of(**sweep).missing[0].fetchable and not server.hits

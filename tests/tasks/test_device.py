@@ -8,13 +8,13 @@ import pandas as pd
 import pytest
 import torch
 
-from orchestrator.estimating import local_bench
+from orchestrator.plan.loading import load_untrained
 from tasks.checks.suite import device_checks
-from tasks.devices import UnusableGpu, take_gpu
-from tasks.evaluations.base import Chunk
+from tasks.core.devices import UnusableGpu, take_gpu
+from tasks.core.registry import EVALUATIONS, STRATEGIES
+from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.tally import run_chunk
-from tasks.registry import EVALUATIONS, STRATEGIES
-from tasks.scoring import reuse, tuning
+from tasks.scoring import fast_paths, reuse
 from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import REUSE
 from tasks.training.backward import placed_for_training
@@ -45,8 +45,8 @@ CHUNK_WAITS = {
 @pytest.fixture
 def reuse_always_pays(monkeypatch):
     """As for a large model on a real card. The stand-in's timings are the CPU's."""
-    monkeypatch.setattr(tuning, "reuse_pays", lambda reuser, boxes: reuser.device.type != "cpu")
-    monkeypatch.setattr(tuning, "is_faster", lambda work, rival, device: bool([work(), rival()]))
+    monkeypatch.setattr(fast_paths, "reuse_pays", lambda reuser, boxes: reuser.device.type != "cpu")
+    monkeypatch.setattr(fast_paths, "is_faster", lambda work, rival, device: bool([work(), rival()]))
 
 
 def built_in(registry):
@@ -86,6 +86,7 @@ def test_strategies(here, reuse_always_pays, model, strategy):
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 @pytest.mark.parametrize("recipe", [{"search": "frozen", "optimizer": "adamw", "lr": 1e-4}, {"precision": "mixed"}])
+@pytest.mark.heavy
 def test_recipes_with_batch_norm(here, kind, recipe):
     options = {"model": CNN | {"image_size": 64}, "images": 8, "unmasked_epochs": 1, "epochs": 1} | recipe
     (plain := training_of("greedy", **options)).run()
@@ -103,12 +104,12 @@ def saliency(tmp_path_factory):
 
 
 def evaluated(cell, device, card=None):
-    bench = local_bench(cell, torch.device("cpu") if card is None else device)
-    evaluation, decoded = cell.evaluations[0].evaluation, bench.images.decode(np.arange(12))
-    run_chunk(evaluation, Chunk(bench, decoded), evaluation.prepare(bench))  # sets up and checks the fast paths
+    loaded = load_untrained(cell, torch.device("cpu") if card is None else device)
+    evaluation, decoded = cell.evaluations[0].evaluation, loaded.images.decode(np.arange(12))
+    run_chunk(evaluation, Chunk(loaded, decoded), evaluation.prepare(loaded))  # sets up and checks the fast paths
     if card is not None:
         card.waits.clear()
-    return bench, run_chunk(evaluation, Chunk(bench, decoded), evaluation.prepare(bench))
+    return loaded, run_chunk(evaluation, Chunk(loaded, decoded), evaluation.prepare(loaded))
 
 
 @pytest.mark.parametrize(
@@ -124,13 +125,13 @@ def test_evaluations(here, reuse_always_pays, saliency, model, kind):
     expected = evaluated(cell, "cpu")[1]
     for device in ("cuda", "mps"):
         with StandIn(device) as card:
-            bench, part = evaluated(cell, card.device, card)
+            loaded, part = evaluated(cell, card.device, card)
         pd.testing.assert_frame_equal(part.rows.to_pandas(), expected.rows.to_pandas())
         for name, array in (expected.sums | expected.examples).items():
             np.testing.assert_allclose((part.sums | part.examples)[name], array, rtol=1e-4, atol=name == "examples")
         if device == "cuda":
             assert card.waits.total() <= waits, card.waits
-        for scorer in [value for key, value in bench._kept.items() if key[0] == "scorer"]:
+        for scorer in [value for key, value in loaded._kept.items() if key[0] == "scorer"]:
             reuses = {REUSE} if "masks" in settings and device == "cuda" else set()
             assert scorer.fast_paths() >= {FUSED} | ({CLASS_TOKEN} if model is TINY else reuses) and not scorer.dropped
             assert device == "cuda" or REUSE not in scorer.fast_paths()
@@ -168,11 +169,13 @@ def findings(device):
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.heavy
 def test_the_device_checks_pass(kind):
     with StandIn(kind, tensor_cores=True) as card:
         assert not [finding for finding in findings(card.device).values() if finding.status != "ok"]
 
 
+@pytest.mark.heavy
 def test_the_device_checks_name_the_path_that_is_broken(monkeypatch):
     monkeypatch.setattr(reuse._Pass, "_taps", lambda *args, real=reuse._Pass._taps: real(*args)[:, ::-1].copy())
     monkeypatch.setattr("tasks.training.gradients.Gradients.restart", lambda self: None)

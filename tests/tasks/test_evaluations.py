@@ -9,23 +9,23 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import masksweep
-from orchestrator.estimating import local_bench
+from orchestrator.plan.loading import load_untrained
+from tasks.defences.mask_sets import covering_set
 from tasks.evaluations import salient_drop
-from tasks.evaluations.base import Chunk
 from tasks.evaluations.certify import Defence
 from tasks.evaluations.draws import random_cells
 from tasks.evaluations.feature_drop import drop_features
+from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.occlusion import Corner, PatchDrop, PixelDrop, Shuffle
 from tasks.evaluations.segment import best_head_jaccard
-from tasks.masks import covering_set
 from tasks.models.anatomy import recorded_attention, stages_of
 from tests.helpers import CNN, TINY, VIT_ARGS, command, lively, plan_of, run_here, write_image
 
 
 def chunk_of(indices=range(6), model=TINY, seed=0):
-    bench = local_bench(plan_of(models=[model], seeds=seed).cells[0], torch.device("cpu"))
-    decoded = bench.images.decode(np.array(indices))
-    return Chunk(bench, replace(decoded, pixels=decoded.pixels.clamp(min=1)))  # so that black means blanked
+    loaded = load_untrained(plan_of(models=[model], seeds=seed).cells[0], torch.device("cpu"))
+    decoded = loaded.images.decode(np.array(indices))
+    return Chunk(loaded, replace(decoded, pixels=decoded.pixels.clamp(min=1)))  # so that black means blanked
 
 
 def black(evaluation, chunk, repeat=0):
@@ -75,11 +75,11 @@ def test_prefix_tokens_are_never_dropped():
 
 def test_feature_drop_equals_a_hook_and_runs_early_layers_once(here):
     chunk, calls = chunk_of(model=CNN), []
-    model = chunk.bench.model
+    model = chunk.loaded.model
     model.load_state_dict(lively("test_resnet").state_dict())
     steps = plan_of(models=[CNN], evaluations=[{"kind": "feature_drop"}]).cells[0].evaluations
     steps[0].evaluation._stages(chunk)
-    chunk.bench.open_model.layer1.register_forward_hook(lambda *_: calls.append(1))
+    chunk.loaded.open_model.layer1.register_forward_hook(lambda *_: calls.append(1))
     for evaluation in [step.evaluation for step in steps if step.evaluation.site > 1]:
         rngs = chunk.rngs("feature_drop", evaluation.site, evaluation.drop, 0)
         module = [model.layer2, model.layer3, model.layer4, model.global_pool][evaluation.site - 2]
@@ -179,6 +179,7 @@ def trained(tmp_path_factory):
     }
 
 
+@pytest.mark.heavy
 def test_the_attack_brackets_the_truth(trained):
     evaluations = [
         {"kind": "attack", "masks": 3, "steps": 15, "tries": 2},
@@ -192,6 +193,7 @@ def test_the_attack_brackets_the_truth(trained):
     assert (patched["prediction"] == patched["label"]).sum() < (patched["random_patch"] == patched["label"]).sum()
 
 
+@pytest.mark.heavy
 def test_the_audit_catches_a_broken_mask_set(trained, monkeypatch):
     monkeypatch.setattr(Defence, "mask_set", lambda self, image: replace(covering_set(image, (5, 5), 3), mask=(2, 2)))
     (state,) = run_here(**trained, evaluations=[{"kind": "attack", "masks": 3, "patch": "12px"}]).states

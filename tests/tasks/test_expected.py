@@ -4,37 +4,39 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from orchestrator.estimating import local_bench
-from orchestrator.planning import ready_plan
+from orchestrator.plan.loading import load_untrained
+from orchestrator.plan.planner import ready_plan
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
-from tasks.devices import best_device
-from tasks.evaluations.base import Chunk
+from tasks.core.devices import best_device
+from tasks.core.registry import EVALUATIONS, STRATEGIES
+from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.tally import run_chunk
-from tasks.registry import EVALUATIONS, STRATEGIES
-from tasks.strategies import Batch
+from tasks.training.strategies import Batch
 from tests.helpers import write_sweep
+
+pytestmark = pytest.mark.heavy
 
 VIT, DINO, R18, R50 = "google/vit-base-patch16-224", "facebook/dinov2-small", "resnet18.a1_in1k", "resnet50.a1_in1k"
 slow = pytest.mark.slow
 
 
-def bench_of(shared, model, evaluation="certify"):
+def loaded_of(shared, model, evaluation="certify"):
     data = [{"name": "imagenet", "path": shared / "data/imagenet-200"}]
     file = write_sweep(datasets=data, models=[model], strategies=None, patch="3%", evaluations=[evaluation])
-    return local_bench(ready_plan(expand(Document.read(file)), print).cells[0], best_device())
+    return load_untrained(ready_plan(expand(Document.read(file)), print).cells[0], best_device())
 
 
-def chunk_of(bench, images):
-    keys = bench.images.keys.to_pylist()
+def chunk_of(loaded, images):
+    keys = loaded.images.keys.to_pylist()
     return Chunk(
-        bench,
-        bench.images.decode(np.array([keys.index(image) if isinstance(image, str) else image for image in images])),
+        loaded,
+        loaded.images.decode(np.array([keys.index(image) if isinstance(image, str) else image for image in images])),
     )
 
 
 def rows_of(chunk, kind, prepared=None, **settings):
-    (evaluation,) = EVALUATIONS.find(kind)(**settings).resolve(chunk.bench.subject)
+    (evaluation,) = EVALUATIONS.find(kind)(**settings).resolve(chunk.loaded.setup)
     return run_chunk(evaluation, chunk, prepared or {}).rows.to_pandas()
 
 
@@ -52,7 +54,7 @@ def test_certificates(shared, here, model, masks, every):
         ::every
     ]
     chunk, columns = (
-        chunk_of(bench_of(shared, model), expected["image"]),
+        chunk_of(loaded_of(shared, model), expected["image"]),
         ["image", "label", "undefended", "defended", "certified"],
     )
     assert rows_of(chunk, "certify", masks=masks)[columns].values.tolist() == expected[columns].values.tolist()
@@ -67,8 +69,8 @@ def test_certificates(shared, here, model, masks, every):
 @pytest.mark.parametrize("every", [3, pytest.param(1, marks=slow)])
 def test_searches(shared, here, every):
     expected = pd.read_csv(shared / "expected/search.csv")[::every]
-    chunk = chunk_of(bench_of(shared, R18), expected["image"])
-    batch = Batch(chunk.images, chunk.labels, (39, 39), chunk.bench.scorer(), [], np.zeros((len(chunk), 0)))
+    chunk = chunk_of(loaded_of(shared, R18), expected["image"])
+    batch = Batch(chunk.images, chunk.labels, (39, 39), chunk.loaded.scorer(), [], np.zeros((len(chunk), 0)))
 
     def boxes(side, name):
         return batch.mask_set(side).boxes[expected[[f"{name}_1", f"{name}_2"]].to_numpy()]
@@ -86,7 +88,7 @@ def test_searches(shared, here, every):
 )
 @slow
 def test_the_occlusion_table(shared, here, model, table, sites):
-    chunk = chunk_of(bench_of(shared, model), range(0, 200, 2))
+    chunk = chunk_of(loaded_of(shared, model), range(0, 200, 2))
     conditions = [("patch_drop", {"drop": drop}) for drop in (0, 0.5, 0.8)]
     conditions += [("pixel_drop", {"drop": 0.5}), ("corner", {"corner": "top_left"}), ("shuffle", {"grid": 4})]
     conditions += [("feature_drop", {"drop": 0.5, "site": site}) for site in sites]
@@ -97,7 +99,7 @@ def test_the_occlusion_table(shared, here, model, table, sites):
 
 @slow
 def test_foreground_matters_more_than_background_of_the_same_area(shared, here):
-    chunk = chunk_of(bench_of(shared, R18, {"kind": "salient_drop", "saliency": DINO}), range(0, 200, 2))
+    chunk = chunk_of(loaded_of(shared, R18, {"kind": "salient_drop", "saliency": DINO}), range(0, 200, 2))
     settings = {"saliency": DINO, "head": "mean"}
     foreground = rows_of(chunk, "salient_drop", region="foreground", drop=0.9, **settings)
     background = rows_of(chunk, "salient_drop", region="background", drop=0.1, **settings)
@@ -107,7 +109,7 @@ def test_foreground_matters_more_than_background_of_the_same_area(shared, here):
 
 
 def test_late_attention_gathers_on_the_occupied_corner(shared, here):
-    chunk = chunk_of(bench_of(shared, DINO, "attention"), range(0, 200, 20))
+    chunk = chunk_of(loaded_of(shared, DINO, "attention"), range(0, 200, 20))
     for corner, area in (("top_left", np.s_[:9, :9]), ("bottom_right", np.s_[7:, 7:])):
         late = (
             run_chunk(EVALUATIONS.find("attention")(under="corner", corner=corner), chunk, {})
@@ -120,9 +122,9 @@ def test_late_attention_gathers_on_the_occupied_corner(shared, here):
 
 @slow
 def test_an_optimised_patch_beats_a_random_one_on_other_images(shared, here):
-    bench, settings = bench_of(shared, R18), {"patch": "50px", "masks": 3, "steps": 150}
-    prepared = EVALUATIONS.find("adversarial_patch")(**settings).prepare(bench)
-    rows = rows_of(chunk_of(bench, range(200)), "adversarial_patch", prepared, **settings)
+    loaded, settings = loaded_of(shared, R18), {"patch": "50px", "masks": 3, "steps": 150}
+    prepared = EVALUATIONS.find("adversarial_patch")(**settings).prepare(loaded)
+    rows = rows_of(chunk_of(loaded, range(200)), "adversarial_patch", prepared, **settings)
     ours = {column: accuracy(rows, column) for column in ("prediction", "random_patch", "defended")}
     print(ours)
     assert len(rows) == 100 and ours["prediction"] < min(ours["random_patch"], ours["defended"]) - 25

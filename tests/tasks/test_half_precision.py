@@ -5,14 +5,14 @@ import pytest
 import torch
 from torch import nn
 
-from orchestrator.estimating import local_bench
-from tasks.devices import half_precision
-from tasks.errors import InputError
-from tasks.evaluations.base import Chunk
-from tasks.masks import covering_set
+from orchestrator.plan.loading import load_untrained
+from tasks.core.devices import half_precision
+from tasks.core.errors import InputError
+from tasks.defences.mask_sets import covering_set
+from tasks.evaluations.loaded import Chunk
 from tasks.models.anatomy import recorded_attention
 from tasks.scoring.scorer import ViewScorer
-from tasks.search import greedy_pair, search
+from tasks.training.search import greedy_pair, search
 from tests.helpers import VIT_ARGS, lively, plan_of
 from tests.standin import StandIn
 
@@ -59,9 +59,9 @@ def test_attention_scores_are_multiplied_in_float32():
 def test_studies_that_overflow_run_again_in_float32(here, evaluation):
     (cell,) = plan_of(strategies=None, evaluations=[evaluation | {"precision": ["fp32", "mixed"]}]).cells
     with StandIn() as card:
-        bench = local_bench(cell, card.device)
-        bench.model.patch_embed.proj.weight.mul_(1e6)
-        chunk = Chunk(bench, bench.images.decode(np.arange(6)))
+        loaded = load_untrained(cell, card.device)
+        loaded.model.patch_embed.proj.weight.mul_(1e6)
+        chunk = Chunk(loaded, loaded.images.decode(np.arange(6)))
         exact, mixed = (step.evaluation.run(chunk, {}) for step in cell.evaluations)
     for name, values in (exact.rows | exact.sums | exact.examples).items():
         np.testing.assert_array_equal((mixed.rows | mixed.sums | mixed.examples)[name], values)

@@ -9,14 +9,14 @@ from PIL import Image
 from timm.data import ImageNetInfo
 
 import masksweep
-from orchestrator import work
-from tasks.scoring import tuning
+from orchestrator.execute import evaluation
+from tasks.scoring import fast_paths
 from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import COMPILED, REUSE, ViewScorer
 from tests.helpers import run_here
 from tests.standin import StandIn
 
-pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
 VIT, R18 = "google/vit-base-patch16-224", "resnet18.a1_in1k"
 VERDICT = ["image", "label", "undefended", "defended", "certified"]
 
@@ -57,10 +57,10 @@ def test_greedy_training_and_then_certificates(shared, here, monkeypatch, caplog
     paths, prepare = {}, ViewScorer.prepare
     with monkeypatch.context() as patch, StandIn(tensor_cores=True) as card:
         # What a long cell on a real card would choose, with batches that two cores can afford.
-        patch.setattr(work, "COMPILE_FROM_PASSES", 0)
-        patch.setattr(tuning, "is_faster", lambda work, rival, device: True)
-        patch.setattr(tuning, "reuse_pays", lambda reuser, boxes: model == R18)
-        patch.setattr(tuning, "batch_size_for", lambda image: 8)
+        patch.setattr(evaluation, "COMPILE_FROM_PASSES", 0)
+        patch.setattr(fast_paths, "is_faster", lambda work, rival, device: True)
+        patch.setattr(fast_paths, "reuse_pays", lambda reuser, boxes: model == R18)
+        patch.setattr(fast_paths, "batch_size_for", lambda image: 8)
         patch.setattr(ViewScorer, "prepare", lambda self, images: paths.setdefault(self, prepare(self, images)))
         opened = run_here(device=card.device, **sweep)
     assert [state.status for state in opened.states] == ["done"] * 2
@@ -71,7 +71,7 @@ def test_greedy_training_and_then_certificates(shared, here, monkeypatch, caplog
     reuses = model == R18 and precision == "fp32"
     searching = {FUSED} | ({CLASS_TOKEN} if model == VIT else {REUSE} if reuses else set())
     certifying = searching | (set() if reuses else {COMPILED})
-    assert [scorer.fast_paths() for scorer in paths] == [certifying, searching, certifying]
+    assert [scorer.fast_paths() for scorer in paths] == [searching, certifying, certifying]
     print(len(expected), "images;", [(s.passes, s.rescored) for s in paths], card.compiled_calls, "compiled calls")
 
     # The trained model: its verdicts are the CPU's with the same weights, and its losses those of a CPU training.

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks.errors import InputError
-from tasks.masks import covering_set, nested_sets, patch_side
+from tasks.core.errors import InputError
+from tasks.core.sizes import patch_side
+from tasks.defences.mask_sets import covering_set, nested_sets
 from tests.helpers import ROOT
 
 
@@ -46,11 +47,12 @@ def test_children_tile_their_parent_at_39_px():
         nested_sets((32, 32), (24, 24))
 
 
+@pytest.mark.heavy
 def test_the_science_imports_no_orchestration_and_its_core_no_pydantic():
     script = """
 import importlib, pkgutil, sys, tasks, benchmarks.model
 assert not [m for m in sys.modules if m.startswith("tasks.") and hasattr(sys.modules[m], "BaseModel")]
-assert "tasks.settings" not in sys.modules
+assert "tasks.core.settings" not in sys.modules
 for module in pkgutil.walk_packages(tasks.__path__, "tasks."):
     importlib.import_module(module.name)
 assert not {"ray", "mlflow", "orchestrator"} & sys.modules.keys()

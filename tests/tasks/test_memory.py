@@ -9,21 +9,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from orchestrator.estimating import local_bench
-from orchestrator.store.steps import Store
-from orchestrator.work import CellWork, Seat, save_indexes
-from tasks.certification import certify, defend
-from tasks.devices import take_gpu
-from tasks.errors import InputError
-from tasks.evaluations.base import Chunk
-from tasks.masks import covering_set
-from tasks.memory import BatchSize
-from tasks.scoring import tuning
+from orchestrator.execute.training import train
+from orchestrator.plan.loading import load_untrained
+from tasks.core.devices import take_gpu
+from tasks.core.errors import InputError
+from tasks.core.memory import BatchSize
+from tasks.defences.double_masking import certify, defend
+from tasks.defences.mask_sets import covering_set
+from tasks.evaluations.loaded import Chunk
+from tasks.scoring import fast_paths
+from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import REUSE, ViewScorer
-from tasks.scoring.tuning import Techniques
-from tasks.search import grid_pair, search
 from tasks.training import backward
-from tests.helpers import CNN, TINY, lively, on_host, plan_of, training_of
+from tasks.training.search import grid_pair, search
+from tests.helpers import CNN, TINY, lively, on_host, open_cell, plan_of, training_of
 from tests.standin import StandIn
 
 
@@ -105,12 +104,12 @@ def test_evaluations_halve_their_batch(here, evaluation):
     evaluation = cell.evaluations[0].evaluation
 
     def run(card, start):
-        bench = local_bench(cell, card.device)
-        bench.techniques = Techniques(batch_size=4)  # so that it is not the scorer that runs short
-        chunk = Chunk(bench, bench.images.decode(np.arange(30)))
-        bench.scorer(), bench.open_model
+        loaded = load_untrained(cell, card.device)
+        loaded.techniques = Techniques(batch_size=4)  # so that it is not the scorer that runs short
+        chunk = Chunk(loaded, loaded.images.decode(np.arange(30)))
+        loaded.scorer(), loaded.open_model
         start()
-        outcome = evaluation.run(chunk, prepared := evaluation.prepare(bench))
+        outcome = evaluation.run(chunk, prepared := evaluation.prepare(loaded))
         columns = {name: values for name, values in outcome.rows.items() if name not in ("one_mask", "failing_pair")}
         return {name: np.array(values, float) for name, values in (columns | outcome.sums | prepared).items()}
 
@@ -133,15 +132,15 @@ def test_reuse_stays_within_its_budget_of_its_share_of_the_card(share):
     with StandIn(capacity=400 << 20) as card:
         take_gpu(0, share)
         scorer, images, masks = reusing(card, reuse=True)
-        before, budget = card.used, tuning.reuse_budget(card.device)
+        before, budget = card.used, fast_paths.reuse_budget(card.device)
         certify(scorer, images, np.zeros(6, int), masks, exhaustive=True)
     assert REUSE in scorer.fast_paths() and not card.refusals and card.used == before
     assert budget / 3 < card.peak - before <= budget <= share * card.capacity / 3
 
 
 def test_rejected_reuse_keeps_nothing(monkeypatch):
-    monkeypatch.setattr(tuning, "reuse_pays", lambda reuser, boxes: True)
-    monkeypatch.setattr(tuning, "is_faster", lambda work, rival, device: work() is None)
+    monkeypatch.setattr(fast_paths, "reuse_pays", lambda reuser, boxes: True)
+    monkeypatch.setattr(fast_paths, "is_faster", lambda work, rival, device: work() is None)
     with StandIn() as card:
         scorer, images, masks = reusing(card)
         before, group = card.used, next(scorer.groups(images, masks.boxes))
@@ -164,16 +163,15 @@ def test_memory_does_not_grow_with_images_times_masks_times_classes(job):
 
 
 def test_a_finished_cell_leaves_nothing_on_the_card(here):
-    plan, store = plan_of(models=[CNN], strategies=["greedy"]), Store("results")
-    save_indexes(store, plan)
+    plan = plan_of(models=[CNN], strategies=["greedy"])
     gc.disable()
     try:
         with StandIn() as card:
-            work = CellWork(plan.cells[0], store, Seat(card.device))
-            work.train()
+            replica = open_cell(plan, card.device)
+            train(replica.cell, checkpoint_seconds=300)
             assert card.used == 0
-            assert not work.evaluate(work.survey(), iter(range(99)).__next__) and card.used > 0
-            work.close()
+            assert not replica.evaluations.evaluate(replica.cell.survey(), iter(range(99)).__next__) and card.used > 0
+            replica.close()
             assert card.used == 0
     finally:
         gc.enable()

@@ -8,9 +8,26 @@ import pytest
 import safetensors.torch
 import torch
 
-from tasks.errors import InputError
-from tasks.models.model import Model, inspect_model
-from tests.helpers import CNN, TINY, VIT_ARGS, command, lively, plan_of, run_here, step_ids, write_folders, write_sweep
+import masksweep
+from tasks.core.errors import InputError
+from tasks.evaluations.feature_drop import FeatureDrop
+from tasks.evaluations.loaded import Chunk
+from tasks.models.inspection import inspect_model
+from tasks.models.model import Model
+from tests.helpers import (
+    CNN,
+    TINY,
+    VIT_ARGS,
+    command,
+    enlivened,
+    lively,
+    open_cell,
+    plan_of,
+    run_here,
+    step_ids,
+    write_folders,
+    write_sweep,
+)
 
 SMALL_VIT = {"image_size": 32, "args": VIT_ARGS}
 PAPERS = {
@@ -36,26 +53,31 @@ PAPERS = {
 @pytest.mark.parametrize("arch", PAPERS)
 def test_each_architecture_trains_is_certified_and_has_sites(here, arch):
     model = {"name": arch, "weights": "random"} | PAPERS[arch]
+    torch.manual_seed(0)
+    torch.save(enlivened(plan_of(models=[model], patch="3%").cells[0].setup.model.build(10)).state_dict(), "w.pth")
+    model["weights"] = "w.pth"
     evaluations = [
         {"kind": "certify", "masks": 3},
-        {"kind": "feature_drop", "drop": [0, 0.5]},
+        {"kind": "feature_drop", "drop": [0, 0.75]},
         {"kind": "patch_drop", "drop": 0},
     ]
-    opened = run_here(
-        datasets=[{"name": "digits", "limit": 4}],
-        models=[model],
-        strategies=["greedy"],
-        patch="3%",
-        evaluations=evaluations,
-    )
+    sweep = dict(datasets=[{"name": "digits", "limit": 4}], models=[model], strategies=["greedy"], patch="3%")
+    opened = run_here(**sweep, evaluations=evaluations)
     (state,) = opened.states
     assert (state.status, state.cause) == ("done", "") and 24 <= state.training.result["search_passes"] <= 26
-    clean = next(opened.image_rows("certify"))["undefended"]
-    assert next(opened.image_rows("patch_drop"))["prediction"] == clean
-    if not arch.startswith("tnt"):
-        assert all(
-            rows["prediction"] == clean for rows in opened.image_rows("feature_drop") if not rows["drop"][0].as_py()
-        )
+    trained = masksweep.load_model("s").model
+    loaded = open_cell(plan_of(**sweep)).evaluations.loaded()
+    chunk = Chunk(loaded, loaded.images.decode(np.arange(4)))
+    expected = trained(chunk.images).detach()
+    close = {"rtol": 0, "atol": 0.01 * float(expected.std(dim=0).mean())}  # against what tells the images apart
+    torch.testing.assert_close(loaded.scorer().logits(chunk.images, np.zeros((4, 1, 4), int)), expected, **close)
+    torch.testing.assert_close(loaded.open_model(chunk.images), expected, **close)
+    assert next(opened.image_rows("certify"))["undefended"].to_pylist() == expected.argmax(1).tolist()
+    assert next(opened.image_rows("patch_drop"))["prediction"].to_pylist() == expected.argmax(1).tolist()
+    for step in opened.sweep.cells[0].evaluations if not arch.startswith("tnt") else ():
+        if step.kind == "feature_drop":
+            logits = FeatureDrop(drop=step.columns["drop"], site=step.columns["site"]).logits(chunk, chunk.images, 0)
+            assert torch.allclose(logits, expected, **close) == (step.columns["drop"] == 0), step.title
 
 
 def prefixed(state, prefix):
@@ -117,7 +139,7 @@ def test_a_head_of_another_size_and_overwritten_weights(here):
     torch.save(source.state_dict(), "w.pth")
     plan = plan_of(models=models)
     assert "head of 5 outputs is replaced" in plan.notes[0]
-    assert torch.equal(plan.cells[0].subject.model.build(10).bn1.weight, source.bn1.weight)
+    assert torch.equal(plan.cells[0].setup.model.build(10).bn1.weight, source.bn1.weight)
     with pytest.raises(InputError, match="head of 5 outputs, but the dataset has 10"):
         plan_of(models=models, strategies=None)
     source.bn1.weight.data += 1
@@ -133,8 +155,7 @@ def test_numbered_class_folders_need_an_order(here):
         plan_of(datasets=[data], **sweep)
     for order, place in (("numeric", 10), ("alphabetical", 2)):
         assert (
-            plan_of(datasets=[data | {"class_order": order}], **sweep).cells[0].subject.data.classes.index("10")
-            == place
+            plan_of(datasets=[data | {"class_order": order}], **sweep).cells[0].setup.data.classes.index("10") == place
         )
 
 
@@ -160,6 +181,7 @@ def test_a_model_from_a_function_beside_the_sweep(here):
     assert "preprocess: {mean" in command("plan", write_sweep(models=[model | {"weights": weights}], patch="2px")).text
 
 
+@pytest.mark.heavy
 def test_dinov2_is_read_from_the_transformers_layout(here):
     info = inspect_model(Model(arch="facebook/dinov2-small"), here, download=True)
     assert (info.size, info.outputs, info.anatomy.heads, info.preprocess.crop) == ((224, 224), None, 6, 0.875)
@@ -180,8 +202,8 @@ def test_weights_bring_their_class_names_and_preprocessing(here, weights):
     }
     (here / "saved/config.json").write_text(json.dumps(config))
     data = [{"name": "d", "path": write_folders("d")}]
-    subject = plan_of(datasets=data, models=[CNN | {"weights": weights}], strategies=None).cells[0].subject
-    assert (subject.class_outputs, list(subject.preprocess.mean)) == ([2, 0], [0.1] * 3)
+    setup = plan_of(datasets=data, models=[CNN | {"weights": weights}], strategies=None).cells[0].setup
+    assert (setup.class_outputs, list(setup.preprocess.mean)) == ([2, 0], [0.1] * 3)
 
 
 def test_weights_without_a_head_serve_only_the_studies_that_need_none(here):

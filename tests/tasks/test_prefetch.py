@@ -14,17 +14,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.estimating import local_bench
+from orchestrator.plan.loading import load_untrained
+from tasks.core.errors import InputError
 from tasks.data import loader
 from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers, prefetch
+from tasks.data.preprocess import Preprocess
 from tasks.data.source import ArraySource, CorruptImage
-from tasks.errors import InputError
 from tasks.evaluations import draws
-from tasks.evaluations.base import Chunk
 from tasks.evaluations.draws import CellDraw, draw_ahead, worth_drawing_ahead
+from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.occlusion import PatchDrop, PixelDrop
-from tasks.models.preprocess import Preprocess
 from tests.helpers import command, plan_of, run_here, training_of, wait_until, write_folders, write_sweep
 from tests.processes import Launched
 from tests.standin import StandIn
@@ -87,7 +87,7 @@ def test_a_corrupt_image_is_named_or_skipped_as_on_a_thread(here):
 
     def decoded(on_corrupt):
         cell = plan_of(datasets=[{"name": "d", "path": "d", "on_corrupt": "skip"}], strategies=None).cells[0]
-        images = local_bench(cell, torch.device("cpu")).images
+        images = load_untrained(cell, torch.device("cpu")).images
         images.dataset, images.workers = images.dataset.model_copy(update={"on_corrupt": on_corrupt}), PROCESSES
         draw = partial(draw_ahead, 0, [cells := CellDraw((5, 5), 0.5, 0)])
         (ours,), plain = images.stream([np.arange(6)], 6, draw=draw), images.decode(np.arange(6))
@@ -137,8 +137,8 @@ def test_a_replica_draws_no_occlusion_itself(here, monkeypatch):
     [(PixelDrop(drop=0.3), "9e5f739273dd"), (PatchDrop(drop=0.5, grid="5x7", offset=3), "ec22da242d69")],
 )
 def test_the_draws_are_those_of_stored_results(here, evaluation, digest):
-    bench = local_bench(plan_of().cells[0], torch.device("cpu"))
-    chunk = Chunk(bench, bench.images.decode(np.arange(6)))
+    loaded = load_untrained(plan_of().cells[0], torch.device("cpu"))
+    chunk = Chunk(loaded, loaded.images.decode(np.arange(6)))
     chunk.images = torch.full_like(chunk.images, 9)
     assert hashlib.sha256((evaluation.occlude(chunk, 1)[0] == 9).numpy().tobytes()).hexdigest()[:12] == digest
 

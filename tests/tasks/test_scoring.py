@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 from benchmarks import literal
-from tasks.certification import certify
-from tasks.masks import NO_MASK, covering_set
+from tasks.core.boxes import NO_MASK
+from tasks.defences.double_masking import certify
+from tasks.defences.mask_sets import covering_set
 from tasks.scoring import fusing, reuse
 from tasks.scoring.class_token import PrefixOnlyBlock
+from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.locality import Locality
 from tasks.scoring.scorer import REUSE, ViewScorer
-from tasks.scoring.tuning import Techniques
 from tests.helpers import VIT_ARGS, lively
 
 SHALLOW = {"layers": (1, 1, 1, 1), "channels": (8, 16, 16, 32)}

@@ -13,13 +13,13 @@ from torch import nn
 
 import masksweep
 from benchmarks import literal
-from tasks.certification import certify
-from tasks.masks import covering_set
-from tasks.scoring import reuse, tuning
+from tasks.defences.double_masking import certify
+from tasks.defences.mask_sets import covering_set
+from tasks.scoring import fast_paths, reuse
 from tasks.scoring.audit import AuditFailed
+from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import REUSE, ViewScorer
-from tasks.scoring.tuning import Techniques
 from tests import random_graphs
 from tests.helpers import VIT_ARGS, command, lively, plan_of, run_here, step_ids, write_sweep
 
@@ -55,7 +55,7 @@ class Clamping(nn.Module):
 
 @pytest.fixture
 def large_enough_for_reuse(monkeypatch):
-    monkeypatch.setattr(tuning, "LEAST_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(fast_paths, "LEAST_MULTIPLY_ADDS", 0)
 
 
 def test_an_in_place_statement_is_not_lost(large_enough_for_reuse):

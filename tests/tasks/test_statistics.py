@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tasks.statistics import holm, paired_p_value, wilson_interval
+from tasks.core.statistics import holm, paired_p_value, wilson_interval
 
 
 @given(st.integers(1, 5000), st.floats(0, 1))

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import literal
-from tasks.masks import covering_set, nested_sets
-from tasks.registry import STRATEGIES
+from tasks.core.registry import STRATEGIES
+from tasks.defences.mask_sets import covering_set, nested_sets
 from tasks.scoring.scorer import ViewScorer
-from tasks.strategies import Batch
+from tasks.training.strategies import Batch
 
 
 def setting(images=3, size=32, patch=5, seed=0, memory=None):

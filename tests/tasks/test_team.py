@@ -13,11 +13,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.cluster.replica import Launch, Place, Replica
+from orchestrator.execute.messages import Place, ReplicaSettings
+from orchestrator.execute.replica import Replica
+from orchestrator.execute.requests import JoinTeam, TakeDevice
 from tasks.checks.suite import team_check
+from tasks.core.errors import TeamBroken
 from tasks.training.backward import Backward
-from tasks.training.team import Team, TeamBroken
+from tasks.training.team import Team
 from tests.standin import StandIn
+
+pytestmark = pytest.mark.heavy
 
 IMAGES, LABELS = torch.arange(8 * 12).cos().view(8, 3, 2, 2), np.arange(8) % 4
 
@@ -59,9 +64,9 @@ def two_steps(team, most=8, shared=False):
 
 def replica_at(rank, places, share, scratch=None):
     """A real replica, without Ray."""
-    replica = Replica(Launch("", "", {}, len(places), 1, share, True, 0, "", scratch))
-    replica.see_gpus(rank, [Place(node, "127.0.0.1", 0, gpu) for node, gpu in places])
-    assert replica.take_device() == "stand-in"
+    replica, settings = Replica(), ReplicaSettings("", gpus=share, scratch=scratch)
+    take = TakeDevice(settings, rank, [Place(node, "127.0.0.1", 0, gpu) for node, gpu in places])
+    assert take.run(replica) == "stand-in"
     return replica
 
 
@@ -70,8 +75,8 @@ def member(rank, scratch):
         with mock.patch("torch.cuda.set_device") as set_device:
             replica_at(rank, [("a", "5"), ("a", "2"), ("b", "0")], 1)
         assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,5" and set_device.call_args[0][0].index == 1 - rank
-        (replica := replica_at(rank, [("a", "3")] * 2, 0.5, scratch)).join("meeting")
-        team = replica._seat.team
+        JoinTeam("meeting").run(replica := replica_at(rank, [("a", "3")] * 2, 0.5, scratch))
+        team = replica.resources.team
         assert team == Team(rank, 2, through_host=True) and card.share == 0.5
         results = {"one card": team_check(card.device, team).run()}
     with StandIn("mps") as card:
@@ -89,9 +94,9 @@ def members(tmp_path_factory):
         return list(pool.map(member, (0, 1), [str(tmp_path_factory.mktemp("team"))] * 2, timeout=300))
 
 
-@pytest.mark.parametrize("seat", ["one card", "one Mac"])
-def test_replicas_that_share_a_gpu_train_as_one(members, seat):
-    assert [(found[seat].status, found[seat].detail[:4]) for found in members] == [("ok", "gloo")] * 2, members
+@pytest.mark.parametrize("place", ["one card", "one Mac"])
+def test_replicas_that_share_a_gpu_train_as_one(members, place):
+    assert [(found[place].status, found[place].detail[:4]) for found in members] == [("ok", "gloo")] * 2, members
 
 
 def test_gradients_are_on_their_way_before_the_backward_pass_ends(members):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tasks.errors import InputError
+from tasks.core.errors import InputError
 from tasks.training.loop import Supervisor
 from tasks.training.recipe import Recipe
 from tasks.training.team import Team, TeamBatchNorm

@@ -1,0 +1,107 @@
+"""masksweep's public API. The packages `tasks` and `orchestrator` are internal.
+
+Names load at first use, so that importing this module is instant and certifying a model never loads Ray. Type
+checkers and editors read the same names from the imports below, and a test keeps the two lists alike.
+"""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from orchestrator.api import SweepFailed as SweepFailed
+    from orchestrator.api import load_model as load_model
+    from orchestrator.api import results as results
+    from orchestrator.api import rows as rows
+    from orchestrator.api import run as run
+    from tasks.api import Masker as Masker
+    from tasks.api import certify as certify
+    from tasks.core.arrays import Arrays as Arrays
+    from tasks.core.errors import InputError as InputError
+    from tasks.core.errors import NotApplicable as NotApplicable
+    from tasks.core.registry import register as register
+    from tasks.core.sizes import Size as Size
+    from tasks.data.dataset import Dataset as Dataset
+    from tasks.data.preprocess import Preprocess as Preprocess
+    from tasks.data.source import ArraySource as ArraySource
+    from tasks.data.source import Source as Source
+    from tasks.defences.defended import DefendedModel as DefendedModel
+    from tasks.defences.double_masking import Certificate as Certificate
+    from tasks.defences.mask_sets import MaskSet as MaskSet
+    from tasks.defences.saved_model import SavedModel as SavedModel
+    from tasks.evaluations.base import Evaluation as Evaluation
+    from tasks.evaluations.base import Outcome as Outcome
+    from tasks.evaluations.declarations import Axis as Axis
+    from tasks.evaluations.declarations import Declarations as Declarations
+    from tasks.evaluations.declarations import Metric as Metric
+    from tasks.evaluations.loaded import Chunk as Chunk
+    from tasks.evaluations.loaded import LoadedModel as LoadedModel
+    from tasks.evaluations.occlusion import Occlusion as Occlusion
+    from tasks.models.setup import ModelSetup as ModelSetup
+    from tasks.scoring.scorer import ViewScorer as ViewScorer
+    from tasks.training.search import Losses as Losses
+    from tasks.training.strategies import Batch as Batch
+    from tasks.training.strategies import Strategy as Strategy
+
+    __version__: str
+
+_EXPORTS = {
+    "orchestrator.api": ("SweepFailed", "load_model", "results", "rows", "run"),
+    "tasks.api": ("Masker", "certify"),
+    "tasks.core.arrays": ("Arrays",),
+    "tasks.core.errors": ("InputError", "NotApplicable"),
+    "tasks.core.registry": ("register",),
+    "tasks.core.sizes": ("Size",),
+    "tasks.data.dataset": ("Dataset",),
+    "tasks.data.preprocess": ("Preprocess",),
+    "tasks.data.source": ("ArraySource", "Source"),
+    "tasks.defences.defended": ("DefendedModel",),
+    "tasks.defences.double_masking": ("Certificate",),
+    "tasks.defences.mask_sets": ("MaskSet",),
+    "tasks.defences.saved_model": ("SavedModel",),
+    "tasks.evaluations.base": ("Evaluation", "Outcome"),
+    "tasks.evaluations.declarations": ("Axis", "Declarations", "Metric"),
+    "tasks.evaluations.loaded": ("Chunk", "LoadedModel"),
+    "tasks.evaluations.occlusion": ("Occlusion",),
+    "tasks.models.setup": ("ModelSetup",),
+    "tasks.scoring.scorer": ("ViewScorer",),
+    "tasks.training.search": ("Losses",),
+    "tasks.training.strategies": ("Batch", "Strategy"),
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+
+def _import_own(package: str) -> None:
+    """Import a package from beside this one, whatever a `tasks.py` in the user's folder would shadow."""
+    source = Path(__file__).resolve().parent.with_name(package) / "__init__.py"
+    if package not in sys.modules and not source.exists():  # Ray ships each package to a folder of its own
+        importlib.import_module(package)
+    if package not in sys.modules:
+        spec = importlib.util.spec_from_file_location(package, source)
+        assert spec is not None and spec.loader is not None
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[package])
+    elif getattr(sys.modules[package], "PART_OF", None) != "masksweep":
+        raise ImportError(
+            f"masksweep needs the module name '{package}', which {sys.modules[package]} has taken. Rename that."
+        )
+
+
+def _load(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("masksweep")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'masksweep' has no attribute '{name}'")
+    _import_own("tasks")
+    _import_own("orchestrator")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULES)
+
+
+if not TYPE_CHECKING:  # a checker that saw __getattr__ would accept any name
+    __all__, __getattr__ = sorted(_MODULES), _load

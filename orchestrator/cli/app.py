@@ -1,0 +1,86 @@
+"""The list of verbs, and the errors that are shown without a traceback."""
+
+import atexit
+import gc
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import (
+    catalogue,
+    doctor,
+    export,
+    init,
+    plan,
+    preview,
+    prune,
+    report,
+    run,
+    save_model,
+    status,
+    sync,
+    ui,
+)
+from orchestrator.console.terminal import Terminal
+from orchestrator.store.provenance import version
+from tasks.core.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+VERBS: dict[str, Callable[..., None]] = {
+    "run": run.run,
+    "plan": plan.plan,
+    "doctor": doctor.doctor,
+    "status": status.status,
+    "export": export.export,
+    "report": report.report,
+    "ui": ui.ui,
+    "sync": sync.sync,
+    "list": catalogue.catalogue,
+    "init": init.init,
+    "preview": preview.preview,
+    "save-model": save_model.save_model,
+    "prune": prune.prune,
+}
+for _name, _verb in VERBS.items():
+    app.command(_name)(_verb)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"masksweep {version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Sweeps of mask training, patch certification and occlusion studies. Start with: masksweep run quickstart"""
+
+
+def main() -> None:
+    # In an ASCII locale no accented name could be read, written or printed.
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    gc.set_threshold(100_000)  # imports and a large plan make many lasting objects, so collect less often
+    atexit.register(gc.freeze)  # or the collections on leaving would take up to a second
+    try:
+        app(prog_name="masksweep")
+    except InputError as error:
+        Terminal().error(error)
+        sys.exit(2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(1)
+    except OSError as error:
+        Terminal().error(
+            f"{error.filename or 'a file'}: {error.strerror or error}. Fix that, then run the command again."
+        )
+        sys.exit(2)

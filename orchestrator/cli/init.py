@@ -1,0 +1,59 @@
+"""`masksweep init`: a starter sweep that runs as it stands."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.console.terminal import Terminal
+from tasks.core.errors import InputError
+
+SCHEMA = "masksweep.schema.json"
+STARTER = f"""\
+# yaml-language-server: $schema={SCHEMA}
+# Every dataset x model x strategy x seed is one cell. `masksweep list` shows every name and setting.
+
+datasets:
+  - digits                                # embedded; also cifar10, cifar100, svhn, imagenette, imagenet
+  # - {{name: pets, path: data/pets}}       # your own: train/ and val/ with a folder for each class, or Parquet
+
+models:
+  - name: tiny-vit
+    arch: vit_tiny_patch16_224            # any timm name
+    weights: random                       # or pretrained, a checkpoint's path, a URL, a Hugging Face repository
+    image_size: 32
+    args: {{patch_size: 8, embed_dim: 64, depth: 3, num_heads: 2}}
+  # - resnet18.a1_in1k
+
+strategies: [rand, greedy]                # pretrained evaluates the weights as they are
+seeds: [0]
+patch: 5px                                # or a share of the input, such as 3%
+
+train:                                    # a list here is one more axis: lr: [1e-3, 2e-3]
+  unmasked_epochs: 10                     # a new head or random weights need some
+  epochs: 5
+  optimizer: adamw
+  lr: 2e-3
+  schedule: one_cycle
+
+evaluations:
+  - {{kind: certify, masks: 3}}             # or masks: [3, 6]
+  - {{kind: patch_drop, grid: 4, drop: [0%, 25%, 50%]}}
+
+# exclude: [{{dataset: pets, strategy: greedy}}]
+# resources: {{replicas: 2, gpus_per_replica: 1}}     # default: fit what the cluster has
+"""
+
+
+def init(file: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("sweep.yaml")) -> None:
+    """Write a commented starter sweep, and the schema that editors check it with."""
+    if file.exists():
+        raise InputError(f"{file} already exists. Name another file: masksweep init NAME.yaml")
+    from orchestrator.sweep.schema import json_schema
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(STARTER)
+    file.with_name(SCHEMA).write_text(json.dumps(json_schema(), indent=1) + "\n")
+    Terminal().say(f"Wrote {file} and {file.with_name(SCHEMA)}.\nNext: masksweep plan {shlex.quote(str(file))}")

@@ -1,0 +1,48 @@
+"""`masksweep ui`"""
+
+import os
+import socket
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli.arguments import STORE, Overrides, StoreAt, open_sweep
+from orchestrator.console.terminal import Terminal
+from tasks.core.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.results.opened import OpenedSweep
+
+
+def ui(
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="Default: every sweep in the store.")] = None,
+    overrides: Overrides = None,
+    store: StoreAt = STORE,
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+) -> None:
+    """Bring the store's own MLflow database up to date, and serve MLflow's UI on it."""
+    from orchestrator.results.opened import OpenedSweep
+
+    _serve([open_sweep(file, overrides, store)] if file else OpenedSweep.all_in(store), port, Terminal())
+
+
+def _serve(sweeps: list["OpenedSweep"], port: int, terminal: Terminal) -> None:
+    """Becomes the server, so that whatever stops this process stops it."""
+    from orchestrator.results.tracking import QUIET, default_uri
+
+    if not sweeps:
+        raise InputError("the store holds no sweep yet. Run one first.")
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise InputError(f"port {port} is taken. Choose another with --port.") from error
+    experiments = [sweep.sync(None) for sweep in sweeps]
+    page = f"experiments/{experiments[0]}/runs" if len(experiments) == 1 else "experiments"
+    terminal.say(f"MLflow is starting at http://127.0.0.1:{port}/#/{page} (Ctrl-C stops it).")
+    options = ["--backend-store-uri", default_uri(sweeps[0].store), "--host", "127.0.0.1", "--port", str(port)]
+    environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    command = [sys.executable, "-P", "-m", "mlflow", "server", *options, "--workers", "1", "--no-serve-artifacts"]
+    command += ["--uvicorn-opts", "--log-level warning"]  # or a line for each request buries the address
+    os.chdir(sweeps[0].store.files.local_folder())
+    os.execve(sys.executable, command, environment)

@@ -1,0 +1,120 @@
+"""Ray for one run: started as early as it is wanted, or not at all, and ended with the run.
+
+Ray reads its settings on import, so the modules that use it are imported only once the session has been entered.
+"""
+
+import importlib
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from orchestrator.cluster.session import ray_session
+from orchestrator.cluster.sizing import CPU_REPLICAS_A_NODE, Demand, Shape, choose_shape, replicas_at_once
+from orchestrator.console.interruption import Interruption
+from orchestrator.execute.messages import Assignment, Listener, ReplicaSettings
+from orchestrator.plan.packed import PackedPlan
+from orchestrator.store import layout
+from orchestrator.store.claims import Claim
+from orchestrator.store.steps import Store
+from orchestrator.sweep.document import Document
+from orchestrator.sweep.resources import Resources
+from tasks.core.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.cluster.actors import ReplicaHandle
+
+
+class RayScheduler:
+    def __init__(self, address: str | None, store: Store, log: Path, interruption: Interruption) -> None:
+        self.address, self.store, self.log, self.interruption = address, store, log, interruption
+        self.terminal, self._session = interruption.terminal, ExitStack()
+        self._started: Path | InputError | None = None
+        self._spares: list[ReplicaHandle] = []
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _start(self) -> None:
+        self._keep_log = self._session.enter_context(self.terminal.others_held())
+        try:
+            self._started = self._session.enter_context(ray_session(self.address))
+        except InputError as error:  # the sweep's own errors come first, and it may turn out to need no Ray
+            self._started = error
+        self.interruption.install()  # Ray has put in handlers of its own
+
+    def _scratch(self) -> Path:
+        """Of the session, which is started now if it has not been."""
+        if self._started is None:
+            self._start()
+        if isinstance(self._started, Path):
+            return self._started
+        self._keep_log(self.log)
+        raise cast(InputError, self._started)
+
+    def start_early(self, wanted: Resources) -> None:
+        """While another process plans the sweep. Nothing is written outside the session's scratch folder."""
+        if self.address is not None:
+            return
+        self._start()
+        if isinstance(self._started, Path):
+            from orchestrator.cluster.checks import alive_nodes
+
+            (node,) = nodes = alive_nodes()
+            shape = choose_shape(wanted, nodes, Demand(cells := max(int(node.cpus), 1)))
+            idle_cores = max(cells - 1, 1)  # one plans
+            self._keep_spares(
+                shape, min(replicas_at_once(shape, wanted, nodes, cells), idle_cores, CPU_REPLICAS_A_NODE)
+            )
+            importlib.import_module("orchestrator.cluster.tune_run")
+
+    def _keep_spares(self, shape: Shape, count: int) -> None:
+        """None for GPUs: which ones a replica may see must be settled before it imports PyTorch."""
+        from orchestrator.cluster.actors import ReplicaHandle
+
+        count = 0 if shape.gpus else count
+        while len(self._spares) > count:
+            self._spares.pop().kill()
+        self._spares += [ReplicaHandle.spare() for _ in range(count - len(self._spares))]
+
+    def plan_on_a_worker(self, document: Document) -> PackedPlan:
+        self._scratch()
+        from orchestrator.cluster.checks import plan_on_a_worker
+
+        return plan_on_a_worker(document, self.store.files.location)
+
+    def get_ready(self, plan: PackedPlan, demand: Demand, proof: str) -> None:
+        """Size the trials, and check the nodes. `proof` is a file that this launcher has just written to the store."""
+        scratch, private = self._scratch(), self.address is None
+        self._keep_log(self.log)
+        from orchestrator.cluster import checks
+
+        self._shape = shape = checks.settle_shape(plan, demand, private, self.terminal.say)
+        if private:
+            self._keep_spares(shape, replicas_at_once(shape, plan.resources, checks.alive_nodes(), demand.cells))
+        else:
+            checks.check_visibility(plan.local_paths, shape, self.store.files.location, proof)
+        self.terminal.say(f"Each cell gets {shape}. Ray's log: {self.log}")
+        self._replica = ReplicaSettings(
+            self.store.files.location,
+            shape.cpus,
+            shape.gpus,
+            accelerate=plan.resources.gpus_per_replica != 0,
+            scratch=str(scratch) if private else None,
+            code=plan.code,
+            checkpoint_seconds=plan.resources.checkpoint_seconds,
+        )
+        importlib.import_module("orchestrator.cluster.tune_run")  # before any other thread imports what it does
+
+    def run(self, wanted: Resources, assignments: list[Assignment], claim: Claim, listener: Listener) -> None:
+        """Until all are done or given up, or the run is interrupted, or the launcher's claim lapses."""
+        from orchestrator.cluster.trial_replicas import TrialSettings
+        from orchestrator.cluster.tune_run import run_trials
+
+        def stopping() -> bool:
+            return self.interruption.requested() or claim.lapsed
+
+        stop_file = layout.stop_request(claim.token)
+        settings = TrialSettings(self._replica, self._shape, wanted.stall_seconds, stop_file, self._spares)
+        if not stopping():
+            run_trials(settings, assignments, wanted.max_concurrent, self._scratch(), self.log, listener, stopping)
+        self.store.files.delete(stop_file)

@@ -1,0 +1,1 @@
+"""The terminal: text, progress and signals."""

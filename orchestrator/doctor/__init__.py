@@ -1,1 +1,0 @@
-"""`doctor`: whether a sweep would run, and run right, on this machine or cluster."""

@@ -1,0 +1,1 @@
+"""A cell's steps on its replicas: typed messages, and no Ray."""

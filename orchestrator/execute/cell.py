@@ -1,0 +1,94 @@
+"""A cell as one replica has it open: what its training and its evaluations have in common."""
+
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from orchestrator.execute.messages import StopRequested
+from orchestrator.plan.steps import Cell
+from orchestrator.store import layout
+from orchestrator.store.files import Damaged
+from orchestrator.store.parquet import parquet_table
+from orchestrator.store.provenance import Provenance, software
+from orchestrator.store.states import finished_steps
+from orchestrator.store.steps import Store
+from tasks.core.activity import mark_activity
+from tasks.core.devices import device_name
+from tasks.core.errors import InputError
+from tasks.core.values import Curve
+from tasks.data.dataset import Selection
+from tasks.data.loader import Images
+from tasks.data.prefetch import Workers
+from tasks.data.source import Source
+from tasks.training.team import Team
+
+
+@dataclass
+class ReplicaResources:
+    """What a replica keeps from cell to cell."""
+
+    device: torch.device
+    team: Team = field(default_factory=Team)
+    threads: int = 1
+    sources: dict[str, Source] = field(default_factory=dict)
+    """The last data set that was opened, which the next cell is likely to want."""
+
+
+class OpenCell:
+    """Other threads read `share`, `curve` and `notes`, and set `stopping`."""
+
+    def __init__(self, cell: Cell, store: Store, resources: ReplicaResources) -> None:
+        assert cell.setup is not None and cell.setup.data is not None
+        self.plan, self.store, self.resources = cell, store, resources
+        self.setup, self.data = cell.setup, cell.setup.data
+        self.stopping = False
+        self.share = 0.0
+        self.curve: Curve = []
+        self.notes: list[str] = []
+
+    def saved(self, name: str) -> bytes | None:
+        try:
+            return self.store.files.read_sealed(name)
+        except Damaged as error:
+            self.notes.append(f"{error}, so that part of the work is redone.")
+            return None
+
+    def images(self, selection: Selection, keep: bool = False) -> Images:
+        key = self.setup.dataset.kind + self.setup.dataset.model_dump_json()
+        if key not in self.resources.sources:
+            self.resources.sources = {key: self.setup.dataset.source(download=True)}
+        index = self.store.files.read_sealed(layout.index(selection.fingerprint))
+        if index is None:
+            raise InputError("the dataset's index has gone from the store. Run the same command again.")
+        workers = Workers.for_device(self.resources.device, self.resources.threads)
+        return self.setup.images(self.resources.sources[key], selection, parquet_table(index), workers, keep)
+
+    def provenance(self) -> Provenance:
+        return Provenance(
+            **software(),
+            device=device_name(self.resources.device),
+            replicas=self.resources.team.size,
+            threads=self.resources.threads,
+            finished=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            cell=self.plan.label,
+            model=self.plan.facts(),
+        )
+
+    def survey(self) -> list[str]:
+        """The ids of the steps still to do. The weights are read here, so that damaged ones are trained again."""
+        record = self.plan.record()
+        done = finished_steps(record, self.store.manifests(set(record.step_ids)))
+        missing = [step for step in record.step_ids if step not in done]
+        if missing and record.training in done:
+            try:
+                self.store.read(done[record.training], layout.WEIGHTS)
+            except Damaged as error:
+                self.notes.append(str(error))
+                return record.step_ids
+        return missing
+
+    def pulse(self) -> None:
+        mark_activity()
+        if self.stopping:
+            raise StopRequested

@@ -1,0 +1,190 @@
+"""A cell's evaluations on one replica: chunks into the store, and then each step out of its chunks."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import safetensors.torch
+from torch import nn
+
+from orchestrator.execute.cell import OpenCell
+from orchestrator.execute.messages import Failure, Failures, StopRequested
+from orchestrator.plan.loading import load_for_evaluation
+from orchestrator.store import layout
+from orchestrator.store.claims import Claim
+from orchestrator.store.parquet import parquet_bytes
+from orchestrator.store.steps import Manifest, StepResult
+from tasks.core.arrays import Arrays, from_npz, npz
+from tasks.core.errors import InputError
+from tasks.core.hashing import digest_of
+from tasks.core.memory import give_back
+from tasks.evaluations.draws import draw_ahead, worth_drawing_ahead
+from tasks.evaluations.loaded import Chunk, LoadedModel
+from tasks.evaluations.tally import Part, chunks, run_chunk, tally
+from tasks.scoring.audit import AuditFailed
+from tasks.scoring.fast_paths import Techniques
+
+log = logging.getLogger(__name__)
+COMPILE_FROM_PASSES = 2e6  # on a GPU, below this torch.compile costs more than it can save
+CHUNKS_AHEAD = 3
+
+
+class CellEvaluations:
+    """Every replica calls `evaluate`; only the first calls `prepare` and `finish`."""
+
+    def __init__(self, cell: OpenCell) -> None:
+        self.cell, self.store = cell, cell.store
+        self._steps = {step.id: step for step in cell.plan.evaluations if step.id}
+        self._loaded: LoadedModel | None = None
+        self._loaded_weights: str | None = None
+
+    def close(self) -> None:
+        """Free the cell's model before the next cell builds its own."""
+        had_model, self._loaded = self._loaded is not None, None
+        if had_model:
+            give_back(self.cell.resources.device)
+
+    def _trained(self) -> Manifest | None:
+        """Rows are filed under these weights, so they must be the ones that have been loaded."""
+        training = self.cell.plan.training
+        trained = self.store.manifest(training.id) if training and training.id else None
+        if self._loaded is not None and self._loaded_weights != (trained and trained.weights):
+            raise InputError("another run has trained this cell again in the meantime. Run the same command again.")
+        return trained
+
+    def _weights(self) -> str | None:
+        """Their digest, or None for given weights."""
+        trained = self._trained()
+        return trained.weights if trained else None
+
+    def _shared(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        name = layout.shared_arrays(digest_of(key))
+        if (saved := self.cell.saved(name)) is None:
+            claim = Claim(self.store.files, [name])
+            while claim.try_take():
+                self.cell.pulse()
+            try:
+                if (saved := self.cell.saved(name)) is None:
+                    self.store.files.write_sealed(name, saved := npz(compute()))
+            finally:
+                claim.release()
+        return from_npz(saved)
+
+    def _model(self) -> nn.Module:
+        setup = self.cell.setup
+        if self.cell.plan.training is None:
+            return setup.model.build(setup.outputs, self.cell.plan.seed)
+        if (trained := self._trained()) is None:
+            raise InputError("the trained weights have gone from the store. Run the same command again.")
+        model = setup.model.architecture.create(setup.outputs)
+        model.load_state_dict(safetensors.torch.load(self.store.read(trained, layout.WEIGHTS)))
+        self._loaded_weights = trained.weights
+        return model
+
+    def loaded(self) -> LoadedModel:
+        if self._loaded is None:
+            cell, device = self.cell, self.cell.resources.device
+            passes = sum(step.passes or 0 for step in self._steps.values()) / cell.resources.team.size
+            may_compile = device.type == "cuda" and passes >= COMPILE_FROM_PASSES
+            self._loaded = replace(
+                load_for_evaluation(cell.plan, self._model().to(device), cell.images),
+                shared=self._shared,
+                pulse=cell.pulse,
+                techniques=Techniques(compile=None if may_compile else False),
+            )
+        return self._loaded
+
+    @contextmanager
+    def _alone(self, step: str, failures: Failures) -> Iterator[None]:
+        """One evaluation's failure spares the others."""
+        try:
+            yield
+        except StopRequested:
+            raise
+        except Exception as error:
+            log.exception("%s failed", self._steps[step].title)
+            if isinstance(error, AuditFailed):  # the chunks that passed their own audit are suspect too
+                self.store.files.delete(layout.work_folder(step))
+            failure = Failure.of(error)
+            failures[step] = replace(failure, cause=f"{self._steps[step].title}: {failure.cause}")
+
+    def _prepared(self, step: str, weights: str | None) -> Arrays:
+        if (saved := self.cell.saved(layout.prepared(step, weights))) is not None:
+            return from_npz(saved)
+        if prepared := self._steps[step].evaluation.prepare(self.loaded()):
+            self.store.files.write_sealed(layout.prepared(step, weights), npz(prepared))
+        return prepared
+
+    def prepare(self, ids: list[str]) -> Failures:
+        failures: Failures = {}
+        self.cell.share, weights = 0.0, self._weights()
+        for step in ids:
+            with self._alone(step, failures):
+                self._prepared(step, weights)
+        return failures
+
+    def _run(self, step: str, weights: str | None, number: int, chunk: Chunk, prepared: Arrays) -> Part:
+        part = run_chunk(self._steps[step].evaluation, chunk, prepared, with_examples=number < 2)
+        self.store.files.write_sealed(layout.chunk(step, weights, number), part.to_bytes())
+        return part
+
+    def _chunks_ahead(self) -> int:
+        """A chunk that is taken early is kept from the others, and a CPU has to decode it itself in any case."""
+        if self.cell.resources.team.size == 1:
+            return CHUNKS_AHEAD
+        return 0 if self.cell.resources.device.type == "cpu" else 1
+
+    def evaluate(self, ids: list[str], next_number: Callable[[], int]) -> Failures:
+        """Pull chunks until none is left. Each is decoded once, for all the evaluations that lack it."""
+        failures: Failures = {}
+        cell, loaded, weights = self.cell, self.loaded(), self._weights()
+        prepared = {step: self._prepared(step, weights) for step in ids}
+        saved = {step: set(self.store.files.names(layout.chunk_folder(step, weights))) for step in ids}
+        runs, taken = chunks(len(loaded.images)), []
+
+        def wanted() -> Iterator[np.ndarray]:
+            while len(failures) < len(ids) and (number := next_number()) < len(runs):
+                if any(str(number) not in saved[step] for step in ids):
+                    taken.append(number)
+                    yield runs[number]
+
+        draws = worth_drawing_ahead(self._steps[step].evaluation.cell_draws_ahead(cell.setup.size) for step in ids)
+        ahead = self._chunks_ahead()
+        for decoded in loaded.images.stream(wanted(), len(runs[0]), ahead, partial(draw_ahead, loaded.seed, draws)):
+            number, chunk = taken.pop(0), Chunk(loaded, decoded)
+            for step in ids:
+                cell.pulse()
+                if step not in failures and str(number) not in saved[step]:
+                    with self._alone(step, failures):
+                        self._run(step, weights, number, chunk, prepared[step])
+            cell.share = (number + 1) / len(runs)
+        return failures
+
+    def _parts(self, step: str, weights: str | None, prepared: Arrays) -> Iterator[Part]:
+        for number, run in enumerate(chunks(self.cell.data.eval.count)):
+            if (saved := self.cell.saved(layout.chunk(step, weights, number))) is not None:
+                yield Part.from_bytes(saved)
+            else:
+                chunk = Chunk(self.loaded(), self.loaded().images.decode(run))
+                yield self._run(step, weights, number, chunk, prepared)
+
+    def finish(self, ids: list[str]) -> Failures:
+        """Join each evaluation's chunks into its step."""
+        failures: Failures = {}
+        weights = self._weights()
+        for step in ids:
+            with self._alone(step, failures):
+                self._commit(step, weights)
+        return failures
+
+    def _commit(self, step: str, weights: str | None) -> None:
+        planned, prepared = self._steps[step], self._prepared(step, weights)
+        assert planned.identity is not None
+        result = tally(planned.evaluation, self._parts(step, weights, prepared), prepared)
+        tables = {layout.ROWS: parquet_bytes(result.rows), layout.SCORES: parquet_bytes(result.scores)}
+        skipped = self.cell.data.eval.count - result.readable
+        summary = StepResult(metrics=result.metrics, skipped=skipped, seconds=result.seconds)
+        self.store.commit(planned.identity, result.files | tables, summary, self.cell.provenance(), weights)

@@ -1,0 +1,1 @@
+"""From a grid's cells to steps, their ids and their cost."""

@@ -1,0 +1,81 @@
+"""What enters a step's id: all that bears on its result and nothing else, so that equal work is found under any name.
+
+Changing anything here makes every store redo its steps. tests/test_pinned.py pins an id of each kind.
+"""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from orchestrator.plan.steps import EvaluationStep, TrainingStep
+from orchestrator.store.sweep_map import CellNames
+from tasks.core.hashing import digest_of
+from tasks.core.sizes import Size
+from tasks.core.values import Columns, Identity
+from tasks.data.dataset import Selection
+from tasks.models.setup import ModelSetup
+from tasks.scoring.examining import RESCORED
+from tasks.training.loop import TRAINING_VERSION
+from tasks.training.strategies import Strategy
+
+Step = TypeVar("Step", TrainingStep, EvaluationStep)
+
+
+def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
+    """It still lacks the seed."""
+    strategy, used = step.strategy, step.recipe.columns(step.strategy, setup.model.anatomy.batch_norm)
+    settings = {key: value for key, value in step.recipe.identity().items() if key in used}
+    identity = {
+        "kind": "training",
+        "version": TRAINING_VERSION,
+        "strategy": strategy.code() | {"settings": strategy.identity()},
+        "settings": settings | patch_columns(strategy, step.patch),
+        "model": setup.model.identity(),
+        "data": images.fingerprint,
+    }
+    return identity | (RESCORED if setup.model.mistraced and strategy.searches else {}) | setup.input_identity()
+
+
+def patch_columns(strategy: Strategy, patch: Size) -> Columns:
+    return {"patch_h": patch[0], "patch_w": patch[1]} if strategy.uses_patch else {}
+
+
+def evaluation_identity(step: EvaluationStep, setup: ModelSetup, images: Selection) -> Identity:
+    """It still lacks the weights and the seed. A helper model enters by its content, in place of its name."""
+    evaluation, helpers = step.evaluation, step.helpers
+    settings = {
+        key: helpers[value].identity_with_input() if isinstance(value, str) and value in helpers else value
+        for key, value in evaluation.identity().items()
+    }
+    identity = evaluation.code() | {"settings": settings, "data": images.fingerprint} | setup.input_identity()
+    if evaluation.learns and setup.separate_training:
+        identity["training_data"] = setup.separate_training.fingerprint
+    return identity | (RESCORED if setup.model.mistraced else {})
+
+
+def _completed(step: Step, rest: Identity) -> Step:
+    if step.identity is None:
+        return step
+    return replace(step, identity=(identity := step.identity | rest), id=digest_of(identity))
+
+
+def with_seed(step: TrainingStep, seed: int) -> TrainingStep:
+    return _completed(step, {"seed": seed})
+
+
+def weights_identity(setup: ModelSetup | None, training: TrainingStep | None, seed: int) -> Identity | None:
+    """Of the weights that a cell evaluates. None while an input is not here."""
+    if training is not None:
+        return {"training": training.id} if training.id else None
+    return None if setup is None else setup.model.identity() | ({} if setup.model.origin else {"seed": seed})
+
+
+def with_weights(step: EvaluationStep, weights: Identity | None, seed: int) -> EvaluationStep:
+    if weights is None:
+        return step
+    return _completed(step, {"model": weights} | ({"seed": seed} if step.evaluation.is_random() else {}))
+
+
+def cell_id(names: CellNames, setup: ModelSetup | None, training: TrainingStep | None, weights: Identity | None) -> str:
+    """MLflow has a run for each. It has the names, unlike a step's id, and does not change with the evaluations."""
+    inputs = setup and setup.data and [setup.data.eval.fingerprint, setup.input_identity()]
+    return digest_of([names, training and training.columns, weights, inputs])

@@ -1,0 +1,69 @@
+"""Inspects each data set and model once, however many cells use it."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from orchestrator.sweep.document import Value
+from orchestrator.sweep.grid import Entry, Grid, GridCell, located
+from tasks.core.errors import MissingInput
+from tasks.data.dataset import DataInfo, Dataset, inspect_dataset
+from tasks.models.inspection import inspect_model
+from tasks.models.model import Model, ModelInfo
+from tasks.models.setup import ModelSetup, set_up_model
+from tasks.scoring.examining import examined
+
+Info = TypeVar("Info", DataInfo, ModelInfo)
+
+
+class Inputs:
+    def __init__(self, grid: Grid, download: bool, announce: Callable[[str], None]) -> None:
+        self._base, self._download, self._announce = Path(grid.document.base), download, announce
+        self.notes: dict[str, None] = {}
+        self.missing: list[MissingInput] = []
+        self._data: dict[Entry[Dataset], DataInfo | None] = {}
+        self._models: dict[str, ModelInfo | None] = {}
+        learns = any(evaluation.learns for evaluation, _ in grid.evaluations)
+        self._training_sets = {cell.dataset for cell in grid.cells if learns or cell.strategy.settings.trains}
+
+    def _inspect(self, about: str, at: Value, inspect: Callable[[], Info]) -> Info | None:
+        info = None
+        self._announce(f"Checking {about}")
+        with located(at, about):
+            try:
+                info = inspect()
+                missing = info.missing if isinstance(info, ModelInfo) else None
+                self.notes |= dict.fromkeys(f"{about}: {note}" for note in info.notes)
+            except MissingInput as error:
+                missing = error
+        if missing:
+            self.missing.append(MissingInput(f"{at.where}: {about}: {missing}", missing.fetchable))
+        return info
+
+    def data(self, entry: Entry[Dataset]) -> DataInfo | None:
+        if entry not in self._data:
+            inspect = partial(inspect_dataset, entry.settings, self._download, entry in self._training_sets)
+            self._data[entry] = self._inspect(f"dataset {entry.name}", entry.at, inspect)
+        return self._data[entry]
+
+    def model(self, entry: Entry[Model]) -> ModelInfo | None:
+        def inspect() -> ModelInfo:
+            return examined(inspect_model(entry.settings, self._base, self._download))
+
+        if (key := entry.settings.model_dump_json()) not in self._models:
+            self._models[key] = self._inspect(f"model {entry.name}", entry.at, inspect)
+        return self._models[key]
+
+    def setup(self, cell: GridCell) -> ModelSetup | None:
+        data, model = self.data(cell.dataset), self.model(cell.model)
+        if model is None:
+            return None
+        about, overrides = f"{cell.model.name} on {cell.dataset.name}", cell.dataset.preprocess | cell.model.preprocess
+        with located(cell.model.at, about):
+            setup = set_up_model(
+                cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains
+            )
+        if setup.note:
+            self.notes[f"{about}: {setup.note}"] = None
+        return setup

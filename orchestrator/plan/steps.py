@@ -1,0 +1,131 @@
+"""What planning makes of a grid: cells, each with a training and evaluations."""
+
+import json
+from dataclasses import dataclass, field, replace
+
+from orchestrator.plan.columns import column_types
+from orchestrator.store.steps import Store
+from orchestrator.store.sweep_map import CellNames, CellRecord, EvaluationRecord, ModelFacts, SavableModel, SweepMap
+from orchestrator.sweep.grid import Grid
+from orchestrator.sweep.source import source_of
+from tasks.core.errors import MissingInput
+from tasks.core.sizes import Size
+from tasks.core.values import Columns, Identity
+from tasks.defences.saved_model import model_config
+from tasks.evaluations.base import Evaluation
+from tasks.evaluations.declarations import TitlePart
+from tasks.evaluations.titles import joined
+from tasks.models.model import ModelInfo
+from tasks.models.setup import ModelSetup
+from tasks.models.weights import Origin
+from tasks.training.recipe import Recipe
+from tasks.training.strategies import Strategy
+
+
+@dataclass(frozen=True)
+class TrainingStep:
+    strategy: Strategy
+    recipe: Recipe
+    patch: Size
+    columns: Columns
+    identity: Identity | None = None
+    """None, like the id, while an input is not here."""
+    id: str | None = None
+    passes: float | None = None
+
+
+@dataclass(frozen=True)
+class EvaluationStep:
+    evaluation: Evaluation
+    title: str
+    columns: Columns
+    helpers: dict[str, ModelInfo] = field(default_factory=dict)
+    not_applicable: str | None = None
+    identity: Identity | None = None
+    id: str | None = None
+    passes: float | None = None
+    parts: list[TitlePart] = field(default_factory=list)
+    """Its settings in words, for people."""
+
+    @property
+    def label(self) -> str:
+        return joined(self.evaluation.kind, self.parts)
+
+    def record(self) -> EvaluationRecord:
+        evaluation = self.evaluation
+        defence = evaluation.certified_defence() if self.id else None
+        return EvaluationRecord(
+            self.id, evaluation.kind, self.title, self.columns, self.not_applicable, self.label, self.parts, defence
+        )
+
+
+@dataclass(frozen=True)
+class Cell:
+    label: str
+    names: CellNames
+    setup: ModelSetup | None
+    training: TrainingStep | None
+    evaluations: list[EvaluationStep]
+    id: str = ""
+
+    @property
+    def seed(self) -> int:
+        return self.names["seed"]
+
+    @property
+    def model_key(self) -> str:
+        return json.dumps([self.names["dataset"], self.names["model"], self.training is not None])
+
+    def facts(self) -> ModelFacts:
+        if (setup := self.setup) is None:
+            return {}
+        model, preprocess = setup.model, setup.preprocess
+        return ModelFacts(
+            arch=model.architecture.name,
+            tag=model.tag,
+            weights=str(model.origin or "random"),
+            image_size="{}x{}".format(*setup.size),
+            mean=list(preprocess.mean),
+            std=list(preprocess.std),
+            crop=preprocess.crop,
+            resize=preprocess.resize,
+            interpolation=preprocess.interpolation,
+            split=setup.split,
+        )
+
+    def record(self) -> CellRecord:
+        training, columns = (self.training.id, self.training.columns) if self.training else (None, {})
+        evaluations = [step.record() for step in self.evaluations]
+        return CellRecord(self.id, self.label, self.names, self.facts(), training, columns, evaluations, self.model_key)
+
+
+@dataclass(frozen=True)
+class Plan:
+    grid: Grid
+    cells: list[Cell]
+    notes: list[str]
+    missing: list[MissingInput]
+
+    def sweep_map(self, store: Store) -> SweepMap:
+        grid, setups = self.grid, {cell.model_key: cell.setup for cell in self.cells if cell.setup}
+        kinds = dict.fromkeys(type(step.evaluation) for cell in self.cells for step in cell.evaluations)
+        return SweepMap(
+            grid.name,
+            [cell.record() for cell in self.cells],
+            grid.excluded,
+            column_types(),
+            grid.published,
+            {
+                key: SavableModel(
+                    config=model_config(setup), origin=_public(setup.model.origin), digest=setup.model.digest
+                )
+                for key, setup in setups.items()
+            },
+            source_of(grid.document, store),
+            {kind.kind: kind.declarations() for kind in kinds},
+        )
+
+
+def _public(origin: Origin | None) -> Origin | None:
+    """Without the credentials that a URL may carry."""
+    return origin and replace(origin, location=str(origin))

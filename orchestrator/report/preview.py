@@ -1,0 +1,58 @@
+"""`preview`: what each strategy and occlusion does to a few of the user's images, before any training."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.console.terminal import Terminal
+from orchestrator.plan.loading import load_untrained
+from orchestrator.plan.planner import ready_plan
+from orchestrator.plan.steps import Cell
+from orchestrator.report.figures import gallery, save_figure
+from orchestrator.report.formats import slug
+from orchestrator.sweep.document import Document
+from orchestrator.sweep.grid import expand
+from tasks.api import Masker
+from tasks.core.devices import best_device, upload
+from tasks.core.settings import pixels
+from tasks.evaluations.loaded import EXAMPLES, Chunk
+
+MOST_LEVELS = 4
+
+
+def _columns(cells: list[Cell]) -> Iterator[tuple[str, np.ndarray]]:
+    loaded = load_untrained(cells[0], best_device())
+    chunk = Chunk(loaded, loaded.images.decode(np.unique(np.linspace(0, len(loaded.images) - 1, EXAMPLES).astype(int))))
+    yield "input", chunk.decoded.pixels.numpy()
+    trainings = {cell.names["strategy"]: cell.training for cell in cells if cell.training}
+    for name, step in trainings.items():
+        if step.strategy.masks_images:
+            fill = chunk.preprocess.fill_value(step.recipe.fill)
+            masker = Masker(
+                loaded.model, step.strategy.kind, patch=pixels(step.patch), fill=fill, **step.strategy.model_dump()
+            )
+            views, _ = masker(chunk.images, upload(chunk.labels, loaded.device), chunk.decoded.indices)
+            for view in range(count := step.strategy.views):
+                yield (
+                    name + (f"\nview {view + 1}" if count > 1 else ""),
+                    chunk.preprocess.to_pixels(views[view::count]).numpy(),
+                )
+    for kind in dict.fromkeys(step.evaluation.kind for step in cells[0].evaluations):
+        steps = [step for step in cells[0].evaluations if step.evaluation.kind == kind and not step.not_applicable]
+        for index in np.unique(np.linspace(0, len(steps) - 1, MOST_LEVELS).round().astype(int)) if steps else ():
+            if (images := steps[index].evaluation.illustrate(chunk)) is not None:
+                yield steps[index].title.replace("/", "\n", 1), chunk.preprocess.to_pixels(images).numpy()
+
+
+def write_previews(document: Document, folder: Path, terminal: Terminal) -> None:
+    """One picture for each data set and model. Searches use the weights as they stand before training."""
+    pairings: dict[tuple[str, str], list[Cell]] = {}
+    for cell in ready_plan(expand(document), terminal.say).cells:
+        pairings.setdefault((cell.names["dataset"], cell.names["model"]), []).append(cell)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, ((dataset, model), cells) in enumerate(pairings.items(), 1):
+        cells.sort(key=lambda cell: cell.training is None)  # a head that fits the training's labels
+        path = folder / f"{number}-{slug(f'{dataset} {model}')}.png"
+        path.write_bytes(save_figure(gallery(list(_columns(cells))), "png"))
+        terminal.say(f"{dataset}, {model}: {path}")

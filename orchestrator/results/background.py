@@ -1,0 +1,66 @@
+"""Mirroring to MLflow on a thread of its own, so that MLflow can never slow or fail a sweep."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from orchestrator.console.redaction import redact
+from orchestrator.console.terminal import Terminal
+from orchestrator.results.tracking import Mirror, default_uri
+from orchestrator.store.states import CellState
+from orchestrator.store.steps import Store
+from orchestrator.store.sweep_map import SweepMap
+from tasks.core.values import Curve
+
+RETRY_SECONDS = 60
+
+
+class BackgroundMirror:
+    """It warns once."""
+
+    def __init__(self, store: Store, sweep: SweepMap, uri: str | None, terminal: Terminal) -> None:
+        self._open = lambda: Mirror(store, sweep, uri)
+        self._uri, self._terminal = uri or default_uri(store), terminal
+        self._mirror: Mirror | None = None
+        self._pending: dict[str, tuple[CellState, Curve | None]] = {}
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._ending, self._warned = threading.Event(), False
+
+    def start(self) -> None:
+        """Opens MLflow, which takes seconds, and then follows the updates."""
+        self._thread.start()
+
+    def update(self, state: CellState, curve: Curve | None = None) -> None:
+        self._pending[state.record.id] = state, curve
+
+    def _attempt(self, action: Callable[[Mirror], None]) -> bool:
+        try:
+            self._mirror = self._mirror or self._open()
+            action(self._mirror)
+            return True
+        except Exception as error:
+            self._mirror = None  # what was logged is read back before anything more is
+            if not self._warned:
+                cause = redact(error).strip().splitlines()[0][:160] if str(error).strip() else type(error).__name__
+                self._terminal.warn(
+                    f"MLflow at {self._uri} cannot be updated ({cause}). The store has every result, and "
+                    "masksweep sync fills the gap later."
+                )
+            self._warned = True
+            return False
+
+    def _follow(self) -> None:
+        pause = 0.0 if self._attempt(lambda mirror: None) else RETRY_SECONDS
+        while not self._ending.wait(pause):
+            pause = 0.5
+            while self._pending and not self._ending.is_set():
+                state, curve = self._pending.pop(next(iter(list(self._pending))))
+                if not self._attempt(partial(Mirror.cell, state=state, live_curve=curve)):
+                    pause = RETRY_SECONDS
+                    break
+
+    def finish(self, states: list[CellState]) -> None:
+        self._ending.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        self._attempt(lambda mirror: mirror.everything(states))

@@ -1,0 +1,49 @@
+"""Per-image rows as a Parquet or CSV file."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tasks.core.errors import InputError
+
+
+def spreadsheet_text(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    return f"'{text}" if re.match(r"\s*[=+@-]|[\t\r]", text) else text
+
+
+def _for_csv(table: pa.Table) -> pa.Table:
+    for number, field in enumerate(table.schema):
+        if pa.types.is_string(field.type) or pa.types.is_list(field.type):
+            convert = spreadsheet_text if pa.types.is_string(field.type) else json.dumps
+            texts = [None if value is None else convert(value) for value in table[number].to_pylist()]
+            table = table.set_column(number, field.name, pa.array(texts, pa.string()))
+    return table
+
+
+def export_rows(tables: Iterator[pa.Table], path: Path) -> int:
+    """Write Parquet or CSV by the file's ending, one evaluation in memory at a time. Returns the row count."""
+    from pyarrow import csv
+
+    if (ending := path.suffix.lower()) not in (".parquet", ".csv"):
+        raise InputError(f"cannot tell the format of {path}. End its name in .parquet or .csv.")
+    partial, writer, rows = path.with_name(f".{path.name}.partial"), None, 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for table in map(_for_csv, tables) if ending == ".csv" else tables:
+            writer = writer or (csv.CSVWriter if ending == ".csv" else pq.ParquetWriter)(str(partial), table.schema)
+            writer.write_table(table)
+            rows += len(table)
+        if writer:
+            writer.close()
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}. Choose another place.") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return rows

@@ -1,0 +1,126 @@
+"""A sweep as the store has it: what every verb but `run` and `plan` starts from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from orchestrator.console.redaction import redact
+from orchestrator.results.table import image_rows
+from orchestrator.results.tracking import Mirror, default_uri
+from orchestrator.store.states import CellState, read_states
+from orchestrator.store.steps import Store
+from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
+from orchestrator.sweep.document import KEYS, Document, overridden_keys
+from orchestrator.sweep.source import HARMLESS_KEYS, differences, settings_of
+from tasks.core.errors import InputError, some, suggest
+from tasks.core.registry import EVALUATIONS
+from tasks.evaluations import undeclared
+from tasks.evaluations.declarations import Declarations
+
+
+def existing_store(location: str) -> Store:
+    store = Store(location)
+    if not store.exists:
+        raise InputError(f"there is no store at {store}. Run a sweep first, or pass --store.")
+    return store
+
+
+@dataclass(frozen=True)
+class OpenedSweep:
+    store: Store
+    sweep: SweepMap
+    states: list[CellState]
+    notes: list[str] = field(default_factory=list)
+    """What whoever reads the results should know of them."""
+
+    @classmethod
+    def named(cls, store: Store, name: str) -> "OpenedSweep":
+        sweep = SweepMap.load(store, name)
+        if sweep.declarations is None:
+            cells = [replace(cell, evaluations=list(map(_completed, cell.evaluations))) for cell in sweep.cells]
+            sweep = replace(sweep, cells=cells)
+        return cls(store, sweep, read_states(store, sweep.cells))
+
+    @classmethod
+    def open(cls, file: str | Path, overrides: Sequence[str], location: str) -> "OpenedSweep":
+        """`file` is a sweep file, or just the name of a sweep in the store."""
+        store = Store(location)
+        by_name = not overrides and not Path(file).is_file() and str(file) in store.sweep_names()
+        if by_name:
+            opened = cls.named(store, str(file))
+            return replace(opened, notes=_doubts(opened.sweep))
+        document = Document.read(file, overrides)
+        opened = cls.named(store, document.name)
+        source = opened.sweep.source
+        notes = differences(source, document, store) if source else _doubts(opened.sweep)
+        return replace(opened, states=_selected(opened, document), notes=notes)
+
+    @classmethod
+    def all_in(cls, location: str) -> list["OpenedSweep"]:
+        store = existing_store(location)
+        return [cls.named(store, name) for name in store.sweep_names()]
+
+    def image_rows(self, evaluation: str | None) -> Iterator[pa.Table]:
+        return image_rows(self.store, self.sweep, self.states, evaluation)
+
+    def declarations(self, kind: str) -> Declarations:
+        if self.sweep.declarations is not None:
+            return self.sweep.declarations[kind]
+        from tasks.evaluations.base import Evaluation  # an older map has none, and only this needs PyTorch
+
+        return (EVALUATIONS.get(kind) or Evaluation).declarations()
+
+    def sync(self, tracking_uri: str | None) -> str:
+        """Returns the id of the sweep's experiment."""
+        try:
+            mirror = Mirror(self.store, self.sweep, tracking_uri)
+            mirror.everything(self.states)
+            return mirror.experiment
+        except InputError:
+            raise
+        except Exception as error:
+            remedy = "Check the server" if tracking_uri else "If mlflow.db is damaged, delete it"
+            raise InputError(
+                f"cannot update MLflow at {redact(tracking_uri or default_uri(self.store))}: "
+                f"{redact(error):.200}. {remedy}, then try again."
+            ) from error
+
+
+def _completed(step: EvaluationRecord) -> EvaluationRecord:
+    """Of an older map, which has only titles and columns."""
+    return replace(
+        step, parts=undeclared.parts_of(step.shown, step.columns), defence=undeclared.defence_of(step.columns)
+    )
+
+
+def _doubts(sweep: SweepMap) -> list[str]:
+    """A map without its source is from a release that could score a user's own model wrongly."""
+    if sweep.source is None and any(":" in cell.facts.get("arch", "") for cell in sweep.cells):
+        return [
+            "an earlier release made these results, and its certificates could be false for some arch: module:function "
+            "models. Run the sweep again: only the steps of such models are redone."
+        ]
+    return []
+
+
+def _selected(opened: OpenedSweep, document: Document) -> list[CellState]:
+    """Overrides may choose among the seeds that ran, or repeat those of the run. Any other would be ignored."""
+    states, source, asked = opened.states, opened.sweep.source, settings_of(document)
+    for key in overridden_keys(document.overrides):
+        if key not in KEYS and not key.startswith("x-"):
+            raise InputError(f"the override of '{key}' names no key of a sweep. {suggest(key, KEYS)}")
+        if key in HARMLESS_KEYS or (source and source.ran.get(key) == asked.get(key)):
+            continue
+        remedy = "Run the sweep with these overrides first, which redoes no finished step, or leave them out."
+        if key != "seeds":
+            raise InputError(f"the latest run of '{document.name}' is not known to have had this {key}. {remedy}")
+        seeds, ran = (
+            [seed.plain() for seed in document.root.content[key].each()],
+            {s.record.names["seed"] for s in states},
+        )
+        if absent := [seed for seed in seeds if not isinstance(seed, int) or seed not in ran]:
+            raise InputError(f"the latest run of '{document.name}' has no seed {some(absent)}. {remedy}")
+        states = [state for state in states if state.record.names["seed"] in seeds]
+    return states

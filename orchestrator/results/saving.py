@@ -1,0 +1,64 @@
+"""`save-model`: a cell's model out of the store."""
+
+import json
+from pathlib import Path
+
+from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.selecting import one_cell
+from orchestrator.store import layout
+from orchestrator.store.files import Files
+from orchestrator.store.states import CellState
+from tasks.core.errors import InputError
+from tasks.core.values import DefenceSettings
+from tasks.defences.saved_model import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    Config,
+    architecture_of,
+    describe_defence,
+    with_defence,
+)
+from tasks.models.model import build_model
+from tasks.training.state import weights_bytes
+
+
+def _certificates(state: CellState) -> list[tuple[DefenceSettings, float]]:
+    """The defences whose certification has finished, each with its certified accuracy."""
+    return [
+        (step.defence.settings, metric["value"])
+        for step in state.record.evaluations
+        if step.defence and step.id in state.manifests
+        for metric in state.manifests[step.id].result["metrics"]
+        if metric["metric"] == step.defence.metric
+    ]
+
+
+def model_parts(
+    opened: OpenedSweep, cell: str, patch: str | None = None, masks: int | None = None
+) -> tuple[Config, bytes]:
+    """config.json and model.safetensors. The defence is that of the cell's finest certificate, unless one is given."""
+    state = one_cell(opened.states, cell)
+    saved = opened.sweep.models[state.record.model_key]
+    config = with_defence(saved["config"], _certificates(state), patch, masks)
+    if state.training is not None:
+        return config, opened.store.read(state.training, layout.WEIGHTS)
+    if state.record.training is not None:
+        raise InputError(f"{state.record.label} has not finished training. Run the sweep first.")
+    seed = state.record.names["seed"]
+    model = build_model(architecture_of(config), config["num_classes"], seed, saved["origin"], saved["digest"])
+    return config, weights_bytes(model)
+
+
+def write_model(opened: OpenedSweep, cell: str, folder: Path, patch: str | None, masks: int | None) -> str:
+    """Returns what to tell the user."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists. Choose a new or empty folder.")
+    config, weights = model_parts(opened, cell, patch, masks)
+    files = Files(str(folder))
+    files.write(WEIGHTS_FILE, weights)
+    files.write(CONFIG_FILE, json.dumps(config, indent=1).encode())
+    return (
+        f"Saved to {folder}, {describe_defence(config)}\n"
+        f"Load it with masksweep.load_model({str(folder)!r}), or timm.create_model({f'local-dir:{folder}'!r}, "
+        "pretrained=True)."
+    )

@@ -1,0 +1,27 @@
+"""What a submitted job runs on the cluster's head: the same `run` or `doctor` as anywhere."""
+
+import gc
+import os
+import sys
+
+from orchestrator.cluster.jobs import STORE_VARIABLE, TRACKING_VARIABLE, JobOrder
+from orchestrator.console.terminal import Terminal
+from orchestrator.run.doctor import examine
+from orchestrator.run.launch import run_sweep
+from tasks.core.errors import InputError
+
+
+def main() -> int:
+    gc.set_threshold(100_000)  # as the command does
+    order, store, terminal = JobOrder.read(), os.environ[STORE_VARIABLE], Terminal()
+    try:
+        if order.document is None:
+            return examine(store, "auto", terminal)
+        return run_sweep(order.document, store, "auto", os.environ.get(TRACKING_VARIABLE), order.redo, terminal)
+    except InputError as error:
+        terminal.error(error)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

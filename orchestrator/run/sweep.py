@@ -1,0 +1,80 @@
+"""The rest of `run`: claim the sweep, have Ray do what the store lacks, and take the outcome from the store."""
+
+from contextlib import ExitStack, closing, suppress
+
+from pydantic import ValidationError
+
+from orchestrator.cluster.scheduler import RayScheduler
+from orchestrator.console.interruption import Interruption
+from orchestrator.console.terminal import count
+from orchestrator.results.background import BackgroundMirror
+from orchestrator.results.selecting import steps_to_redo
+from orchestrator.results.table import write_results
+from orchestrator.results.tracking import import_ahead
+from orchestrator.run.following import Follower
+from orchestrator.run.planning import Planning
+from orchestrator.run.preparing import cells_to_run, demand_of, looks_finished, ready_store, save_indexes, sole_launcher
+from orchestrator.run.summary import show_next, show_results
+from orchestrator.store import layout
+from orchestrator.store.files import StoreError
+from orchestrator.store.states import DONE
+from orchestrator.store.steps import Store
+from orchestrator.sweep.document import Document
+from orchestrator.sweep.resources import Resources
+
+
+def carry_out(
+    planning: Planning, address: str | None, tracking_uri: str | None, redo: list[str], interruption: Interruption
+) -> int:
+    """Returns the exit code."""
+    document, store, terminal = planning.document, Store(planning.store), interruption.terminal
+    name = document.name
+    with ExitStack() as ending:
+        log = store.files.local_folder() / layout.ray_log(name)
+        with closing(RayScheduler(address, store, log, interruption)) as scheduler:
+            if planning.apart:
+                _start_what_is_likely_needed(document, store, bool(redo), scheduler)
+            planned = planning.result()
+            plan = scheduler.plan_on_a_worker(planned) if isinstance(planned, Document) else planned
+            to_redo = {step for selector in redo for step in steps_to_redo(plan.sweep, selector)}
+            for note in plan.notes:
+                terminal.say(f"Note: {note}")
+            claim = ending.enter_context(sole_launcher(store, name, terminal))
+            states = ready_store(store, plan.sweep, to_redo, terminal)
+            missing = {step for state in states for step in state.missing}
+            terminal.say(f"{name}: {count(len(states), 'cell')}, {count(len(missing), 'step')} to run.")
+            cells, mirror = cells_to_run(plan, states), BackgroundMirror(store, plan.sweep, tracking_uri, terminal)
+            follower = Follower(cells, plan.sweep, store, claim, mirror, terminal)
+            if cells:
+                save_indexes(store, plan)
+                write_results(store, plan.sweep, states)
+                interruption.defer()
+                scheduler.get_ready(plan, demand_of(cells), claim.name)
+                mirror.start()
+                with follower.bars:
+                    scheduler.run(plan.resources, [cell.assignment for cell in cells], claim, follower)
+
+        if claim.lapsed:
+            terminal.error(f"another launcher took over '{name}' while this one was frozen. See masksweep status.")
+            return 1
+        states = follower.final_states()
+        try:
+            write_results(store, plan.sweep, states)
+            complete = all(state.status == DONE for state in states)
+        except StoreError as error:
+            terminal.error(error)
+            complete = False
+        show_results(terminal, plan.sweep, states)
+        mirror.finish(states)
+    show_next(terminal, document, store, states, interruption.requested(), list(follower.unsaved.values()))
+    return interruption.exit_code or (0 if complete else 1)
+
+
+def _start_what_is_likely_needed(document: Document, store: Store, redo: bool, scheduler: RayScheduler) -> None:
+    """While planning goes on. A wrong guess costs time and nothing else."""
+    if not redo and looks_finished(document, store):
+        with suppress(Exception):  # the mirror says what is wrong with it
+            import_ahead()
+        return
+    with suppress(ValidationError):  # planning says what is wrong with them
+        scheduler.start_early(Resources.model_validate(document.root.plain().get("resources") or {}))

@@ -1,0 +1,106 @@
+"""Every path in a store, from its root. This is format 1, which docs/store.md describes."""
+
+import uuid
+
+MARKER = "masksweep-store.json"
+STEPS, WORK, FAILURES, CLAIMS, SWEEPS = "steps", "work", "failures", "claims", "sweeps"
+INDEXES, SHARED = "indexes", "shared"
+
+# In a step's folder. An evaluation adds files of its own.
+MANIFEST = "manifest.json"
+WEIGHTS, CURVES, PICKS, PICKS_PICTURE = "model.safetensors", "curves.parquet", "picks.npz", "picks.png"
+ROWS, SCORES = "rows.parquet", "scores.parquet"
+
+# In the store's local folder, which is its root unless that is remote or read-only.
+MLFLOW_DATABASE, MLFLOW_LOCK, MLFLOW_ARTIFACTS = "mlflow.db", "mlflow.lock", "mlartifacts"
+REPORT_PAGE = "index.html"
+
+
+def step_folder(step: str) -> str:
+    return f"{STEPS}/{step}"
+
+
+def step_file(step: str, name: str = MANIFEST) -> str:
+    return f"{step_folder(step)}/{name}"
+
+
+def work_folder(step: str) -> str:
+    return f"{WORK}/{step}"
+
+
+def checkpoint(step: str) -> str:
+    return f"{work_folder(step)}/checkpoint"
+
+
+def chunk_folder(step: str, weights: str | None) -> str:
+    """Chunks are filed under their weights, so that those of an earlier training are never mixed in."""
+    return f"{work_folder(step)}/{weights or 'given'}"
+
+
+def chunk(step: str, weights: str | None, number: int) -> str:
+    return f"{chunk_folder(step, weights)}/{number}"
+
+
+def prepared(step: str, weights: str | None) -> str:
+    return f"{chunk_folder(step, weights)}/prepared"
+
+
+def failure_folder(step: str) -> str:
+    return f"{FAILURES}/{step}"
+
+
+def failure_file(step: str, name: str = "cause.txt") -> str:
+    return f"{failure_folder(step)}/{name}"
+
+
+def claim(token: str) -> str:
+    return f"{CLAIMS}/{token}.json"
+
+
+def stall(token: str) -> str:
+    return f"{CLAIMS}/{token}.stall"
+
+
+def stop_request(token: str) -> str:
+    return f"{claim(token)}.stop"
+
+
+def new_probe() -> str:
+    """For a file that tests the store, and is deleted at once."""
+    return f"{CLAIMS}/{uuid.uuid4().hex}.tmp"
+
+
+def index(fingerprint: str) -> str:
+    return f"{INDEXES}/{fingerprint}"
+
+
+def shared_arrays(key: str) -> str:
+    return f"{SHARED}/{key}"
+
+
+def sweep_map(sweep: str) -> str:
+    return f"{SWEEPS}/{sweep}/sweep.json"
+
+
+def results_file(sweep: str) -> str:
+    return f"{SWEEPS}/{sweep}/results.parquet"
+
+
+def ray_log(sweep: str) -> str:
+    return f"{SWEEPS}/{sweep}/ray.log"
+
+
+def report_folder(sweep: str) -> str:
+    return f"{SWEEPS}/{sweep}/report"
+
+
+def report_page(sweep: str) -> str:
+    return f"{report_folder(sweep)}/{REPORT_PAGE}"
+
+
+def kept_folder(sweep: str) -> str:
+    return f"{SWEEPS}/{sweep}/kept"
+
+
+def kept_file(sweep: str, key: str) -> str:
+    return f"{kept_folder(sweep)}/{key}.json"

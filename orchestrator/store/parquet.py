@@ -1,0 +1,14 @@
+"""Tables as the bytes of a Parquet file."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def parquet_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    return sink.getvalue().to_pybytes()
+
+
+def parquet_table(data: bytes) -> pa.Table:
+    return pq.read_table(pa.BufferReader(data), use_threads=False)

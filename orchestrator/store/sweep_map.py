@@ -1,0 +1,142 @@
+"""A sweep's map from cells to step ids. With it, results are read without the data, the weights or the plug-ins."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+
+from orchestrator.store import layout
+from orchestrator.store.steps import Store
+from tasks.core.errors import InputError, suggest
+from tasks.core.values import Columns
+from tasks.evaluations.declarations import CertifiedDefence, Declarations, TitlePart
+from tasks.models.weights import Origin
+
+
+class CellNames(TypedDict):
+    dataset: str
+    model: str
+    strategy: str
+    seed: int
+
+
+class ModelFacts(TypedDict, total=False):
+    """Empty while the weights' configuration is not here."""
+
+    arch: str
+    tag: str | None
+    weights: str
+    image_size: str
+    mean: list[float]
+    std: list[float]
+    crop: float
+    resize: str
+    interpolation: str
+    split: str | None
+    """Of the images that are evaluated."""
+
+
+class SavableModel(TypedDict):
+    """What `save-model` needs."""
+
+    config: dict[str, Any]
+    """config.json, in timm's layout."""
+    origin: Origin | None
+    digest: str | None
+
+
+@dataclass(frozen=True)
+class EvaluationRecord:
+    id: str | None
+    kind: str
+    title: str
+    columns: Columns
+    not_applicable: str | None
+    label: str = ""
+    """For people: the title, with any default that is a level of an axis. Older maps have none."""
+    parts: list[TitlePart] = field(default_factory=list)
+    """The label's settings."""
+    defence: CertifiedDefence | None = None
+
+    @property
+    def shown(self) -> str:
+        return self.label or self.title
+
+
+@dataclass(frozen=True)
+class CellRecord:
+    id: str
+    label: str
+    names: CellNames
+    facts: ModelFacts
+    training: str | None
+    train: Columns
+    evaluations: list[EvaluationRecord]
+    model_key: str
+
+    @property
+    def step_ids(self) -> list[str]:
+        return [step for step in (self.training, *(evaluation.id for evaluation in self.evaluations)) if step]
+
+    @property
+    def columns(self) -> Columns:
+        return {**self.names, **{f"train_{key}": value for key, value in self.train.items()}}
+
+
+@dataclass(frozen=True)
+class SweepSource:
+    """Which file a map came from. Settings and code are held as digests."""
+
+    origin: str
+    """The file's real path, or a shipped sweep's name."""
+    from_store: str
+    """The same, seen from the store, which stays true when the two are moved together."""
+    written: dict[str, str]
+    """The file's own settings."""
+    ran: dict[str, str]
+    """The settings with the run's overrides."""
+    plugins: dict[str, str]
+    modules: dict[str, str]
+
+    @property
+    def overridden(self) -> list[str]:
+        return sorted(key for key in self.ran if self.ran[key] != self.written.get(key))
+
+
+@dataclass(frozen=True)
+class SweepMap:
+    name: str
+    cells: list[CellRecord]
+    excluded: list[CellNames]
+    column_types: dict[str, str]
+    published: str | None
+    models: dict[str, SavableModel]
+    """By the key that cells name."""
+    source: SweepSource | None = None
+    """Older maps have none."""
+    declarations: dict[str, Declarations] | None = None
+    """By kind of evaluation. Older maps have none."""
+
+    @property
+    def step_ids(self) -> set[str]:
+        return {step for cell in self.cells for step in cell.step_ids}
+
+    def save(self, store: Store) -> None:
+        store.files.write(layout.sweep_map(self.name), json.dumps(self, default=vars).encode())
+
+    @classmethod
+    def load(cls, store: Store, name: str) -> "SweepMap":
+        if (data := store.files.read(path := layout.sweep_map(name))) is None:
+            known = store.sweep_names()
+            others = f" It holds other sweeps. {suggest(name, known)}" if known else ""
+            raise InputError(
+                f"the sweep '{name}' has not been run in the store {store}. Run it, or pass --store.{others}"
+            )
+        try:
+            return TypeAdapter(cls).validate_python(json.loads(data))
+        except ValueError as error:
+            raise InputError(
+                f"{store}/{path} is damaged. Run the sweep again to rebuild it; no step is redone."
+            ) from error

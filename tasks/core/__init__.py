@@ -1,0 +1,1 @@
+"""What all the science shares: errors, settings, the registry, devices, boxes, hashing and arrays."""

@@ -1,0 +1,50 @@
+"""Small pictures of what a model saw, as PNG bytes."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+LEAST_SIDE = 128
+GAP = 4
+
+
+def contact_sheet(images: np.ndarray) -> bytes:
+    """Images [columns, 3, H, W] or [rows, columns, 3, H, W] of bytes, side by side. Small ones are enlarged."""
+    grid = images if images.ndim == 5 else images[None]
+    zoom = -(-LEAST_SIDE // max(grid.shape[3:]))
+    grid = grid.repeat(zoom, axis=3).repeat(zoom, axis=4)
+    grid = np.pad(grid, ((0, 0), (0, 0), (0, 0), (0, GAP), (0, GAP)), constant_values=255)
+    rows, columns, _, height, width = grid.shape
+    buffer = io.BytesIO()
+    sheet = grid.transpose(0, 3, 1, 4, 2).reshape(rows * height, columns * width, 3)
+    Image.fromarray(sheet[:-GAP, :-GAP]).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def picked_views(images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Bytes [views, N, 3, H, W] of images [N, 3, H, W] under boxes [N, views, masks, 4], drawn in grey."""
+    views = np.repeat(images[None], boxes.shape[1], axis=0)
+    for image, view, mask in np.ndindex(boxes.shape[:3]):
+        top, left, bottom, right = boxes[image, view, mask].clip(min=0)
+        views[view, image, :, top:bottom, left:right] = 128
+    return views
+
+
+def attention_grid(attention: np.ndarray) -> bytes:
+    """Maps [blocks, heads, h, w], each on its own colour scale."""
+    from matplotlib.figure import Figure
+
+    blocks, heads = attention.shape[:2]
+    figure = Figure(figsize=(0.62 * blocks + 0.7, 0.62 * heads + 0.5), dpi=130, layout="constrained")
+    axes = figure.subplots(heads, blocks, squeeze=False)
+    for (head, block), axis in np.ndenumerate(axes):
+        axis.imshow(attention[block, head], cmap="viridis", vmin=0)
+        axis.set(xticks=[], yticks=[])
+        if head == 0:
+            axis.set_title(f"block {block + 1}", fontsize=7)
+        if block == 0:
+            axis.set_ylabel(f"head {head}", fontsize=7)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()

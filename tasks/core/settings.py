@@ -1,0 +1,153 @@
+"""The base of all validated settings, and the units that people write them in."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+
+from tasks.core.errors import InputError, suggest
+from tasks.core.sizes import MAX_MASKS_A_SIDE, Size, check_patch, patch_side
+from tasks.core.values import Identity
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SIZE = r"(\d+)(?:[x\u00d7](\d+))?"
+
+
+def spelling(name: object) -> str:
+    """One form for `CIFAR-10`, `Greedy` and `greedy-3x3`."""
+    return re.sub(r"[\s_-]+", "", str(name).lower()).replace("\u00d7", "x")
+
+
+def _compact(value: object) -> str:
+    return re.sub(r"\s+", "", str(value).lower())
+
+
+def percent(share: float) -> str:
+    return f"{Decimal(str(share)).scaleb(2).normalize():f}%"
+
+
+def _share(value: Any) -> float:
+    match = re.fullmatch(f"{_NUMBER}(%?)", _compact(value))
+    share = float(Decimal(match[1]).scaleb(-2 if match[2] else 0)) if match else -1.0
+    if not 0 <= share <= 1:
+        raise ValueError(f"{value} is not a share from 0% to 100%. Write it like 25%.")
+    return share
+
+
+def _patch(value: Any) -> str:
+    text = _compact(value)
+    if (match := re.fullmatch(f"{_NUMBER}%", text)) and 0 < float(match[1]) <= 100:
+        return percent(_share(text))
+    if (match := re.fullmatch(f"{_SIZE}(px)?", text)) and (match[2] or match[3]):
+        height, width = int(match[1]), int(match[2] or match[1])
+        if height and width:
+            return pixels((height, width))
+    if re.fullmatch(_NUMBER, text) and float(text) > 0:
+        guess = percent(float(text)) if float(text) < 1 else f"{int(float(text))}px"
+        raise ValueError(f"the patch {value} has no unit. Did you mean '{guess}'?")
+    raise ValueError(f"{value} is not a patch size. Write a share up to 100% (3%) or pixels (39px, 16x64px).")
+
+
+def pixels(size: Size) -> str:
+    return f"{size[0]}px" if size[0] == size[1] else f"{size[0]}x{size[1]}px"
+
+
+def size_of(text: object) -> Size:
+    """(height, width) from `14`, `7x14` or `39px`."""
+    match = re.fullmatch(f"{_SIZE}(?:px)?", _compact(text))
+    if not match or not int(match[1]) or not int(match[2] or 1):
+        raise ValueError(f"{text} is not a size. Write one number above 0, or height x width like 16x64.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def patch_size(patch: str, image: Size) -> Size:
+    """The patch in pixels of the model's input."""
+    try:
+        patch = _patch(patch)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    size = (patch_side(_share(patch), image),) * 2 if patch.endswith("%") else size_of(patch)
+    check_patch(image, size)
+    return size
+
+
+def _masks(value: Any) -> int:
+    match = re.fullmatch(_SIZE, _compact(value))
+    if not match or match[2] not in (None, match[1]) or not 1 <= int(match[1]) <= MAX_MASKS_A_SIDE:
+        raise ValueError(f"{value} is not a mask count. Write 1 to {MAX_MASKS_A_SIDE} masks a side, like 6 or 6x6.")
+    return int(match[1])
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{str(value).lower()} is not a number.")
+    return value
+
+
+_TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
+Share = Annotated[float, BeforeValidator(_share), _TEXT_OR_NUMBER]
+Patch = Annotated[str, BeforeValidator(_patch)]
+Sides = Annotated[str, BeforeValidator(lambda value: "{}x{}".format(*size_of(value))), _TEXT_OR_NUMBER]
+Masks = Annotated[int, BeforeValidator(_masks), _TEXT_OR_NUMBER]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)]
+Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
+Rate = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Fill = Literal["mean", "black"]
+Precision = Literal["fp32", "mixed"]
+
+
+def added_later(default: Any, *, old: Any, description: str) -> Any:
+    """A setting that older step ids lack. At `old`, the value that behaves as before, it stays out of the id."""
+    return Field(default, description=description, json_schema_extra={"old": old})
+
+
+def choices_of(annotation: Any) -> list[str]:
+    """The words that a setting of this type accepts."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in choices_of(part)]
+
+
+class Settings(BaseModel):
+    """Immutable settings that refuse unknown keys, and take a choice in any letter case."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = dict(values)
+        for key, field in cls.model_fields.items():
+            if isinstance(values.get(key), str):
+                known = {spelling(choice): choice for choice in choices_of(field.annotation)}
+                values[key] = known.get(spelling(values[key]), values[key])
+        return values
+
+    def identity(self) -> Identity:
+        """The settings as they enter a step's id."""
+        values = self.model_dump(mode="json")
+        for key, field in type(self).model_fields.items():
+            if isinstance(extra := field.json_schema_extra, dict) and "old" in extra and values[key] == extra["old"]:
+                del values[key]
+        return values
+
+    @classmethod
+    def explain(cls, error: Any) -> str:
+        """One of pydantic's errors for this class, as a cause and a remedy."""
+        key = error["loc"][0] if error["loc"] else ""
+        if error["type"] == "extra_forbidden":
+            return f"unknown key '{error['loc'][-1]}'. {suggest(error['loc'][-1], cls.model_fields)}"
+        if error["type"] == "missing":
+            return f"'{key}' is required."
+        if error["type"] == "literal_error":
+            choices = choices_of(cls.model_fields[key].annotation)
+            return f"{key} cannot be '{error['input']}'. {suggest(error['input'], choices)}"
+        where = ".".join(str(part) for part in error["loc"]) + ": " if key else ""
+        if error["type"] == "value_error":
+            return f"{where}{error['ctx']['error']}"
+        return f"{where}{error['msg'].replace('Input should', 'it should')}, not {error['input']!r:.60}."

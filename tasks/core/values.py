@@ -1,0 +1,43 @@
+"""The types of plain values that are saved as JSON or in tables."""
+
+from typing import Any
+
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+
+Columns = dict[str, Any]
+"""Settings as result columns. Their values are scalars, unless a plug-in has a setting that is not."""
+Identity = dict[str, Any]
+"""All that bears on a step's result, as JSON. Its digest is the step's id."""
+
+
+class MetricValue(TypedDict):
+    metric: str
+    value: float
+    n: int
+    ci_low: float | None
+    ci_high: float | None
+
+
+class DefenceSettings(TypedDict):
+    """The arguments of a `DefendedModel`, as a saved model holds them."""
+
+    patch: str
+    masks: int
+    fill: str
+
+
+class CurvePoint(TypedDict):
+    """Means over the steps since the point before. A frozen search has no loss and no accuracy."""
+
+    step: int
+    epoch: float
+    phase: str
+    images: int
+    seconds: float
+    loss: float | None
+    accuracy: float | None
+    search_passes: float
+    images_per_second: float
+
+
+Curve = list[CurvePoint]

@@ -1,0 +1,1 @@
+"""Defences: mask sets, and the rules that turn views into a prediction and a verdict."""

@@ -1,0 +1,142 @@
+"""A model set up for a data set: its head, its preprocessing and the patch."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+from timm.data import ImageNetInfo
+
+from tasks.core.errors import InputError, some
+from tasks.core.hashing import digest_of
+from tasks.core.sizes import Size
+from tasks.core.values import Identity
+from tasks.data.dataset import DataInfo, Dataset, Selection
+from tasks.data.loader import Images
+from tasks.data.prefetch import Workers
+from tasks.data.preprocess import Preprocess
+from tasks.data.source import Source, changed
+from tasks.models.model import ModelInfo
+
+
+@cache
+def _imagenet_indices() -> dict[str, int]:
+    return {synset: index for index, synset in enumerate(ImageNetInfo("imagenet-1k").label_names())}
+
+
+@dataclass(frozen=True)
+class ModelSetup:
+    dataset: Dataset
+    data: DataInfo | None
+    """None while the data is not on this machine."""
+    model: ModelInfo
+    preprocess: Preprocess
+    patch: str
+    outputs: int = 0
+    class_outputs: list[int] | None = None
+    """The model's output for each class, where that is not the class's own number."""
+    note: str | None = None
+
+    @property
+    def size(self) -> Size:
+        return self.model.size
+
+    @property
+    def split(self) -> str | None:
+        """What the evaluation images are: holdout, or their split's own name."""
+        if self.data is None:
+            return None
+        return "holdout" if self.dataset.holdout is not None else self.data.eval.split or "all"
+
+    @property
+    def separate_training(self) -> Selection | None:
+        """The training images, if there are any apart from the evaluation's."""
+        if self.data is None or self.data.train is None:
+            return None
+        shared = self.data.train.split == self.data.eval.split and self.dataset.holdout is None
+        return None if shared else self.data.train
+
+    @property
+    def cannot_classify(self) -> str | None:
+        """Why there is no accuracy to measure, if that is known."""
+        if self.data is not None and not self.data.labelled:
+            return "the dataset has no class labels"
+        if self.data is not None and not self.model.missing and not self.outputs:
+            return "the weights have no head"
+        return None
+
+    def local_paths(self) -> list[str]:
+        """The files that a worker must be able to read."""
+        origin = self.model.origin
+        paths = [getattr(self.dataset, key) for key in self.dataset.paths]
+        return [path for path in (*paths, origin and origin.kind == "path" and origin.location) if path]
+
+    def input_identity(self) -> Identity:
+        labels = {"class_outputs": digest_of(self.class_outputs)} if self.class_outputs else {}
+        return {"preprocess": self.preprocess.identity(), "outputs": self.outputs} | labels
+
+    def images(
+        self, source: Source, selection: Selection, index: pa.Table, workers: Workers | None = None, keep: bool = False
+    ) -> Images:
+        """What is read is checked against the fingerprint: files one by one, and any other source here and whole."""
+        if "digest" not in index.column_names and source.digest(selection.split, ()) != selection.content:
+            raise changed(f"split '{selection.split}' of the dataset")
+        return Images(
+            self.dataset, source, selection.split, index, self.preprocess, self.size, self.class_outputs, workers, keep
+        )
+
+    def without_indexes(self) -> "ModelSetup":
+        """Light enough to send to every replica."""
+        assert self.data is not None
+        train = self.data.train and replace(self.data.train, index=None)
+        return replace(self, data=replace(self.data, eval=replace(self.data.eval, index=None), train=train))
+
+
+def set_up_model(
+    dataset: Dataset,
+    data: DataInfo | None,
+    model: ModelInfo,
+    overrides: dict[str, Any],
+    patch: str | None,
+    trains: bool,
+) -> ModelSetup:
+    """Fit the head to the data. `overrides` are the sweep file's validated `preprocess` settings."""
+    if model.preprocess is None and model.origin is not None and not {"mean", "std"} <= overrides.keys():
+        raise InputError("the model does not say how to normalise its input. Give preprocess: {mean: ..., std: ...}.")
+    whole: dict[str, Any] = {"crop": 1.0} if data and data.tiny else {}
+    if data and not data.labelled:
+        whole = {"crop": 1.0, "resize": "squash"}
+    preprocess = (model.preprocess or Preprocess()).model_copy(update=whole | overrides)
+    setup = ModelSetup(dataset, data, model, preprocess, patch or dataset.default_patch)
+    if data is None or (model.missing and model.outputs is None):
+        return setup
+    if trains and (data.train is None or not data.labelled):
+        raise InputError(
+            "the dataset has no labelled train split. Add one, or set holdout: 20% to split what is there."
+        )
+    classes, head = len(data.classes), model.outputs
+    if not data.labelled or (model.origin and head is None and not trains):
+        return replace(setup, outputs=head or 0)
+    names = list(model.label_names)
+    if len(set(names)) == head and set(data.classes) <= set(names) and (head == classes or not trains):
+        outputs = None if names == data.classes else [names.index(name) for name in data.classes]
+        return replace(setup, outputs=len(names), class_outputs=outputs)
+    if head == classes or (model.origin is None and head is None):
+        if data.numbered_folders and model.origin is not None and not trains:
+            raise InputError(
+                "the class folders are numbers, and the weights may count them either way. Set class_order: numeric "
+                "on the dataset if folder 10 is output 10, or alphabetical if they were trained with ImageFolder."
+            )
+        by_position = model.origin is not None and not trains and data.classes[0] not in _imagenet_indices()
+        note = f"the head's outputs are taken to be the classes in this order: {some(data.classes, 3)}"
+        return replace(setup, outputs=classes, note=note if by_position else None)
+    if trains:
+        replaced = f"the head of {head} outputs is replaced" if head else "the weights have no head, so one is added"
+        return replace(setup, outputs=classes, note=f"{replaced} for training on {classes} classes")
+    if head == 1000 and all(name in _imagenet_indices() for name in data.classes):
+        return replace(setup, outputs=head, class_outputs=[_imagenet_indices()[name] for name in data.classes])
+    raise InputError(
+        f"the weights have a head of {head} outputs, but the dataset has {classes} classes "
+        f"({some(data.classes, 3)}). Train it with a strategy other than pretrained, give weights made for these "
+        "classes, or, for an ImageNet head, name the class folders by synset (n01440764)."
+    )

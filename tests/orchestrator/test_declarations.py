@@ -1,0 +1,96 @@
+"""Tables and figures follow what an evaluation declares."""
+
+import json
+import re
+
+import pytest
+
+from tests.helpers import command, plan_of, run_here, write_sweep
+from tests.processes import MASKSWEEP, Launched
+
+MEASURES = """
+import masksweep
+
+@masksweep.register
+class Ink(masksweep.Evaluation):
+    kind = "ink"
+    gain: int = 1
+
+    @classmethod
+    def declarations(cls):
+        metrics = {"ink": masksweep.Metric("ink used", "ml", better="lower")}
+        return masksweep.Declarations(metrics, axes={"gain": masksweep.Axis("Gain")})
+
+    def run(self, chunk, prepared):
+        return masksweep.Outcome({"ink": [250.0 * self.gain] * len(chunk)})
+
+    def metrics(self, rows):
+        return {"undeclared": rows["ink"] / 1000, "ink": rows["ink"]}
+"""
+
+
+@pytest.mark.heavy
+def test_a_plug_ins_metrics_are_shown_as_it_declares_them_even_once_it_has_gone(here, capsys):
+    (here / "p.py").write_text(MEASURES)
+    run_here(plugins=["p.py"], strategies=["pretrained", "rand"], evaluations=[{"kind": "ink", "gain": [1, 2]}])
+    assert re.search(r"ink/gain 2 +0.5 +500 ml", capsys.readouterr().out)
+    (here / "p.py").unlink()
+    with Launched(MASKSWEEP, "report", "s", "-o", "out") as launched:
+        launched.ends_with(0)
+    table = (here / "out/tables/ink-ink.md").read_text()
+    assert "ink used (ml)" in table and "**250** | **500**" in table and "%)" not in table.splitlines()[0]
+    assert "| 0.25 | 0.5 |" in (here / "out/tables/ink-undeclared.md").read_text()
+    assert "ink used against gain" in (here / "out/index.html").read_text()
+
+
+@pytest.mark.heavy
+def test_a_map_without_declarations_gives_the_same_tables(here):
+    run_here(evaluations=[{"kind": "certify", "masks": [2, 3]}, {"kind": "feature_drop", "site": [1, 2], "drop": 0.5}])
+    assert command("report", "s", "-o", "new").code == 0
+    saved = json.loads((path := here / "results/sweeps/s/sweep.json").read_text())
+    del saved["declarations"]
+    for step in saved["cells"][0]["evaluations"]:
+        del step["parts"], step["defence"]
+    path.write_text(json.dumps(saved))
+    assert command("report", "s", "-o", "old").code == 0
+    assert (here / "old/index.html").read_text() == (here / "new/index.html").read_text()
+    assert "3x3 masks. Certified accuracy" in command("save-model", "s", "-o", "model").text
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "named"),
+    [('"lower"', '"low"', "metrics.ink.better is 'low'"), ('masksweep.Axis("Gain")', '"Gain"', "axes.gain is 'Gain'")],
+)
+def test_a_mistake_in_a_declaration_is_refused_before_anything_runs(here, right, wrong, named):
+    (here / "p.py").write_text(MEASURES.replace(right, wrong))
+    refused = command("run", write_sweep(plugins=["p.py"], evaluations=["ink"]))
+    assert refused.code == 2 and named in refused.text and "ink of tiny" in refused.text
+    assert not (here / "results").exists()
+
+
+UNDECLARED = """
+import masksweep
+
+@masksweep.register
+class Fade(masksweep.Evaluation):
+    kind = "fade"
+    drop: float = 0.5
+
+    def title(self):
+        return f"slowly/{self.drop:.0%}"
+
+@masksweep.register
+class Mine(masksweep.Evaluation):
+    kind = "mine"
+    patch: str = "5x5px"
+    masks: int = 3
+    fill: str = "mean"
+"""
+
+
+def test_a_plug_in_that_declares_nothing_is_read_by_its_settings(here):
+    (here / "p.py").write_text(UNDECLARED)
+    fade, mine = plan_of(plugins=["p.py"], evaluations=["fade", "mine"]).cells[0].evaluations
+    assert fade.label == "fade/slowly/50%" and fade.parts[-1].setting == "drop" and not fade.record().defence
+    assert mine.record().defence.settings == {"patch": "5px", "masks": 3, "fill": "mean"}
+    assert next(iter(mine.evaluation.declarations().metrics)) == "certified_accuracy"
