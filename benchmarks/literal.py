@@ -52,3 +52,39 @@ def defended(table: np.ndarray) -> int:
         if row[i] != majority and len(set(row.tolist())) == 1:
             return int(row[i])
     return majority
+
+
+def _tokens(model: Any, image: torch.Tensor, boxes: Iterable[Any], fill: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """One image's tokens [1, prefix + tokens, D] under the boxes, and flags [rows, columns] of the wholly masked."""
+    view, hidden = image.clone(), torch.zeros(image.shape[1:])
+    for top, left, bottom, right in boxes:
+        view[:, top:bottom, left:right], hidden[top:bottom, left:right] = fill, 1
+    gone = nn.functional.avg_pool2d(hidden[None], model.patch_embed.patch_size)[0] == 1
+    return model._pos_embed(model.patch_embed(view[None])), gone
+
+
+def dropped(model: Any, image: torch.Tensor, boxes: Iterable[Any], fill: float = 0.0) -> torch.Tensor:
+    """A timm ViT's logits for one image [C, H, W], without the tokens that the boxes hide."""
+    tokens, gone = _tokens(model, image, boxes, fill)
+    kept = torch.cat([torch.ones(model.num_prefix_tokens, dtype=torch.bool), ~gone.flatten()])
+    return model.forward_head(model.norm(model.blocks(model.norm_pre(tokens[:, kept]))))[0]
+
+
+def windowed(
+    model: Any, image: torch.Tensor, boxes: Iterable[Any], window: tuple[int, int], local: int
+) -> torch.Tensor:
+    """The same for windows, one at a time. `model` is a plain timm ViT with a class token."""
+    tokens, gone = _tokens(model, image, boxes, 0.0)
+    grid, windows = tokens[0, 1:].unflatten(0, gone.shape), []
+    for top in range(0, gone.shape[0], window[0]):
+        for left in range(0, gone.shape[1], window[1]):
+            if not gone[area := np.s_[top : top + window[0], left : left + window[1]]].all():
+                own = torch.cat([model.cls_token, grid[area].flatten(0, 1)[None]], dim=1)
+                windows.append(model.blocks[:local](model.norm_pre(own))[0])
+    if local == len(model.blocks):
+        read = slice(1) if model.global_pool == "token" else slice(1, None)
+        return torch.stack([model.head(model.fc_norm(model.norm(own[read]))).mean(dim=0) for own in windows]).mean(
+            dim=0
+        )
+    joined = torch.cat([torch.stack([own[:1] for own in windows]).mean(dim=0), *(own[1:] for own in windows)])
+    return model.forward_head(model.norm(model.blocks[local:](joined[None])))[0]

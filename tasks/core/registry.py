@@ -43,12 +43,12 @@ class Registry:
         if not cls.__module__.startswith("tasks."):
             self.all()
         taken = self._classes.get(spelling(cls.kind))
-        if taken is not None and taken.__module__.startswith("tasks."):
+        if taken is not None and taken.is_built_in() and not taken.yields_to_plug_ins:
             raise InputError(f"'{cls.kind}' is a built-in {self.noun}. Give yours another kind.")
         self._classes[spelling(cls.kind)] = cls
 
 
-STRATEGIES = Registry("strategy", "tasks.training.strategies")
+STRATEGIES = Registry("strategy", "tasks.training.strategies", "tasks.training.gutout")
 DATASETS = Registry("dataset", "tasks.data.named")
 EVALUATIONS = Registry(
     "evaluation",
@@ -56,7 +56,7 @@ EVALUATIONS = Registry(
         f"tasks.evaluations.{module}"
         for module in ("certify", "attack", "occlusion", "salient_drop", "feature_drop", "attention", "segment")
     ),
-    "tasks.evaluations.adversarial_patch",
+    *(f"tasks.evaluations.{module}" for module in ("adversarial_patch", "detect", "smooth")),
 )
 
 
@@ -66,6 +66,12 @@ class Component(Settings):
     kind: ClassVar[str]
     version: ClassVar[int] = 1
     registry: ClassVar[Registry]
+    yields_to_plug_ins: ClassVar[bool] = False
+    """For a built-in that is newer than the first release: a plug-in may already have its name, or a setting's."""
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("tasks.")
 
     @classmethod
     def code(cls) -> Identity:

@@ -1,17 +1,18 @@
 """The base of all validated settings, and the units that people write them in."""
 
+import math
 import re
 from decimal import Decimal
+from fractions import Fraction
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from tasks.core.errors import InputError, suggest
-from tasks.core.sizes import MAX_MASKS_A_SIDE, Size, check_patch, patch_side
+from tasks.core.sizes import MAX_MASKS_A_SIDE, SIZE_PATTERN, Size, check_patch, compact, patch_side, size_of
 from tasks.core.values import Identity
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
-_SIZE = r"(\d+)(?:[x\u00d7](\d+))?"
 
 
 def spelling(name: object) -> str:
@@ -19,16 +20,12 @@ def spelling(name: object) -> str:
     return re.sub(r"[\s_-]+", "", str(name).lower()).replace("\u00d7", "x")
 
 
-def _compact(value: object) -> str:
-    return re.sub(r"\s+", "", str(value).lower())
-
-
 def percent(share: float) -> str:
     return f"{Decimal(str(share)).scaleb(2).normalize():f}%"
 
 
 def _share(value: Any) -> float:
-    match = re.fullmatch(f"{_NUMBER}(%?)", _compact(value))
+    match = re.fullmatch(f"{_NUMBER}(%?)", compact(value))
     share = float(Decimal(match[1]).scaleb(-2 if match[2] else 0)) if match else -1.0
     if not 0 <= share <= 1:
         raise ValueError(f"{value} is not a share from 0% to 100%. Write it like 25%.")
@@ -36,10 +33,10 @@ def _share(value: Any) -> float:
 
 
 def _patch(value: Any) -> str:
-    text = _compact(value)
+    text = compact(value)
     if (match := re.fullmatch(f"{_NUMBER}%", text)) and 0 < float(match[1]) <= 100:
         return percent(_share(text))
-    if (match := re.fullmatch(f"{_SIZE}(px)?", text)) and (match[2] or match[3]):
+    if (match := re.fullmatch(f"{SIZE_PATTERN}(px)?", text)) and (match[2] or match[3]):
         height, width = int(match[1]), int(match[2] or match[1])
         if height and width:
             return pixels((height, width))
@@ -53,14 +50,6 @@ def pixels(size: Size) -> str:
     return f"{size[0]}px" if size[0] == size[1] else f"{size[0]}x{size[1]}px"
 
 
-def size_of(text: object) -> Size:
-    """(height, width) from `14`, `7x14` or `39px`."""
-    match = re.fullmatch(f"{_SIZE}(?:px)?", _compact(text))
-    if not match or not int(match[1]) or not int(match[2] or 1):
-        raise ValueError(f"{text} is not a size. Write one number above 0, or height x width like 16x64.")
-    return int(match[1]), int(match[2] or match[1])
-
-
 def patch_size(patch: str, image: Size) -> Size:
     """The patch in pixels of the model's input."""
     try:
@@ -72,8 +61,38 @@ def patch_size(patch: str, image: Size) -> Size:
     return size
 
 
+def patch_area(patch: str, image: Size) -> int:
+    """The most pixels that a patch of any shape may have."""
+    height, width = patch_size(patch, image)
+    if not _patch(patch).endswith("%"):
+        return height * width
+    if not (area := math.floor(Fraction(str(_share(patch))) * image[0] * image[1])):
+        raise InputError(
+            f"{patch} of the model's {image[0]}x{image[1]} px input is under a pixel. Give a larger patch."
+        )
+    return area
+
+
+def side_length(side: str, whole: int) -> int:
+    """A `Side` in pixels, of a side that has `whole`."""
+    return max(round(_share(side) * whole), 1) if side.endswith("%") else size_of(side)[0]
+
+
+def _side(value: Any) -> str:
+    text = compact(value)
+    if re.fullmatch(r"0*[1-9]\d{0,5}px", text):
+        return pixels(size_of(text))
+    if re.fullmatch(f"{_NUMBER}%", text) and _share(text):
+        return percent(_share(text))
+    raise ValueError(f"{value} is not a side. Write a share of the image's side (25%) or pixels (56px).")
+
+
+def _pixel_count(value: Any) -> Any:
+    return compact(value).removesuffix("px") if isinstance(value, str) else _number(value)
+
+
 def _masks(value: Any) -> int:
-    match = re.fullmatch(_SIZE, _compact(value))
+    match = re.fullmatch(SIZE_PATTERN, compact(value))
     if not match or match[2] not in (None, match[1]) or not 1 <= int(match[1]) <= MAX_MASKS_A_SIDE:
         raise ValueError(f"{value} is not a mask count. Write 1 to {MAX_MASKS_A_SIDE} masks a side, like 6 or 6x6.")
     return int(match[1])
@@ -92,8 +111,11 @@ Sides = Annotated[str, BeforeValidator(lambda value: "{}x{}".format(*size_of(val
 Masks = Annotated[int, BeforeValidator(_masks), _TEXT_OR_NUMBER]
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
+Side = Annotated[str, BeforeValidator(_side)]
+Pixels = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_pixel_count), _TEXT_OR_NUMBER]
 Rate = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Fill = Literal["mean", "black"]
+MaskFill = Literal["mean", "black", "drop"]
 Precision = Literal["fp32", "mixed"]
 
 
@@ -131,10 +153,14 @@ class Settings(BaseModel):
     def identity(self) -> Identity:
         """The settings as they enter a step's id."""
         values = self.model_dump(mode="json")
-        for key, field in type(self).model_fields.items():
-            if isinstance(extra := field.json_schema_extra, dict) and "old" in extra and values[key] == extra["old"]:
-                del values[key]
-        return values
+        old = self.later_settings()
+        return {key: value for key, value in values.items() if key not in old or value != old[key]}
+
+    @classmethod
+    def later_settings(cls) -> dict[str, Any]:
+        """Those that were `added_later`, each with its old value."""
+        extras = {key: field.json_schema_extra for key, field in cls.model_fields.items()}
+        return {key: extra["old"] for key, extra in extras.items() if isinstance(extra, dict) and "old" in extra}
 
     @classmethod
     def explain(cls, error: Any) -> str:

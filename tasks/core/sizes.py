@@ -1,12 +1,43 @@
 """Sizes in pixels, as (height, width). Plain arithmetic, so that settings can be read without PyTorch."""
 
 import math
+import re
 from fractions import Fraction
+from typing import Any, NamedTuple
 
 from tasks.core.errors import InputError
 
 Size = tuple[int, int]
 MAX_MASKS_A_SIDE = 32
+SIZE_PATTERN = r"(\d+)(?:[x\u00d7](\d+))?"
+
+
+class MaskUnit(NamedTuple):
+    """What masks are made of: pixels, or the tokens or windows that a model drops."""
+
+    size: Size = (1, 1)
+    one_must_remain: bool = False
+    """The model has no answer for a view that hides every unit."""
+
+
+PIXELS = MaskUnit()
+
+
+def compact(value: object) -> str:
+    return re.sub(r"\s+", "", str(value).lower())
+
+
+def size_of(text: object) -> Size:
+    """(height, width) from `14`, `7x14` or `39px`."""
+    match = re.fullmatch(f"{SIZE_PATTERN}(?:px)?", compact(text))
+    if not match or not int(match[1]) or not int(match[2] or 1):
+        raise ValueError(f"{text} is not a size. Write one number above 0, or height x width like 16x64.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def image_size(images: Any) -> Size:
+    """Of images [N, C, H, W]."""
+    return images.shape[2], images.shape[3]
 
 
 def patch_side(share: float, image: Size) -> int:

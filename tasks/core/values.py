@@ -8,6 +8,8 @@ Columns = dict[str, Any]
 """Settings as result columns. Their values are scalars, unless a plug-in has a setting that is not."""
 Identity = dict[str, Any]
 """All that bears on a step's result, as JSON. Its digest is the step's id."""
+DefenceSettings = dict[str, Any]
+"""The arguments of a `DefendedModel`, as a saved model holds them."""
 
 
 class MetricValue(TypedDict):
@@ -16,14 +18,6 @@ class MetricValue(TypedDict):
     n: int
     ci_low: float | None
     ci_high: float | None
-
-
-class DefenceSettings(TypedDict):
-    """The arguments of a `DefendedModel`, as a saved model holds them."""
-
-    patch: str
-    masks: int
-    fill: str
 
 
 class CurvePoint(TypedDict):

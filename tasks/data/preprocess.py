@@ -11,7 +11,7 @@ from timm.data.transforms_factory import transforms_imagenet_eval
 from torchvision.transforms import Compose
 
 from tasks.core.devices import upload
-from tasks.core.settings import Fill, Settings, Share
+from tasks.core.settings import MaskFill, Settings, Share
 from tasks.core.sizes import Size
 
 MOST_RESIZED_PIXELS = 64_000_000
@@ -93,6 +93,6 @@ class Preprocess(Settings):
         mean, std = (torch.tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
         return ((images.detach().cpu() * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
 
-    def fill_value(self, fill: Fill) -> torch.Tensor:
-        """What a blanked pixel is in the model's input, [3, 1, 1]."""
-        return torch.zeros(3, 1, 1) if fill == "mean" else self.normalise(torch.zeros(1, 3, 1, 1))[0]
+    def fill_value(self, fill: MaskFill) -> torch.Tensor:
+        """What a blanked pixel is in the model's input, [3, 1, 1]. In a token that is not dropped, it is the mean."""
+        return self.normalise(torch.zeros(1, 3, 1, 1))[0] if fill == "black" else torch.zeros(3, 1, 1)

@@ -12,6 +12,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tasks.core.devices import half_precision
+from tasks.core.errors import NotApplicable
+from tasks.core.settings import MaskFill
+from tasks.core.sizes import PIXELS, MaskUnit, Size
+from tasks.models.windows import WindowedViT, dropped_unit
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -38,6 +42,8 @@ class Stages:
 
 def stages_of(model: Any) -> Stages | None:
     """A transformer's sites are its blocks' inputs; a CNN's are its stages' inputs and the final pooling's."""
+    if isinstance(model, WindowedViT):
+        return None
     if isinstance(model, VisionTransformer):
         parts: list[list[Any]] = [[model.patch_embed, model._pos_embed, model.patch_drop, model.norm_pre]]
         parts += [[block] for block in model.blocks]
@@ -70,7 +76,7 @@ def stages_of(model: Any) -> Stages | None:
 
 
 def _attentions(model: Any) -> list[Any]:
-    if not isinstance(model, VisionTransformer) or model.cls_token is None:
+    if not isinstance(model, VisionTransformer) or isinstance(model, WindowedViT) or model.cls_token is None:
         return []
     found = [getattr(block, "attn", None) for block in model.blocks]
     return found if all(type(attention) is Attention for attention in found) else []
@@ -110,18 +116,40 @@ class Anatomy:
     heads: int
     """0 unless the model is a ViT with a class token."""
     distilled: bool
+    dropped: MaskUnit | str
+    """What `fill: drop` removes, or why the model cannot drop anything."""
+    local_share: float | None
+    """Of a windowed model's blocks. None for any other."""
+
+    @property
+    def windowed(self) -> bool:
+        return self.local_share is not None
+
+    def mask_unit(self, fill: MaskFill) -> MaskUnit:
+        """Raises `NotApplicable` if the model cannot take that fill."""
+        if fill != "drop":
+            return PIXELS
+        if isinstance(self.dropped, str):
+            raise NotApplicable(self.dropped)
+        return self.dropped
 
 
 def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, _BatchNorm) for module in model.modules())
 
 
-def anatomy_of(model: nn.Module) -> Anatomy:
+def anatomy_of(model: nn.Module, image: Size) -> Anatomy:
     stages, attentions = stages_of(model), _attentions(model)
+    try:
+        dropped: MaskUnit | str = dropped_unit(model, image)
+    except NotApplicable as cause:
+        dropped = str(cause)
     return Anatomy(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         batch_norm=has_batch_norm(model),
         sites=stages.sites if stages else 0,
         heads=attentions[-1].num_heads if attentions else 0,
         distilled=hasattr(model, "dist_token"),
+        dropped=dropped,
+        local_share=model.local_blocks / len(model.blocks) if isinstance(model, WindowedViT) else None,
     )

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from timm.models import VisionTransformer
 from torch import nn
 
 from tasks.core.errors import InputError, some
 from tasks.models import transformers_layout
+from tasks.models.windows import WindowedViT
 
 State = dict[str, torch.Tensor]
 _WRAPPERS = ("state_dict_ema", "model_ema", "ema", "state_dict", "model_state_dict", "model", "net", "module")
@@ -69,7 +71,7 @@ def read_state(path: Path) -> tuple[State, list[str]]:
 
 def adapt(state: State, model: nn.Module, where: str) -> State:
     """Rename and resize for `model`, with timm's own conversions for its architecture."""
-    module = sys.modules[type(model).__module__]
+    module = sys.modules[(VisionTransformer if isinstance(model, WindowedViT) else type(model)).__module__]
     convert = getattr(module, "checkpoint_filter_fn", None) or getattr(module, "_filter_fn", None)
     try:
         if transformers_layout.matches(state):

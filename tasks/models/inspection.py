@@ -14,12 +14,13 @@ from torch import nn
 from tasks.core import user_code
 from tasks.core.errors import InputError, MissingInput, suggest
 from tasks.core.hashing import digest_of, file_digest
-from tasks.core.settings import size_of
+from tasks.core.sizes import size_of
 from tasks.data.preprocess import Preprocess
 from tasks.models import checkpoints, transformers_layout
 from tasks.models.anatomy import anatomy_of
-from tasks.models.model import Architecture, Model, ModelInfo, function_named
+from tasks.models.model import SAVED_WINDOWS, Architecture, Model, ModelInfo, function_named
 from tasks.models.weights import Origin
+from tasks.models.windows import WindowedViT
 
 
 def _code_digest(arch: str) -> str:
@@ -104,17 +105,21 @@ def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo
     if not custom and "img_size" in args:
         side = args.pop("img_size")
         size = size if model.image_size else timm.layers.to_2tuple(side)
-    architecture = Architecture(arch, args, size, described.get("norm_eps"), code)
+    windows = _windows(model, args.pop(SAVED_WINDOWS, [None, None]))
+    architecture = Architecture(arch, args, size, described.get("norm_eps"), code, *windows)
 
     skeleton, other = architecture.skeleton(7), architecture.skeleton(11).state_dict()
+    if isinstance(skeleton, WindowedViT) and skeleton.all_local:
+        architecture = replace(architecture, local_blocks=None)
     if custom and (strays := user_code.stray_digests()):  # known only now that the model has been built
         architecture = replace(architecture, code=digest_of([code, strays]))
     head_keys = frozenset(key for key, value in skeleton.state_dict().items() if value.shape != other[key].shape)
     if custom:
         config = (getattr(skeleton, "pretrained_cfg", None) or getattr(skeleton, "default_cfg", None) or {}) | config
+    anatomy = anatomy_of(skeleton, size)
     _check_runs(skeleton, architecture)
     preprocess = Preprocess.from_timm(config) if config.get("mean") or not custom else None
-    info = ModelInfo(architecture, tag, preprocess, anatomy_of(skeleton), head_keys, origin, outputs=wanted_outputs)
+    info = ModelInfo(architecture, tag, preprocess, anatomy, head_keys, origin, outputs=wanted_outputs)
     if origin is None:
         return info
     info = replace(info, label_names=tuple(map(str, described.get("label_names") or ())))
@@ -122,6 +127,14 @@ def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo
         return _with_weights(info, origin, skeleton, download)
     except MissingInput as missing:
         return replace(info, missing=missing, outputs=config.get("num_classes") if tag else None)
+
+
+def _windows(model: Model, saved: list[Any]) -> tuple[str | None, int | None]:
+    """The model's own settings, or else those that it was saved with."""
+    windows, local_blocks = model.windows or saved[0], saved[1] if model.local_blocks is None else model.local_blocks
+    if windows is None and local_blocks is not None:
+        raise InputError("local_blocks needs windows. Add windows:, like 14x2.")
+    return windows, local_blocks
 
 
 def _check_runs(skeleton: nn.Module, architecture: Architecture) -> None:

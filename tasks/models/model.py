@@ -13,15 +13,18 @@ from torch.overrides import TorchFunctionMode
 
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.hashing import file_digest
-from tasks.core.settings import Settings, Sides, size_of
-from tasks.core.sizes import Size
+from tasks.core.settings import Count, Settings, Sides
+from tasks.core.sizes import Size, size_of
 from tasks.core.values import Identity
 from tasks.data.preprocess import Preprocess
 from tasks.models import checkpoints
 from tasks.models.anatomy import Anatomy
 from tasks.models.weights import Origin
+from tasks.models.windows import windowed
 
 MAX_SIDE = 4096
+SAVED_WINDOWS = "masksweep_windows"
+"""Among a saved model's arguments. timm then refuses the folder, where it would otherwise load another classifier."""
 
 
 class Model(Settings):
@@ -33,6 +36,10 @@ class Model(Settings):
     """Keyword arguments for the architecture."""
     image_size: Sides | None = None
     """The input's size. Default: the weights' own."""
+    windows: Sides | None = None
+    """For a ViT: rows x columns of tokens that its local blocks see at a time, like 14x2."""
+    local_blocks: Count | None = None
+    """With windows: how many blocks, from the first, are local. Default: all."""
 
     @field_validator("image_size")
     @classmethod
@@ -60,6 +67,9 @@ class Architecture:
     norm_eps: float | None = None
     code: str | None = None
     """For package.module:function, the digest of the module's source and of the user's modules that it imports."""
+    windows: str | None = None
+    local_blocks: int | None = None
+    """None for all."""
 
     @property
     def takes_size(self) -> bool:
@@ -75,7 +85,7 @@ class Architecture:
         for module in model.modules():
             if self.norm_eps is not None and isinstance(module, nn.LayerNorm):
                 module.eps = self.norm_eps
-        return model
+        return model if self.windows is None else windowed(model, self.windows, self.local_blocks)
 
     def skeleton(self, outputs: int) -> nn.Module:
         """The modules without their memory, where the architecture allows that."""
@@ -86,6 +96,8 @@ class Architecture:
             pass
         try:
             return self.create(outputs).eval()
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(f"cannot build {self.name}: {error!r}. Check args: and image_size:.") from error
 

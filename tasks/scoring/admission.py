@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-_LIBRARIES = ("torch.nn.", "timm.", "torchvision.")
+_LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "tasks.models.windows")
 
 
 def is_observed(model: nn.Module) -> bool:
@@ -25,13 +25,13 @@ def is_observed(model: nn.Module) -> bool:
 
 
 def is_stock(model: nn.Module) -> bool:
-    """All its code is PyTorch's, timm's or torchvision's, which minds neither the layout nor an equal layer's class."""
+    """All its code is a known library's or ours, which minds neither the layout nor an equal layer's class."""
 
     def is_known(module: nn.Module) -> bool:
         functions = [value for value in vars(module).values() if callable(value) and not isinstance(value, type)]
         functions = [code.func if isinstance(code, partial) else code for code in functions]
         homes = [getattr(code, "__module__", None) or "" for code in (type(module), *functions)]
-        return homes[0].startswith(_LIBRARIES) and all(home.startswith(("torch", "timm")) for home in homes)
+        return homes[0].startswith(_LIBRARIES) and all(home.startswith(("torch", "timm")) for home in homes[1:])
 
     return not is_observed(model) and all(map(is_known, model.modules()))
 

@@ -25,32 +25,36 @@ class Audit:
         self._skip = 0
         self._largest = 1e-3
         self._views: list[torch.Tensor] = []
+        self._boxes: list[np.ndarray] = []
         self._logits: list[torch.Tensor] = []
 
     def restart(self) -> None:
         """The next view is in the sample."""
-        self._skip, self._views, self._logits = 0, [], []
+        self._skip, self._views, self._boxes, self._logits = 0, [], [], []
 
-    def note(self, logits: torch.Tensor, views_at: Callable[[np.ndarray], torch.Tensor]) -> bool:
+    def note(self, logits: torch.Tensor, boxes: np.ndarray, views_at: Callable[[np.ndarray], torch.Tensor]) -> bool:
         """Keep the sample's share of these logits [V, classes] with their views. True if it is time to `check`."""
         rows = np.arange(self._skip, len(logits), EVERY)
         self._skip = (self._skip - len(logits)) % EVERY
         if len(rows):
             self._views.append(views_at(rows))
+            self._boxes.append(boxes[rows])
             self._logits.append(logits[upload(rows, logits.device)])
         return sum(map(len, self._logits)) >= AT_ONCE
 
-    def check(self, plain: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """`plain` gives the plain model's logits for any number of views."""
+    def check(self, plain: Callable[[torch.Tensor, np.ndarray], torch.Tensor]) -> None:
+        """`plain` gives the plain model's logits for any number of views, given with their boxes."""
         if not self._views:
             return
         views, used = torch.cat(self._views), torch.cat(self._logits)
-        self._views, self._logits, self.views_checked = [], [], self.views_checked + len(views)
-        expected = plain(views)
+        most = max(own.shape[1] for own in self._boxes)
+        boxes = np.concatenate([np.pad(own, ((0, 0), (0, most - own.shape[1]), (0, 0))) for own in self._boxes])
+        self._views, self._boxes, self._logits, self.views_checked = [], [], [], self.views_checked + len(views)
+        expected = plain(views, boxes)
         in_half = expected
         if self.mixed:
             with half_precision(views.device):
-                in_half = plain(views)
+                in_half = plain(views, boxes)
         sizes = torch.stack([expected, used - expected, in_half - expected])  # whoever uses a NaN refuses it
         largest, error, half_error = sizes.nan_to_num(0, 0, 0).abs().amax(dim=(1, 2)).tolist()
         self._largest = max(self._largest, largest)

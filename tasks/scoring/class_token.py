@@ -9,6 +9,7 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
+from tasks.models.windows import WindowedViT
 from tasks.scoring.layers import linear
 
 _TOKENWISE = (nn.Linear, nn.LayerNorm, nn.Identity, nn.Dropout, DropPath, GluMlp, LayerScale, Mlp, RmsNorm, SwiGLU)
@@ -45,7 +46,7 @@ def _is_activation(module: nn.Module) -> bool:
 
 def trim_last_block(model: Any) -> bool:
     """Swap the last block in place, if only its attention mixes tokens and the head reads only prefix tokens."""
-    if type(model) not in (VisionTransformer, VisionTransformerDistilled):
+    if type(model) not in (VisionTransformer, VisionTransformerDistilled, WindowedViT):
         return False
     if model.global_pool != "token" or model.attn_pool is not None or not len(model.blocks):
         return False

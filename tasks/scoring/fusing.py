@@ -89,10 +89,12 @@ def twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, shared).eval()
 
 
-def with_fast_layers(model: nn.Module) -> nn.Module:
+def with_fast_layers(model: nn.Module, trim: bool = False) -> nn.Module:
     """A twin with all the model's modules still in place. Only a library's model gets faster ones."""
     fast = twin(model)
     if is_stock(fast):
+        if trim:
+            trim_last_block(fast)
         _swap_layers(fast)
     return fast.eval()
 

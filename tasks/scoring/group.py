@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 
-Compute = Callable[[np.ndarray, np.ndarray, np.ndarray], torch.Tensor]
+
+class Compute(Protocol):
+    def __call__(self, image: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
+        """Logits [V, classes] for `image` [V], counted within the group, under two or more `masks` [V]."""
 
 
 @dataclass
 class Group:
-    """Some of the images, ready to be scored under any one or two masks of a table."""
+    """Some of the images, ready to be scored under masks of a table."""
 
     members: slice
     score: Compute
-    """Logits [V, classes] for `image` [V] (counted within the group) under masks `first` [V] and `second` [V]."""
     views_at_once: Callable[[], int]
 
     def __len__(self) -> int:
@@ -24,14 +27,13 @@ class Group:
     def summarise(
         self,
         image: np.ndarray,
-        first: np.ndarray,
-        second: np.ndarray,
+        masks: np.ndarray,
         summary: Callable[[torch.Tensor, np.ndarray], torch.Tensor],
     ) -> np.ndarray:
-        """`summary(logits, image)` [V, ...] of any number of views, without ever holding all their logits."""
+        """`summary(logits, image)` [V, ...] of views with masks [V, K], never holding all their logits."""
         parts, done = [], 0
         while done < len(image):
             part = slice(done, done + self.views_at_once())
-            parts.append(summary(self.score(image[part], first[part], second[part]), image[part]))
+            parts.append(summary(self.score(image[part], *masks[part].T), image[part]))
             done = part.stop
         return torch.cat(parts).cpu().numpy()

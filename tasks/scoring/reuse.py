@@ -21,6 +21,7 @@ from tasks.scoring.layers import Conv
 from tasks.scoring.locality import Locality, Reach, Window
 
 _ZEROS, _MINUS_INFINITY, _FIRST_ROW = 0, 1, 2  # the first two rows of a pool are the two kinds of padding
+USES_WORTH_KEEPING = 4
 _ROW_MULTIPLE = 64  # oneDNN compiles a kernel for each new shape, so row counts are rounded up
 _MAPS_ALIVE = 5  # a layer's input, a shortcut, its output, and a block of windows with its product
 
@@ -139,6 +140,15 @@ class ReusedViews:
         if len(masked):
             logits[upload(masked, self.reuser.device)] = self._compute(image[masked], first[masked], second[masked])
         return logits
+
+    def worth_keeping(self, image: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The images and masks [K, 2] of the one-mask views that are not kept, though these pairs would pay for them.
+
+        That happens when another evaluation has scored the one-mask views, in a group of its own.
+        """
+        uses, pairs = np.zeros(self.known.shape, int), first != second
+        np.add.at(uses, (np.tile(image[pairs], 2), np.append(first[pairs], second[pairs])), 1)
+        return np.argwhere((uses >= USES_WORTH_KEEPING) & ~self.known)
 
     def _compute(self, image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
         placements = {reach: index.place(image, first, second, self.known) for reach, index in self.indexes.items()}

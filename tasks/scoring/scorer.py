@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from tasks.core.boxes import NO_MASK, blank, boxes_of_pairs, grid_boxes
+from tasks.core.boxes import NO_MASK, blank, boxes_of_views, grid_boxes
 from tasks.core.devices import half_precision, true_float32, upload
 from tasks.core.errors import InputError
 from tasks.core.memory import BatchSize, is_out_of_memory
-from tasks.core.sizes import cover_axis
+from tasks.core.sizes import PIXELS, MaskUnit, Size, cover_axis
 from tasks.models import purity
 from tasks.scoring import admission, fast_paths, fusing
 from tasks.scoring.audit import Audit
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 GUARD_FACTOR = 4.0  # a swap of the top two needs at most twice the largest error; the rest is room to spare
 MOST_LOGITS = 1 << 23  # held at once by `Group.summarise`, unless one batch has more
 REUSE, COMPILED = "reused activations", "torch.compile"
+Batches = Callable[[np.ndarray, np.ndarray, bool], torch.Tensor]
+"""Logits [V, classes] of `image` [V] under boxes [V, K, 4], in half precision or not."""
 
 
 class ViewScorer:
@@ -73,6 +75,19 @@ class ViewScorer:
     def batch_size(self) -> int:
         return self._batch.size
 
+    def unit(self, image: Size) -> MaskUnit:
+        """What this scorer's mask sets must be made of."""
+        return PIXELS
+
+    def with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
+        """The logits of images[image] under boxes [V, K, 4], by the model itself, in the mode that it is in."""
+        return self.model(self._views(images, image, boxes).contiguous())
+
+    @contextmanager
+    def training_step(self, images: torch.Tensor) -> Iterator[None]:
+        """Within it the weights stand still, so that `with_gradients` may go on from a search of these very images."""
+        yield
+
     def fast_paths(self) -> set[str]:
         """The names of the tricks that have served views so far."""
         return self._used | fusing.tricks_of(self._fast)
@@ -95,7 +110,7 @@ class ViewScorer:
         self.prepare(images)
         images, own = upload(images, self.device), np.zeros((len(images), 0, 4), int) if boxes is None else boxes
         with self._inference():
-            logits = self._plain(images, np.arange(len(images)), own)
+            logits = self._guarded(self._whole_views(images), np.arange(len(images)), own)
         self._audited(logits, images, np.arange(len(images)), own)
         self._finish_audit()
         return logits
@@ -126,8 +141,8 @@ class ViewScorer:
             done = members.stop
         if not images.is_cpu:  # a GPU's allocator hands memory out again at no cost, and a training step needs it
             self._release_pools()
-        if done < len(images):
-            yield self._group(slice(done, len(images)), self._not_reusing(images[done:], boxes), images, boxes)
+        for members in self._slices(done, len(images)):
+            yield self._group(members, self._under(boxes, self._batches_for(images, members)), images, boxes)
         self._finish_audit()
 
     def prepare(self, images: torch.Tensor) -> None:
@@ -139,17 +154,27 @@ class ViewScorer:
         with self._inference():
             image, boxes = self._sample_views()
             views = self._views(self._sample, image[[0, -1]], boxes[[0, -1], :1])
-            expected = self._as_given(views)
+            expected = self._as_given(views, own := boxes[[0, -1], :1])
             self._impurity, self._fast, self._reuser = purity.impurity(self.model, views[:1]), None, None
             self._audits = self._impurity is None and not admission.is_observed(self.model)
             if self._audits:
                 views = views.contiguous(memory_format=torch.channels_last)
-                self._fast = fast_paths.fastest_twin(self.model, views, expected, self.techniques)
+                self._fast = self._fastest_twin(views, own, expected)
                 if self.techniques.reuse is not False and not self.mixed:
                     self._reuser = fast_paths.reuser_for(self._fast, views[:1].clone())
             self._structure = admission.structure_of(self.model)
             if self.guard:
                 self._widen_margin(*(self._batches(self._sample, image, boxes, half) for half in (True, False)))
+
+    def _fastest_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
+        return fast_paths.fastest_twin(self.model, views, expected, self.techniques)
+
+    def _slices(self, start: int, stop: int) -> list[slice]:
+        """The groups of those images that keep no activations."""
+        return [slice(start, stop)] if start < stop else []
+
+    def _batches_for(self, images: torch.Tensor, members: slice) -> Batches:
+        return self._whole_views(images[members])
 
     def _sample_views(self) -> tuple[np.ndarray, np.ndarray]:
         """The views that checks use: for each, its image in the sample and its two boxes."""
@@ -178,47 +203,58 @@ class ViewScorer:
     # The audit
 
     def _group(self, members: slice, score: Compute, images: torch.Tensor, boxes: np.ndarray) -> Group:
-        def audited(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
-            logits = score(image, first, second)
-            self._audited(logits, images[members], image, boxes_of_pairs(boxes, first, second))
+        def audited(image: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
+            logits = score(image, *masks)
+            self._audited(logits, images[members], image, boxes_of_views(boxes, *masks))
             return logits
 
         return Group(members, audited, self._views_at_once)
 
     def _audited(self, logits: torch.Tensor, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> None:
+        def views_at(rows: np.ndarray) -> torch.Tensor:
+            return self._views(images, image[rows], boxes[rows])
+
         with torch.inference_mode():
-            full = self._audits and self.audit.note(logits, lambda rows: self._views(images, image[rows], boxes[rows]))
+            full = self._audits and self.audit.note(logits, boxes, views_at)
         if full:
             self._finish_audit()
 
     def _finish_audit(self) -> None:
-        def plain(views: torch.Tensor) -> torch.Tensor:
-            return torch.cat(list(self._batch.over(len(views), lambda part: self._as_given(views[part]).float())))
+        def plain(views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
+            return torch.cat(list(self._batch.over(len(views), lambda p: self._as_given(views[p], boxes[p]).float())))
 
         with self._inference():
             self.audit.check(plain)
 
     # Whole views
 
-    def _as_given(self, views: torch.Tensor) -> torch.Tensor:
+    def _call(
+        self, model: Callable[[torch.Tensor], torch.Tensor], views: torch.Tensor, boxes: np.ndarray
+    ) -> torch.Tensor:
+        """The views have been blanked already."""
+        return model(views)
+
+    def _as_given(self, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
         with purity.evaluating(self.model):
-            logits = self.model(views.clone(memory_format=torch.contiguous_format))  # it may write to its input
+            own = views.clone(memory_format=torch.contiguous_format)  # the model may write to its input
+            logits = self._call(self.model, own, boxes)
         if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
             raise InputError("the model must return one tensor of logits, [images, classes]. Wrap it so that it does.")
         self.classes = logits.shape[1]
         return logits
 
-    def _forward(self, views: torch.Tensor, half: bool, may_compile: bool) -> torch.Tensor:
+    def _forward(self, views: torch.Tensor, boxes: np.ndarray, half: bool, may_compile: bool) -> torch.Tensor:
         count = len(views)
         compiled = self._compiled_twin() if may_compile and 2 * count > self.batch_size else None
         with half_precision(self.device, half):
             if self._fast is None:
-                return self._as_given(views).float()
+                return self._as_given(views, boxes).float()
             # Kernels are compiled for each new shape, so a short batch is padded to one of a few sizes.
             if padding := -count % (max(self.batch_size // 16, 1) if compiled is None else self.batch_size):
                 views = torch.cat([views, views[-1:].expand(padding, -1, -1, -1)])
+                boxes = np.concatenate([boxes, boxes[-1:].repeat(padding, axis=0)])
             model = self._fast if compiled is None else compiled
-            return model(views.contiguous(memory_format=torch.channels_last))[:count].float()
+            return self._call(model, views.contiguous(memory_format=torch.channels_last), boxes)[:count].float()
 
     def _compiled_twin(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """Compiled when the first batch that can use it comes, and again if the batch size has had to shrink."""
@@ -230,7 +266,7 @@ class ViewScorer:
             views = self._views(self._sample, image[: self.batch_size], boxes[: self.batch_size])
             cycle = torch.arange(self.batch_size, device=self.device) % len(views)
             batch = views[cycle].contiguous(memory_format=torch.channels_last)
-            expected = self._as_given(views)[cycle]
+            expected = self._as_given(views, boxes[: self.batch_size])[cycle]
             try:
                 compiled = compiled_twin(self._fast, batch, expected, self.mixed, timed=not self.techniques.compile)
             except NotCompiled as cause:
@@ -249,20 +285,23 @@ class ViewScorer:
         index, corners = upload(image, self.device), upload(boxes, self.device)
 
         def one_batch(part: slice) -> torch.Tensor:
-            return self._forward(blank(images[index[part]], corners[part], self.fill), half, may_compile)
+            return self._forward(blank(images[index[part]], corners[part], self.fill), boxes[part], half, may_compile)
 
         return torch.cat(list(self._batch.over(len(image), one_batch)))
 
-    def _plain(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
+    def _whole_views(self, images: torch.Tensor) -> Batches:
+        return lambda image, boxes, half: self._batches(images, image, boxes, half, may_compile=half == self.mixed)
+
+    def _guarded(self, batches: Batches, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
         self.passes += len(image)
-        logits = self._batches(images, image, boxes, self.mixed, may_compile=True)
+        logits = batches(image, boxes, self.mixed)
         if self.mixed:
             clear = logits.isfinite().all(dim=1)
             if self.guard and logits.shape[1] > 1:
                 top = logits.topk(2).values
                 clear &= top[:, 0] - top[:, 1] > self.margin
             if len(doubtful := np.flatnonzero(~clear.cpu().numpy())):
-                exact = self._batches(images, image[doubtful], boxes[doubtful], half=False)
+                exact = batches(image[doubtful], boxes[doubtful], False)
                 rows = upload(doubtful, self.device)
                 self._widen_margin(logits[rows], exact)
                 logits[rows] = exact
@@ -274,10 +313,10 @@ class ViewScorer:
             error = (half - exact).abs().nan_to_num(nan=0.0, posinf=0.0).max()
             self.margin = max(self.margin, GUARD_FACTOR * float(error))
 
-    def _not_reusing(self, images: torch.Tensor, boxes: np.ndarray) -> Compute:
-        def score(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+    def _under(self, boxes: np.ndarray, batches: Batches) -> Compute:
+        def score(image: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
             with self._inference():
-                return self._plain(images, image, boxes_of_pairs(boxes, first, second))
+                return self._guarded(batches, image, boxes_of_views(boxes, *masks))
 
         return score
 
@@ -292,10 +331,17 @@ class ViewScorer:
         with self._inference():
             views = ReusedViews(self._reuser, images, boxes, self.fill, batch.size)
 
-        def score(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+        def computed(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+            return torch.cat(list(batch.over(len(image), lambda p: views(image[p], first[p], second[p]))))
+
+        def score(image: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
+            if len(masks) > 2:
+                return self._under(boxes, self._whole_views(images))(image, *masks)
             self.passes += len(image)
             with self._inference():
-                return torch.cat(list(batch.over(len(image), lambda p: views(image[p], first[p], second[p]))))
+                if len(unkept := views.worth_keeping(image, *masks)):
+                    computed(unkept[:, 0], unkept[:, 1], unkept[:, 1])
+                return computed(image, *masks)
 
         return score
 
@@ -321,15 +367,15 @@ class ViewScorer:
         middle, last = len(boxes) // 2, len(boxes) - 1
         requests = np.array([[0, 0], [middle, middle]]), np.array([[0, middle], [middle, last], [NO_MASK, NO_MASK]])
         with self._inference():
-            views = self._views(image, np.zeros(5, int), boxes_of_pairs(boxes, *np.vstack(requests).T))
-            if cause := fast_paths.fault(lambda: reusing(*requests), self._as_given(views)):
+            views = self._views(image, np.zeros(5, int), own := boxes_of_views(boxes, *np.vstack(requests).T))
+            if cause := fast_paths.fault(lambda: reusing(*requests), self._as_given(views, own)):
                 self._drop(REUSE, cause)
                 return False
             if not timed:
                 return True
             singles = np.repeat(np.arange(len(boxes))[:, None], 2, axis=1)
             pairs = np.transpose(np.triu_indices(len(boxes)))[: 4 * self.batch_size]
-            corners = boxes_of_pairs(boxes, *np.vstack([singles, pairs]).T)
+            corners = boxes_of_views(boxes, *np.vstack([singles, pairs]).T)
             return fast_paths.is_faster(
                 lambda: reusing(singles, pairs),
                 lambda: self._batches(image, np.zeros(len(corners), int), corners, half=False),
