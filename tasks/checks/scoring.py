@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tasks.checks.findings import CheckFailed, CheckWarning
 from tasks.checks.specimens import Specimen, plainly_masked, specimen
-from tasks.defences.double_masking import certify
+from tasks.defences.double_masking import DoubleMasking
 from tasks.scoring.fast_paths import TOLERANCE, Techniques
 from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import COMPILED, REUSE, ViewScorer
@@ -46,7 +46,12 @@ def check_certificates(family: str, device: torch.device, mixed: bool, compiled:
     plain, scale = (logits := _plain_logits(case)), float(logits.abs().max())
     techniques = Techniques(reuse=not compiled, compile=compiled, batch_size=16)
     scorer = ViewScorer(copy.deepcopy(case.model).to(device), mixed=mixed, techniques=techniques)
-    tables = np.array([found.table for found in certify(scorer, case.images, case.labels, case.masks, exhaustive=True)])
+    tables = np.array(
+        [
+            found.table
+            for found in DoubleMasking(case.masks.boxes).certify(scorer, case.images, case.labels, exhaustive=True)
+        ]
+    )
     top = plain.topk(2)
     clear = (top.values[..., 0] - top.values[..., 1] > 2 * TOLERANCE * scale).numpy()
     if wrong := int((tables != top.indices[..., 0].numpy())[clear].sum()):

@@ -10,6 +10,7 @@ from torch import nn
 from tasks.checks.findings import CheckFailed, CheckWarning
 from tasks.checks.specimens import plainly_masked, specimen
 from tasks.core.devices import has_bfloat16, upload
+from tasks.scoring.scorer import ViewScorer
 from tasks.training.backward import Backward, placed_for_training
 from tasks.training.team import Team
 
@@ -30,7 +31,7 @@ def check_training(
     case, team = specimen(family, IMAGES, smooth=True), team or Team()
     plain, start = case.model.train(), _weights(case.model)
     model = placed_for_training(copy.deepcopy(plain), device)
-    backward = Backward(model, micro_batch, torch.zeros(3, 1, 1, device=device), team, mixed, SMALL_BUCKETS)
+    backward = Backward(ViewScorer(model), micro_batch, team, mixed, SMALL_BUCKETS)
     ours, theirs = (torch.optim.SGD(one.parameters(), RATE, momentum=0.9) for one in (model, plain))
     own = slice(team.rank, None, team.size)
     for step in range(STEPS):

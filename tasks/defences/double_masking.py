@@ -1,170 +1,141 @@
-"""PatchCleanser's double masking: the defended prediction and its certificate.
+"""PatchCleanser's double masking: the defended prediction and its certificate."""
 
-`table[i, j]` is the prediction with masks i and j applied. The rules are generators that yield the pairs which
-they need next, so that one image's logic reads straight through while many images share each batch. What an
-image asks for depends on that image alone, never on the batch size or on its neighbours.
-"""
-
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
-import torch
 
-from tasks.core.boxes import NO_MASK
-from tasks.core.devices import upload
-from tasks.core.errors import InputError
-from tasks.defences.mask_sets import MaskSet
-from tasks.scoring.group import Group
-from tasks.scoring.scorer import ViewScorer
+from tasks.core.sizes import Size
+from tasks.defences.answers import UNKNOWN, Inquiry, Rule, distinct
+from tasks.defences.base import MaskingDefence, Verdict
+from tasks.defences.views import UNMASKED
 
-UNKNOWN = -1
-T = TypeVar("T")
-Rule = Generator[np.ndarray, None, T]
 Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Certificate:
-    """One image's verdict. `table` [M, M] holds -1 for the pairs that were not needed."""
+class Certificate(Verdict):
+    """One image's verdict under double masking."""
+
+    COLUMNS = ("undefended", "defended", "certified", "one_mask", "failing_pair", "passes")
 
     undefended: int
-    defended: int
-    certified: bool
     failing_pair: Pair | None
-    table: np.ndarray
+    one_mask: np.ndarray
+    answers: np.ndarray = field(repr=False)
+    """The prediction for each masked view that was needed, in the order of `needed`."""
+    needed: np.ndarray = field(repr=False)
+    defence: "DoubleMasking" = field(repr=False)
 
     @property
-    def one_mask(self) -> np.ndarray:
-        return self.table.diagonal()
-
-    @property
-    def passes(self) -> int:
-        """The masked views that were scored."""
-        return int(np.triu(self.table != UNKNOWN).sum())
+    def table(self) -> np.ndarray:
+        """[M, M]: the prediction under each pair of masks, or -1 where that was not needed."""
+        top = np.full(self.defence.views.count, UNKNOWN, np.int32)
+        top[self.needed] = self.answers
+        return top[self.defence.pair_views]
 
 
-def _rounds(pairs: np.ndarray) -> Iterator[np.ndarray]:
+def _rounds(views: np.ndarray) -> Iterator[np.ndarray]:
     """Short rounds first, where a wrong view is likeliest, and longer ones as an image holds."""
     done = 0
-    while done < len(pairs):
+    while done < len(views):
         size = min(max(done // 2, 2), 128)
-        yield pairs[done : done + size]
+        yield views[done : done + size]
         done += size
 
 
-def first_other(table: np.ndarray, pairs: np.ndarray, label: int) -> Rule[Pair | None]:
-    """The first of pairs [P, 2] whose prediction is not `label`, looking at those already scored first."""
-    scored = table[pairs[:, 0], pairs[:, 1]] != UNKNOWN
-    for number, batch in enumerate([pairs[scored], *_rounds(pairs[~scored])]):
-        if number:
-            yield batch
-        wrong = batch[table[batch[:, 0], batch[:, 1]] != label]
-        if len(wrong):
-            return int(wrong[0, 0]), int(wrong[0, 1])
+def _first_other(inquiry: Inquiry, views: np.ndarray, label: int) -> Rule[int | None]:
+    """The first of the views whose prediction is not `label`, looking first at those that were asked for before."""
+    asked = inquiry.asked[views]
+    for batch in itertools.chain([views[asked]], _rounds(views[~asked])):
+        if len(wrong := batch[(yield from inquiry.top(batch)) != label]):
+            return int(wrong[0])
     return None
 
 
-def defended_label(table: np.ndarray) -> Rule[int]:
-    """The first dissenting mask whose whole row is one label wins; failing that, the majority."""
-    one_mask = table.diagonal()
-    labels, counts = np.unique(one_mask, return_counts=True)
-    majority = int(labels[counts == counts.max()].max())
-    for mask in np.flatnonzero(one_mask != majority):
-        partners = np.argsort(one_mask == one_mask[mask], kind="stable")  # those who disagree end a row soonest
-        row = np.stack([np.full(len(partners), mask), partners], axis=1)
-        if (yield from first_other(table, row, one_mask[mask])) is None:
-            return int(one_mask[mask])
-    return majority
+class DoubleMasking(MaskingDefence[Certificate]):
+    exits_early = True
 
+    def __init__(self, boxes: np.ndarray, patches: int = 1, challenger: bool = False) -> None:
+        super().__init__(boxes, patches, masks_a_view=2)
+        self.challenger = challenger
 
-def verdict(table: np.ndarray, label: int, margins: np.ndarray, exhaustive: bool) -> Rule[tuple[int, Pair | None]]:
-    """The defended label, and a failing pair unless the image is certified."""
-    pairs = np.transpose(np.triu_indices(len(table)))
-    pairs = pairs[np.argsort(margins[pairs].sum(axis=1), kind="stable")]
-    if exhaustive and len(table) > 1:
-        yield pairs[pairs[:, 0] != pairs[:, 1]]
-    failing = yield from first_other(table, pairs, label)
-    return (yield from defended_label(table)), failing
+    @property
+    def first_views(self) -> np.ndarray:  # type: ignore[override]
+        return self.one_mask_views
 
+    def _row(self, mask: int) -> np.ndarray:
+        """The views [U] of this mask with each."""
+        return self.views.numbers(np.hstack([np.broadcast_to(self.unions[mask], self.unions.shape), self.unions]))
 
-def _top_class(logits: torch.Tensor, image: np.ndarray | None = None) -> torch.Tensor:
-    return torch.where(logits.isfinite().all(dim=1), logits.argmax(dim=1), UNKNOWN)
+    @cached_property
+    def pair_views(self) -> np.ndarray:
+        return np.array([self._row(mask) for mask in range(len(self.unions))], np.int32)
 
+    @cached_property
+    def _all_views(self) -> np.ndarray:
+        """The masked ones, in lexicographic order."""
+        return (1 + np.lexsort(self.views.members[1:].T[::-1])).astype(np.int32)
 
-def _known(top: np.ndarray) -> np.ndarray:
-    """A NaN would otherwise pass for a prediction."""
-    if (top == UNKNOWN).any():
-        raise InputError("the model gave NaN or infinite logits. Check its weights and its preprocessing.")
-    return top
+    def view_of(self, pair: Pair) -> int:
+        return int(self.views.numbers(self.unions[list(pair)].ravel()))
 
+    def _pair(self, view: int) -> Pair:
+        """Two masks that make the view."""
+        boxes = np.unique(self.views.members[view])
+        halves = boxes[: self.patches], boxes[-self.patches :]
+        first, second = (int(np.argmax(self.one_mask_views == self.views.numbers(half))) for half in halves)
+        return first, second
 
-def predictions(logits: torch.Tensor) -> np.ndarray:
-    """The top class of each row."""
-    return _known(_top_class(logits).cpu().numpy())
+    def answer(self, inquiry: Inquiry) -> Rule[int]:
+        one_mask = yield from self.one_mask(inquiry)
+        return (yield from (self._by_challenge if self.challenger else self._by_majority)(inquiry, one_mask))
 
+    def _by_majority(self, inquiry: Inquiry, one_mask: np.ndarray) -> Rule[int]:
+        """The first dissenting mask whose whole row is one label wins; failing that, the majority."""
+        labels, counts = np.unique(one_mask, return_counts=True)
+        majority = int(labels[counts == counts.max()].max())
+        for mask in np.flatnonzero(one_mask != majority).tolist():
+            partners = np.argsort(one_mask == one_mask[mask], kind="stable")  # those who disagree end a row soonest
+            if (yield from _first_other(inquiry, distinct(self._row(mask)[partners]), one_mask[mask])) is None:
+                return int(one_mask[mask])
+        return majority
 
-def _one_mask_views(group: Group, masks: int, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Tables [G, M, M] with the diagonal filled in, and each view's margin [G, M] of the label over all others."""
+    def _by_challenge(self, inquiry: Inquiry, one_mask: np.ndarray) -> Rule[int]:
+        """Each pair puts one mask out, and never one that covers the patch of a certified image."""
+        candidate, surviving = 0, np.ones(len(one_mask), bool)
+        while len(others := np.flatnonzero(surviving & (one_mask != one_mask[candidate]))):
+            challenger = int(others[0])
+            wins = (yield from inquiry.top_of(self.view_of((candidate, challenger)))) == one_mask[challenger]
+            candidate, loser = (challenger, candidate) if wins else (candidate, challenger)
+            surviving[loser] = False
+        return int(one_mask[candidate])
 
-    def top_and_margin(logits: torch.Tensor, image: np.ndarray) -> torch.Tensor:
-        return torch.stack([_top_class(logits).float(), lead(logits, upload(labels[image], logits.device))], dim=1)
+    def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[Certificate]:
+        undefended = yield from inquiry.top_of(UNMASKED)
+        one_mask = yield from self.one_mask(inquiry)
+        views, margins = self._all_views, inquiry.answers.margin[1:]
+        views = views[np.argsort(margins[self.views.members[views]].sum(axis=1), kind="stable")]
+        if exhaustive:
+            yield from inquiry.top(views)
+        failing = yield from _first_other(inquiry, views, label)
+        defended = yield from self.answer(inquiry)
+        needed = (1 + np.flatnonzero(inquiry.asked[1:])).astype(np.int32)
+        return Certificate(
+            defended=defended,
+            certified=failing is None,
+            passes=inquiry.passes,
+            rival=None,
+            undefended=undefended,
+            failing_pair=None if failing is None else self._pair(failing),
+            one_mask=one_mask,
+            answers=inquiry.answers.top[needed],
+            needed=needed,
+            defence=self,
+        )
 
-    image, mask = np.divmod(np.arange(len(group) * masks), masks)
-    top, margins = group.summarise(image, mask, mask, top_and_margin).T
-    tables = np.full((len(group), masks, masks), UNKNOWN, np.int32)
-    tables[image, mask, mask] = _known(top)
-    return tables, margins.reshape(len(group), masks)
-
-
-def lead(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """By how much each row's label beats the best other class."""
-    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
-
-
-def _follow(group: Group, tables: np.ndarray, rules: list[Rule[T]]) -> list[T]:
-    """Run one rule for each image, scoring all their requests together."""
-    waiting, results = dict(enumerate(rules)), {}
-    while True:
-        requests = []
-        for image, rule in list(waiting.items()):
-            try:
-                requests.append(np.insert(next(rule), 0, image, axis=1))
-            except StopIteration as finished:
-                results[image] = finished.value
-                del waiting[image]
-        if not requests:
-            return [results[image] for image in range(len(rules))]
-        images, first, second = np.concatenate(requests).T
-        top = _known(group.summarise(images, first, second, _top_class))
-        tables[images, first, second] = tables[images, second, first] = top
-
-
-def certify(
-    scorer: ViewScorer, images: torch.Tensor, labels: np.ndarray, masks: MaskSet, exhaustive: bool = False
-) -> list[Certificate]:
-    """Certify images [N, C, H, W] with true labels [N]."""
-    certificates = []
-    scorer.require_pure_function(images)
-    for group in scorer.groups(images, masks.boxes):
-        truth = labels[group.members].astype(np.int64)
-        none = np.full(len(group), NO_MASK)
-        undefended = _known(group.summarise(np.arange(len(group)), none, none, _top_class))
-        if truth.min() < 0 or truth.max() >= scorer.classes:
-            raise InputError(f"labels must be from 0 to {scorer.classes - 1}, the model's outputs.")
-        tables, margins = _one_mask_views(group, len(masks), truth)
-        rules = [verdict(*image, exhaustive) for image in zip(tables, truth, margins, strict=True)]
-        for plain, (defended, failing), table in zip(undefended, _follow(group, tables, rules), tables, strict=True):
-            certificates.append(Certificate(int(plain), defended, failing is None, failing, table))
-    return certificates
-
-
-def defend(scorer: ViewScorer, images: torch.Tensor, masks: MaskSet) -> np.ndarray:
-    """The defended predictions [N] for images [N, C, H, W]."""
-    labels: list[int] = []
-    scorer.require_pure_function(images)
-    for group in scorer.groups(images, masks.boxes):
-        tables, _ = _one_mask_views(group, len(masks), np.zeros(len(group), np.int64))
-        labels += _follow(group, tables, [defended_label(table) for table in tables])
-    return np.array(labels, np.int64)
+    def resistance(self, verdict: Certificate, image: Size, patch: Size, attempt: int, number: int) -> np.ndarray:
+        """A mask that covers the patch keeps its row, so the patch goes under one with a wrong view in its row."""
+        return self.guards(list(verdict.failing_pair or ()), attempt, number, image, patch)

@@ -12,15 +12,15 @@ from PIL import Image
 from torch import nn
 
 from tasks.core.errors import InputError
-from tasks.core.settings import patch_size, pixels
-from tasks.core.sizes import Size
+from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import DefenceSettings
 from tasks.data.preprocess import Preprocess
 from tasks.data.source import to_rgb
 from tasks.defences.defended import DefendedModel
-from tasks.defences.mask_sets import covering_set
-from tasks.models.model import Architecture
+from tasks.defences.options import SETTINGS_OF, DefenceOptions
+from tasks.models.model import SAVED_WINDOWS, Architecture
 from tasks.models.setup import ModelSetup
+from tasks.models.windows import dropped_unit
 
 Config = dict[str, Any]
 """config.json: the keys that timm reads, and ours under `defence`."""
@@ -29,47 +29,72 @@ CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 
 def model_config(setup: ModelSetup) -> Config:
     architecture = setup.model.architecture
+    windows = {SAVED_WINDOWS: [architecture.windows, architecture.local_blocks]}
+    args = architecture.args | (windows if architecture.windows else {})
     config = {
         "architecture": architecture.name,
         "num_classes": setup.outputs,
-        "model_args": architecture.args | ({"img_size": architecture.size} if architecture.takes_size else {}),
+        "model_args": args | ({"img_size": architecture.size} if architecture.takes_size else {}),
         "pretrained_cfg": setup.preprocess.to_timm()
         | {"input_size": [3, *setup.size], "num_classes": setup.outputs, "custom_load": False},
         "norm_eps": architecture.norm_eps,
-        "defence": {"patch": setup.patch, "masks": 6, "fill": "mean"},
+        "defence": {"patch": setup.patch, "masks": 6, "fill": "drop" if architecture.windows else "mean"},
     }
     if setup.data is not None and setup.class_outputs is None:
         config["label_names"] = setup.data.classes
     return config
 
 
+def _options(defence: DefenceSettings) -> DefenceOptions:
+    return DefenceOptions.checked(**{key: value for key, value in defence.items() if key != "fill"})
+
+
+def _preference(defence: DefenceSettings) -> tuple[int, ...]:
+    options = _options(defence)
+    return list(SETTINGS_OF).index(options.defence), options.patches, options.shape == "any", -options.masks
+
+
 def with_defence(
     config: Config, certificates: list[tuple[DefenceSettings, float]], patch: str | None, masks: int | None
 ) -> Config:
-    """With the finest of the certified defences that fits what is asked for, or else with an uncertified one."""
+    """With the first of the certified defences that fits what is asked for, or else with an uncertified one.
+
+    Double masking comes first, one patch before more, and then the finest masks.
+    """
     size = architecture_of(config).size
-    asked: Config = {} if masks is None else {"masks": masks}
-    asked |= {} if patch is None else {"patch": pixels(patch_size(patch, size))}
-    certificates = sorted(certificates, key=lambda pair: -pair[0]["masks"])
+    asked: Config = ({} if masks is None else {"masks": masks}) | ({} if patch is None else {"patch": patch})
+
+    def as_asked(defence: DefenceSettings) -> DefenceSettings:
+        return _options(defence | asked).in_pixels(size).saved() | {"fill": defence["fill"]}
+
+    certificates = sorted(certificates, key=lambda pair: _preference(pair[0]))
     for certified, accuracy in certificates:
-        if asked.items() <= certified.items():
+        if asked.keys() <= certified.keys() and as_asked(certified) == certified:
             return config | {"defence": certified, "certified_accuracy": accuracy}
-    defence = {**(certificates[0][0] if certificates else config["defence"]), **asked}
-    sides = patch_size(defence["patch"], size)
-    covering_set(size, sides, defence["masks"])
-    return config | {"defence": defence | {"patch": pixels(sides)}, "certified_accuracy": None}
+    defence = as_asked(certificates[0][0] if certificates else config["defence"])
+    config = config | {"defence": defence, "certified_accuracy": None}
+    _options(defence).build(size, _unit(config))
+    return config
+
+
+def _unit(config: Config) -> MaskUnit:
+    if config["defence"]["fill"] != "drop":
+        return PIXELS
+    architecture = architecture_of(config)
+    return dropped_unit(architecture.skeleton(config["num_classes"]), architecture.size)
 
 
 def describe_defence(config: Config) -> str:
-    defence, size, accuracy = config["defence"], architecture_of(config).size, config["certified_accuracy"]
-    rows, columns = covering_set(size, patch_size(defence["patch"], size), defence["masks"]).shape
+    options, accuracy = _options(config["defence"]), config["certified_accuracy"]
+    method = options.method(architecture_of(config).size, unit := _unit(config))
     verdict = "The sweep has NOT certified this defence" if accuracy is None else f"Certified accuracy: {accuracy:.1%}"
-    return f"defended against a {defence['patch']} patch with {rows}x{columns} masks. {verdict}."
+    return f"defended against {options.threat()} with {method}{', dropping tokens' * (unit != PIXELS)}. {verdict}."
 
 
 def architecture_of(config: Config) -> Architecture:
-    name, size = config["architecture"], tuple(config["pretrained_cfg"]["input_size"][1:])
-    return Architecture(name, config["model_args"], size, config["norm_eps"], "unknown" if ":" in name else None)
+    name, size, args = config["architecture"], config["pretrained_cfg"]["input_size"][1:], dict(config["model_args"])
+    windows = args.pop(SAVED_WINDOWS, ())
+    return Architecture(name, args, tuple(size), config["norm_eps"], "unknown" if ":" in name else None, *windows)
 
 
 @dataclass(frozen=True)
@@ -77,7 +102,7 @@ class SavedModel:
     model: nn.Module
     """The classifier, in evaluation mode on the CPU."""
     defended: DefendedModel
-    """The classifier behind double masking."""
+    """The classifier behind its defence."""
     transform: Callable[[Image.Image], torch.Tensor]
     """From a PIL image to the input [3, H, W] of either."""
     config: Config
@@ -88,7 +113,8 @@ class SavedModel:
         model = architecture.create(config["num_classes"]).eval()
         model.load_state_dict(safetensors.torch.load(weights))
         preprocess, defence = Preprocess.from_timm(config["pretrained_cfg"]), config["defence"]
-        defended = DefendedModel(model, defence["patch"], defence["masks"], preprocess.fill_value(defence["fill"]))
+        colour = preprocess.fill_value("black" if defence.get("defence") == "smooth" else defence["fill"])
+        defended = DefendedModel(model, **defence | {"fill": colour}, drop_tokens=defence["fill"] == "drop")
         return cls(model, defended.eval(), _Transform(preprocess, architecture.size), config)
 
     @classmethod
