@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tasks.core.boxes import make_views
 from tasks.core.devices import device_name, half_precision, has_bfloat16, true_float32, upload
 from tasks.core.errors import InputError, one_line
 from tasks.core.memory import BatchSize, is_out_of_memory, share_of_host
 from tasks.models.purity import evaluating
+from tasks.scoring.scorer import ViewScorer
 from tasks.training.gradients import Gradients
 from tasks.training.team import BUCKET_VALUES, Team, TeamBatchNorm
 
@@ -32,15 +32,10 @@ class Backward:
     """Leaves the gradients of the team's summed loss in `gradients`. `share` is the most images of one call."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        share: int,
-        fill: torch.Tensor,
-        team: Team,
-        mixed: bool,
-        bucket_values: int = BUCKET_VALUES,
+        self, scorer: ViewScorer, share: int, team: Team, mixed: bool, bucket_values: int = BUCKET_VALUES
     ) -> None:
-        self.model, self.fill, self.team = model, fill, team
+        self.scorer, self.team = scorer, team
+        self.model = model = scorer.model
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.device = self.parameters[0].device
         self.gradients = Gradients(self.parameters, team, bucket_values)
@@ -53,7 +48,7 @@ class Backward:
 
     def __call__(self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, seed: int) -> torch.Tensor:
         """This replica's loss and hits [2], summed over images [N, C, H, W] with boxes [N, views, masks, 4]."""
-        corners, targets, before = upload(boxes, self.device), upload(labels, self.device), self.micro_batch.size
+        before = self.micro_batch.size
         whole = any(norm.training or norm.running_mean is None for norm in self._norms)
         if not whole and self.device.type != "cuda" and len(images) and boxes.shape[1] > self._fitted_views:
             self._fit_to_host(images[:1], boxes.shape[1])
@@ -61,8 +56,8 @@ class Backward:
         def in_parts(size: int) -> torch.Tensor:
             torch.manual_seed(seed)
             self.gradients.restart()
-            parts = [slice(start, start + size) for start in range(0, max(len(images), 1), size)]
-            return torch.stack([self._add(images[p], targets[p], corners[p], p is parts[-1]) for p in parts]).sum(0)
+            parts = np.split(np.arange(len(images)), range(size, len(images), size))
+            return torch.stack([self._add(images, labels, boxes, part, part is parts[-1]) for part in parts]).sum(0)
 
         try:
             totals = in_parts(before) if whole else self.micro_batch.attempt(in_parts)
@@ -77,17 +72,20 @@ class Backward:
         self.gradients.finish()
         return totals
 
-    def _add(self, images: torch.Tensor, labels: torch.Tensor, boxes: torch.Tensor, last: bool) -> torch.Tensor:
-        real, per_image = len(images) > 0, boxes.shape[1]
+    def _add(
+        self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, part: np.ndarray, last: bool
+    ) -> torch.Tensor:
+        real, per_image = len(part) > 0, boxes.shape[1]
         if real:
-            views, targets = make_views(images, boxes, self.fill), labels.repeat_interleave(per_image)
+            image, own = part.repeat(per_image), np.concatenate(boxes[part])
         else:  # a replica without images still takes part in the collectives
-            views = torch.zeros(1, *images.shape[1:], device=self.device)
-            targets = torch.zeros(1, dtype=torch.long, device=self.device)
+            images, labels = torch.zeros(1, *images.shape[1:], device=self.device), np.zeros(1, np.int64)
+            image, own = np.zeros(1, int), np.zeros((1, 0, 4), int)
+        targets = upload(labels[image], self.device)
         with true_float32():
             norm = TeamBatchNorm(self.team, real) if any(norm.training for norm in self._norms) else nullcontext()
             with half_precision(self.device, self.half, gradients=True), norm:
-                logits = self.model(views.contiguous())
+                logits = self.scorer.with_gradients(images, image, own)
             loss = F.cross_entropy(logits.float(), targets, reduction="sum") * (real / per_image)
             totals = torch.stack([loss.detach(), (logits.argmax(1) == targets).sum() * (real / per_image)])
             self.gradients.add(loss, last)

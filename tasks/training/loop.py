@@ -18,15 +18,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from tasks.core.devices import upload
 from tasks.core.errors import InputError
-from tasks.core.sizes import Size
+from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import Curve
 from tasks.data.loader import Decoded, Images
-from tasks.scoring.scorer import ViewScorer
+from tasks.scoring.dropping import scorer_for
 from tasks.training.backward import Backward
+from tasks.training.base import Batch, Strategy
 from tasks.training.checkpointing import Checkpointer
 from tasks.training.recipe import Recipe
 from tasks.training.state import SUMS, TrainingState
-from tasks.training.strategies import Batch, Plain, Strategy
+from tasks.training.strategies import Plain
 from tasks.training.team import Team
 
 TRAINING_VERSION = 1  # part of every training's id: raise it whenever the loop computes something else
@@ -87,8 +88,8 @@ class TrainingSummary(TypedDict):
     """Images that could not be read."""
 
 
-def phases(recipe: Recipe, strategy: Strategy, image: Size, patch: Size) -> list[Phase]:
-    passes = strategy.passes(image, patch)
+def phases(recipe: Recipe, strategy: Strategy, image: Size, patch: Size, unit: MaskUnit = PIXELS) -> list[Phase]:
+    passes = strategy.views_searched(image, patch, unit)
     frozen = strategy.searches and recipe.search == "frozen"
     everything = [
         Phase(UNMASKED, recipe.unmasked_epochs, 3),
@@ -114,12 +115,13 @@ class Training:
         self.model, self.images, self.strategy, self.recipe = model, images, strategy, recipe
         self.patch, self.seed, self.team = patch, seed, team or Team()
         self.device, mixed = next(model.parameters()).device, recipe.precision == "mixed"
-        self.scorer = ViewScorer(model, images.preprocess.fill_value(recipe.fill), mixed=mixed, guard=False)
+        fill = images.preprocess.fill_value(recipe.colour(strategy))
+        self.scorer = scorer_for(model, fill, recipe.drops(strategy), mixed=mixed, guard=False)
         self.steps_an_epoch = math.ceil(len(images) / recipe.batch_size)
-        self.phases = phases(recipe, strategy, images.size, patch)
+        self.phases = phases(recipe, strategy, images.size, patch, self.scorer.unit(images.size))
         self.state = TrainingState(np.full((len(images), strategy.memory_size), -1, np.int64))
         self._most_images = math.ceil(min(recipe.batch_size, len(images)) / self.team.size)  # of a batch, here
-        self.backward = Backward(model, self._most_images, self.scorer.fill, self.team, mixed)
+        self.backward = Backward(self.scorer, self._most_images, self.team, mixed)
 
     def run(self, supervisor: Supervisor | None = None) -> bool:
         """Train from the last checkpoint to the end. False means stopped on request, with a checkpoint saved."""
@@ -173,7 +175,9 @@ class Training:
                     schedule.step()
         clock = time.perf_counter()
         for decoded in self.images.stream(self._slices(state.step, last), self._most_images, BATCHES_AHEAD):
-            totals = self._step(phase, decoded, supervisor.wants_stop())
+            images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
+            with self.scorer.training_step(images):
+                totals = self._step(phase, decoded, images, supervisor.wants_stop())
             if not math.isfinite(loss := totals.loss):
                 raise InputError(
                     f"the training loss became {loss} at step {state.step + 1}. Lower train.lr (now {self.recipe.lr})."
@@ -204,10 +208,9 @@ class Training:
             self.scorer.refresh()
         return Choice(strategy.checked_choice(batch), batch.memory)
 
-    def _step(self, phase: Phase, decoded: Decoded, stop: bool) -> StepTotals:
+    def _step(self, phase: Phase, decoded: Decoded, images: torch.Tensor, stop: bool) -> StepTotals:
         """Search, and take the team's gradients."""
         state, passes = self.state, self.scorer.passes
-        images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
         strategy = Plain() if phase.name == UNMASKED else self.strategy
         boxes, memory = np.zeros((0, 1, 0, 4), np.int64), state.memory[:0]
         chooses = phase.name != MASKED or state.picks is None

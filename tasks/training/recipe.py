@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 from torch.optim import lr_scheduler
 
-from tasks.core.settings import Count, Fill, Positive, Precision, Rate, Settings
+from tasks.core.settings import Count, MaskFill, Positive, Precision, Rate, Settings
 from tasks.core.values import Columns
-from tasks.training.strategies import Strategy
+from tasks.training.base import Strategy
 
 
 class Recipe(Settings):
@@ -29,14 +29,27 @@ class Recipe(Settings):
     """frozen keeps the running statistics as they are."""
     search: Literal["live", "frozen"] = "live"
     """frozen searches once, when masking starts, and reuses the picks."""
-    fill: Fill = "mean"
-    """The colour of a mask."""
+    fill: MaskFill = "mean"
+    """The colour of a mask. drop removes a ViT's masked tokens instead."""
     precision: Precision = "fp32"
     """mixed trains and searches in half precision."""
 
     def for_architecture(self, arch: str) -> "Recipe":
         default = 0.01 if arch.startswith("resnetv2") else 0.001
         return self if self.lr is not None else self.model_copy(update={"lr": default})
+
+    def with_fill_for(self, strategy: Strategy, windowed: bool) -> "Recipe":
+        """A windowed model always drops, and a band is always on black."""
+        if windowed or (strategy.paints_black and self.fill != "drop"):
+            return self.model_copy(update={"fill": "drop" if windowed else "black"})
+        return self
+
+    def colour(self, strategy: Strategy) -> MaskFill:
+        """Of the masked pixels that the model sees."""
+        return "black" if strategy.paints_black else self.fill
+
+    def drops(self, strategy: Strategy) -> bool:
+        return self.fill == "drop" and strategy.masks_images
 
     def columns(self, strategy: Strategy, has_batch_norm: bool) -> Columns:
         """The settings that bear on this training's result."""

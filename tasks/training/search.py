@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tasks.core.boxes import lies_inside
 from tasks.core.devices import upload
 from tasks.core.errors import InputError
 from tasks.defences.mask_sets import MaskSet
@@ -19,8 +20,7 @@ class Losses:
     def __init__(self, group: Group, labels: np.ndarray, boxes: np.ndarray) -> None:
         self.members = group.members
         self._group, self._labels, self._masks = group, labels, len(boxes)
-        starts_inside, ends_inside = boxes[:, None, :2] >= boxes[:, :2], boxes[:, None, 2:] <= boxes[:, 2:]
-        self._inside = np.asarray((starts_inside & ends_inside).all(axis=2))
+        self._inside = lies_inside(boxes)
         self._known: dict[int, float] = {}
 
     def __len__(self) -> int:
@@ -35,7 +35,7 @@ class Losses:
         keys = np.ravel_multi_index((image, np.minimum(first, second), np.maximum(first, second)), shape)
         if new := sorted(set(keys.ravel().tolist()) - self._known.keys()):
             images, lower, upper = np.unravel_index(new, shape)
-            losses = self._group.summarise(images, lower, upper, self._cross_entropy)
+            losses = self._group.summarise(images, np.stack([lower, upper], axis=1), self._cross_entropy)
             if np.isnan(losses).any():  # it would pass for the worst view
                 raise InputError(
                     "the model gave NaN or infinite logits in a search, in float32. If it is being trained, lower "

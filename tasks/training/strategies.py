@@ -1,78 +1,18 @@
 """Training strategies: which views of each image a training step sees."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
-import torch
+from pydantic import Field
 
+from tasks.core.boxes import band_boxes, check_band
 from tasks.core.errors import InputError
-from tasks.core.registry import STRATEGIES, Component, register
-from tasks.core.settings import Positive
-from tasks.core.sizes import Size
-from tasks.defences.mask_sets import MaskSet, covering_set, nested_sets
-from tasks.scoring.scorer import ViewScorer
+from tasks.core.registry import register
+from tasks.core.settings import Pixels, Positive, Side, added_later, side_length
+from tasks.core.sizes import MaskUnit, Size
+from tasks.defences.mask_sets import MaskSet, nested_sets
+from tasks.training.base import Batch, Strategy, set_for_pairs
 from tasks.training.search import Losses, greedy_pair, grid_pair, multi_size_pairs, search
-
-
-@dataclass
-class Batch:
-    """What a strategy chooses masks for."""
-
-    images: torch.Tensor
-    """Normalised, [N, C, H, W]."""
-    labels: np.ndarray
-    patch: Size
-    scorer: ViewScorer
-    rngs: Sequence[np.random.Generator]
-    """One for each image, seeded by the seed, the epoch and the image alone."""
-    memory: np.ndarray
-    """[N, memory_size] integers, -1 at an image's first visit. What is written here is there at the next."""
-
-    @property
-    def size(self) -> Size:
-        return self.images.shape[2], self.images.shape[3]
-
-    def mask_set(self, masks_a_side: int) -> MaskSet:
-        return covering_set(self.size, self.patch, masks_a_side)
-
-    def draw(self, high: int, *shape: int) -> np.ndarray:
-        """Random integers [N, *shape] below `high`."""
-        return np.array([rng.integers(high, size=shape) for rng in self.rngs])
-
-    def search(self, boxes: np.ndarray, pick: Callable[[Losses], np.ndarray]) -> np.ndarray:
-        """The boxes, out of the table boxes [M, 4], whose indices `pick` returns."""
-        return boxes[search(self.scorer, self.images, self.labels, boxes, pick)]
-
-
-class Strategy(Component):
-    """Subclass this, set `kind`, and write `choose`. Annotated attributes become its settings."""
-
-    registry = STRATEGIES
-    trains: ClassVar[bool] = True
-    masks_images: ClassVar[bool] = True
-    uses_patch: ClassVar[bool] = True
-    searches: ClassVar[bool] = True
-    views: ClassVar[int] = 1
-    memory_size: ClassVar[int] = 0
-
-    def choose(self, batch: Batch) -> np.ndarray:
-        """Boxes [N, views, masks, 4]: for each image, the views to train on."""
-        raise NotImplementedError
-
-    def passes(self, image: Size, patch: Size) -> int:
-        """The most views that a search scores for an image. Raises `InputError` for sizes that cannot work."""
-        return 0
-
-    def checked_choice(self, batch: Batch) -> np.ndarray:
-        boxes = np.asarray(self.choose(batch))
-        if boxes.ndim != 4 or (*boxes.shape[:2], boxes.shape[3]) != (len(batch.images), self.views, 4):
-            raise InputError(
-                f"strategy {self.kind}: choose() must return boxes [{len(batch.images)} images, {self.views} views, "
-                f"masks, 4], not {list(boxes.shape)}. Set `views` on the class to train on more views."
-            )
-        return boxes.astype(np.int64)
 
 
 @register
@@ -96,26 +36,71 @@ class Pretrained(Plain):
 
 @register
 class Cutout(Strategy):
-    """Two holes of 128/224 of the side, centred at random and clipped at the border."""
+    """Holes that are centred at random and clipped at the border."""
 
     kind = "cutout"
     uses_patch = searches = False
 
+    holes: Annotated[Positive, Field(le=64)] = added_later(2, old=2, description="In each image.")
+    size: Side | None = added_later(
+        None, old=None, description="A hole's side, as a share of the image's side or in px. Default: 128/224 of it."
+    )
+
+    def _hole(self, image: Size) -> np.ndarray:
+        if self.size is None:
+            return np.rint(np.array(image) * 128 / 224).astype(int)
+        return np.array([side_length(self.size, side) for side in image])
+
     def choose(self, batch: Batch) -> np.ndarray:
-        sides = np.array(batch.size)
-        hole = np.rint(sides * 128 / 224).astype(int)
-        corners = np.stack([batch.draw(side, 1, 2) for side in batch.size], axis=-1) - hole // 2
+        sides, hole = np.array(batch.size), self._hole(batch.size)
+        corners = np.stack([batch.draw(side, 1, self.holes) for side in batch.size], axis=-1) - hole // 2
         return np.concatenate([corners.clip(0, sides), (corners + hole).clip(0, sides)], axis=-1)
+
+    def passes(self, image: Size, patch: Size) -> int:
+        if (self._hole(image) > max(image)).any():
+            raise InputError(f"a hole of {self.size} is larger than the model's input. Give a share, such as 25%.")
+        return 0
 
 
 @register
-class Rand(Strategy):
+class Band(Strategy):
+    """One random band of columns on black, for the smooth evaluation."""
+
+    kind = "band"
+    uses_patch = searches = False
+    paints_black = yields_to_plug_ins = True
+
+    band: Pixels = 19
+    """Its width."""
+
+    def choose(self, batch: Batch) -> np.ndarray:
+        check_band(batch.size, self.band)
+        return band_boxes(batch.size, batch.draw(batch.size[1], 1), self.band)
+
+    def passes(self, image: Size, patch: Size) -> int:
+        check_band(image, self.band)
+        return 0
+
+
+class OnMaskSets(Strategy):
+    """One whose masks come from the covering sets with so many `sides`."""
+
+    sides: ClassVar[tuple[int, ...]] = (3, 6)
+
+    def views_searched(self, image: Size, patch: Size, unit: MaskUnit) -> int:
+        return self.views_among([set_for_pairs(image, patch, side, unit) for side in self.sides])
+
+    def views_among(self, sets: list[MaskSet]) -> int:
+        return 0
+
+
+@register
+class Rand(OnMaskSets):
     """Two views: two random masks of the 3x3 set, and two of the 6x6 set."""
 
     kind = "rand"
     searches = False
     views = 2
-    sides: ClassVar[tuple[int, ...]] = (3, 6)
 
     def choose(self, batch: Batch) -> np.ndarray:
         sets = [batch.mask_set(side) for side in self.sides]
@@ -137,67 +122,68 @@ class Rand6(Rand):
 
 
 @register
-class Grid3(Strategy):
+class Grid3(OnMaskSets):
     """The worst of all pairs of the 3x3 set."""
 
-    kind = "grid_3x3"
-    side: ClassVar[int] = 3
+    kind, sides = "grid_3x3", (3,)
 
     def choose(self, batch: Batch) -> np.ndarray:
-        masks = batch.mask_set(self.side)
+        masks = batch.mask_set(*self.sides)
         return batch.search(masks.boxes, lambda losses: grid_pair(losses, masks))[:, None]
 
-    def passes(self, image: Size, patch: Size) -> int:
-        return covering_set(image, patch, self.side).pairs
+    def views_among(self, sets: list[MaskSet]) -> int:
+        return sets[0].pairs
 
 
 @register
 class Grid6(Grid3):
     """The worst of all pairs of the 6x6 set."""
 
-    kind, side = "grid_6x6", 6
+    kind, sides = "grid_6x6", (6,)
 
 
 @register
-class Greedy3(Strategy):
+class Greedy3(OnMaskSets):
     """The worst mask of the 3x3 set, then the worst partner for it."""
 
-    kind = "greedy_3x3"
-    side: ClassVar[int] = 3
+    kind, sides = "greedy_3x3", (3,)
 
     def choose(self, batch: Batch) -> np.ndarray:
-        masks = batch.mask_set(self.side)
+        masks = batch.mask_set(*self.sides)
         return batch.search(masks.boxes, lambda losses: greedy_pair(losses, masks))[:, None]
 
-    def passes(self, image: Size, patch: Size) -> int:
-        return 2 * len(covering_set(image, patch, self.side)) - 1
+    def views_among(self, sets: list[MaskSet]) -> int:
+        return 2 * len(sets[0]) - 1
 
 
 @register
 class Greedy6(Greedy3):
     """The worst mask of the 6x6 set, then the worst partner for it."""
 
-    kind, side = "greedy_6x6", 6
+    kind, sides = "greedy_6x6", (6,)
 
 
 @register
-class Greedy(Strategy):
+class Greedy(OnMaskSets):
     """Multi-size Greedy Cutout: a coarse and a fine view, each of two greedily chosen masks."""
 
     kind = "greedy"
     views = 2
 
     def choose(self, batch: Batch) -> np.ndarray:
-        coarse, fine, children = nested_sets(batch.size, batch.patch)
+        coarse, fine, children = nested_sets(batch.size, batch.patch, batch.unit)
         return batch.search(np.vstack([coarse.boxes, fine.boxes]), lambda losses: multi_size_pairs(losses, children))
 
-    def passes(self, image: Size, patch: Size) -> int:
-        nested_sets(image, patch)
+    def views_searched(self, image: Size, patch: Size, unit: MaskUnit) -> int:
+        nested_sets(image, patch, unit)
+        return super().views_searched(image, patch, unit)
+
+    def views_among(self, sets: list[MaskSet]) -> int:
         return 26
 
 
 @register
-class WorstRandom(Strategy):
+class WorstRandom(OnMaskSets):
     """Two views: for the 3x3 and the 6x6 set, the worst of a few fresh random pairs."""
 
     kind = "worst_random"
@@ -210,12 +196,12 @@ class WorstRandom(Strategy):
         sets = batch.mask_set(3), batch.mask_set(6)
         return np.stack([m.boxes[_worst_of(batch, m, batch.draw(len(m), self.pairs, 2))] for m in sets], axis=1)
 
-    def passes(self, image: Size, patch: Size) -> int:
+    def views_among(self, sets: list[MaskSet]) -> int:
         return 2 * self.pairs
 
 
 @register
-class Recall(Strategy):
+class Recall(OnMaskSets):
     """Two views: for each mask set, the worst of last visit's pair and that pair with either mask redrawn."""
 
     kind = "recall"
@@ -232,7 +218,7 @@ class Recall(Strategy):
             views.append(masks.boxes[remembered])
         return np.stack(views, axis=1)
 
-    def passes(self, image: Size, patch: Size) -> int:
+    def views_among(self, sets: list[MaskSet]) -> int:
         return 6
 
 
