@@ -27,10 +27,13 @@ if TYPE_CHECKING:
     from tasks.data.preprocess import Preprocess as Preprocess
     from tasks.data.source import ArraySource as ArraySource
     from tasks.data.source import Source as Source
+    from tasks.defences.base import ALERT as ALERT
     from tasks.defences.defended import DefendedModel as DefendedModel
+    from tasks.defences.detection import Detection as Detection
     from tasks.defences.double_masking import Certificate as Certificate
     from tasks.defences.mask_sets import MaskSet as MaskSet
     from tasks.defences.saved_model import SavedModel as SavedModel
+    from tasks.defences.smoothing import Vote as Vote
     from tasks.evaluations.base import Evaluation as Evaluation
     from tasks.evaluations.base import Outcome as Outcome
     from tasks.evaluations.declarations import Axis as Axis
@@ -40,10 +43,11 @@ if TYPE_CHECKING:
     from tasks.evaluations.loaded import LoadedModel as LoadedModel
     from tasks.evaluations.occlusion import Occlusion as Occlusion
     from tasks.models.setup import ModelSetup as ModelSetup
+    from tasks.models.windows import windowed as windowed
     from tasks.scoring.scorer import ViewScorer as ViewScorer
+    from tasks.training.base import Batch as Batch
+    from tasks.training.base import Strategy as Strategy
     from tasks.training.search import Losses as Losses
-    from tasks.training.strategies import Batch as Batch
-    from tasks.training.strategies import Strategy as Strategy
 
     __version__: str
 
@@ -57,18 +61,22 @@ _EXPORTS = {
     "tasks.data.dataset": ("Dataset",),
     "tasks.data.preprocess": ("Preprocess",),
     "tasks.data.source": ("ArraySource", "Source"),
+    "tasks.defences.base": ("ALERT",),
     "tasks.defences.defended": ("DefendedModel",),
+    "tasks.defences.detection": ("Detection",),
     "tasks.defences.double_masking": ("Certificate",),
     "tasks.defences.mask_sets": ("MaskSet",),
     "tasks.defences.saved_model": ("SavedModel",),
+    "tasks.defences.smoothing": ("Vote",),
     "tasks.evaluations.base": ("Evaluation", "Outcome"),
     "tasks.evaluations.declarations": ("Axis", "Declarations", "Metric"),
     "tasks.evaluations.loaded": ("Chunk", "LoadedModel"),
     "tasks.evaluations.occlusion": ("Occlusion",),
     "tasks.models.setup": ("ModelSetup",),
+    "tasks.models.windows": ("windowed",),
     "tasks.scoring.scorer": ("ViewScorer",),
+    "tasks.training.base": ("Batch", "Strategy"),
     "tasks.training.search": ("Losses",),
-    "tasks.training.strategies": ("Batch", "Strategy"),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 

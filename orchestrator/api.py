@@ -92,11 +92,18 @@ def rows(file: Where, evaluation: str | None = None, *, store: Where | None = No
     return pa.concat_tables(_opened(file, store).image_rows(evaluation)).to_pandas()
 
 
-def load_model(file: Where, cell: str = "", *, store: Where | None = None) -> "SavedModel":
-    """A cell's model from the store, by words of its label (`"greedy,seed=1"`); or a folder from `save-model`."""
+def load_model(
+    file: Where, cell: str = "", *, evaluation: str | None = None, store: Where | None = None
+) -> "SavedModel":
+    """A cell's model from the store, by words of its label (`"greedy,seed=1"`); or a folder from `save-model`.
+
+    `evaluation` chooses its defence by words of a title.
+    """
     from orchestrator.results.saving import model_parts
     from tasks.defences.saved_model import CONFIG_FILE, SavedModel
 
     if Path(file, CONFIG_FILE).is_file():
+        if evaluation is not None:
+            raise InputError(f"{file} holds one defence. Choose it with masksweep save-model --evaluation.")
         return SavedModel.read(Path(file))
-    return SavedModel.from_parts(*model_parts(_opened(file, store), cell))
+    return SavedModel.from_parts(*model_parts(_opened(file, store), cell, evaluation=evaluation))

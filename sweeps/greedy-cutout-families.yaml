@@ -11,7 +11,7 @@ models:
   - {name: resnetv2, arch: resnetv2_50x1_bit.goog_distilled_in1k}
   - {name: vit-b, arch: vit_base_patch16_224.augreg_in21k_ft_in1k}
   - {name: convnext-t, arch: convnext_tiny.fb_in22k_ft_in1k}
-strategies: [cutout, rand, greedy]
+strategies: [cutout, gutout, rand, greedy]
 train: {precision: mixed}
 evaluations:
   - {kind: certify, masks: [3, 6]}

@@ -1,7 +1,8 @@
 """Certification and the strategies, for a model and a training loop of the user's own."""
 
 from collections.abc import Iterable
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -14,11 +15,19 @@ from tasks.core.boxes import make_views
 from tasks.core.devices import upload
 from tasks.core.errors import InputError
 from tasks.core.registry import STRATEGIES
-from tasks.core.settings import patch_size
-from tasks.defences.defended import DefendedModel
-from tasks.evaluations.certify import certificate_columns
+from tasks.core.settings import patch_size, spelling
+from tasks.defences.base import Verdict
+from tasks.defences.defended import DefendedModel, GivenFill, scorer_with
+from tasks.defences.detection import Detection
+from tasks.defences.double_masking import Certificate
+from tasks.defences.options import DefenceName, MoreSettings
+from tasks.defences.smoothing import Vote
+from tasks.evaluations.verdicts import verdict_columns
+from tasks.scoring.dropping import TokenScorer
 from tasks.scoring.scorer import ViewScorer
-from tasks.training.strategies import Batch, Strategy
+from tasks.training.base import Batch, Strategy
+
+_VERDICTS: dict[str, type[Verdict]] = {"certify": Certificate, "detect": Detection, "smooth": Vote}
 
 
 def certify(
@@ -28,15 +37,25 @@ def certify(
     *,
     patch: str,
     masks: int = 6,
-    fill: torch.Tensor | float = 0.0,
+    fill: GivenFill = 0.0,
     exhaustive: bool = False,
+    drop_tokens: bool = False,
+    defence: DefenceName = "certify",
+    **settings: Unpack[MoreSettings],
 ) -> pd.DataFrame:
-    """One row for each image. Takes the model's input [N, C, H, W] with labels, or a loader of such pairs."""
+    """One row for each image. Takes the model's input [N, C, H, W] with labels, or a loader of such pairs.
+
+    The other arguments are `DefendedModel`'s.
+    """
     if isinstance(images, torch.Tensor) and labels is None:
         raise InputError("certify needs the true labels of the images.")
-    defended, tables = DefendedModel(model, patch, masks, fill), []
+    defended, tables = (
+        DefendedModel(model, patch, masks, fill, drop_tokens=drop_tokens, defence=defence, **settings),
+        [],
+    )
     for batch, truth in [(images, labels)] if isinstance(images, torch.Tensor) else images:
-        columns = certificate_columns(defended.certify(batch, truth, exhaustive))
+        verdicts = defended.certify(batch, truth, exhaustive)
+        columns = verdict_columns(verdicts, _VERDICTS[spelling(defence)].COLUMNS)
         tables.append(pa.table({"label": pa.array(torch.as_tensor(truth).tolist(), pa.int64()), **columns}))
     if not tables:
         raise InputError("the loader gave no images.")
@@ -52,8 +71,9 @@ class Masker:
         strategy: str,
         *,
         patch: str,
-        fill: torch.Tensor | float = 0.0,
+        fill: GivenFill = 0.0,
         seed: int = 0,
+        drop_tokens: bool = False,
         **settings: Any,
     ) -> None:
         cls = STRATEGIES.find(strategy)
@@ -64,18 +84,18 @@ class Masker:
         self.patch = patch
         self.memory: dict[int, np.ndarray] = {}
         """By image index, for strategies that remember. Save it with your checkpoint."""
-        self._model, self._fill = model, fill
-        self._scorer: ViewScorer | None = None
+        self._make_scorer = partial(scorer_with, model, fill, drop_tokens)
         self._rng = np.random.default_rng(seed)
 
-    def __call__(
-        self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views [N * views, C, H, W] and their labels. `recall` needs each image's index in the data set."""
+    @cached_property
+    def _scorer(self) -> ViewScorer:
+        """Made late, so that the model may still be moved after this object is."""
+        return self._make_scorer()
+
+    def boxes(self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None) -> np.ndarray:
+        """The masks [N, views, masks, 4] that the strategy picks. `recall` needs each image's index in the data set."""
         if self.strategy.memory_size and indices is None:
             raise InputError(f"{self.strategy.kind} remembers each image: pass indices, their numbers in the data set.")
-        if self._scorer is None:  # made late, so that the model may still be moved after this object is
-            self._scorer = ViewScorer(self._model, self._fill)
         keys = range(len(images)) if indices is None else torch.as_tensor(indices).tolist()
         memory = np.array([self.memory.get(key, np.full(self.strategy.memory_size, -1)) for key in keys])
         patch = patch_size(self.patch, (images.shape[2], images.shape[3]))
@@ -84,5 +104,22 @@ class Masker:
         boxes = self.strategy.checked_choice(batch)
         if self.strategy.memory_size:
             self.memory.update(zip(keys, memory, strict=True))
-        views = make_views(images, upload(boxes, images.device), self._scorer.fill.to(images.device))
+        return boxes
+
+    def __call__(
+        self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views [N * views, C, H, W] and their labels."""
+        if isinstance(self._scorer, TokenScorer):
+            raise InputError("a view that lacks tokens is not an image. Train on masker.logits(images, labels).")
+        boxes = upload(self.boxes(images, labels, indices), images.device)
+        views = make_views(images, boxes, self._scorer.fill.to(images.device))
         return views.contiguous(), labels.repeat_interleave(self.strategy.views)
+
+    def logits(
+        self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The model's logits [N * views, classes] for those views, with gradients, and their labels."""
+        boxes, image = self.boxes(images, labels, indices), np.arange(len(images)).repeat(self.strategy.views)
+        logits = self._scorer.with_gradients(upload(images, self._scorer.device), image, np.concatenate(boxes))
+        return logits, labels.repeat_interleave(self.strategy.views)

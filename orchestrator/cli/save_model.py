@@ -16,10 +16,13 @@ def save_model(
     cell: Annotated[str, typer.Option(help="Words of the cell's label, such as greedy,seed=1.")] = "",
     patch: Annotated[str | None, typer.Option(help="Default: that of the cell's finest certificate.")] = None,
     masks: Annotated[int | None, typer.Option(help="Masks a side. Default: as for --patch.")] = None,
+    evaluation: Annotated[
+        str | None, typer.Option(help="Whose defence to save, by words of its title, such as smooth,band=19.")
+    ] = None,
     store: StoreAt = STORE,
 ) -> None:
     """Write a cell's weights, preprocessing and mask settings as a folder that timm loads."""
     opened = open_sweep(file, overrides, store)
     from orchestrator.results.saving import write_model
 
-    Terminal().say(write_model(opened, cell, output, patch, masks))
+    Terminal().say(write_model(opened, cell, output, patch, masks, evaluation))

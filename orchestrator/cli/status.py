@@ -16,13 +16,15 @@ def status(file: File, overrides: Overrides = None, store: StoreAt = STORE) -> N
 
 
 def _show(terminal: Terminal, states: list["CellState"]) -> None:
-    from orchestrator.store.states import FAILED
+    from orchestrator.store.states import FAILED, NOT_APPLICABLE
 
     rows = []
     for state in states:
         steps = f"{len(state.manifests)}/{len(state.record.step_ids)}"
         status, cause = ("stalled", state.stall) if state.stall else (state.status, state.cause)
-        rows.append([state.record.label, status, steps, cause if status in (FAILED, "stalled") else ""])
+        if state.record.not_applicable:
+            status, cause = NOT_APPLICABLE, state.record.not_applicable
+        rows.append([state.record.label, status, steps, cause if status in (FAILED, NOT_APPLICABLE, "stalled") else ""])
     terminal.table(["cell", "status", "steps", "cause" if any(row[3] for row in rows) else ""], rows)
     totals = Counter(row[1] for row in rows)
     terminal.say(

@@ -38,6 +38,7 @@ class CellEvaluations:
     def __init__(self, cell: OpenCell) -> None:
         self.cell, self.store = cell, cell.store
         self._steps = {step.id: step for step in cell.plan.evaluations if step.id}
+        self._begun: list[str] = []
         self._loaded: LoadedModel | None = None
         self._loaded_weights: str | None = None
 
@@ -106,10 +107,17 @@ class CellEvaluations:
             raise
         except Exception as error:
             log.exception("%s failed", self._steps[step].title)
-            if isinstance(error, AuditFailed):  # the chunks that passed their own audit are suspect too
-                self.store.files.delete(layout.work_folder(step))
             failure = Failure.of(error)
             failures[step] = replace(failure, cause=f"{self._steps[step].title}: {failure.cause}")
+            # The chunks that passed their own audit are suspect too, and so are those made from the same views.
+            for suspect in self._sharing_with(step) if isinstance(error, AuditFailed) else ():
+                self.store.files.delete(layout.work_folder(suspect))
+                failures.setdefault(suspect, failures[step])
+
+    def _sharing_with(self, step: str) -> list[str]:
+        """It, and the cell's unfinished evaluations that may have used its views."""
+        sharing = [other for other, planned in self._steps.items() if planned.evaluation.shares_views]
+        return [other for other in sharing if other in self._begun] if step in sharing else [step]
 
     def _prepared(self, step: str, weights: str | None) -> Arrays:
         if (saved := self.cell.saved(layout.prepared(step, weights))) is not None:
@@ -120,7 +128,7 @@ class CellEvaluations:
 
     def prepare(self, ids: list[str]) -> Failures:
         failures: Failures = {}
-        self.cell.share, weights = 0.0, self._weights()
+        self.cell.share, weights, self._begun = 0.0, self._weights(), ids
         for step in ids:
             with self._alone(step, failures):
                 self._prepared(step, weights)
@@ -140,7 +148,7 @@ class CellEvaluations:
     def evaluate(self, ids: list[str], next_number: Callable[[], int]) -> Failures:
         """Pull chunks until none is left. Each is decoded once, for all the evaluations that lack it."""
         failures: Failures = {}
-        cell, loaded, weights = self.cell, self.loaded(), self._weights()
+        cell, loaded, weights, self._begun = self.cell, self.loaded(), self._weights(), ids
         prepared = {step: self._prepared(step, weights) for step in ids}
         saved = {step: set(self.store.files.names(layout.chunk_folder(step, weights))) for step in ids}
         runs, taken = chunks(len(loaded.images)), []
@@ -175,9 +183,11 @@ class CellEvaluations:
         """Join each evaluation's chunks into its step."""
         failures: Failures = {}
         weights = self._weights()
-        for step in ids:
-            with self._alone(step, failures):
-                self._commit(step, weights)
+        for number, step in enumerate(ids):
+            self._begun = ids[number:]
+            if step not in failures:
+                with self._alone(step, failures):
+                    self._commit(step, weights)
         return failures
 
     def _commit(self, step: str, weights: str | None) -> None:

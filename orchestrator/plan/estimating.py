@@ -49,6 +49,7 @@ class Stopwatch:
                 step.strategy.kind,
                 step.recipe.precision,
                 step.recipe.search,
+                step.unit,
                 step.recipe.unmasked_epochs,
             )
             if key not in self._known:
@@ -81,7 +82,9 @@ class Stopwatch:
         elif is_kept(selection.count, setup.size):
             rounds = 1
         else:
-            rounds = sum(phase.epochs for phase in phases(step.recipe, step.strategy, setup.size, step.patch))
+            rounds = sum(
+                phase.epochs for phase in phases(step.recipe, step.strategy, setup.size, step.patch, step.unit)
+            )
         return self._decoding[key] * selection.count * rounds
 
     def _sample(self, size: tuple[int, int]) -> int:
@@ -100,7 +103,7 @@ class Stopwatch:
         fastest: dict[str, float] = {}
         for point in training.state.curve:
             fastest[point["phase"]] = min(point["seconds"] / batch, fastest.get(point["phase"], np.inf))
-        real = phases(step.recipe, step.strategy, setup.size, step.patch)
+        real = phases(step.recipe, step.strategy, setup.size, step.patch, step.unit)
         return sum(fastest[p.name] * p.epochs for p in real) / sum(p.cost * p.epochs for p in real)
 
     def _evaluation(self, loaded: LoadedModel, step: EvaluationStep) -> float:

@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.plan.steps import EvaluationStep, TrainingStep
-from orchestrator.store.sweep_map import CellNames
+from orchestrator.store.sweep_map import YIELDED, CellNames
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
 from tasks.core.values import Columns, Identity
 from tasks.data.dataset import Selection
 from tasks.models.setup import ModelSetup
 from tasks.scoring.examining import RESCORED
+from tasks.training.base import Strategy
 from tasks.training.loop import TRAINING_VERSION
-from tasks.training.strategies import Strategy
 
 Step = TypeVar("Step", TrainingStep, EvaluationStep)
 
@@ -78,4 +78,8 @@ def with_weights(step: EvaluationStep, weights: Identity | None, seed: int) -> E
 def cell_id(names: CellNames, setup: ModelSetup | None, training: TrainingStep | None, weights: Identity | None) -> str:
     """MLflow has a run for each. It has the names, unlike a step's id, and does not change with the evaluations."""
     inputs = setup and setup.data and [setup.data.eval.fingerprint, setup.input_identity()]
-    return digest_of([names, training and training.columns, weights, inputs])
+    columns = None
+    if training is not None:
+        as_before = training.strategy.later_settings().keys() - training.strategy.identity().keys()
+        columns = {key: value for key, value in training.columns.items() if key.removesuffix(YIELDED) not in as_before}
+    return digest_of([names, columns, weights, inputs])

@@ -45,7 +45,9 @@ def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch
         terminal.say(f"Note: {note}")
     for facts in {str(s.record.facts): (s.record.names, s.record.facts) for s in states if s.record.facts}.values():
         terminal.say(_model_line(*facts))
-    trainings = len({cell.training.id or cell.id for cell in plan.cells if cell.training})
+    trainings = len(
+        {cell.training.id or cell.id for cell in plan.cells if cell.training and not cell.training.not_applicable}
+    )
     tally = ", ".join(f"{number:,} {status}" for status, number in counts.items() if number)
     terminal.say(f"{plan.grid.name}: {count(len(plan.cells), 'cell')}, {count(trainings, 'training')}. Steps: {tally}.")
     if passes:

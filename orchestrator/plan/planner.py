@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from orchestrator.plan.columns import own_columns
 from orchestrator.plan.identities import (
     cell_id,
     evaluation_identity,
@@ -57,7 +58,7 @@ class _Planner:
                 except NotApplicable as error:
                     settled, reason = [evaluation], str(error)
             for one in settled:
-                step = EvaluationStep(one, one.title(), one.columns(), not_applicable=reason)
+                step = EvaluationStep(one, one.title(), own_columns(one, one.columns()), not_applicable=reason)
                 steps[one.kind + one.model_dump_json()] = (
                     self._with_inputs(step, setup, at) if setup and not reason else step
                 )
@@ -86,13 +87,19 @@ class _Planner:
         strategy = cell.strategy.settings
         if setup is None:
             return TrainingStep(strategy, cell.recipe, (1, 1), cell.recipe.columns(strategy, True))
-        recipe = cell.recipe.for_architecture(setup.model.architecture.name)
-        used = recipe.columns(strategy, setup.model.anatomy.batch_norm)
+        anatomy = setup.model.anatomy
+        recipe = cell.recipe.for_architecture(setup.model.architecture.name).with_fill_for(strategy, anatomy.windowed)
         with located(cell.strategy.at, f"{cell.strategy.name} with {cell.model.name}"):
             patch = patch_size(cell.training_patch or setup.patch, setup.size) if strategy.uses_patch else (1, 1)
-            cost = sum(phase.epochs * phase.cost for phase in phases(recipe, strategy, setup.size, patch))
-        sizes = patch_columns(strategy, patch)
-        step = TrainingStep(strategy, recipe, patch, used | sizes | strategy.model_dump(mode="json"))
+            columns = recipe.columns(strategy, anatomy.batch_norm) | patch_columns(strategy, patch)
+            columns |= own_columns(strategy, strategy.model_dump(mode="json"), "train_")
+            try:
+                strategy.check_anatomy(anatomy)
+                unit = anatomy.mask_unit("drop" if recipe.drops(strategy) else "mean")
+            except NotApplicable as reason:
+                return TrainingStep(strategy, recipe, patch, columns, not_applicable=str(reason))
+            cost = sum(phase.epochs * phase.cost for phase in phases(recipe, strategy, setup.size, patch, unit))
+        step = TrainingStep(strategy, recipe, patch, columns, unit=unit)
         if setup.data is None or setup.data.train is None:
             return step
         step = replace(step, passes=cost * setup.data.train.count)
@@ -110,6 +117,8 @@ class _Planner:
         weights = weights_identity(setup, training, cell.seed)
         resolved = self._once((*pairing, "evaluations"), lambda: self.evaluations(cell, setup))
         evaluations = [with_weights(step, weights, cell.seed) for step in resolved]
+        if training is not None and (reason := training.not_applicable):
+            evaluations = [replace(step, not_applicable=reason, identity=None, passes=None) for step in resolved]
         parts = [cell.dataset.name, cell.model.name, cell.strategy.name]
         if training is not None:
             shown = training.columns | ({"patch": pixels(training.patch)} if "patch_h" in training.columns else {})

@@ -9,7 +9,7 @@ from orchestrator.store.sweep_map import CellNames, CellRecord, EvaluationRecord
 from orchestrator.sweep.grid import Grid
 from orchestrator.sweep.source import source_of
 from tasks.core.errors import MissingInput
-from tasks.core.sizes import Size
+from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import Columns, Identity
 from tasks.defences.saved_model import model_config
 from tasks.evaluations.base import Evaluation
@@ -18,8 +18,8 @@ from tasks.evaluations.titles import joined
 from tasks.models.model import ModelInfo
 from tasks.models.setup import ModelSetup
 from tasks.models.weights import Origin
+from tasks.training.base import Strategy
 from tasks.training.recipe import Recipe
-from tasks.training.strategies import Strategy
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class TrainingStep:
     """None, like the id, while an input is not here."""
     id: str | None = None
     passes: float | None = None
+    unit: MaskUnit = PIXELS
+    not_applicable: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,10 @@ class Cell:
     def record(self) -> CellRecord:
         training, columns = (self.training.id, self.training.columns) if self.training else (None, {})
         evaluations = [step.record() for step in self.evaluations]
-        return CellRecord(self.id, self.label, self.names, self.facts(), training, columns, evaluations, self.model_key)
+        reason = self.training.not_applicable if self.training else None
+        return CellRecord(
+            self.id, self.label, self.names, self.facts(), training, columns, evaluations, self.model_key, reason
+        )
 
 
 @dataclass(frozen=True)

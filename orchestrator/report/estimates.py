@@ -11,7 +11,7 @@ import pandas as pd
 from orchestrator.store import layout
 from orchestrator.store.states import DONE, FAILED, NOT_APPLICABLE, CellState
 from orchestrator.store.steps import Manifest, Store
-from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
+from orchestrator.store.sweep_map import YIELDED, EvaluationRecord, SweepMap
 from tasks.core.statistics import holm, paired_p_value, wilson_interval
 from tasks.evaluations.published import PUBLISHED, PublishedResult
 
@@ -77,6 +77,11 @@ class Series:
         values = [state.training.result[key] for state in self.states if state.training]
         return float(np.mean(values)) if values else None
 
+    def views_an_image(self) -> float:
+        """For an evaluation that declares `against_passes`."""
+        rows = (self.store.table(manifest, layout.ROWS) for manifest in self.manifests.values())
+        return float(np.mean([table["passes"].to_numpy().mean() for table in rows]))
+
     def estimate(self, metric: str) -> "Estimate | None":
         found = [m for manifest in self.manifests.values() for m in manifest.result["metrics"] if m["metric"] == metric]
         if not found:
@@ -89,9 +94,11 @@ class Series:
         )
 
     def published(self, paper: str | None, metric: str) -> PublishedResult | None:
-        ours = vars(self.line) | self.step.columns | {"evaluation": self.step.kind}
+        columns = (self.states[0].record.columns if self.states else {}) | self.step.columns
+        newer = {key.removesuffix(YIELDED): value for key, value in columns.items() if key.endswith(YIELDED)}
+        ours = columns | newer | vars(self.line) | {"evaluation": self.step.kind}
         figures = PUBLISHED[paper].figures if paper in PUBLISHED and self.split != "holdout" else []
-        return next((f for f in figures if f.metric == metric and f.where.items() <= ours.items()), None)
+        return next((f for f in figures if f.metric == metric and f.applies_to(ours)), None)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,13 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; markers differ too, for print.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999999", "#B8A800")
 _MARKERS = "os^DvPX*"
+_SHAPES = [(marker, fill) for fill in ("full", "none", "left") for marker in _MARKERS]
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -34,8 +36,25 @@ class Trace:
     high: Sequence[float] | None = None
 
 
-def _wrapped(title: str) -> str:
-    return "\n".join(textwrap.fill(line, 34, break_on_hyphens=False) for line in title.splitlines())
+@dataclass(frozen=True)
+class Point:
+    colour: str
+    """The name that its colour stands for."""
+    marker: str
+    x: float
+    y: float
+    low: float
+    high: float
+
+
+def _legend(figure: Figure, handles: dict[str, Any], place: Any, columns: int = 1) -> None:
+    legend = figure.legend(handles.values(), ["x"] * len(handles), loc=place, ncols=columns, frameon=False)
+    for text, name in zip(legend.get_texts(), handles, strict=True):
+        text.set_text(name)  # given as a label, a name that starts with an underscore would be dropped
+
+
+def _wrapped(title: str, width: int = 34) -> str:
+    return "\n".join(textwrap.fill(line, width, break_on_hyphens=False) for line in title.splitlines())
 
 
 def _panels(count: int, most_across: int = 3, width: float = 3.0, height: float = 2.5) -> tuple[Figure, list[Any]]:
@@ -73,12 +92,50 @@ def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, mar
         axis.set_ylim(bottom, min(axis.get_ylim()[1], 100) if "%" in f"{y_label}{title}" else None)
         axis.grid(alpha=0.25, lw=0.5)
     across = max(int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, names)))), 1)
-    legend = figure.legend(
-        [handles[n] for n in names], ["x"] * len(names), loc="outside lower center", ncols=across, frameon=False
-    )
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set_text(name)  # given as a label, a name that starts with an underscore would be dropped
+    _legend(figure, {name: handles[name] for name in names}, "outside lower center", across)
     figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(names) / across) - 1))
+    return figure
+
+
+def told_apart(panels: dict[str, list[Point]]) -> list[dict[str, list[Point]]]:
+    """The panels' points in as many figures as it takes for no two names to share a colour or a marker."""
+    points = [(title, point) for title, own in panels.items() for point in own]
+    colours, markers = (list(dict.fromkeys(getattr(point, key) for _, point in points)) for key in ("colour", "marker"))
+    figures: dict[tuple[int, int], dict[str, list[Point]]] = {}
+    for title, point in points:
+        figure = colours.index(point.colour) // len(_COLOURS), markers.index(point.marker) // len(_SHAPES)
+        figures.setdefault(figure, {}).setdefault(title, []).append(point)
+    return list(figures.values())
+
+
+@matplotlib.rc_context(STYLE)
+def scatter(panels: dict[str, list[Point]], x_label: str, y_label: str) -> Figure:
+    """Percentages on a logarithmic x axis, with one legend for the colours and one for the markers."""
+    figure, axes = _panels(len(panels), most_across=2, width=3.6, height=2.9)
+    points = [point for own in panels.values() for point in own]
+    colours = dict(zip(dict.fromkeys(point.colour for point in points), _COLOURS, strict=False))
+    markers = dict(zip(dict.fromkeys(point.marker for point in points), _SHAPES, strict=False))
+
+    def style(colour: str, marker: tuple[str, str]) -> dict[str, Any]:
+        return {"color": colour, "marker": marker[0], "fillstyle": marker[1], "ms": 5.5, "ls": ""}
+
+    for axis, (title, own) in zip(axes, panels.items(), strict=True):
+        for point in own:
+            axis.vlines(point.x, point.low, point.high, color=colours[point.colour], lw=0.8, alpha=0.6)
+            axis.plot(point.x, point.y, clip_on=False, **style(colours[point.colour], markers[point.marker]))
+        axis.set(title=_wrapped(title, 44), xlabel=x_label, ylabel=y_label, xscale="log")
+        axis.set_xlim(min(point.x for point in points) / 1.6, max(point.x for point in points) * 1.6)
+        axis.set_ylim(0, min(max(point.high for point in points) + 5, 100))
+        axis.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter=NullFormatter())
+        axis.grid(alpha=0.25, lw=0.5)
+    keys = [
+        {name: Line2D([], [], color=colour, lw=5) for name, colour in colours.items()},
+        {name: Line2D([], [], **style("#444444", marker)) for name, marker in markers.items()},
+    ]
+    for key, side in zip(keys, ("left", "right"), strict=True):
+        _legend(figure, key, f"outside lower {side}")
+    needed = sum(0.7 + 0.07 * max(map(len, key)) for key in keys)
+    figure.set_size_inches(max(figure.get_figwidth(), needed), figure.get_figheight() + 0.18 * max(map(len, keys)))
     return figure
 
 
@@ -109,7 +166,8 @@ def gallery(columns: list[tuple[str, np.ndarray]], most_across: int = 9) -> Figu
     """Each column is a title and images [N, 3, H, W] of bytes. Columns wrap into bands."""
     bands = math.ceil(len(columns) / most_across)
     across, down = math.ceil(len(columns) / bands), len(columns[0][1])
-    figure = Figure(figsize=(1.05 * across, bands * (1.02 * down + 0.35)), layout="constrained")
+    lines = max(2, *(title.count("\n") + 1 for title, _ in columns))
+    figure = Figure(figsize=(1.05 * across, bands * (1.02 * down + 0.11 + 0.12 * lines)), layout="constrained")
     figure.get_layout_engine().set(w_pad=0.01, h_pad=0.01, wspace=0, hspace=0)  # type: ignore[union-attr,call-arg]
     axes = figure.subplots(bands * down, across, squeeze=False)
     for axis in axes.flat:

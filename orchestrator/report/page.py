@@ -15,7 +15,7 @@ from PIL import Image
 from orchestrator.report.estimates import collect
 from orchestrator.report.figures import save_figure
 from orchestrator.report.formats import Table, to_csv, to_latex, to_markdown
-from orchestrator.report.plots import Plot, plots_for, training_plots
+from orchestrator.report.plots import Plot, defence_plots, plots_for, training_plots
 from orchestrator.report.tables import grouped, tables_for
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.store import layout
@@ -87,11 +87,14 @@ def write_report(opened: OpenedSweep, folder: Path | None) -> str:
     if folder is None:
         store.files.delete(layout.report_folder(sweep.name))
     writer = _Writer(Files(str(folder)), "", Counter()) if folder else _Writer(store.files, in_store, Counter())
-    sections = []
-    for kind, own in grouped(collect(store, states), lambda series: series.step.kind).items():
+    sections, all_series = [], collect(store, states)
+    defended = [series for series in all_series if opened.declarations(series.step.kind).against_passes]
+    for kind, own in grouped(all_series, lambda series: series.step.kind).items():
         declared = opened.declarations(kind)
         tables = [writer.table(table) for table in tables_for(sweep, own, declared)]
         sections.append(_Section(kind, tables, [writer.plot(plot) for plot in plots_for(own, declared)]))
+    if plots := [writer.plot(plot) for plot in defence_plots(defended)]:
+        sections.append(_Section("defences", [], plots))
     if plots := [writer.plot(plot) for plot in training_plots(store, states)]:
         sections.append(_Section("training", [], plots))
     setups = {(s.record.names["dataset"], s.record.names["model"]): s.record.facts for s in states}

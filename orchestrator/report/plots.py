@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from orchestrator.report.estimates import Estimate, Line, Series, lines_of
-from orchestrator.report.figures import Trace, chart, gallery, heat_maps
+from orchestrator.report.figures import Point, Trace, chart, gallery, heat_maps, scatter, told_apart
 from orchestrator.report.formats import slug, titled
 from orchestrator.report.tables import condition, grouped
 from orchestrator.store import layout
@@ -193,6 +193,33 @@ def plots_for(all_series: list[Series], declared: Declarations) -> Iterator[Plot
         yield from _along_axes(headline, declared)
     yield from _mask_maps(all_series, declared)
     yield from _pictures(all_series)
+
+
+def _defence_panels(all_series: list[Series]) -> dict[str, list[Point]]:
+    """Of one data set: a panel for each promise."""
+    names, panels = _namer([series.line for series in all_series]), dict[str, list[Point]]()
+    for series in all_series:
+        if (defence := series.step.defence) and (estimate := series.estimate(defence.metric)):
+            how = ", ".join([series.step.kind, *series.settings(("patch", "patches", "shape", "asked"))])
+            percents = (100 * (share or 0) for share in (estimate.value, estimate.low, estimate.high))
+            point = Point(names[series.line], how, defence.cost.of(series.views_an_image()), *percents)
+            panels.setdefault(_capital(defence.promise), []).append(point)
+    return panels
+
+
+def defence_plots(all_series: list[Series]) -> Iterator[Plot]:
+    """For the series of all the kinds that declare `against_passes`."""
+    for dataset, own in grouped(all_series, lambda series: series.line.dataset).items():
+        caption = (
+            f"{dataset}: certified accuracy, with 95% intervals, against the mean work of a certificate. A pass is the "
+            "whole model on a whole image, and a view that drops tokens or shares blocks counts as its part of one. "
+            "Double masking stops at the first wrong view, so a model that certifies less also costs less."
+        )
+        for panels in _pages(_defence_panels(own)) if len(own) > 1 else ():
+            for part in told_apart(panels):
+                yield Plot(
+                    slug(f"defences {dataset}"), caption, scatter(part, "Passes an image", "Certified accuracy (%)")
+                )
 
 
 def training_plots(store: Store, states: list[CellState]) -> Iterator[Plot]:

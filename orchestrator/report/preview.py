@@ -1,5 +1,6 @@
 """`preview`: what each strategy and occlusion does to a few of the user's images, before any training."""
 
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,11 +15,18 @@ from orchestrator.report.formats import slug
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from tasks.api import Masker
+from tasks.core.boxes import make_views
 from tasks.core.devices import best_device, upload
 from tasks.core.settings import pixels
 from tasks.evaluations.loaded import EXAMPLES, Chunk
 
 MOST_LEVELS = 4
+
+
+def _in_lines(title: str) -> str:
+    """Narrow enough for one column."""
+    kind, _, settings = title.partition("/")
+    return "\n".join([kind, *textwrap.wrap(settings.replace("/", ", "), 18)])
 
 
 def _columns(cells: list[Cell]) -> Iterator[tuple[str, np.ndarray]]:
@@ -27,12 +35,14 @@ def _columns(cells: list[Cell]) -> Iterator[tuple[str, np.ndarray]]:
     yield "input", chunk.decoded.pixels.numpy()
     trainings = {cell.names["strategy"]: cell.training for cell in cells if cell.training}
     for name, step in trainings.items():
-        if step.strategy.masks_images:
-            fill = chunk.preprocess.fill_value(step.recipe.fill)
+        if step.strategy.masks_images and not step.not_applicable:
+            fill, settings = chunk.preprocess.fill_value(step.recipe.colour(step.strategy)), step.strategy.model_dump()
+            drop = step.recipe.drops(step.strategy)
             masker = Masker(
-                loaded.model, step.strategy.kind, patch=pixels(step.patch), fill=fill, **step.strategy.model_dump()
+                loaded.model, step.strategy.kind, patch=pixels(step.patch), fill=fill, drop_tokens=drop, **settings
             )
-            views, _ = masker(chunk.images, upload(chunk.labels, loaded.device), chunk.decoded.indices)
+            boxes = masker.boxes(chunk.images, upload(chunk.labels, loaded.device), chunk.decoded.indices)
+            views = make_views(chunk.images, upload(boxes, loaded.device), upload(fill, loaded.device))
             for view in range(count := step.strategy.views):
                 yield (
                     name + (f"\nview {view + 1}" if count > 1 else ""),
@@ -42,7 +52,7 @@ def _columns(cells: list[Cell]) -> Iterator[tuple[str, np.ndarray]]:
         steps = [step for step in cells[0].evaluations if step.evaluation.kind == kind and not step.not_applicable]
         for index in np.unique(np.linspace(0, len(steps) - 1, MOST_LEVELS).round().astype(int)) if steps else ():
             if (images := steps[index].evaluation.illustrate(chunk)) is not None:
-                yield steps[index].title.replace("/", "\n", 1), chunk.preprocess.to_pixels(images).numpy()
+                yield _in_lines(steps[index].title), chunk.preprocess.to_pixels(images).numpy()
 
 
 def write_previews(document: Document, folder: Path, terminal: Terminal) -> None:
@@ -52,7 +62,8 @@ def write_previews(document: Document, folder: Path, terminal: Terminal) -> None
         pairings.setdefault((cell.names["dataset"], cell.names["model"]), []).append(cell)
     folder.mkdir(parents=True, exist_ok=True)
     for number, ((dataset, model), cells) in enumerate(pairings.items(), 1):
-        cells.sort(key=lambda cell: cell.training is None)  # a head that fits the training's labels
+        # First comes one that applies, with a head that fits the training's labels.
+        cells.sort(key=lambda cell: (bool(cell.training and cell.training.not_applicable), cell.training is None))
         path = folder / f"{number}-{slug(f'{dataset} {model}')}.png"
         path.write_bytes(save_figure(gallery(list(_columns(cells))), "png"))
         terminal.say(f"{dataset}, {model}: {path}")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.selecting import one_cell
+from orchestrator.results.selecting import one_cell, one_evaluation
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from orchestrator.store.states import CellState
@@ -22,24 +22,28 @@ from tasks.models.model import build_model
 from tasks.training.state import weights_bytes
 
 
-def _certificates(state: CellState) -> list[tuple[DefenceSettings, float]]:
+def _certificates(state: CellState, evaluation: str | None) -> list[tuple[DefenceSettings, float]]:
     """The defences whose certification has finished, each with its certified accuracy."""
-    return [
-        (step.defence.settings, metric["value"])
+    found = [
+        (step, step.defence.settings, metric["value"])
         for step in state.record.evaluations
         if step.defence and step.id in state.manifests
         for metric in state.manifests[step.id].result["metrics"]
         if metric["metric"] == step.defence.metric
     ]
+    chosen = evaluation is not None and one_evaluation([step for step, _, _ in found], evaluation)
+    return [(settings, accuracy) for step, settings, accuracy in found if chosen in (False, step)]
 
 
 def model_parts(
-    opened: OpenedSweep, cell: str, patch: str | None = None, masks: int | None = None
+    opened: OpenedSweep, cell: str, patch: str | None = None, masks: int | None = None, evaluation: str | None = None
 ) -> tuple[Config, bytes]:
     """config.json and model.safetensors. The defence is that of the cell's finest certificate, unless one is given."""
     state = one_cell(opened.states, cell)
+    if reason := state.record.not_applicable:
+        raise InputError(f"{state.record.label} has no model: {reason}. Choose another cell.")
     saved = opened.sweep.models[state.record.model_key]
-    config = with_defence(saved["config"], _certificates(state), patch, masks)
+    config = with_defence(saved["config"], _certificates(state, evaluation), patch, masks)
     if state.training is not None:
         return config, opened.store.read(state.training, layout.WEIGHTS)
     if state.record.training is not None:
@@ -49,16 +53,17 @@ def model_parts(
     return config, weights_bytes(model)
 
 
-def write_model(opened: OpenedSweep, cell: str, folder: Path, patch: str | None, masks: int | None) -> str:
+def write_model(
+    opened: OpenedSweep, cell: str, folder: Path, patch: str | None, masks: int | None, evaluation: str | None
+) -> str:
     """Returns what to tell the user."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Choose a new or empty folder.")
-    config, weights = model_parts(opened, cell, patch, masks)
+    config, weights = model_parts(opened, cell, patch, masks, evaluation)
     files = Files(str(folder))
     files.write(WEIGHTS_FILE, weights)
     files.write(CONFIG_FILE, json.dumps(config, indent=1).encode())
-    return (
-        f"Saved to {folder}, {describe_defence(config)}\n"
-        f"Load it with masksweep.load_model({str(folder)!r}), or timm.create_model({f'local-dir:{folder}'!r}, "
-        "pretrained=True)."
+    other = (
+        "" if architecture_of(config).windows else f", or timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
     )
+    return f"Saved to {folder}, {describe_defence(config)}\nLoad it with masksweep.load_model({str(folder)!r}){other}."

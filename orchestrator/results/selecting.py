@@ -5,7 +5,7 @@ from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 
 from orchestrator.store.states import CellState
-from orchestrator.store.sweep_map import CellRecord, SweepMap
+from orchestrator.store.sweep_map import CellRecord, EvaluationRecord, SweepMap
 from tasks.core.errors import InputError, some, suggest
 from tasks.core.settings import spelling
 
@@ -47,6 +47,20 @@ def one_cell(states: list[CellState], selector: str) -> CellState:
         raise InputError(
             f"'{selector}' fits {len(hits)} cells. Choose one by words of its label, joined by commas: {labels}."
         )
+    return hits[0]
+
+
+def one_evaluation(steps: list[EvaluationRecord], selector: str) -> EvaluationRecord:
+    """By a whole title, or else by its parts: `detect,rule hicert`, or `detect,threshold=0.8`."""
+
+    def words(step: EvaluationRecord) -> set[str]:
+        return {*step.shown.split("/"), *(f"{key}={value}" for key, value in step.columns.items())}
+
+    asked = _asked(selector.replace("/", ","))
+    hits = [step for step in steps if step.title == selector] or [step for step in steps if _fit(asked, words(step))]
+    if len(hits) != 1:
+        known = f"Choose from: {some((step.title for step in hits or steps), 12)}." if steps else "Run the sweep first."
+        raise InputError(f"'{selector}' fits {len(hits)} of the cell's finished certificates. {known}")
     return hits[0]
 
 

@@ -14,6 +14,9 @@ from tasks.core.values import Columns
 from tasks.evaluations.declarations import CertifiedDefence, Declarations, TitlePart
 from tasks.models.weights import Origin
 
+YIELDED = "_builtin"
+"""Ends the name of a built-in setting's column, where a plug-in has that name."""
+
 
 class CellNames(TypedDict):
     dataset: str
@@ -75,6 +78,8 @@ class CellRecord:
     train: Columns
     evaluations: list[EvaluationRecord]
     model_key: str
+    not_applicable: str | None = None
+    """Why its strategy cannot train its model. It then has no steps."""
 
     @property
     def step_ids(self) -> list[str]:

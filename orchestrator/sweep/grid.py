@@ -22,8 +22,8 @@ from tasks.data.preprocess import Preprocess
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.published import PUBLISHED
 from tasks.models.model import Model
+from tasks.training.base import Strategy
 from tasks.training.recipe import Recipe
-from tasks.training.strategies import Strategy
 
 MAX_CELLS = 100_000
 MAX_EVALUATIONS = 2_000

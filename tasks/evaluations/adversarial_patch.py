@@ -14,9 +14,9 @@ from tasks.core.registry import register
 from tasks.core.settings import Positive
 from tasks.core.sizes import Size
 from tasks.data.loader import Decoded
-from tasks.defences.double_masking import defend, predictions
+from tasks.defences.answers import predictions
 from tasks.evaluations.base import Outcome
-from tasks.evaluations.certify import Defence
+from tasks.evaluations.defended import WithMasks
 from tasks.evaluations.loaded import Chunk, LoadedModel
 from tasks.evaluations.patches import paste
 from tasks.models.setup import ModelSetup
@@ -25,7 +25,7 @@ BATCH = 16
 
 
 @register
-class AdversarialPatch(Defence):
+class AdversarialPatch(WithMasks):
     """Optimise one patch on other images; report accuracy with it, with a random patch, and behind the defence."""
 
     kind = "adversarial_patch"
@@ -38,7 +38,7 @@ class AdversarialPatch(Defence):
 
     def passes(self, setup: ModelSetup) -> float:
         images = setup.data.eval.count if setup.data else 1
-        return 2 + self.mask_set(setup.size).pairs + 3 * BATCH * self.steps / images
+        return 1 + super().passes(setup) + 3 * BATCH * self.steps / images
 
     def _corners(self, rng: np.random.Generator, image: Size, count: int) -> np.ndarray:
         return rng.integers(np.subtract(image, self.patch_size) + 1, size=(count, 2))
@@ -87,7 +87,7 @@ class AdversarialPatch(Defence):
         rows = np.flatnonzero(~np.isin(chunk.decoded.indices, prepared["set_aside"]))
         if not len(rows):
             return Outcome({}, images=rows)
-        scorer = chunk.loaded.scorer(self.fill, self.precision)
+        scorer = self.scorer(chunk)
         corners = np.vstack([self._corners(rng, chunk.size, 1) for rng in chunk.rngs(self.kind, self.patch)])[rows]
         clean = chunk.images[upload(rows, scorer.device)]
         attacked, control = (
@@ -97,7 +97,7 @@ class AdversarialPatch(Defence):
         columns = {
             "prediction": predictions(scorer.logits(attacked)),
             "random_patch": predictions(scorer.logits(control)),
-            "defended": defend(scorer, attacked, self.mask_set(chunk.size)),
+            "defended": self.built().predict(scorer, attacked),
             "patch_top": corners[:, 0],
             "patch_left": corners[:, 1],
         }

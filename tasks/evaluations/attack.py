@@ -1,148 +1,194 @@
 """An adaptive attack on the defended model: an upper bound on robust accuracy, and an audit of the certificates.
 
-A mask that covers the patch keeps its whole row of predictions. So the patch goes where only a mask with a
-wrong view in its row covers it, and is optimised until the other one-mask predictions outvote that mask.
+The defence says where it is weakest. The patch goes there, is optimised against the views that every prediction rests
+on, and the real defence is then asked.
 """
 
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from pydantic import model_validator
 
 from tasks.core.arrays import Arrays, npz
-from tasks.core.boxes import blank
 from tasks.core.devices import true_float32, upload
 from tasks.core.pictures import contact_sheet
 from tasks.core.registry import register
-from tasks.core.settings import Positive
+from tasks.core.settings import Pixels, Positive, Share, added_later
 from tasks.core.sizes import Size
-from tasks.defences.double_masking import Certificate, certify, defend, lead
-from tasks.defences.mask_sets import MaskSet
+from tasks.core.values import Columns
+from tasks.defences.answers import lead
+from tasks.defences.base import ALERT, Verdict
+from tasks.defences.double_masking import Certificate
+from tasks.defences.options import SETTINGS_OF, AlertRule, DefenceName, refuse_foreign_settings
 from tasks.evaluations.base import EvidencedFailure, Outcome
-from tasks.evaluations.certify import Certifying, certificate_columns
 from tasks.evaluations.declarations import ACCURACY, Declarations
+from tasks.evaluations.defended import Certifying, WithInference
 from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.patches import paste
+from tasks.evaluations.verdicts import verdict_columns
 from tasks.models.setup import ModelSetup
 
+SURE_LEAD = 6  # at which a view is confident enough for any usual threshold
 
-def _covers(masks: MaskSet, image: Size, patch: Size) -> np.ndarray:
-    """[M, tops, lefts]: whether each mask wholly covers the patch at each position."""
-    rows, columns = (
-        (starts >= masks.boxes[:, axis, None]) & (starts + patch[axis] <= masks.boxes[:, axis + 2, None])
-        for axis in (0, 1)
-        for starts in [np.arange(image[axis] - patch[axis] + 1)]
-    )
-    return rows[:, :, None] & columns[:, None, :]
+
+def _of_defence(name: str) -> Any:
+    return added_later(None, old=None, description=f"For defence: {name}, with that evaluation's default.")
+
+
+def _holds(answers: Any, labels: Any, undefended: Any) -> Any:
+    """An alert counts only on an image that would otherwise have had its right label."""
+    return (answers == labels) | ((answers == ALERT) & (undefended == labels))
 
 
 @register
-class Attack(Certifying):
-    """Attack every image behind the defence. A certified image that falls fails the step."""
+class Attack(WithInference, Certifying):
+    """Attack every image behind a defence. A certified image that falls fails the step."""
 
     kind = "attack"
 
     precision: Literal["fp32"] = "fp32"
     """An audit has no use for half precision."""
+    defence: DefenceName = added_later("certify", old="certify", description="The evaluation whose defence it attacks.")
+    rule: AlertRule | None = _of_defence("detect")
+    threshold: Share | None = _of_defence("detect")
+    band: Pixels | None = _of_defence("smooth")
+    stride: Pixels | None = _of_defence("smooth")
     steps: Positive = 40
     """Optimisation steps for each try."""
     tries: Positive = 4
     """Positions tried on an uncertified image. A certified one gets half as many."""
 
+    @model_validator(mode="after")
+    def _all_its_own(self) -> Self:
+        refuse_foreign_settings(self.defence, self.model_fields_set)
+        if self.defence == "smooth" and self.fill == "mean" and "fill" in self.model_fields_set:
+            raise ValueError("the fill of defence: smooth is black or drop.")
+        return self
+
+    def defence_name(self) -> DefenceName:
+        return self.defence
+
+    def resolve(self, setup: ModelSetup) -> list[Self]:
+        (resolved,) = super().resolve(setup)
+        settled = {key: getattr(resolved.options(), key) for key in SETTINGS_OF[self.defence]}
+        settled |= {"fill": "black"} if (self.defence, resolved.fill) == ("smooth", "mean") else {}
+        return [resolved.model_copy(update=settled)]
+
+    def _without_masks(self, settings: Columns) -> Columns:
+        idle = SETTINGS_OF["certify"] if self.defence == "smooth" else ("inference",) * (self.defence == "detect")
+        return {key: value for key, value in settings.items() if key not in idle}
+
+    def title_settings(self) -> Columns:
+        return self._without_masks(super().title_settings())
+
+    def columns(self) -> Columns:
+        return self._without_masks(super().columns())
+
     @classmethod
     def declarations(cls) -> Declarations:
         declared = super().declarations()
-        return replace(declared, metrics=declared.metrics | {"attacked_accuracy": ACCURACY})
+        return replace(declared, metrics=declared.metrics | {"attacked_accuracy": ACCURACY}, against_passes=False)
 
     def passes(self, setup: ModelSetup) -> float:
-        masks = self.mask_set(setup.size)
-        return masks.pairs + 1 + self.tries * 3 * self.steps * len(masks)
+        return super().passes(setup) + self.tries * 3 * self.steps * len(self.built().first_views)
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        masks, scorer = self.mask_set(chunk.size), chunk.loaded.scorer(self.fill)
-        certificates = certify(scorer, chunk.images, chunk.labels, masks)
-        certified = np.array([certificate.certified for certificate in certificates])
-        attacked = np.array([certificate.defended for certificate in certificates])
-        images, corners = chunk.images.clone(), np.full((len(chunk), 2), -1)
-        covers, rngs = _covers(masks, chunk.size, self.patch_size), chunk.rngs(self.kind, self.patch, self.masks)
-        sway = self._sway(chunk)
+        verdicts, scorer, shapes = self.verdicts(chunk), self.scorer(chunk), self.options().patch_shapes(chunk.size)
+        certified, attacked = (np.array([getattr(v, key) for v in verdicts]) for key in ("certified", "defended"))
+        holds = partial(_holds, labels=chunk.labels, undefended=[getattr(v, "undefended", None) for v in verdicts])
+        images, corners = chunk.images.clone(), np.full((len(chunk), self.patches, 2), -1)
+        rngs, sways = chunk.rngs(self.kind, self.patch, self.masks), self._sways(chunk, shapes[: self.tries])
         for attempt in range(self.tries):
-            rows = np.flatnonzero((attacked == chunk.labels) & (~certified | (2 * attempt < self.tries)))
+            rows = np.flatnonzero(holds(attacked) & (~certified | (2 * attempt < self.tries)))
             if not len(rows):
                 break
-            corners[rows] = [self._position(certificates[r], covers, sway[r], rngs[r], attempt) for r in rows]
-            start = np.array([rngs[row].random((3, *self.patch_size), np.float32) for row in rows])
-            images[upload(rows, scorer.device)] = patched = self._optimise(chunk, rows, corners[rows], start, masks)
-            attacked[rows] = defend(scorer, patched, masks)
-        for row in np.flatnonzero(certified & (attacked != chunk.labels)):
+            patch = shapes[attempt % len(shapes)]
+            corners[rows] = [
+                self._positions(verdicts[r], chunk.size, patch, sways[patch][r], rngs[r], attempt) for r in rows
+            ]
+            start = np.array([rngs[row].random((self.patches, 3, *patch), np.float32) for row in rows])
+            patched = self._optimise(chunk, rows, [verdicts[row].rival for row in rows], corners[rows], start)
+            images[upload(rows, scorer.device)], attacked[rows] = patched, self.built().predict(scorer, patched)
+        for row in np.flatnonzero(certified & ~holds(attacked)):
             raise EvidencedFailure(
                 f"AUDIT FAILED: certified image {chunk.keys[row]} (label {chunk.labels[row]}) is classified as "
-                f"{attacked[row]} with a patch at {corners[row].tolist()}. This is a bug in masksweep: do not trust "
-                "this cell's certificates, and report it with the saved files.",
+                f"{attacked[row]} with a patch at {', '.join(map(str, corners[row].tolist()))}. This is a bug in "
+                "masksweep: do not trust this cell's certificates, and report it with the saved files.",
                 {
                     "broken.png": contact_sheet(chunk.examples(images[row : row + 1])["examples"]),
-                    "broken.npz": npz({"input": images[row].cpu().numpy(), "corner": corners[row]}),
+                    "broken.npz": npz({"input": images[row].cpu().numpy(), "corner": corners[row].squeeze()}),
                 },
             )
-        columns = {"attacked": attacked, "patch_top": corners[:, 0], "patch_left": corners[:, 1]}
-        broken_first = np.argsort((attacked == chunk.labels) | (corners[:, 0] < 0), kind="stable")
-        return Outcome(
-            certificate_columns(certificates) | columns, chunk.examples(images[upload(broken_first, scorer.device)])
-        )
+        columns = {"attacked": attacked, "patch_top": corners[:, 0, 0], "patch_left": corners[:, 0, 1]}
+        broken_first = np.argsort(holds(attacked) | (corners[:, 0, 0] < 0), kind="stable")
+        examples = chunk.examples(images[upload(broken_first, scorer.device)])
+        return Outcome(verdict_columns(verdicts, Certificate.COLUMNS) | columns, examples)
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
-        return super().metrics(rows) | {"attacked_accuracy": rows["attacked"] == rows["label"]}
+        return super().metrics(rows) | {
+            "attacked_accuracy": _holds(rows["attacked"], rows["label"], rows["undefended"])
+        }
 
-    def _sway(self, chunk: Chunk) -> np.ndarray:
-        """[N, tops, lefts]: how strongly the pixels under each position bear on the true label."""
+    def _sways(self, chunk: Chunk, shapes: list[Size]) -> dict[Size, np.ndarray]:
+        """For each shape, [N, tops, lefts]: how strongly the pixels under each position bear on the true label."""
         labels = upload(chunk.labels, chunk.loaded.device)
 
         def of_batch(part: slice) -> torch.Tensor:
             inputs = chunk.images[part].contiguous().detach().requires_grad_()
             (gradient,) = torch.autograd.grad(lead(chunk.loaded.model(inputs.clone()), labels[part]).sum(), inputs)
-            return F.avg_pool2d(gradient.abs().sum(dim=1), self.patch_size, stride=1)
+            return gradient.abs().sum(dim=1)
 
         with true_float32():
-            return torch.cat(list(chunk.loaded.batch_size("gradients").over(len(chunk), of_batch))).cpu().numpy()
+            pixels = torch.cat(list(chunk.loaded.batch_size("gradients").over(len(chunk), of_batch)))
+        return {shape: F.avg_pool2d(pixels, shape, stride=1).cpu().numpy() for shape in shapes}
 
-    def _position(
-        self, certificate: Certificate, covers: np.ndarray, sway: np.ndarray, rng: np.random.Generator, attempt: int
-    ) -> tuple[int, int]:
-        """Among the positions that the fewest sound masks cover: first the most telling, then random ones."""
-        sound = np.ones(len(covers), bool)
-        allowed = np.ones(sway.shape, bool)
-        if certificate.failing_pair is not None:
-            sound[list(certificate.failing_pair)] = False
-            allowed = covers[certificate.failing_pair[attempt % 2]]
-        guards = np.where(allowed, covers[sound].sum(axis=0), len(covers) + 1)
-        appeal = sway if attempt < (1 if certificate.certified else 2) else rng.random(sway.shape)
-        top, left = np.unravel_index(np.where(guards == guards.min(), appeal, -1).argmax(), sway.shape)
-        return int(top), int(left)
+    def _positions(
+        self, verdict: Verdict, image: Size, patch: Size, sway: np.ndarray, rng: np.random.Generator, attempt: int
+    ) -> list[tuple[int, int]]:
+        """Among the positions that resist least: first the most telling, then random ones. Patches keep apart."""
+        appeal = sway.copy() if attempt < (1 if verdict.certified else 2) else rng.random(sway.shape)
+        corners = []
+        for number in range(self.patches):
+            resistance = self.built().resistance(verdict, image, patch, attempt, number)
+            top, left = np.unravel_index(np.where(resistance == resistance.min(), appeal, -1).argmax(), sway.shape)
+            appeal[max(top - patch[0] + 1, 0) : top + patch[0], max(left - patch[1] + 1, 0) : left + patch[1]] = 0
+            corners.append((int(top), int(left)))
+        return corners
 
     def _optimise(
-        self, chunk: Chunk, rows: np.ndarray, corners: np.ndarray, start: np.ndarray, masks: MaskSet
+        self, chunk: Chunk, rows: np.ndarray, rivals: list[int | None], corners: np.ndarray, start: np.ndarray
     ) -> torch.Tensor:
-        """The images with their patches, after sign-gradient steps against all one-mask views."""
-        loaded, normalise = chunk.loaded, chunk.preprocess.normalise
+        """The images with their patches [N, patches, 3, h, w], after sign-gradient steps."""
+        loaded, scorer, defence = chunk.loaded, self.scorer(chunk), self.built()
         clean, patches = chunk.images[upload(rows, loaded.device)], upload(start, loaded.device)
-        labels, boxes = upload(chunk.labels[rows], loaded.device), upload(masks.boxes[:, None], loaded.device)
-        views, fill = torch.arange(len(rows) * len(masks), device=loaded.device), loaded.scorer(self.fill).fill
+        aimed = np.array([rival is not None and rival < scorer.classes for rival in rivals])
+        labels = np.where(aimed, [rival or 0 for rival in rivals], chunk.labels[rows])
+        image, view = np.divmod(np.arange(len(rows) * len(defence.first_views)), len(defence.first_views))
+        boxes = defence.views.boxes_of(defence.first_views)
+
+        def patched(patches: torch.Tensor) -> torch.Tensor:
+            images = clean
+            for number in range(self.patches):
+                images = paste(images, chunk.preprocess.normalise(patches[:, number]), corners[:, number])
+            return images
 
         def gradient_of(images: torch.Tensor, part: slice) -> torch.Tensor:
-            image, mask, inputs = views[part] // len(masks), views[part] % len(masks), images.detach().requires_grad_()
-            logits = loaded.model(blank(inputs[image], boxes[mask], fill).contiguous())
-            return torch.autograd.grad(lead(logits, labels[image]).clamp(min=-1).sum(), inputs)[0]
+            inputs, own = images.detach().requires_grad_(), image[part]
+            leads = lead(scorer.with_gradients(inputs, own, boxes[view[part]]), upload(labels[own], loaded.device))
+            loss = torch.where(upload(aimed[own], loaded.device), -leads.clamp(max=SURE_LEAD), leads.clamp(min=-1))
+            return torch.autograd.grad(loss.sum(), inputs)[0]
 
         for step in range(self.steps):
             loaded.pulse()
-            images, total = paste(clean, normalise(patches.requires_grad_()), corners), torch.zeros_like(clean)
+            images, total = patched(patches.requires_grad_()), torch.zeros_like(clean)
             with true_float32():
-                for share in loaded.batch_size("gradients").over(len(views), partial(gradient_of, images)):
+                for share in loaded.batch_size("gradients").over(len(image), partial(gradient_of, images)):
                     total += share
             (gradient,) = torch.autograd.grad(images, patches, total)
             patches = (patches.detach() - 0.3 * (1 - step / self.steps) * gradient.sign()).clamp(0, 1)
-        return paste(clean, normalise(patches), corners)
+        return patched(patches)

@@ -16,7 +16,7 @@ from tasks.core.registry import EVALUATIONS, register
 from tasks.core.settings import Count, Fill, Share, Sides
 from tasks.core.sizes import Size
 from tasks.core.values import Columns
-from tasks.defences.double_masking import predictions
+from tasks.defences.answers import predictions
 from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.feature_drop import FeatureDrop

@@ -12,8 +12,8 @@ from tasks.core.arrays import Arrays, npz
 from tasks.core.errors import InputError
 from tasks.core.pictures import contact_sheet
 from tasks.core.registry import EVALUATIONS, Component
-from tasks.core.settings import Patch, Precision, patch_size, pixels, size_of
-from tasks.core.sizes import Size
+from tasks.core.settings import Patch, Precision, patch_size, pixels
+from tasks.core.sizes import Size, size_of
 from tasks.core.values import Columns
 from tasks.evaluations import undeclared
 from tasks.evaluations.declarations import (
@@ -68,6 +68,8 @@ class Evaluation(Component):
     needs_labels: ClassVar[bool] = True
     learns: ClassVar[bool] = False
     """It uses the training images, if there are any."""
+    shares_views: ClassVar[bool] = False
+    """It uses views that the cell's other such evaluations have had scored."""
 
     precision: Precision = "fp32"
     """mixed scores in half precision, and scores close calls again in float32."""

@@ -79,6 +79,8 @@ class Declarations:
     """The first whose array a step has saved is drawn."""
     column_groups: tuple[str, str] | None = None
     """Two settings that lay a table out: one heads each group of columns, and one stands beside the data set."""
+    against_passes: bool = False
+    """Its rows have `passes`, and its certified accuracy is drawn against those, together with other defences'."""
 
     def metric(self, name: str) -> Metric:
         found = self.metrics.get(name) or (ACCURACY if name.endswith("accuracy") else Metric())
@@ -113,8 +115,22 @@ class TitlePart(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PassCost:
+    """In passes of one whole image through the whole model, counted by the tokens that go through each block."""
+
+    an_image: float = 1
+    a_view: float = 1
+
+    def of(self, views: float) -> float:
+        return self.an_image + self.a_view * views
+
+
+@dataclass(frozen=True)
 class CertifiedDefence:
     """A defence that a step certifies, and the metric that says how many images."""
 
     settings: DefenceSettings
     metric: str
+    promise: str = ""
+    """What its certificate says. Only defences with the same promise can be ranked."""
+    cost: PassCost = field(default_factory=PassCost)

@@ -12,12 +12,13 @@ from torch import nn
 from tasks.core.arrays import Arrays
 from tasks.core.devices import half_precision, true_float32, upload
 from tasks.core.memory import BatchSize
-from tasks.core.settings import Fill, Precision
+from tasks.core.settings import Fill, MaskFill, Precision
 from tasks.core.sizes import Size
 from tasks.data.loader import Decoded, Images
 from tasks.evaluations.draws import CellDraw, image_rngs
 from tasks.models.model import ModelInfo
 from tasks.models.setup import ModelSetup
+from tasks.scoring.dropping import scorer_for
 from tasks.scoring.fast_paths import Techniques, batch_size_for
 from tasks.scoring.fusing import with_fast_layers
 from tasks.scoring.scorer import ViewScorer
@@ -57,16 +58,20 @@ class LoadedModel:
             self._kept[key] = make()
         return self._kept[key]
 
-    def scorer(self, fill: Fill = "mean", precision: Precision = "fp32") -> ViewScorer:
+    def scorer(self, fill: MaskFill = "mean", precision: Precision = "fp32", colour: Fill = "mean") -> ViewScorer:
+        """With the fill drop, `colour` is that of the masked pixels in tokens that stay."""
+        drop = fill == "drop" or self.setup.model.anatomy.windowed
+        paint = colour if fill == "drop" else fill
+
         def make() -> ViewScorer:
-            value = self.setup.preprocess.fill_value(fill)
-            scorer = ViewScorer(self.model, value, mixed=precision == "mixed", techniques=self.techniques)
+            value = self.setup.preprocess.fill_value(paint)
+            scorer = scorer_for(self.model, value, drop, mixed=precision == "mixed", techniques=self.techniques)
             # Every replica checks and calibrates on the same images, whichever chunks it goes on to get.
             if len(sample := self.images.decode(np.arange(min(4, len(self.images)))).pixels):
                 scorer.prepare(self.setup.preprocess.normalise(upload(sample, self.device)))
             return scorer
 
-        return self.once(("scorer", fill, precision), make)
+        return self.once(("scorer", paint, drop, precision), make)
 
     def batch_size(self, purpose: str, most: int | None = None) -> BatchSize:
         """One for each kind of pass, since one with gradients runs out of memory long before one without."""

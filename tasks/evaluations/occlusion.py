@@ -11,9 +11,9 @@ from tasks.core.arrays import Arrays
 from tasks.core.devices import upload
 from tasks.core.errors import InputError
 from tasks.core.registry import register
-from tasks.core.settings import Count, Fill, Positive, Share, Sides, size_of
-from tasks.core.sizes import Size
-from tasks.defences.double_masking import predictions
+from tasks.core.settings import Count, Fill, Positive, Share, Sides
+from tasks.core.sizes import Size, size_of
+from tasks.defences.answers import predictions
 from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.loaded import Chunk

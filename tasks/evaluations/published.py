@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tasks.core.values import Columns
 
+_AS_IN_THE_PAPER = dict(patches=1, shape="given", fill="mean", train_fill="mean", train_holes=2, train_size=None)
+
 
 @dataclass(frozen=True)
 class PublishedResult:
@@ -12,6 +14,10 @@ class PublishedResult:
     percent: float
     where: Columns
     """The result columns that it applies to, with the names that the shipped sweeps use."""
+
+    def applies_to(self, columns: Columns) -> bool:
+        usual = _AS_IN_THE_PAPER if self.where["evaluation"] == "certify" else {}
+        return (usual | self.where).items() <= (usual | columns).items()
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,12 @@ _A1 = {  # the five data sets at 3x3, then at 6x6
     "greedy_3x3": (95.1, 58.3, 87.9, 66.6, 62.5, 97.2, 61.2, 92.2, 74.2, 73.8),
     "greedy_6x6": (95.1, 56.6, 86.2, 64.4, 60.6, 97.5, 63.8, 91.8, 74.3, 77.9),
     "greedy": (95.5, 57.7, 87.5, 66.0, 63.3, 97.3, 62.3, 92.0, 74.5, 76.8),
+}
+_MAIN_TEXT = {  # by model, data set, patch and masks. Its other figures for ViT-B are in Table A1 too
+    ("vit-b", "imagenet", 39, 3): {"cutout": 52.5},
+    ("vit-b", "imagenet", 39, 6): {"cutout": 58.1},
+    ("vit-b", "cifar100", 35, 6): {"cutout": 69.1},
+    ("resnetv2", "imagenet", 39, 3): {"cutout": 45.1, "gutout": 46.9, "greedy": 51.2, "grid_3x3": 51.6},
 }
 _FEATURE_DROP = {  # for each site: 25%, 50% and 75% dropped
     ("Table 6", "vit-l"): {
@@ -65,17 +77,26 @@ _CORNERS = {
 }
 
 
+def _certified(
+    table: str, percent: float, model: str, strategy: str, dataset: str, patch: int, masks: int
+) -> PublishedResult:
+    where = dict(model=model, strategy=strategy, dataset=dataset, masks=masks, patch_h=patch, patch_w=patch)
+    return PublishedResult(table, "certified_accuracy", percent, where | {"evaluation": "certify"})
+
+
 def _greedy_cutout() -> list[PublishedResult]:
-    figures = []
-    columns = [(masks, *dataset) for masks in (3, 6) for dataset in _A1_DATASETS]
-    for strategy, row in _A1.items():
-        for (masks, dataset, patch), percent in zip(columns, row, strict=True):
-            where = dict(model="vit-b", strategy=strategy, dataset=dataset, masks=masks, patch_h=patch, patch_w=patch)
-            if percent is not None:
-                figures.append(
-                    PublishedResult("Table A1", "certified_accuracy", percent, where | {"evaluation": "certify"})
-                )
-    return figures
+    columns = [(*dataset, masks) for masks in (3, 6) for dataset in _A1_DATASETS]
+    appendix = [
+        _certified("Table A1", percent, "vit-b", strategy, *column)
+        for strategy, row in _A1.items()
+        for column, percent in zip(columns, row, strict=True)
+        if percent is not None
+    ]
+    return appendix + [
+        _certified("Main text", percent, model, strategy, dataset, patch, masks)
+        for (model, dataset, patch, masks), row in _MAIN_TEXT.items()
+        for strategy, percent in row.items()
+    ]
 
 
 def _occlusion() -> list[PublishedResult]:
@@ -96,6 +117,6 @@ def _occlusion() -> list[PublishedResult]:
 
 
 PUBLISHED = {
-    "greedy-cutout": Paper("the Greedy Cutout paper's appendix (arXiv 2306.12610)", _greedy_cutout()),
+    "greedy-cutout": Paper("the Greedy Cutout paper (arXiv 2306.12610)", _greedy_cutout()),
     "vit-occlusion": Paper("the ViT occlusion paper's appendix (arXiv 2105.10497)", _occlusion()),
 }

@@ -1,7 +1,7 @@
 """What titles and columns stand for where nothing is declared: in an older release's map, or by a plug-in."""
 
 from tasks.core.settings import pixels
-from tasks.core.values import Columns, DefenceSettings
+from tasks.core.values import Columns
 from tasks.evaluations.declarations import CertifiedDefence, TitlePart
 
 
@@ -23,5 +23,5 @@ def defence_of(columns: Columns) -> CertifiedDefence | None:
     if not _is_defence(columns):
         return None
     patch = pixels((columns["patch_h"], columns["patch_w"]))
-    settings = DefenceSettings(patch=patch, masks=columns["masks"], fill=columns["fill"])
-    return CertifiedDefence(settings, "certified_accuracy")
+    settings = {"patch": patch, "masks": columns["masks"], "fill": columns["fill"]}
+    return CertifiedDefence(settings, "certified_accuracy", f"right under a {patch} patch")
