@@ -38,6 +38,7 @@ from tasks.training.recipe import Recipe
 ROOT = Path(__file__).resolve().parents[1]
 VIT_ARGS = {"patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
 TINY = {"name": "tiny", "arch": "vit_tiny_patch16_224", "weights": "random", "image_size": 32, "args": VIT_ARGS}
+WINDOWED = TINY | {"name": "windowed", "args": VIT_ARGS | {"patch_size": 4}, "windows": "8x1"}
 CNN = {"name": "cnn", "arch": "test_resnet", "weights": "random", "image_size": 32}
 SWEEP = {
     "datasets": [{"name": "digits", "limit": {"train": 32, "eval": 12}}],
@@ -89,7 +90,7 @@ def plan_of(folder=".", **changes):
 
 
 def training_of(strategy="greedy", model=TINY, images=20, device="cpu", **recipe):
-    setup = plan_of(datasets=[{"name": "digits", "limit": images}], models=[model]).cells[0].setup
+    setup = plan_of(datasets=[{"name": "digits", "limit": images}], models=[model], strategies=["plain"]).cells[0].setup
     data = setup.images(setup.dataset.source(False), setup.data.train, setup.data.train.index)
     recipe = Recipe(**{"epochs": 2, "batch_size": 8, "lr": 0.01} | recipe)
     return Training(setup.model.build(10).to(device), data, STRATEGIES.find(strategy)(), recipe, (5, 5), seed=0)

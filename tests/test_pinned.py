@@ -15,13 +15,14 @@ import timm
 import torch
 
 from tasks.core.registry import EVALUATIONS, STRATEGIES
-from tests.helpers import CNN, ROOT, TINY, VIT_ARGS, plan_of, training_of
+from tests.helpers import CNN, ROOT, TINY, VIT_ARGS, WINDOWED, plan_of, training_of
 
 FILE = ROOT / "tests/fixtures/pinned.json"
 PINNED = json.loads(FILE.read_text())
 MODELS = {"vit": TINY, "cnn": CNN | {"image_size": 64}}
 SETTINGS = {
     "certify": {"masks": [3, 6], "precision": ["fp32", "mixed"]},
+    "detect": {"rule": "hicert", "threshold": 0.8},
     "patch_drop": {"drop": 0.5},
     "pixel_drop": {"drop": 0.5},
     "salient_drop": {"drop": 0.5, "saliency": "./eyes"},
@@ -70,6 +71,14 @@ def ids():
     ).cells
     found = {cell.label: cell.id for cell in evaluated} | {cell.label: cell.training.id for cell in trainings}
     found |= {f"{cell.label} {step.title}": step.id for cell in evaluated for step in cell.evaluations}
+    found |= {f"{cell.label} cell": cell.id for cell in trainings[:4]}
+    dropping = plan_of(
+        models=[TINY, WINDOWED | {"local_blocks": 1}],
+        strategies=[{"name": "holes", "kind": "cutout", "holes": 1, "size": "25%"}],
+        train={"fill": "drop"},
+        evaluations=[{"kind": "certify", "fill": "drop", "inference": "challenger"}],
+    ).cells
+    found |= {f"{cell.label} {cell.evaluations[0].title}": cell.evaluations[0].id for cell in dropping}
     return {name: step[:16] for name, step in found.items() if step}
 
 

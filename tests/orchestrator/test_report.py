@@ -219,6 +219,17 @@ def test_a_published_figure_is_found_by_its_settings():
     )
 
 
+@pytest.mark.parametrize(
+    "other", [{}, {"fill": "drop"}, {"patches_builtin": 2}, {"train_fill": "drop"}, {"train_holes": 1}]
+)
+def test_a_published_figure_stands_only_beside_the_papers_method(other):
+    step = EvaluationRecord(None, "certify", "", {"masks": 3, "patch_h": 39, "patch_w": 39} | other, None)
+    found = Series(None, Line("imagenet", "resnetv2", "cutout", ""), step).published(
+        "greedy-cutout", "certified_accuracy"
+    )
+    assert (found and found.percent) == (None if other else 45.1)
+
+
 def test_published_figures_are_labelled(here):
     data = [{"name": "imagenet", "kind": "digits", "limit": 4}]
     run_here(

@@ -1,5 +1,4 @@
 import itertools
-import json
 
 import numpy as np
 import pytest
@@ -11,28 +10,25 @@ from torch import nn
 from benchmarks import literal
 from tasks.core.errors import InputError
 from tasks.defences.defended import DefendedModel
-from tasks.defences.double_masking import UNKNOWN, certify, defend, verdict
+from tasks.defences.detection import Detector
+from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
+from tasks.defences.smoothing import Smoothing
 from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import ViewScorer
+from tests.defences import cases_in, on_known_views
 
 
-def judge(full, label, margins, exhaustive=False):
-    table = np.full_like(full, UNKNOWN)
-    np.fill_diagonal(table, full.diagonal())
-    rule, asked = verdict(table, label, margins, exhaustive), []
-    try:
-        while True:
-            i, j = next(rule).T
-            assert (table[i, j] == UNKNOWN).all(), "a view was scored twice"
-            table[i, j] = table[j, i] = full[i, j]
-            asked += zip(i, j, strict=True)
-    except StopIteration as end:
-        return *end.value, asked
+def judge(full, label, margins, exhaustive=False, challenger=False):
+    defence = DoubleMasking(np.zeros((len(full), 4), int), challenger=challenger)
+    top = np.zeros(defence.views.count, int)
+    top[defence.pair_views] = full
+    found, asked = on_known_views(defence, top, label, margins=margins, exhaustive=exhaustive)
+    return found.defended, found.failing_pair, [(i, j) for i, j in defence.views.members[asked].tolist() if i != j]
 
 
 def test_published_verdicts(shared):
-    cases = [json.loads(line) for line in (shared / "expected/double_masking.jsonl").read_text().splitlines()]
+    cases = cases_in(shared, "double_masking")
     assert len(cases) == 120
     # In these two, classes 0 and 1 tie for the majority. The published code breaks ties with NumPy's argsort, which
     # gives 0 with AVX and 1 without. Our rule, the highest class, does not depend on the processor.
@@ -45,6 +41,38 @@ def test_published_verdicts(shared):
         assert (defended, failing is None) == (case["defended"], case["certified"])
         assert failing is None or full[failing] != case["label"]
         assert literal.defended(full) == case["defended"]
+
+
+def test_published_challenger_games(shared):
+    for case, game in zip(cases_in(shared, "double_masking"), cases_in(shared, "challenger"), strict=True):
+        full = np.array(case["predictions"])
+        defended, failing, _ = judge(full, case["label"], np.zeros(len(full)), challenger=True)
+        assert (defended, failing is None) == (game["defended"], case["certified"])
+
+
+def test_a_challenger_game_needs_under_two_views_a_mask():
+    defence = DoubleMasking(np.zeros((36, 4), int), challenger=True)
+    top = np.random.default_rng(0).integers(1000, size=defence.views.count)
+    assert 60 < len(on_known_views(defence, top)[1]) <= 2 * 36 - 1
+
+
+def test_published_alerts_and_verdicts(shared):
+    for case, rule in itertools.product(cases_in(shared, "detection"), ("minority_reports", "hicert")):
+        detector = Detector(np.zeros((len(case["one_mask"]), 4), int), rule, case["threshold"])
+        top, confidence = np.array([case["undefended"], *case["one_mask"]]), np.array([1, *case["confidence"]])
+        found, _ = on_known_views(detector, top, case["label"], confidence=confidence)
+        assert {"alert": found.alert, "certified": found.certified} == case[rule]
+
+
+def test_published_votes(shared):
+    for case in cases_in(shared, "smoothing"):
+        smoothing = Smoothing((1, case["width"]), case["patch"], case["band"], 1)
+        found, _ = on_known_views(smoothing, np.array([0, *case["votes"]]), case["label"])
+        assert all(getattr(found, key) == case[key] for key in ("defended", "certified", "certified_by_margin"))
+
+
+def test_bands_are_counted_by_position_and_not_by_the_published_formula():
+    assert Smoothing((224, 224), 32, 19, 10).touched.sum(axis=1).max() == 6
 
 
 @settings(max_examples=300)
@@ -84,7 +112,7 @@ class Voter(nn.Module):
 def test_no_patch_moves_a_certified_image(seed, height, width, count):
     model, masks = Voter(seed), covering_set((8, 8), (height, width), count)
     scorer, images = ViewScorer(model), torch.randn(40, 1, 8, 8) * 0.5
-    certified = [c.certified for c in certify(scorer, images, np.zeros(40, int), masks)]
+    certified = [c.certified for c in DoubleMasking(masks.boxes).certify(scorer, images, np.zeros(40, int))]
     assert any(certified)
     image = images[certified.index(True)]
     weights, attacked = model.linear.weight.detach().view(3, 1, 8, 8), []
@@ -96,15 +124,17 @@ def test_no_patch_moves_a_certified_image(seed, height, width, count):
             attacked[-1][area] = content
     attacked = torch.stack(attacked)
     assert model(attacked).argmax(1).any(), "the patches must fool the bare model"
-    assert not defend(scorer, attacked, masks).any()
+    assert not DoubleMasking(masks.boxes).predict(scorer, attacked).any()
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 500])
 def test_rows_match_the_literal_loop_at_any_batch_size(batch_size):
     model, masks, images = Voter(1), covering_set((8, 8), (2, 2), 3), torch.randn(60, 1, 8, 8)
     tables, labels = literal.tables(model, images, masks.boxes), np.zeros(60, int)
-    ours = certify(ViewScorer(model, techniques=Techniques(batch_size=batch_size)), images, labels, masks)
-    alone = [certify(ViewScorer(model), image[None], labels[:1], masks)[0] for image in images[:8]]
+    ours = DoubleMasking(masks.boxes).certify(
+        ViewScorer(model, techniques=Techniques(batch_size=batch_size)), images, labels
+    )
+    alone = [DoubleMasking(masks.boxes).certify(ViewScorer(model), image[None], labels[:1])[0] for image in images[:8]]
     assert [(c.defended, c.certified) for c in ours] == [(literal.defended(t), not t.any()) for t in tables]
     assert [(c.passes, c.failing_pair) for c in ours[:8]] == [(c.passes, c.failing_pair) for c in alone]
     assert 0 < sum(c.certified for c in ours) < 60
@@ -116,7 +146,7 @@ def test_a_6x6_certificate_is_666_views_and_the_clean_image():
     model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     (scorer := ViewScorer(model)).prepare(image := torch.rand(1, 1, 32, 32))
     seen.clear()
-    (one,) = certify(scorer, image, np.zeros(1, int), covering_set((32, 32), (5, 5), 6))
+    (one,) = DoubleMasking(covering_set((32, 32), (5, 5), 6).boxes).certify(scorer, image, np.zeros(1, int))
     assert one.certified and one.passes == 666 and sum(seen) == 667
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tasks.defences.double_masking import certify
+from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
 from tasks.scoring import fast_paths
 from tasks.scoring.fast_paths import Techniques
@@ -66,7 +66,9 @@ def test_nothing_is_compiled_for_batches_that_would_not_use_it():
         scored(Small(), card, batch_size=32)
         model, techniques = lively("test_resnet").to(card.device), Techniques(reuse=True, compile=True, batch_size=4)
         scorer = ViewScorer(model, techniques=techniques)
-        certify(scorer, torch.randn(2, 3, 32, 32), np.zeros(2, int), covering_set((32, 32), (5, 5), 3), True)
+        DoubleMasking(covering_set((32, 32), (5, 5), 3).boxes).certify(
+            scorer, torch.randn(2, 3, 32, 32), np.zeros(2, int), True
+        )
     assert REUSE in scorer.fast_paths() and card.compiled_calls == 0
 
 

@@ -19,13 +19,14 @@ from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import REUSE
 from tasks.training.backward import placed_for_training
 from tasks.training.loop import Supervisor
-from tests.helpers import CNN, TINY, command, lively, on_host, plan_of, run_here, training_of
+from tests.helpers import CNN, TINY, WINDOWED, command, lively, on_host, plan_of, run_here, training_of
 from tests.standin import StandIn
 
 MODELS = pytest.mark.parametrize("model", [TINY, CNN], ids=["vit", "cnn"])
 # Host synchronisations a training step: one for the step's totals, and for each search one a round and one to audit.
 STEP_WAITS = dict.fromkeys(("plain", "cutout", "rand", "rand_3x3", "rand_6x6"), 1) | {"greedy": 6}
 STEP_WAITS |= dict.fromkeys(("grid_3x3", "grid_6x6", "greedy_3x3", "greedy_6x6"), 4) | {"worst_random": 5, "recall": 5}
+STEP_WAITS |= {"band": 1, "gutout": 5, "gutout_3x3": 3, "gutout_6x6": 3}
 # For each evaluation: its settings, and its synchronisations a chunk. Double masking waits once a round.
 CHUNK_WAITS = {
     "certify": ({"masks": 3, "exhaustive": True}, 5),
@@ -39,6 +40,8 @@ CHUNK_WAITS = {
     "feature_drop": ({"drop": 0.5, "site": 2}, 2),
     "attention": ({"under": "pixel_drop", "drop": 0.5}, 3),
     "segment": ({}, 2),
+    "detect": ({"masks": 3, "rule": "hicert", "threshold": 0.1}, 4),
+    "smooth": ({"band": 6, "stride": 4}, 3),
 }
 
 
@@ -78,10 +81,21 @@ def test_strategies(here, reuse_always_pays, model, strategy):
     torch.testing.assert_close(weights, plain.model.state_dict(), rtol=1e-3, atol=1e-5)
     assert np.array_equal(picks, plain.example_picks()[1])
     assert counter.steps[-1].total() <= STEP_WAITS[strategy], counter.steps[-1]
-    if ours.strategy.searches:
+    if ours.strategy.searches and "gutout" not in strategy:
         reuses = {REUSE} if strategy not in ("recall", "worst_random") else set()
         assert ours.scorer.fast_paths() >= {FUSED} | ({CLASS_TOKEN} if model is TINY else reuses)
         assert not ours.scorer.dropped and not ours.scorer._reuser.pools if model is CNN else not ours.scorer.dropped
+
+
+@pytest.mark.parametrize("model", [TINY, WINDOWED], ids=["tokens", "windows"])
+@pytest.mark.parametrize("strategy", ["cutout", "band", "grid_6x6", "gutout_6x6"])
+def test_strategies_that_drop(here, model, strategy):
+    (plain := training_of(strategy, model, images=6, fill="drop")).run()
+    with StandIn() as card:
+        ours, counter = training_of(strategy, model, images=6, device=card.device, fill="drop"), CountsWaits(card)
+        ours.run(counter)
+        torch.testing.assert_close(on_host(ours.model), plain.model.state_dict(), rtol=1e-3, atol=1e-5)
+    assert counter.steps[-1].total() <= STEP_WAITS[strategy], counter.steps[-1]
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
@@ -135,6 +149,18 @@ def test_evaluations(here, reuse_always_pays, saliency, model, kind):
             reuses = {REUSE} if "masks" in settings and device == "cuda" else set()
             assert scorer.fast_paths() >= {FUSED} | ({CLASS_TOKEN} if model is TINY else reuses) and not scorer.dropped
             assert device == "cuda" or REUSE not in scorer.fast_paths()
+
+
+@pytest.mark.parametrize("model", [TINY, WINDOWED], ids=["tokens", "windows"])
+@pytest.mark.parametrize("kind", ["certify", "attack", "smooth"])
+def test_evaluations_that_drop(here, model, kind):
+    settings, waits = CHUNK_WAITS[kind]
+    settings = settings | {"kind": kind, "fill": "drop"} | ({} if kind == "smooth" else {"masks": 6})
+    (cell,) = plan_of(models=[model], strategies=None, evaluations=[settings]).cells
+    expected = evaluated(cell, "cpu")[1]
+    with StandIn() as card:
+        part = evaluated(cell, card.device, card)[1]
+    assert part.rows.equals(expected.rows) and card.waits.total() <= waits, card.waits
 
 
 def test_mps_trains_in_the_default_layout():

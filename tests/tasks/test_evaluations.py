@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,8 @@ from PIL import Image
 
 import masksweep
 from orchestrator.plan.loading import load_untrained
-from tasks.defences.mask_sets import covering_set
+from tasks.defences import options
 from tasks.evaluations import salient_drop
-from tasks.evaluations.certify import Defence
 from tasks.evaluations.draws import random_cells
 from tasks.evaluations.feature_drop import drop_features
 from tasks.evaluations.loaded import Chunk
@@ -193,12 +193,48 @@ def test_the_attack_brackets_the_truth(trained):
     assert (patched["prediction"] == patched["label"]).sum() < (patched["random_patch"] == patched["label"]).sum()
 
 
+FEW_IMAGES = {"datasets": [{"name": "digits", "limit": {"eval": 12}}]}
+ATTACKS = {
+    "majority": {"masks": 3},
+    "challenger, dropping": {"masks": 3, "inference": "challenger", "fill": "drop"},
+    "two patches": {"masks": 3, "patches": 2, "patch": "2px"},
+    "any shape": {"masks": 2, "shape": "any", "patch": "2px"},
+    "minority reports": {"defence": "detect", "masks": 3, "rule": "minority_reports", "threshold": 0.3},
+    "hicert": {"defence": "detect", "masks": 3, "threshold": 0.5},
+    "smooth": {"defence": "smooth", "band": 12, "stride": 4, "patch": "2px"},
+}
+
+
 @pytest.mark.heavy
-def test_the_audit_catches_a_broken_mask_set(trained, monkeypatch):
-    monkeypatch.setattr(Defence, "mask_set", lambda self, image: replace(covering_set(image, (5, 5), 3), mask=(2, 2)))
-    (state,) = run_here(**trained, evaluations=[{"kind": "attack", "masks": 3, "patch": "12px"}]).states
+def test_the_attack_leaves_each_defences_certificates_standing(trained):
+    evaluations = [{"kind": "attack", "steps": 4, "tries": 1} | one for one in list(ATTACKS.values())[1:]]
+    (state,) = (opened := run_here(**trained | FEW_IMAGES, evaluations=evaluations)).states
+    assert state.status == "done", state.cause
+    for step in state.record.evaluations:
+        values = {metric["metric"]: metric["value"] for metric in state.manifests[step.id].result["metrics"]}
+        best = values["undefended_accuracy" if "detect" in step.title else "defended_accuracy"]
+        assert values["certified_accuracy"] <= values["attacked_accuracy"] <= best
+    assert len({rows.schema for rows in opened.image_rows("attack")}) == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ATTACKS)
+def test_the_audit_catches_a_defence_that_covers_too_little(trained, monkeypatch, name):
+    build = options._built.__wrapped__
+
+    def too_small(self, image, unit):
+        if self.defence == "smooth":
+            (defence := build(self, image, unit)).touched[:] = False
+        else:
+            defence = build(self.model_copy(update={"patch": "1px"}), image, unit)
+            defence.views.boxes = np.minimum(defence.views.boxes, 2)
+        return defence
+
+    monkeypatch.setattr(options, "_built", cache(too_small))
+    attack = {"kind": "attack", "steps": 12, "tries": 1} | ATTACKS[name] | {"patch": "20px"}
+    (state,) = run_here(**trained | FEW_IMAGES, evaluations=[attack]).states
     assert state.status == "failed" and "AUDIT FAILED" in state.cause
-    assert len(list(trained["folder"].glob("results/failures/*/broken.png"))) == 1
+    assert (trained["folder"] / f"results/failures/{state.missing[0]}/broken.png").exists()
 
 
 def test_without_training_images_the_patch_is_fitted_on_images_set_aside(here):

@@ -12,7 +12,7 @@ from tasks.core.devices import best_device
 from tasks.core.registry import EVALUATIONS, STRATEGIES
 from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.tally import run_chunk
-from tasks.training.strategies import Batch
+from tasks.training.base import Batch
 from tests.helpers import write_sweep
 
 pytestmark = pytest.mark.heavy
@@ -64,6 +64,17 @@ def test_certificates(shared, here, model, masks, every):
             rows_of(chunk, "certify", masks=masks, exhaustive=True)[columns].values.tolist()
             == expected[columns].values.tolist()
         )
+
+
+@pytest.mark.parametrize("every", [30, pytest.param(1, marks=slow)])
+def test_dropped_tokens(shared, here, every):
+    expected = pd.read_csv(shared / "expected/token_drop.csv")
+    gained = expected["certified_fill_drop"] & ~expected["certified_fill_mean"]
+    expected = pd.concat([expected[gained][::every], expected[~gained][::every]])
+    chunk = chunk_of(loaded_of(shared, VIT), expected["image"])
+    for fill in ("mean", "drop"):
+        rows = rows_of(chunk, "certify", masks=3, patch="32px", fill=fill)
+        assert rows["certified"].tolist() == expected[f"certified_fill_{fill}"].tolist()
 
 
 @pytest.mark.parametrize("every", [3, pytest.param(1, marks=slow)])

@@ -14,7 +14,7 @@ from orchestrator.plan.loading import load_untrained
 from tasks.core.devices import take_gpu
 from tasks.core.errors import InputError
 from tasks.core.memory import BatchSize
-from tasks.defences.double_masking import certify, defend
+from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
 from tasks.evaluations.loaded import Chunk
 from tasks.scoring import fast_paths
@@ -133,7 +133,7 @@ def test_reuse_stays_within_its_budget_of_its_share_of_the_card(share):
         take_gpu(0, share)
         scorer, images, masks = reusing(card, reuse=True)
         before, budget = card.used, fast_paths.reuse_budget(card.device)
-        certify(scorer, images, np.zeros(6, int), masks, exhaustive=True)
+        DoubleMasking(masks.boxes).certify(scorer, images, np.zeros(6, int), exhaustive=True)
     assert REUSE in scorer.fast_paths() and not card.refusals and card.used == before
     assert budget / 3 < card.peak - before <= budget <= share * card.capacity / 3
 
@@ -158,7 +158,9 @@ def test_memory_does_not_grow_with_images_times_masks_times_classes(job):
         if job == "search":
             search(scorer, images, labels, masks.boxes, lambda losses: grid_pair(losses, masks))
         else:
-            certify(scorer, images, labels, masks) if job == "certify" else defend(scorer, images, masks)
+            DoubleMasking(masks.boxes).certify(scorer, images, labels) if job == "certify" else DoubleMasking(
+                masks.boxes
+            ).predict(scorer, images)
     assert card.peak < 100 << 20 < 4 * count * 36 * classes
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks import literal
 from tasks.core.boxes import NO_MASK
-from tasks.defences.double_masking import certify
+from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
 from tasks.scoring import fusing, reuse
 from tasks.scoring.class_token import PrefixOnlyBlock
@@ -144,7 +144,9 @@ def test_the_guard_restores_the_float32_verdicts():
     images, masks = torch.randn(100, 3, 16, 16), covering_set((16, 16), (3, 3), 3)
     guarded = ViewScorer(model, mixed=True)
     exact, safe, unsafe = (
-        np.array([c.table for c in certify(scorer, images, np.zeros(100, int), masks, exhaustive=True)])
+        np.array(
+            [c.table for c in DoubleMasking(masks.boxes).certify(scorer, images, np.zeros(100, int), exhaustive=True)]
+        )
         for scorer in (ViewScorer(model), guarded, ViewScorer(model, mixed=True, guard=False))
     )
     assert (unsafe != exact).any() and (safe == exact).all()

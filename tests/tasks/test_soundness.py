@@ -13,7 +13,7 @@ from torch import nn
 
 import masksweep
 from benchmarks import literal
-from tasks.defences.double_masking import certify
+from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
 from tasks.scoring import fast_paths, reuse
 from tasks.scoring.audit import AuditFailed
@@ -106,7 +106,7 @@ def test_library_cnns_are_still_admitted(name):
 
     model = torchvision.models.resnet18() if name == "torchvision" else timm.create_model(name)
     scorer = ViewScorer(model.eval(), techniques=Techniques(reuse=True))
-    certify(scorer, torch.randn(1, 3, 64, 64), np.zeros(1, int), covering_set((64, 64), (9, 9), 2))
+    DoubleMasking(covering_set((64, 64), (9, 9), 2).boxes).certify(scorer, torch.randn(1, 3, 64, 64), np.zeros(1, int))
     assert scorer.fast_paths() == {FUSED, REUSE}
 
 
@@ -114,21 +114,23 @@ def test_a_fault_that_only_later_images_show_fails_the_audit(monkeypatch):
     model, masks = lively("test_resnet"), covering_set((32, 32), (5, 5), 3)
     scorer = ViewScorer(model, techniques=Techniques(reuse=True))
     monkeypatch.setattr(reuse._Pass, "run", lambda self, pixels, run=reuse._Pass.run: run(self, pixels.clamp(max=5)))
-    certify(scorer, DIM, np.zeros(1, int), masks)
+    DoubleMasking(masks.boxes).certify(scorer, DIM, np.zeros(1, int))
     with pytest.raises(AuditFailed, match="AUDIT FAILED"):
-        certify(scorer, BRIGHT, np.zeros(1, int), masks)
+        DoubleMasking(masks.boxes).certify(scorer, BRIGHT, np.zeros(1, int))
 
 
 @pytest.mark.parametrize("mixed", [False, True])
 def test_the_audit_goes_on_all_through_and_is_small(mixed):
     scorer = ViewScorer(lively("vit_tiny_patch16_224", img_size=32, **VIT_ARGS), mixed=mixed)
-    certify(scorer, torch.randn(4, 3, 32, 32), np.zeros(4, int), covering_set((32, 32), (5, 5), 6), exhaustive=True)
+    DoubleMasking(covering_set((32, 32), (5, 5), 6).boxes).certify(
+        scorer, torch.randn(4, 3, 32, 32), np.zeros(4, int), exhaustive=True
+    )
     assert (scorer.passes, scorer.audit.views_checked) == (4 * 667, 11)
 
 
 def test_a_failed_audit_commits_nothing_and_keeps_no_chunk(here, monkeypatch):
-    def later_wrong(self, views, half, may_compile, forward=ViewScorer._forward):
-        return forward(self, views, half, may_compile) + bool(list(here.glob("results/work/*/given/0")))
+    def later_wrong(*arguments, forward=ViewScorer._forward):
+        return forward(*arguments) + bool(list(here.glob("results/work/*/given/0")))
 
     monkeypatch.setattr(ViewScorer, "_forward", later_wrong)
     (state,) = run_here(strategies=None).states

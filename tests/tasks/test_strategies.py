@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import literal
+from tasks.core.boxes import remaining_units
 from tasks.core.registry import STRATEGIES
+from tasks.core.sizes import PIXELS, MaskUnit
 from tasks.defences.mask_sets import covering_set, nested_sets
 from tasks.scoring.scorer import ViewScorer
-from tasks.training.strategies import Batch
+from tasks.training.base import Batch
 
 
 def setting(images=3, size=32, patch=5, seed=0, memory=None):
@@ -35,7 +37,7 @@ def loss(model, batch, image, *boxes):
 )
 def test_views_counted_at_the_model(name, views):
     strategy, counts = STRATEGIES.find(name)(), []
-    assert strategy.passes((224, 224), (39, 39)) == views
+    assert strategy.views_searched((224, 224), (39, 39), PIXELS) == views
     for size, patch in ((224, 39), (224, 32), (32, 5)):
         model, batch = setting(1, size, patch)
         model.register_forward_pre_hook(lambda _, inputs: counts.__setitem__(-1, counts[-1] + len(inputs[0])))
@@ -115,3 +117,17 @@ def test_recall_keeps_one_mask_and_never_gets_easier():
         assert epoch == 0 or (before == memory).reshape(5, 2, 2).any(axis=2).all()
         losses.append([loss(model, batch, image, *chosen[image, 1]) for image in range(5)])
     assert (np.diff(losses, axis=0) >= -1e-6).all() and np.sum(losses[-1]) > np.sum(losses[0])
+
+
+def test_cutouts_holes_and_size():
+    _, batch = setting(images=200)
+    for size, side in (("25%", 8), ("5px", 5), (None, 18)):
+        boxes = STRATEGIES.find("cutout")(holes=3, size=size).checked_choice(batch)
+        assert boxes.shape[2] == 3 and (boxes[..., 2:] - boxes[..., :2]).max() == side
+
+
+def test_band_keeps_one_band_from_any_start():
+    _, batch = setting(images=400)
+    boxes = STRATEGIES.find("band")(band=5).checked_choice(batch)
+    kept = remaining_units(boxes[:, 0], (32, 32), MaskUnit((32, 1)))[0]
+    assert set(map(bytes, kept)) == {bytes(np.roll(np.arange(32) < 5, start)) for start in range(32)}

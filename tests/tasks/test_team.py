@@ -18,6 +18,7 @@ from orchestrator.execute.replica import Replica
 from orchestrator.execute.requests import JoinTeam, TakeDevice
 from tasks.checks.suite import team_check
 from tasks.core.errors import TeamBroken
+from tasks.scoring.scorer import ViewScorer
 from tasks.training.backward import Backward
 from tasks.training.team import Team
 from tests.standin import StandIn
@@ -51,7 +52,7 @@ class Layers(nn.Module):
 def two_steps(team, most=8, shared=False):
     """The second step's gradients, and its events."""
     model, own = Layers(events := [], shared=shared), slice(team.rank, None, team.size)
-    backward = Backward(model, 8, torch.zeros(3, 1, 1), team, mixed=False, bucket_values=20)
+    backward = Backward(ViewScorer(model), 8, team, mixed=False, bucket_values=20)
     with mock.patch.object(
         dist, "all_reduce", lambda *a, real=dist.all_reduce, **k: events.append("sum") or real(*a, **k)
     ):
