@@ -22,7 +22,7 @@ from benchmarks import literal
 from benchmarks.common import SHARED, peak_megabytes, reset_peak_memory, spread, timed
 from tasks.checks.findings import CheckFailed
 from tasks.core.devices import best_device, device_name, synchronize, true_float32
-from tasks.defences.double_masking import Certificate, certify
+from tasks.defences.double_masking import Certificate, DoubleMasking
 from tasks.defences.mask_sets import covering_set, nested_sets
 from tasks.models import transformers_layout
 from tasks.scoring.fast_paths import Techniques
@@ -135,7 +135,7 @@ class Case:
         found: list[Certificate] = []
 
         def run(count: int, exhaustive: bool) -> None:
-            found[:] = certify(scorer, images[:count], labels[:count], masks, exhaustive)
+            found[:] = DoubleMasking(masks.boxes).certify(scorer, images[:count], labels[:count], exhaustive)
             self.check(side, every, found)
 
         def outcome() -> str:
@@ -188,7 +188,7 @@ class Case:
         boxes = covering_set(SIZE, PATCH, 6).boxes[[[0, 20], [7, 35]]]
         plain = copy.deepcopy(self.model).train()
         model = placed_for_training(copy.deepcopy(plain), self.device)
-        backward = Backward(model, BATCH, torch.zeros(3, 1, 1, device=self.device), Team(), mixed)
+        backward = Backward(ViewScorer(model), BATCH, Team(), mixed)
         optimizer, plain_optimizer = (torch.optim.SGD(one.parameters(), 1e-6, 0.9) for one in (model, plain))
 
         def ours() -> None:
