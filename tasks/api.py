@@ -16,6 +16,7 @@ from tasks.core.devices import upload
 from tasks.core.errors import InputError
 from tasks.core.registry import STRATEGIES
 from tasks.core.settings import patch_size, spelling
+from tasks.core.sizes import image_size
 from tasks.defences.base import Verdict
 from tasks.defences.defended import DefendedModel, GivenFill, scorer_with
 from tasks.defences.detection import Detection
@@ -98,7 +99,7 @@ class Masker:
             raise InputError(f"{self.strategy.kind} remembers each image: pass indices, their numbers in the data set.")
         keys = range(len(images)) if indices is None else torch.as_tensor(indices).tolist()
         memory = np.array([self.memory.get(key, np.full(self.strategy.memory_size, -1)) for key in keys])
-        patch = patch_size(self.patch, (images.shape[2], images.shape[3]))
+        patch = patch_size(self.patch, image_size(images))
         self._scorer.refresh(images.detach())
         batch = Batch(images.detach(), labels.cpu().numpy(), patch, self._scorer, self._rng.spawn(len(images)), memory)
         boxes = self.strategy.checked_choice(batch)

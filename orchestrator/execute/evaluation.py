@@ -38,7 +38,6 @@ class CellEvaluations:
     def __init__(self, cell: OpenCell) -> None:
         self.cell, self.store = cell, cell.store
         self._steps = {step.id: step for step in cell.plan.evaluations if step.id}
-        self._begun: list[str] = []
         self._loaded: LoadedModel | None = None
         self._loaded_weights: str | None = None
 
@@ -99,7 +98,7 @@ class CellEvaluations:
         return self._loaded
 
     @contextmanager
-    def _alone(self, step: str, failures: Failures) -> Iterator[None]:
+    def _alone(self, step: str, unfinished: list[str], failures: Failures) -> Iterator[None]:
         """One evaluation's failure spares the others."""
         try:
             yield
@@ -110,14 +109,14 @@ class CellEvaluations:
             failure = Failure.of(error)
             failures[step] = replace(failure, cause=f"{self._steps[step].title}: {failure.cause}")
             # The chunks that passed their own audit are suspect too, and so are those made from the same views.
-            for suspect in self._sharing_with(step) if isinstance(error, AuditFailed) else ():
+            for suspect in self._sharing_with(step, unfinished) if isinstance(error, AuditFailed) else ():
                 self.store.files.delete(layout.work_folder(suspect))
                 failures.setdefault(suspect, failures[step])
 
-    def _sharing_with(self, step: str) -> list[str]:
-        """It, and the cell's unfinished evaluations that may have used its views."""
-        sharing = [other for other, planned in self._steps.items() if planned.evaluation.shares_views]
-        return [other for other in sharing if other in self._begun] if step in sharing else [step]
+    def _sharing_with(self, step: str, unfinished: list[str]) -> list[str]:
+        """It, and the unfinished evaluations that may have used its views."""
+        sharing = [other for other in unfinished if self._steps[other].evaluation.shares_views]
+        return sharing if step in sharing else [step]
 
     def _prepared(self, step: str, weights: str | None) -> Arrays:
         if (saved := self.cell.saved(layout.prepared(step, weights))) is not None:
@@ -128,9 +127,9 @@ class CellEvaluations:
 
     def prepare(self, ids: list[str]) -> Failures:
         failures: Failures = {}
-        self.cell.share, weights, self._begun = 0.0, self._weights(), ids
+        self.cell.share, weights = 0.0, self._weights()
         for step in ids:
-            with self._alone(step, failures):
+            with self._alone(step, ids, failures):
                 self._prepared(step, weights)
         return failures
 
@@ -148,7 +147,7 @@ class CellEvaluations:
     def evaluate(self, ids: list[str], next_number: Callable[[], int]) -> Failures:
         """Pull chunks until none is left. Each is decoded once, for all the evaluations that lack it."""
         failures: Failures = {}
-        cell, loaded, weights, self._begun = self.cell, self.loaded(), self._weights(), ids
+        cell, loaded, weights = self.cell, self.loaded(), self._weights()
         prepared = {step: self._prepared(step, weights) for step in ids}
         saved = {step: set(self.store.files.names(layout.chunk_folder(step, weights))) for step in ids}
         runs, taken = chunks(len(loaded.images)), []
@@ -166,7 +165,7 @@ class CellEvaluations:
             for step in ids:
                 cell.pulse()
                 if step not in failures and str(number) not in saved[step]:
-                    with self._alone(step, failures):
+                    with self._alone(step, ids, failures):
                         self._run(step, weights, number, chunk, prepared[step])
             cell.share = (number + 1) / len(runs)
         return failures
@@ -184,9 +183,8 @@ class CellEvaluations:
         failures: Failures = {}
         weights = self._weights()
         for number, step in enumerate(ids):
-            self._begun = ids[number:]
             if step not in failures:
-                with self._alone(step, failures):
+                with self._alone(step, ids[number:], failures):
                     self._commit(step, weights)
         return failures
 

@@ -31,8 +31,9 @@ def _certificates(state: CellState, evaluation: str | None) -> list[tuple[Defenc
         for metric in state.manifests[step.id].result["metrics"]
         if metric["metric"] == step.defence.metric
     ]
-    chosen = evaluation is not None and one_evaluation([step for step, _, _ in found], evaluation)
-    return [(settings, accuracy) for step, settings, accuracy in found if chosen in (False, step)]
+    steps = [step for step, _, _ in found]
+    chosen = steps if evaluation is None else [one_evaluation(steps, evaluation)]
+    return [(settings, accuracy) for step, settings, accuracy in found if step in chosen]
 
 
 def model_parts(

@@ -40,7 +40,7 @@ class Registry:
         return cls
 
     def add(self, cls: Any) -> None:
-        if not cls.__module__.startswith("tasks."):
+        if not cls.is_built_in():
             self.all()
         taken = self._classes.get(spelling(cls.kind))
         if taken is not None and taken.is_built_in() and not taken.yields_to_plug_ins:
@@ -79,7 +79,7 @@ class Component(Settings):
         code: Identity = {"kind": cls.kind, "version": cls.version}
         if cls.__module__.startswith(_PLUGIN_PREFIX):
             code["plugin"] = cls.__module__.removeprefix(_PLUGIN_PREFIX)
-        elif not cls.__module__.startswith("tasks.") and (imported := user_code.digests([cls.__module__])):
+        elif not cls.is_built_in() and (imported := user_code.digests([cls.__module__])):
             code["plugin"] = digest_of(imported)
         if "plugin" in code and (strays := user_code.stray_digests()):
             code["modules"] = digest_of(strays)

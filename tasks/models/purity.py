@@ -27,6 +27,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
+def is_altered(module: nn.Module) -> bool:
+    """It has a forward hook, or a method that was replaced on this one instance."""
+    replaced = any(callable(getattr(type(module), name, None)) for name in vars(module))
+    return replaced or bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def _random_state(device: torch.device) -> object:
     """Of every generator that a model is likely to draw from."""
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device.type).get_rng_state(device)]

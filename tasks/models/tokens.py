@@ -13,6 +13,7 @@ from torch import nn
 from tasks.core.devices import upload
 from tasks.core.errors import NotApplicable
 from tasks.core.sizes import MaskUnit, Size
+from tasks.models.purity import is_altered
 
 
 def token_unit(model: Any, image: Size, classes: tuple[type, ...] = ()) -> MaskUnit:
@@ -22,8 +23,7 @@ def token_unit(model: Any, image: Size, classes: tuple[type, ...] = ()) -> MaskU
     """
     if type(model) not in (VisionTransformer, VisionTransformerDistilled, *classes):
         raise NotApplicable("only a plain timm ViT has tokens to drop")
-    replaced = any(callable(getattr(type(model), name, None)) for name in vars(model))
-    if replaced or model._forward_hooks or model._forward_pre_hooks:
+    if is_altered(model):
         raise NotApplicable("dropping tokens would bypass the model's hooks or replaced methods")
     embedding = model.patch_embed
     if type(embedding) is not PatchEmbed or not _tiles(embedding.proj):

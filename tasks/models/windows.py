@@ -9,7 +9,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from tasks.core.errors import InputError, NotApplicable
-from tasks.core.sizes import MaskUnit, Size, size_of
+from tasks.core.sizes import MaskUnit, Size, image_size, size_of
 from tasks.models.tokens import embedded, joined_by_count, rows_of, token_unit
 
 
@@ -34,7 +34,7 @@ class WindowedViT(VisionTransformer):
     def windows(self, images: torch.Tensor) -> torch.Tensor:
         """[N * windows, prefix + tokens, D]. Each has its own copy of the prefix tokens, without their positions."""
         patches = embedded(self, images)[:, self.num_prefix_tokens :]
-        numbers = self.window_tokens((images.shape[2], images.shape[3]))
+        numbers = self.window_tokens(image_size(images))
         patches = rows_of(patches.transpose(0, 1), numbers).permute(2, 0, 1, 3).flatten(0, 1)
         prefix = [token.expand(len(patches), -1, -1) for token in (self.cls_token, self.reg_token) if token is not None]
         return self.norm_pre(torch.cat([*prefix, patches], dim=1))

@@ -10,16 +10,13 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
+from tasks.models.purity import is_altered
+
 _LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "tasks.models.windows")
 
 
 def is_observed(model: nn.Module) -> bool:
     """Hooks, and methods replaced on one instance, may count or change anything. Such a model runs as it is."""
-
-    def is_altered(module: nn.Module) -> bool:
-        replaced = any(callable(getattr(type(module), name, None)) for name in vars(module))
-        return replaced or bool(module._forward_hooks or module._forward_pre_hooks)
-
     everywhere = module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks
     return bool(everywhere) or any(map(is_altered, model.modules()))
 

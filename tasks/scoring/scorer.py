@@ -153,8 +153,9 @@ class ViewScorer:
         self._batch = BatchSize(self.techniques.batch_size or fast_paths.batch_size_for(self._sample))
         with self._inference():
             image, boxes = self._sample_views()
-            views = self._views(self._sample, image[[0, -1]], boxes[[0, -1], :1])
-            expected = self._as_given(views, own := boxes[[0, -1], :1])
+            own = boxes[[0, -1], :1]
+            views = self._views(self._sample, image[[0, -1]], own)
+            expected = self._as_given(views, own)
             self._impurity, self._fast, self._reuser = purity.impurity(self.model, views[:1]), None, None
             self._audits = self._impurity is None and not admission.is_observed(self.model)
             if self._audits:
