@@ -1,6 +1,7 @@
 """Starting a private Ray, or joining a cluster, with nothing leaking in or out."""
 
 import contextlib
+import gc
 import logging
 import os
 import secrets
@@ -107,7 +108,19 @@ def ray_session(address: str | None) -> Iterator[Path]:
                 _connect(options)
             yield scratch
         finally:
-            ray.shutdown()
+            _shut_down()
+
+
+def _shut_down() -> None:
+    """If another thread's collection frees one of Ray's references meanwhile, Ray ends the process with code 1."""
+    import ray
+
+    gc.collect()
+    gc.disable()
+    try:
+        ray.shutdown()
+    finally:
+        gc.enable()
 
 
 def _connect(options: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Clusters that grow, and surroundings that once kept a run from starting."""
 
+import sys
 import tomllib
 
 import pytest
@@ -13,7 +14,7 @@ from orchestrator.cluster.sizing import Demand, Node, Shape
 from orchestrator.sweep.resources import Resources
 from tasks.core.errors import InputError
 from tests.helpers import ROOT, command, free_port, write_folders, write_sweep
-from tests.processes import run
+from tests.processes import Launched, run
 
 HEAD = [Node("head", 1, 0)]
 
@@ -103,3 +104,34 @@ def test_an_ascii_locale_takes_accented_names(here):
 def test_no_typer_is_allowed_that_crashes_with_current_click():
     needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     assert not list(next(need for need in needs if need.name == "typer").specifier.filter(["0.15.0", "0.15.3"]))
+
+
+_BUSY_WHILE_RAY_ENDS = """
+import gc, threading, time
+from orchestrator.cluster.session import ray_session
+
+def allocate():  # as MLflow's thread does. It begins once Ray has begun to end
+    while ray._private.worker.global_worker.connected:
+        time.sleep(0.001)
+    gc.set_threshold(1, 1, 1)
+    while True:
+        kept = [[] for _ in range(1000)]
+        time.sleep(0.001)
+
+with ray_session(None):
+    import ray
+    gc.freeze()
+    gc.set_threshold(10**9)
+    for _ in range(100):
+        cycle = [ray.put(1)]
+        cycle.append(cycle)
+    del cycle
+    threading.Thread(target=allocate, daemon=True).start()
+print("survived")
+"""
+
+
+@pytest.mark.heavy
+def test_a_collection_on_another_thread_does_not_kill_the_launcher_as_ray_ends():
+    with Launched(sys.executable, "-c", _BUSY_WHILE_RAY_ENDS) as launched:
+        assert "survived" in launched.ends_with(0)
