@@ -81,7 +81,6 @@ def ray_session(address: str | None) -> Iterator[Path]:
         os.environ.update(
             LOOPBACK_ONLY | _past_any_proxy(), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)
         )
-    import ray
 
     # Ray's sockets live in this folder, and a socket's path may have about 100 characters.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"

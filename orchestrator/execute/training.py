@@ -13,8 +13,9 @@ from tasks.core.memory import give_back
 from tasks.core.pictures import contact_sheet, picked_views
 from tasks.core.values import Curve
 from tasks.training.backward import placed_for_training
-from tasks.training.loop import Supervisor, Training
+from tasks.training.loop import Training
 from tasks.training.state import weights_bytes
+from tasks.training.supervisor import Supervisor
 
 
 class _StoreSupervisor(Supervisor):

@@ -27,7 +27,9 @@ def _owners() -> list[tuple[str, type[Settings]]]:
 
 
 def _name(cls: type[Settings], prefix: str, key: str) -> str:
-    """A newer built-in setting leaves its name to a plug-in that has it with another type."""
+    """A newer built-in setting leaves its name to a plug-in that has it with another type. The recipe's, with any."""
+    if cls is Recipe and key in Recipe.later_settings():
+        return key + YIELDED * any(key in strategy.model_fields for strategy in STRATEGIES.all().values())
     if not issubclass(cls, Component) or not cls.is_built_in():
         return key
     if key in cls.model_fields and not cls.yields_to_plug_ins and key not in cls.later_settings():
@@ -38,7 +40,7 @@ def _name(cls: type[Settings], prefix: str, key: str) -> str:
     return key + YIELDED * bool(theirs - {kind})
 
 
-def own_columns(component: Component, columns: Columns, prefix: str = "") -> Columns:
+def own_columns(component: Settings, columns: Columns, prefix: str = "") -> Columns:
     """Its columns under the names that `column_types` has for them, less the prefix."""
     return {_name(type(component), prefix, key): value for key, value in columns.items()}
 
@@ -46,10 +48,11 @@ def own_columns(component: Component, columns: Columns, prefix: str = "") -> Col
 def column_types() -> dict[str, str]:
     """Arrow's name for the type of every training and evaluation setting."""
     types = dict.fromkeys(("train_patch_h", "train_patch_w", "patch_h", "patch_w"), "int64")
+    of_the_recipe = Recipe.model_fields.keys() - Recipe.later_settings().keys()
     for prefix, cls in _owners():
         for key, field in cls.model_fields.items():
             column, kind = prefix + _name(cls, prefix, key), _type_of(field.annotation)
-            taken = column in _RESERVED or (prefix and cls is not Recipe and key in Recipe.model_fields)
+            taken = column in _RESERVED or (prefix and cls is not Recipe and key in of_the_recipe)
             if key != "patch" and (taken or types.setdefault(column, kind) != kind):
                 raise InputError(
                     f"the setting '{key}' of {cls.__name__} clashes with the result column {column}. Rename it."

@@ -49,6 +49,7 @@ class Stopwatch:
                 step.strategy.kind,
                 step.recipe.precision,
                 step.recipe.search,
+                step.recipe.freeze,
                 step.unit,
                 step.recipe.unmasked_epochs,
             )
@@ -79,7 +80,7 @@ class Stopwatch:
             self._decoding[key] = seconds_an_image(images)
         if isinstance(step, EvaluationStep):  # a cell's evaluations share each decoded image
             rounds = 1 / sum(other.id is not None for other in cell.evaluations)
-        elif is_kept(selection.count, setup.size):
+        elif is_kept(selection.count, setup.size) and step.recipe.augment == "none":
             rounds = 1
         else:
             rounds = sum(

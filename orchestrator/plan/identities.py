@@ -6,8 +6,9 @@ Changing anything here makes every store redo its steps. tests/test_pinned.py pi
 from dataclasses import replace
 from typing import TypeVar
 
+from orchestrator.plan.columns import own_columns
 from orchestrator.plan.steps import EvaluationStep, TrainingStep
-from orchestrator.store.sweep_map import YIELDED, CellNames
+from orchestrator.store.sweep_map import CellNames
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
 from tasks.core.values import Columns, Identity
@@ -22,8 +23,7 @@ Step = TypeVar("Step", TrainingStep, EvaluationStep)
 
 def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
     """It still lacks the seed."""
-    strategy, used = step.strategy, step.recipe.columns(step.strategy, setup.model.anatomy.batch_norm)
-    settings = {key: value for key, value in step.recipe.identity().items() if key in used}
+    strategy, settings = step.strategy, step.recipe.used_identity(step.strategy, setup.model.anatomy.batch_norm)
     identity = {
         "kind": "training",
         "version": TRAINING_VERSION,
@@ -80,6 +80,12 @@ def cell_id(names: CellNames, setup: ModelSetup | None, training: TrainingStep |
     inputs = setup and setup.data and [setup.data.eval.fingerprint, setup.input_identity()]
     columns = None
     if training is not None:
-        as_before = training.strategy.later_settings().keys() - training.strategy.identity().keys()
-        columns = {key: value for key, value in training.columns.items() if key.removesuffix(YIELDED) not in as_before}
+        as_before = {
+            column
+            for part in (training.strategy, training.recipe)
+            for column in own_columns(
+                part, dict.fromkeys(part.later_settings().keys() - part.identity().keys()), "train_"
+            )
+        }
+        columns = {key: value for key, value in training.columns.items() if key not in as_before}
     return digest_of([names, columns, weights, inputs])

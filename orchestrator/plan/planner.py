@@ -15,6 +15,7 @@ from orchestrator.plan.identities import (
     with_weights,
 )
 from orchestrator.plan.inputs import Inputs
+from orchestrator.plan.recipes import check_fits_model, notes_on
 from orchestrator.plan.steps import Cell, EvaluationStep, Plan, TrainingStep
 from orchestrator.plan.titles import told_apart
 from orchestrator.sweep.document import Value
@@ -85,13 +86,19 @@ class _Planner:
     def training(self, cell: GridCell, setup: ModelSetup | None) -> TrainingStep:
         """An identity here still lacks the seed."""
         strategy = cell.strategy.settings
+        with located(cell.strategy.at, cell.strategy.name):
+            cell.recipe.check_strategy(strategy)
         if setup is None:
             return TrainingStep(strategy, cell.recipe, (1, 1), cell.recipe.columns(strategy, True))
         anatomy = setup.model.anatomy
         recipe = cell.recipe.for_architecture(setup.model.architecture.name).with_fill_for(strategy, anatomy.windowed)
         with located(cell.strategy.at, f"{cell.strategy.name} with {cell.model.name}"):
             patch = patch_size(cell.training_patch or setup.patch, setup.size) if strategy.uses_patch else (1, 1)
-            columns = recipe.columns(strategy, anatomy.batch_norm) | patch_columns(strategy, patch)
+            fit = recipe.freeze, recipe.layer_decay
+            self._once((cell.model, *fit), lambda: check_fits_model(setup, *fit))
+            self.inputs.notes |= dict.fromkeys(notes_on(recipe, strategy, setup))
+            columns = own_columns(recipe, recipe.columns(strategy, anatomy.batch_norm), "train_")
+            columns |= patch_columns(strategy, patch)
             columns |= own_columns(strategy, strategy.model_dump(mode="json"), "train_")
             try:
                 strategy.check_anatomy(anatomy)
@@ -122,7 +129,8 @@ class _Planner:
         parts = [cell.dataset.name, cell.model.name, cell.strategy.name]
         if training is not None:
             shown = training.columns | ({"patch": pixels(training.patch)} if "patch_h" in training.columns else {})
-            parts += [f"{key}={shown[key]}" for key in cell.axes if key in shown]
+            axes = own_columns(training.recipe, dict.fromkeys(cell.axes), "train_")
+            parts += [f"{key}={shown[key]}" for key in axes if key in shown]
         parts += [f"seed={cell.seed}"] if self._several_seeds else []
         names = cell.names()
         return Cell(" ".join(parts), names, setup, training, evaluations, cell_id(names, setup, training, weights))

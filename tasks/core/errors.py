@@ -16,6 +16,10 @@ class MissingInput(InputError):
         self.fetchable = fetchable
 
 
+class Diverged(InputError):
+    """A training's loss is no longer a number."""
+
+
 class NotApplicable(Exception):
     """A study that makes no sense for this model or data set. The rest of the grid still runs."""
 

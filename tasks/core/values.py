@@ -1,6 +1,6 @@
 """The types of plain values that are saved as JSON or in tables."""
 
-from typing import Any
+from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
@@ -20,7 +20,19 @@ class MetricValue(TypedDict):
     ci_high: float | None
 
 
-class CurvePoint(TypedDict):
+class Validation(TypedDict, total=False):
+    """On a fixed part of the holdout, after an epoch."""
+
+    clean_accuracy: float
+    certified_accuracy: float
+    certified_by: str
+    """The evaluation's title."""
+    score: float
+    scored_by: str
+    """A search's evaluation and metric."""
+
+
+class CurvePoint(Validation):
     """Means over the steps since the point before. A frozen search has no loss and no accuracy."""
 
     step: int
@@ -32,6 +44,7 @@ class CurvePoint(TypedDict):
     accuracy: float | None
     search_passes: float
     images_per_second: float
+    lr: NotRequired[float | None]
 
 
 Curve = list[CurvePoint]

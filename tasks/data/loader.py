@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
 
 from tasks.core.activity import mark_activity
 from tasks.core.hashing import read_digest
 from tasks.core.sizes import Size
+from tasks.data.augment import Augmentation
 from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers, prefetch
 from tasks.data.preprocess import Preprocess
@@ -73,19 +75,23 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def _one(self, index: int) -> torch.Tensor | None:
-        if self._kept is not None and index in self._kept:
-            return self._kept[index]
+    def _one(self, visit: int, augment: Augmentation | None) -> torch.Tensor | None:
+        epoch, index = divmod(visit, len(self))
+        kept = None if augment else self._kept
+        if kept is not None and index in kept:
+            return kept[index]
         try:
-            pixels = self._transform(self.source.read(self.split, self.keys[index].as_py(), self.dataset.exif))
+            image = self.source.read(self.split, self.keys[index].as_py(), self.dataset.exif)
+            image, is_input = augment(image, epoch, index) if augment else (image, False)
+            pixels = pil_to_tensor(image) if is_input else self._transform(image)
         except CorruptImage:
             if self.dataset.on_corrupt == "error":
                 raise
             pixels = None
         finally:
             self._check_unchanged(index)
-        if self._kept is not None:
-            self._kept[index] = pixels
+        if kept is not None:
+            kept[index] = pixels
         return pixels
 
     def _check_unchanged(self, index: int) -> None:
@@ -97,17 +103,17 @@ class Images:
                 return
         raise changed(" or ".join(map(str, files)))
 
-    def _fill(self, indices: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    def _fill(self, indices: np.ndarray, pixels: np.ndarray, augment: Augmentation | None = None) -> np.ndarray:
         """Write the images into pixels [N, 3, H, W], and say which [N] could be read."""
         readable = np.zeros(len(indices), bool)
         for row, index in enumerate(indices.tolist()):
-            if (image := self._one(index)) is not None:
+            if (image := self._one(index, augment)) is not None:
                 pixels[row], readable[row] = image.numpy(), True
         return readable
 
     def _decoded(self, indices: np.ndarray, pixels: np.ndarray, readable: np.ndarray, drawn: Drawn) -> Decoded:
         mark_activity()
-        indices = indices[readable]
+        indices = indices[readable] % len(self)
         keys, labels = self.keys.take(indices).to_pylist(), self.labels[indices]
         return Decoded(indices, keys, labels, torch.from_numpy(pixels[readable]), drawn)
 
@@ -121,12 +127,16 @@ class Images:
         largest: int,
         ahead: int = 1,
         draw: Callable[[list[str]], Drawn] = lambda keys: {},
+        augment: Augmentation | None = None,
     ) -> Iterator[Decoded]:
-        """Decode batches of at most `largest` indices, `ahead` of the caller. The workers call `draw` as well."""
+        """Decode batches of at most `largest` indices, `ahead` of the caller. The workers call `draw` as well.
+
+        For `augment`, image i's visit in a later epoch is asked for as `epoch * len(self) + i`.
+        """
 
         def fill(indices: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, Drawn]:
-            readable = self._fill(indices, pixels)
-            return readable, draw([self.keys[index].as_py() for index in indices[readable].tolist()])
+            readable = self._fill(indices, pixels, augment)
+            return readable, draw([self.keys[index].as_py() for index in (indices[readable] % len(self)).tolist()])
 
         for indices, pixels, pieces in prefetch(fill, batches, (largest, 3, *self.size), self.workers, ahead):
             flags, draws = zip(*pieces, strict=True)

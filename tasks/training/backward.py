@@ -32,9 +32,15 @@ class Backward:
     """Leaves the gradients of the team's summed loss in `gradients`. `share` is the most images of one call."""
 
     def __init__(
-        self, scorer: ViewScorer, share: int, team: Team, mixed: bool, bucket_values: int = BUCKET_VALUES
+        self,
+        scorer: ViewScorer,
+        share: int,
+        team: Team,
+        mixed: bool,
+        bucket_values: int = BUCKET_VALUES,
+        smoothing: float = 0.0,
     ) -> None:
-        self.scorer, self.team = scorer, team
+        self.scorer, self.team, self.smoothing = scorer, team, smoothing
         self.model = model = scorer.model
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.device = self.parameters[0].device
@@ -86,7 +92,8 @@ class Backward:
             norm = TeamBatchNorm(self.team, real) if any(norm.training for norm in self._norms) else nullcontext()
             with half_precision(self.device, self.half, gradients=True), norm:
                 logits = self.scorer.with_gradients(images, image, own)
-            loss = F.cross_entropy(logits.float(), targets, reduction="sum") * (real / per_image)
+            loss = F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
+            loss = loss * (real / per_image)
             totals = torch.stack([loss.detach(), (logits.argmax(1) == targets).sum() * (real / per_image)])
             self.gradients.add(loss, last)
         return totals

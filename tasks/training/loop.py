@@ -6,52 +6,38 @@ interruption. So a resumed run ends with the same weights, and a checkpoint suit
 
 import math
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 import numpy as np
+import safetensors.torch
 import torch
+from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tasks.core.devices import upload
-from tasks.core.errors import InputError
+from tasks.core.errors import Diverged, InputError
 from tasks.core.sizes import PIXELS, MaskUnit, Size
-from tasks.core.values import Curve
+from tasks.core.values import Validation
+from tasks.data.augment import Augmentation
 from tasks.data.loader import Decoded, Images
 from tasks.scoring.dropping import scorer_for
 from tasks.training.backward import Backward
 from tasks.training.base import Batch, Strategy
 from tasks.training.checkpointing import Checkpointer
+from tasks.training.freezing import freeze
+from tasks.training.optimising import Optimiser
 from tasks.training.recipe import Recipe
-from tasks.training.state import SUMS, TrainingState
+from tasks.training.state import TrainingState
 from tasks.training.strategies import Plain
+from tasks.training.supervisor import Supervisor
 from tasks.training.team import Team
 
 TRAINING_VERSION = 1  # part of every training's id: raise it whenever the loop computes something else
-STEPS_A_POINT = 200
 BATCHES_AHEAD = 4
 UNMASKED, SEARCH, MASKED = "unmasked", "search", "masked"
-
-
-class Supervisor:
-    """How a training talks to whoever runs it. This one keeps nothing and never stops it."""
-
-    checkpoint_seconds = math.inf
-
-    def load_checkpoint(self) -> bytes | None:
-        return None
-
-    def save_checkpoint(self, data: bytes) -> None:
-        """Called on the first replica only, from a thread of its own."""
-
-    def wants_stop(self) -> bool:
-        return False
-
-    def report(self, share_done: float, curve: Curve) -> None:
-        """Called after every step."""
 
 
 @dataclass(frozen=True)
@@ -115,29 +101,42 @@ class Training:
         self.model, self.images, self.strategy, self.recipe = model, images, strategy, recipe
         self.patch, self.seed, self.team = patch, seed, team or Team()
         self.device, mixed = next(model.parameters()).device, recipe.precision == "mixed"
+        self._still_norms = freeze(model, recipe.freeze)
+        if recipe.batch_norm == "frozen":
+            self._still_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+        self._augment = None
+        if recipe.augment != "none":
+            self._augment = Augmentation(recipe.augment, images.preprocess, images.size, seed)
         fill = images.preprocess.fill_value(recipe.colour(strategy))
         self.scorer = scorer_for(model, fill, recipe.drops(strategy), mixed=mixed, guard=False)
         self.steps_an_epoch = math.ceil(len(images) / recipe.batch_size)
         self.phases = phases(recipe, strategy, images.size, patch, self.scorer.unit(images.size))
         self.state = TrainingState(np.full((len(images), strategy.memory_size), -1, np.int64))
         self._most_images = math.ceil(min(recipe.batch_size, len(images)) / self.team.size)  # of a batch, here
-        self.backward = Backward(self.scorer, self._most_images, self.team, mixed)
+        self.backward = Backward(self.scorer, self._most_images, self.team, mixed, smoothing=recipe.label_smoothing)
 
     def run(self, supervisor: Supervisor | None = None) -> bool:
-        """Train from the last checkpoint to the end. False means stopped on request, with a checkpoint saved."""
+        """Train from the last checkpoint to the end. False means stopped or paused, with a checkpoint saved."""
         supervisor = supervisor or Supervisor()
-        if (saved := supervisor.load_checkpoint()) is not None:
-            self.state = TrainingState.from_bytes(saved, self.model)
+        self._resume(supervisor)
         state, work = self.state, sum(phase.epochs * phase.cost for phase in self.phases) * self.steps_an_epoch
+        pause = math.inf
+        if supervisor.pause_after is not None:
+            before = sum(phase.epochs for phase in self.phases[:-1])
+            pause = (before + supervisor.pause_after) * self.steps_an_epoch
+        if state.step >= pause:
+            return False
         self.model.train()
-        for module in self.model.modules():
-            if isinstance(module, _BatchNorm) and self.recipe.batch_norm == "frozen":
-                module.eval()
+        for module in self._still_norms:
+            module.eval()
         first, work_done = 0, 0.0
         with Checkpointer(supervisor.save_checkpoint, supervisor.checkpoint_seconds) as checkpoints:
             for phase in self.phases:
                 last = first + phase.epochs * self.steps_an_epoch
-                for stop in self._phase(phase, first, last, supervisor) if state.step < last else ():
+                for asked in self._phase(phase, first, last, supervisor) if state.step < last else ():
+                    stop = asked or state.step == pause
+                    if self.team.rank == 0 and phase.name == UNMASKED and state.step == last:
+                        supervisor.save_unmasked(self.model, state.curve)
                     supervisor.report((work_done + (state.step - first) * phase.cost) / work, state.curve)
                     if self.team.rank == 0 and (stop or checkpoints.due()):
                         checkpoints.save(state.snapshot(self.model))
@@ -145,8 +144,20 @@ class Training:
                         return False
                 work_done += (last - first) * phase.cost
                 first = last
+        if state.average:
+            self.model.load_state_dict(state.average)
         self.model.eval()
         return True
+
+    def _resume(self, supervisor: Supervisor) -> None:
+        if (saved := supervisor.load_checkpoint()) is not None:
+            self.state = TrainingState.from_bytes(saved, self.model)
+        if self.state.step < (unmasked_steps := self.recipe.unmasked_epochs * self.steps_an_epoch):
+            found = supervisor.load_unmasked()
+            # It may reach the store while the replicas are looking.
+            if self._gathered(np.array([found is not None])).all() and found is not None:
+                self.model.load_state_dict(safetensors.torch.load(found[0]))
+                self.state = TrainingState(self.state.memory, unmasked_steps, curve=found[1])
 
     def summary(self) -> TrainingSummary:
         """Of a finished training."""
@@ -166,39 +177,52 @@ class Training:
 
     def _phase(self, phase: Phase, first: int, last: int, supervisor: Supervisor) -> Iterator[bool]:
         """Take the phase's remaining steps, yielding after each whether the team has agreed to stop."""
-        state = self.state
-        optimizer, schedule = self.recipe.optimizer_for(self.backward.parameters, phase.epochs, self.steps_an_epoch)
-        if state.step > first:
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": state.optimizer})
-            with warnings.catch_warnings(action="ignore"):
-                for _ in range(state.step - first):
-                    schedule.step()
-        clock = time.perf_counter()
-        for decoded in self.images.stream(self._slices(state.step, last), self._most_images, BATCHES_AHEAD):
+        state, learns = self.state, phase.name != SEARCH
+        optimiser = Optimiser(self.model, self.recipe, phase.name != UNMASKED, self.steps_an_epoch)
+        if learns and state.step > first:
+            optimiser.resume(state.optimizer, state.step - first)
+        average = self._average() if phase.name == MASKED and self.recipe.ema else None
+        clock, batches = time.perf_counter(), self._slices(state.step, last)
+        for decoded in self.images.stream(batches, self._most_images, BATCHES_AHEAD, augment=self._augment):
             images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
             with self.scorer.training_step(images):
                 totals = self._step(phase, decoded, images, supervisor.wants_stop())
-            if not math.isfinite(loss := totals.loss):
-                raise InputError(
-                    f"the training loss became {loss} at step {state.step + 1}. Lower train.lr (now {self.recipe.lr})."
-                )
-            if phase.name != SEARCH:
+            if not math.isfinite(totals.loss):
+                raise self._diverged(phase, totals.loss)
+            rate = optimiser.rate if learns else None
+            if learns:
                 self.backward.gradients.buffer.div_(max(totals.images, 1))
-                optimizer.step()
-                if state.step + 1 < last:
-                    schedule.step()
+                optimiser.step()
+            if average is not None:
+                average.update(self.model)
             state.step += 1
-            state.optimizer = optimizer.state_dict()["state"] if state.step < last else {}
-            now = time.perf_counter()
-            self._record(phase, totals, now - clock)
-            clock = now
+            state.optimizer = optimiser.state if state.step < last else {}
+            seconds, validation = time.perf_counter() - clock, Validation()
+            if learns and self.team.rank == 0 and state.step % self.steps_an_epoch == 0:
+                validation = supervisor.validate(self.model if average is None else average.module)
+            clock = time.perf_counter()
+            state.record(phase.name, totals._asdict() | {"seconds": seconds}, self.steps_an_epoch, rate, validation)
             yield bool(totals.stops)
+
+    def _average(self) -> ModelEmaV3:
+        """It begins at the weights that masking begins with. The state shares its tensors."""
+        average = ModelEmaV3(self.model, self.recipe.ema)
+        if self.state.average:
+            average.module.load_state_dict(self.state.average)
+        self.state.average = average.module.state_dict()
+        return average
+
+    def _diverged(self, phase: Phase, loss: float) -> Diverged:
+        masked = phase.name != UNMASKED
+        key = "lr" if masked or self.recipe.unmasked_lr is None else "unmasked_lr"
+        step, rate = self.state.step + 1, self.recipe.rate(masked)
+        return Diverged(f"the training loss became {loss} at step {step}. Lower train.{key} (now {rate}).")
 
     def _slices(self, start: int, stop: int) -> Iterator[np.ndarray]:
         for step in range(start, stop):
             epoch, batch = divmod(step, self.steps_an_epoch)
             if batch == 0 or step == start:
-                order = self.images.shuffled(np.random.default_rng([self.seed, 0, epoch]))
+                order = self.images.shuffled(np.random.default_rng([self.seed, 0, epoch])) + epoch * len(self.images)
             yield order[batch * self.recipe.batch_size :][: self.recipe.batch_size][self.team.rank :: self.team.size]
 
     def _choose(self, strategy: Strategy, decoded: Decoded, images: torch.Tensor, epoch: int) -> Choice:
@@ -247,23 +271,3 @@ class Training:
         rows = self._gathered(rows).reshape(-1, rows.shape[1])
         rows = rows[rows[:, 0] >= 0]
         table[rows[:, 0]] = rows[:, 1:].reshape(len(rows), *table.shape[1:])
-
-    def _record(self, phase: Phase, totals: StepTotals, seconds: float) -> None:
-        state, added = self.state, totals._asdict() | {"seconds": seconds}
-        sums = state.sums = {key: state.sums[key] + added[key] for key in SUMS}
-        if state.step % self.steps_an_epoch % STEPS_A_POINT == 0:
-            images, learns = max(sums["images"], 1), phase.name != SEARCH
-            state.curve.append(
-                {
-                    "step": state.step,
-                    "epoch": state.step / self.steps_an_epoch,
-                    "phase": phase.name,
-                    "images": int(sums["images"]),
-                    "seconds": sums["seconds"],
-                    "loss": sums["loss"] / images if learns else None,
-                    "accuracy": sums["hits"] / images if learns else None,
-                    "search_passes": sums["passes"] / images,
-                    "images_per_second": sums["images"] / sums["seconds"],
-                }
-            )
-            state.sums = dict.fromkeys(SUMS, 0.0)

@@ -1,13 +1,17 @@
 """The training recipe. Its defaults are PatchCleanser's, since the Greedy Cutout appendix gives none."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-import torch
-from torch.optim import lr_scheduler
+from pydantic import BeforeValidator, Field, model_validator
 
-from tasks.core.settings import Count, MaskFill, Positive, Precision, Rate, Settings
-from tasks.core.values import Columns
+from tasks.core.errors import InputError
+from tasks.core.settings import Count, MaskFill, Positive, Precision, Rate, Settings, added_later
+from tasks.core.values import Columns, Identity
+from tasks.data.augment import checked_augment
 from tasks.training.base import Strategy
+from tasks.training.freezing import checked_freeze
+
+_MASKED_ONLY = ("epochs", "search", "fill", "ema", "unmasked_lr")
 
 
 class Recipe(Settings):
@@ -24,7 +28,7 @@ class Recipe(Settings):
     """For sgd."""
     weight_decay: Rate = 0.0
     schedule: Literal["step", "cosine", "one_cycle"] = "step"
-    """step divides the rate by 10 every 5 epochs."""
+    """step divides the rate by 10 every step_epochs."""
     batch_norm: Literal["train", "frozen"] = "train"
     """frozen keeps the running statistics as they are."""
     search: Literal["live", "frozen"] = "live"
@@ -33,6 +37,45 @@ class Recipe(Settings):
     """The colour of a mask. drop removes a ViT's masked tokens instead."""
     precision: Precision = "fp32"
     """mixed trains and searches in half precision."""
+    augment: Annotated[str, BeforeValidator(checked_augment)] = added_later(
+        "none", old="none", description="none, flip, crop_flip, or a timm policy such as rand-m9-mstd0.5."
+    )
+    warmup_epochs: Rate = added_later(0.0, old=0.0, description="The rate rises evenly over these, in each phase.")
+    label_smoothing: Annotated[Rate, Field(lt=1)] = added_later(
+        0.0, old=0.0, description="Of the training loss. A search's losses are not smoothed."
+    )
+    layer_decay: Annotated[Rate, Field(gt=0, le=1)] = added_later(
+        1.0, old=1.0, description="Each layer's rate is the next one's times this."
+    )
+    ema: Annotated[Rate, Field(lt=1)] = added_later(
+        0.0, old=0.0, description="The decay, like 0.99, of an average of the weights, which is then the result."
+    )
+    clip_grad: Rate = added_later(0.0, old=0.0, description="The gradients' largest norm. 0 is no limit.")
+    freeze: Annotated[str, BeforeValidator(checked_freeze)] = added_later(
+        "none", old="none", description="none, backbone (all but the head), or modules joined by commas."
+    )
+    unmasked_lr: Rate | None = added_later(None, old=None, description="The unmasked epochs' rate. Default: lr.")
+    step_epochs: Positive = added_later(5, old=5, description="For the schedule step.")
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.warmup_epochs and self.schedule == "one_cycle":
+            raise ValueError("one_cycle has a warm-up of its own. Remove warmup_epochs, or use schedule: cosine.")
+        if self.warmup_epochs >= self.epochs:
+            raise ValueError(f"warmup_epochs ({self.warmup_epochs:g}) must be below epochs ({self.epochs}).")
+        if self.freeze == "backbone" and self.layer_decay != 1:
+            raise ValueError("with freeze: backbone only the head learns, so layer_decay has no use. Remove one.")
+        return self
+
+    def check_strategy(self, strategy: Strategy) -> None:
+        """A mask that was chosen in one epoch would cover something else in the next."""
+        if self.augment == "none":
+            return
+        moved = f"augment: {self.augment} moves the image under them"
+        if strategy.searches and self.search == "frozen":
+            raise InputError(f"search: frozen reuses its picks, but {moved}. Use search: live, or augment: none.")
+        if strategy.memory_size:
+            raise InputError(f"it remembers an image's masks, but {moved}. Give it train: {{augment: none}}.")
 
     def for_architecture(self, arch: str) -> "Recipe":
         default = 0.01 if arch.startswith("resnetv2") else 0.001
@@ -58,22 +101,20 @@ class Recipe(Settings):
             "batch_norm": has_batch_norm,
             "search": strategy.searches,
             "fill": strategy.masks_images,
+            "step_epochs": self.schedule == "step",
+            "unmasked_lr": self.unmasked_epochs > 0,
         }
         return {key: value for key, value in self.model_dump(mode="json").items() if used.get(key, True)}
 
-    def optimizer_for(
-        self, parameters: list[torch.nn.Parameter], epochs: int, steps_an_epoch: int
-    ) -> tuple[torch.optim.Optimizer, lr_scheduler.LRScheduler]:
-        """A fresh optimiser for one phase, and its schedule, which advances once a step."""
+    def used_identity(self, strategy: Strategy, has_batch_norm: bool) -> Identity:
+        used = self.columns(strategy, has_batch_norm)
+        return {key: value for key, value in self.identity().items() if key in used}
+
+    def unmasked_identity(self, strategy: Strategy, has_batch_norm: bool) -> Identity:
+        """What bears on the unmasked phase. A model that is to drop tokens takes another path, and rounds otherwise."""
+        used = {k: v for k, v in self.used_identity(strategy, has_batch_norm).items() if k not in _MASKED_ONLY}
+        return used | {"lr": self.rate(masked=False), "drops": self.drops(strategy)}
+
+    def rate(self, masked: bool) -> float:
         assert self.lr is not None
-        optimizer: torch.optim.Optimizer
-        if self.optimizer == "sgd":
-            optimizer = torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay)
-        else:
-            optimizer = torch.optim.AdamW(parameters, self.lr, weight_decay=self.weight_decay, foreach=True)
-        steps = epochs * steps_an_epoch
-        if self.schedule == "step":
-            return optimizer, lr_scheduler.StepLR(optimizer, 5 * steps_an_epoch, 0.1)
-        if self.schedule == "cosine":
-            return optimizer, lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        return optimizer, lr_scheduler.OneCycleLR(optimizer, self.lr, total_steps=steps, cycle_momentum=False)
+        return self.lr if masked or self.unmasked_lr is None else self.unmasked_lr

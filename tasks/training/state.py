@@ -8,9 +8,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from tasks.core.values import Curve
+from tasks.core.values import Curve, Validation
 
 SUMS = ("images", "loss", "hits", "passes", "seconds")
+STEPS_A_POINT = 200
 
 
 def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,10 +35,37 @@ class TrainingState:
     """Totals since the curve's last point."""
     curve: Curve = field(default_factory=list)
     optimizer: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)
+    average: dict[str, torch.Tensor] = field(default_factory=dict)
+    """With `ema`, the averaged weights."""
+
+    def record(
+        self, phase: str, added: dict[str, float], steps_an_epoch: int, rate: float | None, validation: Validation
+    ) -> None:
+        """Add a step's `SUMS`. The curve gets a point now and then, and after each epoch. A search has no `rate`."""
+        sums = self.sums = {key: self.sums[key] + added[key] for key in SUMS}
+        if self.step % steps_an_epoch % STEPS_A_POINT == 0:
+            images, learns = max(sums["images"], 1), rate is not None
+            self.curve.append(
+                {
+                    "step": self.step,
+                    "epoch": self.step / steps_an_epoch,
+                    "phase": phase,
+                    "images": int(sums["images"]),
+                    "seconds": sums["seconds"],
+                    "loss": sums["loss"] / images if learns else None,
+                    "accuracy": sums["hits"] / images if learns else None,
+                    "search_passes": sums["passes"] / images,
+                    "images_per_second": sums["images"] / sums["seconds"],
+                    "lr": rate,
+                    **validation,
+                }
+            )
+            self.sums = dict.fromkeys(SUMS, 0.0)
 
     def snapshot(self, model: nn.Module) -> dict[str, torch.Tensor]:
         """Copies on the host, which later steps leave alone. Saved as safetensors, they are a checkpoint."""
         tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
+        tensors |= {f"average/{key}": value for key, value in self.average.items()}
         for index, slots in self.optimizer.items():
             tensors |= {f"optimizer/{index}/{key}": value for key, value in slots.items() if value is not None}
         tensors["memory"] = torch.from_numpy(self.memory)
@@ -58,4 +86,6 @@ class TrainingState:
             if key.startswith("optimizer/"):
                 _, index, slot = key.split("/")
                 state.optimizer.setdefault(int(index), {})[slot] = value.clone()
+            elif key.startswith("average/"):
+                state.average[key.removeprefix("average/")] = value
         return state

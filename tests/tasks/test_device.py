@@ -18,7 +18,7 @@ from tasks.scoring import fast_paths, reuse
 from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import REUSE
 from tasks.training.backward import placed_for_training
-from tasks.training.loop import Supervisor
+from tasks.training.supervisor import Supervisor
 from tests.helpers import CNN, TINY, WINDOWED, command, lively, on_host, plan_of, run_here, training_of
 from tests.standin import StandIn
 

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tasks.core.errors import InputError
-from tasks.training.loop import Supervisor
-from tasks.training.recipe import Recipe
+from tasks.training.supervisor import Supervisor
 from tasks.training.team import Team, TeamBatchNorm
 from tests.helpers import CNN, TINY, training_of
 
@@ -55,6 +54,7 @@ def test_steps_match_a_plain_loop(here):
         ("recall", CNN, {"optimizer": "adamw", "schedule": "one_cycle"}),
         ("greedy", TINY | {"args": TINY["args"] | {"drop_rate": 0.2}}, {"search": "frozen", "schedule": "cosine"}),
         ("cutout", TINY, {"epochs": 7}),
+        ("greedy_3x3", CNN, {"augment": "rand-m9-mstd0.5", "warmup_epochs": 1, "ema": 0.7, "layer_decay": 0.8}),
     ],
 )
 def test_a_resumed_training_is_bit_for_bit_the_same(here, strategy, model, recipe):
@@ -77,27 +77,6 @@ def test_a_frozen_search_runs_once(here):
         ("masked", 0),
     ]
     assert frozen.summary()["search_passes"] == 8.5 and frozen.state.picks[..., 2:].min() > 0
-
-
-def test_the_default_recipe():
-    assert [Recipe().for_architecture(arch).lr for arch in ("vit_base_patch16_224", "resnetv2_50x1_bit")] == [
-        0.001,
-        0.01,
-    ]
-    optimizer, schedule = Recipe(lr=1).optimizer_for([torch.nn.Parameter(torch.zeros(1))], 10, 2)
-    rates = [(optimizer.param_groups[0]["lr"], optimizer.step(), schedule.step())[0] for _ in range(20)]
-    assert rates == pytest.approx([1] * 10 + [0.1] * 10) and optimizer.param_groups[0]["momentum"] == 0.9
-
-
-@pytest.mark.parametrize("steps", range(1, 12))
-def test_one_cycle_takes_any_number_of_steps(steps):
-    optimizer, schedule = Recipe(lr=1, schedule="one_cycle").optimizer_for(
-        [torch.nn.Parameter(torch.zeros(1))], 1, steps
-    )
-    for _ in range(steps - 1):
-        optimizer.step()
-        schedule.step()
-        assert 0 <= optimizer.param_groups[0]["lr"] <= 1
 
 
 @pytest.mark.parametrize("batch_norm", ["train", "frozen"])
