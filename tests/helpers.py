@@ -1,6 +1,7 @@
 """Small models, images and sweeps for tests."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import json
@@ -20,6 +21,7 @@ from PIL import Image
 
 from orchestrator import cli
 from orchestrator.console.terminal import Terminal
+from orchestrator.execute.board import LocalBoard
 from orchestrator.execute.in_process import InProcess
 from orchestrator.execute.messages import ReplicaSettings
 from orchestrator.execute.sequence import StepSequence
@@ -86,7 +88,7 @@ def write_sweep(folder=".", file="s.yaml", **changes):
 
 
 def plan_of(folder=".", **changes):
-    return make_plan(expand(Document.read(write_sweep(folder, **changes))))
+    return make_plan(expand(Document.read(write_sweep(folder, **changes)), Store(str(Path(folder, "results")))))
 
 
 def training_of(strategy="greedy", model=TINY, images=20, device="cpu", **recipe):
@@ -111,15 +113,18 @@ class _SchedulerInProcess:
         self.device, self.store = torch.device(device), store
 
     def get_ready(self, plan, demand, proof):
-        self.replicas = InProcess(ReplicaSettings(self.store.files.location, code=plan.code), self.device)
+        # A search plans again in this process, whose plug-ins must then still be the ones that it first loaded.
+        code = dataclasses.replace(plan.code, plugins={}) if plan.sweep.searches else plan.code
+        self.replicas = InProcess(ReplicaSettings(self.store.files.location, code=code), self.device)
 
-    def run(self, wanted, assignments, claim, listener):
-        for number, assignment in enumerate(assignments):
-            sequence = StepSequence(assignment, self.store, self.replicas)
-            for _ in sequence.run():
-                listener.progress(number, sequence.progress)
-            listener.progress(number, sequence.progress)
-            listener.finished(number, None)
+    def run(self, wanted, source, claim):
+        while not source.is_over() and (assignment := source.take(place_is_free=True)):
+            sequence = StepSequence(assignment, self.store, self.replicas, LocalBoard())
+            with contextlib.closing(sequence.run()) as steps:
+                if all(source.progress(assignment.number, sequence.progress) for _ in steps):
+                    sequence.progress.curve = self.replicas.replica.pulse().curve
+                    source.progress(assignment.number, sequence.progress)
+            source.finished(assignment.number, None)
         self.replicas.replica.close()
 
     def close(self):

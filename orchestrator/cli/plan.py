@@ -31,7 +31,7 @@ def plan(
     from orchestrator.store.steps import Store
     from orchestrator.sweep.grid import expand
 
-    planned = make_plan(expand(document))
+    planned = make_plan(expand(document, Store(store)))
     show_plan(Terminal(), planned, Store(store), _stopwatch(planned) if measure else None)
     if address is None and not all(missing.fetchable for missing in planned.missing):
         raise typer.Exit(2)

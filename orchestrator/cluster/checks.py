@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -11,7 +11,6 @@ from orchestrator.cluster.autoscaling import possible_growth, shape_on_cluster
 from orchestrator.cluster.sizing import Demand, Node, Shape, choose_shape, refuse_shape
 from orchestrator.plan.packed import PackedPlan
 from orchestrator.store.reach import what_is_unseen
-from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from tasks.core.errors import InputError
 
@@ -66,21 +65,39 @@ def check_visibility(paths: list[str], shape: Shape, store: str, proof: str) -> 
             raise InputError(f"node {node.name} {problem}.")
 
 
-def _plan_here(document: Document, store: str) -> PackedPlan | str:
-    from orchestrator.plan.packing import pack
-    from orchestrator.plan.planner import make_plan
-    from orchestrator.sweep.grid import expand
+class _PlanningActor:
+    def __init__(self, document: Document, store: str) -> None:
+        self._document, self._store = document, store
+        self._packer: Any = None
 
-    try:
-        plan = make_plan(expand(document), download=True)
-        return str(plan.missing[0]) if plan.missing else pack(plan, Store(store))
-    except InputError as error:
-        return str(error)
+    def packed(self) -> PackedPlan | str:
+        from orchestrator.plan.packing import Packer
+
+        try:
+            self._packer = self._packer or Packer(self._document, self._store, lambda message: None, False)
+            return self._packer.packed()
+        except InputError as error:
+            return str(error)
 
 
-def plan_on_a_worker(document: Document, store: str) -> PackedPlan:
-    """For a launcher, such as a head node, that does not see the data itself."""
-    node = max(alive_nodes(), key=lambda node: (node.gpus, node.cpus))
-    if isinstance(answer := ray.get(on_node(node, partial(_plan_here, document, store))), str):
-        raise InputError(f"on node {node.name}: {answer}")
-    return answer
+class WorkerPlanner:
+    """For a launcher, such as a head node, that does not see the data itself. Each call gives the plan as it is now."""
+
+    def __init__(self, document: Document, store: str) -> None:
+        self._node = max(alive_nodes(), key=lambda node: (node.gpus, node.cpus))
+        placement = NodeAffinitySchedulingStrategy(self._node.id, soft=False)
+        actor = ray.remote(_PlanningActor).options(num_cpus=0, scheduling_strategy=placement)
+        self._start = partial(actor.remote, document, store)
+        self._actor: Any = None
+
+    def __call__(self) -> PackedPlan:
+        self._actor = self._actor or self._start()
+        try:
+            answer = ray.get(self._actor.packed.remote())
+        except ray.exceptions.RayActorError:
+            answer = "the process that plans the sweep has died. Run the same command again."
+        if isinstance(answer, str):
+            raise InputError(f"on node {self._node.name}: {answer}")
+        if not answer.sweep.searches:
+            self._actor = None  # which ends it
+        return answer

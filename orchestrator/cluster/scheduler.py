@@ -4,6 +4,9 @@ Ray reads its settings on import, so the modules that use it are imported only o
 """
 
 import importlib
+import math
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -11,7 +14,7 @@ from typing import TYPE_CHECKING, cast
 from orchestrator.cluster.session import ray_session
 from orchestrator.cluster.sizing import CPU_REPLICAS_A_NODE, Demand, Shape, choose_shape, replicas_at_once
 from orchestrator.console.interruption import Interruption
-from orchestrator.execute.messages import Assignment, Listener, ReplicaSettings
+from orchestrator.execute.messages import ReplicaSettings, WorkSource
 from orchestrator.plan.packed import PackedPlan
 from orchestrator.store import layout
 from orchestrator.store.claims import Claim
@@ -23,6 +26,9 @@ from tasks.core.errors import InputError
 if TYPE_CHECKING:
     from orchestrator.cluster.actors import ReplicaHandle
 
+QUEUED_TRIALS = 200  # on a cluster, which may grow
+RECOUNT_SECONDS = 2.0
+
 
 class RayScheduler:
     def __init__(self, address: str | None, store: Store, log: Path, interruption: Interruption) -> None:
@@ -30,6 +36,7 @@ class RayScheduler:
         self.terminal, self._session = interruption.terminal, ExitStack()
         self._started: Path | InputError | None = None
         self._spares: list[ReplicaHandle] = []
+        self._counted = -math.inf, 0
 
     def close(self) -> None:
         self._session.close()
@@ -76,11 +83,11 @@ class RayScheduler:
             self._spares.pop().kill()
         self._spares += [ReplicaHandle.spare() for _ in range(count - len(self._spares))]
 
-    def plan_on_a_worker(self, document: Document) -> PackedPlan:
+    def planner_on_a_worker(self, document: Document) -> Callable[[], PackedPlan]:
         self._scratch()
-        from orchestrator.cluster.checks import plan_on_a_worker
+        from orchestrator.cluster.checks import WorkerPlanner
 
-        return plan_on_a_worker(document, self.store.files.location)
+        return WorkerPlanner(document, self.store.files.location)
 
     def get_ready(self, plan: PackedPlan, demand: Demand, proof: str) -> None:
         """Size the trials, and check the nodes. `proof` is a file that this launcher has just written to the store."""
@@ -105,16 +112,27 @@ class RayScheduler:
         )
         importlib.import_module("orchestrator.cluster.tune_run")  # before any other thread imports what it does
 
-    def run(self, wanted: Resources, assignments: list[Assignment], claim: Claim, listener: Listener) -> None:
-        """Until all are done or given up, or the run is interrupted, or the launcher's claim lapses."""
+    def _places(self) -> int:
+        from orchestrator.cluster.checks import alive_nodes
+
+        if time.monotonic() - self._counted[0] > RECOUNT_SECONDS:
+            self._counted = time.monotonic(), self._shape.places(alive_nodes())
+        return self._counted[1]
+
+    def run(self, wanted: Resources, source: WorkSource, claim: Claim) -> None:
+        """Until all is done or given up, or the run is interrupted, or the launcher's claim lapses."""
+        from orchestrator.cluster.board import RayBoard
         from orchestrator.cluster.trial_replicas import TrialSettings
-        from orchestrator.cluster.tune_run import run_trials
+        from orchestrator.cluster.tune_run import Room, run_trials
 
         def stopping() -> bool:
             return self.interruption.requested() or claim.lapsed
 
-        stop_file = layout.stop_request(claim.token)
-        settings = TrialSettings(self._replica, self._shape, wanted.stall_seconds, stop_file, self._spares)
+        most = self._places() + (0 if self.address is None else QUEUED_TRIALS)
+        room = Room(self._places, min(most, wanted.max_concurrent or most))
+        stop_file, board = layout.stop_request(claim.token), RayBoard(contested=room.most * self._shape.replicas > 1)
+        settings = TrialSettings(self._replica, self._shape, wanted.stall_seconds, stop_file, self._spares, board)
         if not stopping():
-            run_trials(settings, assignments, wanted.max_concurrent, self._scratch(), self.log, listener, stopping)
+            run_trials(settings, source, room, self._scratch(), self.log, stopping)
+            board.clear()
         self.store.files.delete(stop_file)

@@ -33,6 +33,11 @@ class Shape:
         by_gpus = int(node.gpus) * math.floor(1 / self.gpus + 1e-9) if self.gpus else math.inf
         return int(min(node.cpus // self.cpus, by_gpus))
 
+    def places(self, nodes: list[Node]) -> int:
+        """How many trials can run at the same time."""
+        rooms = list(map(self.room_on, nodes))
+        return sum(room // self.replicas for room in rooms) if self.one_node else sum(rooms) // self.replicas
+
     def fits(self, nodes: list[Node]) -> bool:
         return sum(map(self.room_on, nodes)) >= self.replicas
 
@@ -83,7 +88,7 @@ def _default_replicas(rooms: list[int], demand: Demand, gpus: float) -> int:
 
 def replicas_at_once(shape: Shape, wanted: Resources, nodes: list[Node], cells: int) -> int:
     """How many replicas will run at the same time."""
-    trials = min(sum(map(shape.room_on, nodes)) // shape.replicas, cells, wanted.max_concurrent or cells)
+    trials = min(shape.places(nodes), cells, wanted.max_concurrent or cells)
     return trials * shape.replicas
 
 

@@ -5,9 +5,8 @@ again, from what the store holds.
 """
 
 import time
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ray import tune
 
@@ -18,28 +17,38 @@ from orchestrator.execute.sequence import StepSequence
 from orchestrator.store.files import StoreError
 from orchestrator.store.steps import Store
 
-NUMBER = "assignment"  # the one key of a trial's config
+ASSIGNMENT = "assignment"  # in a trial's config, beside the cell's settings
+_REPORTED = ("epoch", "loss", "accuracy", "lr", "clean_accuracy", "certified_accuracy", "score")
 
 
 class TrialResult(TypedDict):
     done: bool
     progress: TrialProgress
+    metrics: dict[str, object]
+    """The curve's latest point."""
+
+
+def _result(done: bool, progress: TrialProgress) -> TrialResult:
+    curve = progress.rung.curve if progress.rung else progress.curve
+    metrics = {key: value for key in _REPORTED if curve and (value := curve[-1].get(key)) is not None}
+    return TrialResult(done=done, progress=progress, metrics=metrics)
 
 
 class Trial(tune.Trainable):
-    def setup(
-        self, config: dict[str, int], settings: TrialSettings | None = None, assignments: Sequence[Assignment] = ()
-    ) -> None:
+    def setup(self, config: dict[str, Any], settings: TrialSettings | None = None) -> None:
         assert settings is not None
         restore_home()
-        self.settings, self.assignments = settings, assignments
-        self.store, self.replicas = Store(settings.replica.store), TrialReplicas(settings)
-        self.reset_config(config)
+        self.settings, self.store, self.replicas = settings, Store(settings.replica.store), TrialReplicas(settings)
+        self._begin(config[ASSIGNMENT])
 
-    def reset_config(self, new_config: dict[str, int]) -> bool:
-        self.sequence = StepSequence(self.assignments[new_config[NUMBER]], self.store, self.replicas)
-        self.steps = self.sequence.run()
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.steps.close()  # a candidate that was stopped is still at its rung
+        self._begin(new_config[ASSIGNMENT])
         return True
+
+    def _begin(self, assignment: Assignment) -> None:
+        self.sequence = StepSequence(assignment, self.store, self.replicas, self.settings.board)
+        self.steps = self.sequence.run()
 
     def step(self) -> TrialResult:  # type: ignore[override]
         progress = self.sequence.progress
@@ -49,7 +58,7 @@ class Trial(tune.Trainable):
             progress.stage = Stage.STOPPED
             self.cleanup()
             time.sleep(POLL_SECONDS / 4)  # it stays alive, or Tune would start the next cell
-            return TrialResult(done=False, progress=progress)
+            return _result(False, progress)
         try:
             if self.sequence.claim.lapsed:
                 raise RuntimeError("its claim lapsed while it was frozen or cut off from the store")
@@ -60,7 +69,7 @@ class Trial(tune.Trainable):
             raise
         if done and progress.failures and self.settings.shape.gpus:  # some CUDA errors spoil the process for good
             self.replicas.disband()
-        return TrialResult(done=done, progress=progress)
+        return _result(done, progress)
 
     def cleanup(self) -> None:
         self.replicas.disband()

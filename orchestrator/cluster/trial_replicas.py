@@ -11,6 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.cluster.actors import ReplicaHandle
+from orchestrator.cluster.board import RayBoard
 from orchestrator.cluster.sizing import Shape
 from orchestrator.cluster.watch import Watch
 from orchestrator.execute.messages import Answer, Done, Failure, ReplicaSettings, Saved
@@ -38,6 +39,7 @@ class TrialSettings:
     stop_file: str
     """Appears in the store when the run is to stop."""
     spares: list[ReplicaHandle]
+    board: RayBoard
 
 
 class TrialReplicas:

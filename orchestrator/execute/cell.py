@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from orchestrator.execute.messages import StopRequested
@@ -54,7 +55,7 @@ class OpenCell:
             self.notes.append(f"{error}, so that part of the work is redone.")
             return None
 
-    def images(self, selection: Selection, keep: bool = False) -> Images:
+    def images(self, selection: Selection, keep: bool = False, rows: np.ndarray | None = None) -> Images:
         key = self.setup.dataset.kind + self.setup.dataset.model_dump_json()
         if key not in self.resources.sources:
             self.resources.sources = {key: self.setup.dataset.source(download=True)}
@@ -62,7 +63,8 @@ class OpenCell:
         if index is None:
             raise InputError("the dataset's index has gone from the store. Run the same command again.")
         workers = Workers.for_device(self.resources.device, self.resources.threads)
-        return self.setup.images(self.resources.sources[key], selection, parquet_table(index), workers, keep)
+        table = parquet_table(index) if rows is None else parquet_table(index).take(rows)
+        return self.setup.images(self.resources.sources[key], selection, table, workers, keep)
 
     def provenance(self) -> Provenance:
         return Provenance(

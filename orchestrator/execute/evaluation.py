@@ -138,13 +138,13 @@ class CellEvaluations:
         self.store.files.write_sealed(layout.chunk(step, weights, number), part.to_bytes())
         return part
 
-    def _chunks_ahead(self) -> int:
+    def _chunks_ahead(self, contested: bool) -> int:
         """A chunk that is taken early is kept from the others, and a CPU has to decode it itself in any case."""
-        if self.cell.resources.team.size == 1:
+        if not contested:
             return CHUNKS_AHEAD
         return 0 if self.cell.resources.device.type == "cpu" else 1
 
-    def evaluate(self, ids: list[str], next_number: Callable[[], int]) -> Failures:
+    def evaluate(self, ids: list[str], next_number: Callable[[], int], contested: bool = False) -> Failures:
         """Pull chunks until none is left. Each is decoded once, for all the evaluations that lack it."""
         failures: Failures = {}
         cell, loaded, weights = self.cell, self.loaded(), self._weights()
@@ -159,7 +159,7 @@ class CellEvaluations:
                     yield runs[number]
 
         draws = worth_drawing_ahead(self._steps[step].evaluation.cell_draws_ahead(cell.setup.size) for step in ids)
-        ahead = self._chunks_ahead()
+        ahead = self._chunks_ahead(contested)
         for decoded in loaded.images.stream(wanted(), len(runs[0]), ahead, partial(draw_ahead, loaded.seed, draws)):
             number, chunk = taken.pop(0), Chunk(loaded, decoded)
             for step in ids:

@@ -7,9 +7,9 @@ from typing import Generic, Protocol, TypeVar
 
 from orchestrator.console.redaction import redact
 from orchestrator.plan.packed import PackedCell
-from tasks.core.errors import InputError
+from tasks.core.errors import Diverged, InputError
 from tasks.core.registry import UserCode
-from tasks.core.values import Curve
+from tasks.core.values import Columns, Curve
 
 T = TypeVar("T")
 
@@ -21,6 +21,14 @@ class Assignment:
     cell: PackedCell
     training: str | None
     steps: list[str]
+    settings: Columns = field(default_factory=dict)
+    """The cell's names and recipe, for Tune."""
+    rungs: list[int] | None = None
+    """For a search's candidate: the masked epochs after which it waits to hear whether it goes on."""
+    number: int = 0
+    """Tells it from the run's others."""
+    helps: int | None = None
+    """The number of the assignment that has these steps, if this one only takes chunks off its hands."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +68,12 @@ class Failure:
     cause: str
     files: dict[str, bytes] = field(default_factory=dict)
     """Evidence to keep beside the cause."""
+    diverged: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, InputError):
-            return cls(redact(error), getattr(error, "files", {}))
+            return cls(redact(error), getattr(error, "files", {}), isinstance(error, Diverged))
         trace = redact("".join(traceback.format_exception(error)))
         return cls(redact(f"{type(error).__name__}: {error}").splitlines()[0][:500], {"traceback.txt": trace.encode()})
 
@@ -103,6 +112,16 @@ class Pulse:
     """The line that its work is at, if it has any."""
 
 
+@dataclass(frozen=True)
+class Rung:
+    """Where a candidate has paused."""
+
+    epoch: int
+    score: float | None
+    """None if it was not measured there."""
+    curve: Curve
+
+
 class Stage(StrEnum):
     WAITING = "waiting"
     STARTING = "starting"
@@ -127,15 +146,29 @@ class TrialProgress:
     stall: str | None = None
     unsaved: bool = False
     """It was stopped, and its replicas did not save."""
+    open_steps: list[str] = field(default_factory=list)
+    """The evaluations whose chunks are being taken, which others may help with."""
+    rung: Rung | None = None
+    """Said once. A trial that is asked for its next report goes on from there."""
+    diverged: str | None = None
+    """Why a candidate has ended early. That is a result, and no failure."""
 
     @property
     def working(self) -> bool:
         return self.stage in (Stage.TRAINING, Stage.EVALUATING)
 
 
-class Listener(Protocol):
-    """Follows the trials, each by its assignment's place in the list."""
+class WorkSource(Protocol):
+    """Hands out assignments, and follows each by its number."""
 
-    def progress(self, number: int, progress: TrialProgress) -> None: ...
+    def take(self, place_is_free: bool) -> Assignment | None:
+        """What is best begun now, if anything. Without a free place it would queue."""
+
+    def is_over(self) -> bool:
+        """Nothing is left but to end the helpers."""
+
+    def progress(self, number: int, progress: TrialProgress) -> bool:
+        """Returns whether the trial is to go on."""
+
     def retrying(self, number: int) -> None: ...
     def finished(self, number: int, given_up: str | None) -> None: ...

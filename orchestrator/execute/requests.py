@@ -1,15 +1,14 @@
 """What a replica can be asked to do, in the order in which it is."""
 
 import gc
-import itertools
 import os
-import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 
 import psutil
 
-from orchestrator.execute.messages import Failures, Place, ReplicaSettings
+from orchestrator.execute.board import Board, chunks_taken
+from orchestrator.execute.messages import Failures, Place, ReplicaSettings, Rung
 from orchestrator.execute.replica import Replica
 from orchestrator.plan.packed import PackedCell
 
@@ -87,10 +86,14 @@ class Survey:
 
 @dataclass(frozen=True)
 class Train:
-    def run(self, replica: Replica) -> None:
+    """To the end, or else to a rung, which is then the answer."""
+
+    until: int | None = None
+
+    def run(self, replica: Replica) -> Rung | None:
         from orchestrator.execute.training import train
 
-        train(replica.cell, replica.settings.checkpoint_seconds)
+        return train(replica.cell, replica.settings.checkpoint_seconds, self.until)
 
 
 @dataclass(frozen=True)
@@ -103,22 +106,14 @@ class Prepare:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Replicas take chunk numbers from one counter as they come free, since early exits make chunks unequal."""
-
     steps: list[str]
-    counter: str = field(default_factory=lambda: uuid.uuid4().hex)
+    board: Board
+    assignment: int
+    chunks: int
 
     def run(self, replica: Replica) -> Failures:
-        from tasks.training.team import collective
-
-        if (meeting := replica.meeting) is None:
-            return replica.evaluations.evaluate(self.steps, itertools.count().__next__)
-
-        def next_number() -> int:
-            with collective():
-                return meeting.add(self.counter, 1) - 1
-
-        return replica.evaluations.evaluate(self.steps, next_number)
+        taken = chunks_taken(self.board, self.assignment, self.chunks)
+        return replica.evaluations.evaluate(self.steps, taken.__next__, self.board.contested)
 
 
 @dataclass(frozen=True)

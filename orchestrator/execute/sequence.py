@@ -4,10 +4,12 @@ It is written as generators that yield while they wait, so that a Tune trial can
 """
 
 import time
+import uuid
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
+from orchestrator.execute.board import Board
 from orchestrator.execute.messages import (
     Answer,
     Assignment,
@@ -21,13 +23,14 @@ from orchestrator.execute.messages import (
 )
 from orchestrator.execute.replica import Request
 from orchestrator.execute.requests import Begin, Evaluate, Finish, Prepare, Survey, Train
-from orchestrator.store.claims import Claim
+from orchestrator.store.claims import Claim, live_claims
 from orchestrator.store.files import StoreError
 from orchestrator.store.steps import Store
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]
 CLAIM_SECONDS = 1.0
+HELPER_SECONDS = 0.2
 
 
 class RequestFailed(Exception):
@@ -63,14 +66,26 @@ class Replicas(Protocol):
 
 
 class StepSequence:
-    """Claims an assignment's steps and takes the replicas through them. A cell's errors are recorded, not raised."""
+    """Claims an assignment's steps and takes the replicas through them. A cell's errors are recorded, not raised.
 
-    def __init__(self, assignment: Assignment, store: Store, replicas: Replicas) -> None:
-        self.assignment, self.store, self.replicas = assignment, store, replicas
-        self.claim = Claim(store.files, assignment.steps)
+    A helper claims no step. It only takes chunks, and the steps' owner waits for it before it joins them.
+    """
+
+    def __init__(self, assignment: Assignment, store: Store, replicas: Replicas, board: Board) -> None:
+        self.assignment, self.store, self.replicas, self.board = assignment, store, replicas, board
+        self._owner = assignment.number if assignment.helps is None else assignment.helps
+        self._helping = f"helping {board.name} {self._owner} "
+        keys = assignment.steps if assignment.helps is None else [f"{self._helping}{uuid.uuid4().hex}"]
+        self.claim = Claim(store.files, keys)
         self.progress = TrialProgress()
 
-    def run(self) -> Iterator[None]:
+    def run(self) -> Generator[None, None, None]:
+        try:
+            yield from self._own() if self.assignment.helps is None else self._help()
+        finally:
+            self.claim.release()
+
+    def _own(self) -> Iterator[None]:
         steps, training = self.assignment.steps, self.assignment.training
         at_stake = steps
         try:
@@ -80,21 +95,65 @@ class StepSequence:
             (to_do,) = yield from self.replicas.ask(Survey(), only_first=True)
             if training is not None and training in to_do:
                 self.progress.stage, at_stake = Stage.TRAINING, [training]
-                yield from self.replicas.ask(Train())
+                yield from self._train()
                 at_stake = steps
                 (to_do,) = yield from self.replicas.ask(Survey(), only_first=True)
             self.progress.stage, at_stake = Stage.EVALUATING, [step for step in to_do if step in steps]
-            for request in (Prepare, Evaluate, Finish):
+            for stage in (self._prepare, self._evaluate, self._finish):
                 if at_stake:
-                    for failures in (yield from self.replicas.ask(request(at_stake), request is not Evaluate)):
-                        self._record(failures)
+                    yield from stage(at_stake)
                     at_stake = [step for step in at_stake if step not in self.progress.failures]
         except RequestFailed as error:
-            self._record(dict.fromkeys(at_stake, error.failure))
+            if error.failure.diverged and self.assignment.rungs is not None:
+                self.progress.diverged = error.failure.cause
+            else:
+                self._record(dict.fromkeys(at_stake, error.failure))
         except StoreError as error:
             self._record(dict.fromkeys(steps, Failure(str(error))))
+
+    def _train(self) -> Iterator[None]:
+        for epoch in self.assignment.rungs or ():
+            self.progress.rung, *_ = yield from self.replicas.ask(Train(until=epoch))
+            yield
+            self.progress.rung = None
+        yield from self.replicas.ask(Train())
+
+    def _prepare(self, steps: list[str]) -> Iterator[None]:
+        self._record(*(yield from self.replicas.ask(Prepare(steps), only_first=True)))
+
+    def _take_chunks(self, steps: list[str]) -> Iterator[None]:
+        request = Evaluate(steps, self.board, self._owner, self.assignment.cell.chunks)
+        for failures in (yield from self.replicas.ask(request)):
+            self._record(failures)
+
+    def _evaluate(self, steps: list[str]) -> Iterator[None]:
+        self.progress.open_steps = steps
+        try:
+            yield from self._take_chunks(steps)
         finally:
-            self.claim.release()
+            self.progress.open_steps = []
+        if not self.board.contested:
+            return
+        while any(key.startswith(self._helping) for holder in live_claims(self.store.files) for key in holder.keys):
+            time.sleep(HELPER_SECONDS)
+            yield
+        # What fails in a helper's chunk, an audit above all, fails the step.
+        self.progress.failures |= {step: cause for step in steps if (cause := self.store.failure(step))}
+
+    def _finish(self, steps: list[str]) -> Iterator[None]:
+        """Chunks that were taken and lost, with a replica that died, are done here."""
+        self._record(*(yield from self.replicas.ask(Finish(steps), only_first=True)))
+
+    def _help(self) -> Iterator[None]:
+        """A helper that cannot work leaves the chunks to the owner."""
+        with suppress(RequestFailed, StoreError):
+            self.progress.devices = yield from self.replicas.assemble()
+            yield from self._take_claim()
+            # If a chunk is left, then the owner has not yet looked for helpers, and will see the claim.
+            if not self.board.is_taken(self._owner, self.assignment.cell.chunks - 1):
+                yield from self.replicas.ask(Begin(self.assignment.cell))
+                self.progress.stage = Stage.EVALUATING
+                yield from self._take_chunks(self.assignment.steps)
 
     def _take_claim(self) -> Iterator[None]:
         while holder := self.claim.try_take():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.plan.columns import own_columns
-from orchestrator.plan.steps import EvaluationStep, TrainingStep
+from orchestrator.plan.steps import EvaluationStep, TrainingStep, UnmaskedStep
 from orchestrator.store.sweep_map import CellNames
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
@@ -18,7 +18,7 @@ from tasks.scoring.examining import RESCORED
 from tasks.training.base import Strategy
 from tasks.training.loop import TRAINING_VERSION
 
-Step = TypeVar("Step", TrainingStep, EvaluationStep)
+Step = TypeVar("Step", TrainingStep, UnmaskedStep, EvaluationStep)
 
 
 def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
@@ -33,6 +33,17 @@ def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) 
         "data": images.fingerprint,
     }
     return identity | (RESCORED if setup.model.mistraced and strategy.searches else {}) | setup.input_identity()
+
+
+def unmasked_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
+    """It still lacks the seed. It is no part of a training's id, which names all that it does."""
+    return {
+        "kind": "unmasked",
+        "version": TRAINING_VERSION,
+        "settings": step.recipe.unmasked_identity(step.strategy, setup.model.anatomy.batch_norm),
+        "model": setup.model.identity(),
+        "data": images.fingerprint,
+    } | setup.input_identity()
 
 
 def patch_columns(strategy: Strategy, patch: Size) -> Columns:
@@ -59,7 +70,8 @@ def _completed(step: Step, rest: Identity) -> Step:
 
 
 def with_seed(step: TrainingStep, seed: int) -> TrainingStep:
-    return _completed(step, {"seed": seed})
+    unmasked = step.unmasked and _completed(step.unmasked, {"seed": seed})
+    return _completed(replace(step, unmasked=unmasked), {"seed": seed})
 
 
 def weights_identity(setup: ModelSetup | None, training: TrainingStep | None, seed: int) -> Identity | None:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from orchestrator.sweep.document import Value
-from orchestrator.sweep.grid import Entry, Grid, GridCell, located
+from orchestrator.sweep.grid import Entry, Grid, GridCell
+from orchestrator.sweep.validating import located
 from tasks.core.errors import MissingInput
-from tasks.data.dataset import DataInfo, Dataset, inspect_dataset
+from tasks.data.dataset import DataInfo, Dataset, inspect_dataset, inspect_for_search, with_test_split
 from tasks.models.inspection import inspect_model
 from tasks.models.model import Model, ModelInfo
 from tasks.models.setup import ModelSetup, set_up_model
@@ -23,6 +24,8 @@ class Inputs:
         self.notes: dict[str, None] = {}
         self.missing: list[MissingInput] = []
         self._data: dict[Entry[Dataset], DataInfo | None] = {}
+        self._tested: dict[Entry[Dataset], DataInfo | None] = {}
+        self._searches = grid.tuning is not None
         self._models: dict[str, ModelInfo | None] = {}
         learns = any(evaluation.learns for evaluation, _ in grid.evaluations)
         self._training_sets = {cell.dataset for cell in grid.cells if learns or cell.strategy.settings.trains}
@@ -44,19 +47,29 @@ class Inputs:
     def data(self, entry: Entry[Dataset]) -> DataInfo | None:
         if entry not in self._data:
             inspect = partial(inspect_dataset, entry.settings, self._download, entry in self._training_sets)
+            if self._searches:
+                inspect = partial(inspect_for_search, entry.settings, self._download)
             self._data[entry] = self._inspect(f"dataset {entry.name}", entry.at, inspect)
         return self._data[entry]
 
+    def test_data(self, entry: Entry[Dataset]) -> DataInfo | None:
+        """For a search's winners. Nothing else reads its test split."""
+        if entry not in self._tested and (searched := self.data(entry)):
+            inspect = partial(with_test_split, entry.settings, searched, self._download)
+            self._tested[entry] = self._inspect(f"the test split of {entry.name}", entry.at, inspect)
+        return self._tested.get(entry)
+
     def model(self, entry: Entry[Model]) -> ModelInfo | None:
         def inspect() -> ModelInfo:
-            return examined(inspect_model(entry.settings, self._base, self._download))
+            given = (entry.parent.origin, entry.parent.config) if entry.parent else None
+            return examined(inspect_model(entry.settings, self._base, self._download, given))
 
-        if (key := entry.settings.model_dump_json()) not in self._models:
+        if (key := entry.settings.model_dump_json() + (entry.parent.label if entry.parent else "")) not in self._models:
             self._models[key] = self._inspect(f"model {entry.name}", entry.at, inspect)
         return self._models[key]
 
-    def setup(self, cell: GridCell) -> ModelSetup | None:
-        data, model = self.data(cell.dataset), self.model(cell.model)
+    def setup(self, cell: GridCell, on_test_split: bool = False) -> ModelSetup | None:
+        data, model = (self.test_data if on_test_split else self.data)(cell.dataset), self.model(cell.model)
         if model is None:
             return None
         about, overrides = f"{cell.model.name} on {cell.dataset.name}", cell.dataset.preprocess | cell.model.preprocess

@@ -15,7 +15,7 @@ class PackedCell:
     setup: bytes
     """Apart from the rest, because many cells share one."""
     passes: dict[str, float]
-    """The most forward passes, by step id."""
+    """The most forward passes, by step id. A pending cell has no steps yet, and has their sum under its own id."""
     batch_size: int | None
     chunks: int
     """Into how many its evaluations' images are cut."""

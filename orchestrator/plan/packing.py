@@ -17,12 +17,22 @@ from tasks.core.registry import UserCode
 from tasks.evaluations.tally import chunk_count
 
 
-def packed_plan(
-    document: Document, store: Store, announce: Callable[[str], None], may_be_elsewhere: bool = False
-) -> PackedPlan | Document:
-    """If inputs that `may_be_elsewhere` are not on this machine: the document, now holding the user's code."""
-    plan = ready_plan(expand(document), announce, may_be_elsewhere)
-    return document if plan.missing else pack(plan, store)
+class Packer:
+    """Plans a sweep when it is first asked to, and again whenever a search has moved on."""
+
+    def __init__(self, document: Document, store: str, announce: Callable[[str], None], may_be_elsewhere: bool) -> None:
+        self._document, self._store = document, Store(store)
+        self._announce, self._may_be_elsewhere = announce, may_be_elsewhere
+        self._plan: Plan | None = None
+
+    def packed(self) -> PackedPlan | Document:
+        """If inputs that `may_be_elsewhere` are not on this machine: the document, now holding the user's code."""
+        if self._plan is None:
+            self._plan = ready_plan(expand(self._document, self._store), self._announce, self._may_be_elsewhere)
+            return self._document if self._plan.missing else pack(self._plan, self._store)
+        if (plan := self._plan.again()).missing:
+            raise plan.missing[0]
+        return pack(plan, self._store)
 
 
 def pack(plan: Plan, store: Store) -> PackedPlan:
@@ -32,7 +42,7 @@ def pack(plan: Plan, store: Store) -> PackedPlan:
         selection.fingerprint: selection
         for setup in setups.values()
         if setup.data
-        for selection in (setup.data.eval, setup.data.train)
+        for selection in (setup.data.eval, setup.data.train, setup.data.tuned_on)
         if selection
     }
     return PackedPlan(
@@ -49,7 +59,12 @@ def pack(plan: Plan, store: Store) -> PackedPlan:
 
 def _packed_cell(cell: Cell, setup: bytes) -> PackedCell:
     assert cell.setup is not None and cell.setup.data is not None
-    passes = {step.id: step.passes or 0 for step in (cell.training, *cell.evaluations) if step and step.id}
+    steps = [step for step in (cell.training, *cell.evaluations) if step]
+    passes = {step.id: step.passes or 0 for step in steps if step.id}
+    if cell.training and (unmasked := cell.training.unmasked) and unmasked.id:
+        passes[unmasked.id] = unmasked.passes
+    if cell.pending:
+        passes[cell.id] = sum(step.passes or 0 for step in steps)
     batch_size = cell.training.recipe.batch_size if cell.training else None
     return PackedCell(
         pickle.dumps(replace(cell, setup=None)), setup, passes, batch_size, chunk_count(cell.setup.data.eval.count)

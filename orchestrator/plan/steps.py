@@ -1,12 +1,15 @@
 """What planning makes of a grid: cells, each with a training and evaluations."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from orchestrator.plan.columns import column_types
+from orchestrator.store.searches import Candidate, SearchRecord
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellNames, CellRecord, EvaluationRecord, ModelFacts, SavableModel, SweepMap
 from orchestrator.sweep.grid import Grid
+from orchestrator.sweep.parents import Parent
 from orchestrator.sweep.source import source_of
 from tasks.core.errors import MissingInput
 from tasks.core.sizes import PIXELS, MaskUnit, Size
@@ -15,11 +18,21 @@ from tasks.defences.saved_model import model_config
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.declarations import TitlePart
 from tasks.evaluations.titles import joined
+from tasks.evaluations.validation import Validator
 from tasks.models.model import ModelInfo
 from tasks.models.setup import ModelSetup
 from tasks.models.weights import Origin
 from tasks.training.base import Strategy
 from tasks.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class UnmaskedStep:
+    """A training's unmasked phase, which is the same whatever the strategy."""
+
+    identity: Identity | None
+    passes: float
+    id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,7 @@ class TrainingStep:
     passes: float | None = None
     unit: MaskUnit = PIXELS
     not_applicable: str | None = None
+    unmasked: UnmaskedStep | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,11 @@ class Cell:
     training: TrainingStep | None
     evaluations: list[EvaluationStep]
     id: str = ""
+    validator: Validator | None = None
+    parent: Parent | None = None
+    candidate: Candidate | None = None
+    selected: bool | None = None
+    pending: bool = False
 
     @property
     def seed(self) -> int:
@@ -76,13 +95,18 @@ class Cell:
 
     @property
     def model_key(self) -> str:
-        return json.dumps([self.names["dataset"], self.names["model"], self.training is not None])
+        key = [self.names["dataset"], self.names["model"], self.training is not None]
+        return json.dumps(key + ["holdout"] * (self.candidate is not None))
+
+    @property
+    def has_work(self) -> bool:
+        return any(step and not step.not_applicable for step in (self.training, *self.evaluations))
 
     def facts(self) -> ModelFacts:
         if (setup := self.setup) is None:
             return {}
         model, preprocess = setup.model, setup.preprocess
-        return ModelFacts(
+        facts = ModelFacts(
             arch=model.architecture.name,
             tag=model.tag,
             weights=str(model.origin or "random"),
@@ -92,15 +116,28 @@ class Cell:
             crop=preprocess.crop,
             resize=preprocess.resize,
             interpolation=preprocess.interpolation,
-            split=setup.split,
+            split=None if self.pending and not self.candidate else setup.split,
         )
+        return facts | ModelFacts(parent=self.parent.label, parent_id=self.parent.training) if self.parent else facts
 
     def record(self) -> CellRecord:
         training, columns = (self.training.id, self.training.columns) if self.training else (None, {})
         evaluations = [step.record() for step in self.evaluations]
         reason = self.training.not_applicable if self.training else None
         return CellRecord(
-            self.id, self.label, self.names, self.facts(), training, columns, evaluations, self.model_key, reason
+            self.id,
+            self.label,
+            self.names,
+            self.facts(),
+            training,
+            columns,
+            evaluations,
+            self.model_key,
+            reason,
+            self.training.unmasked.id if self.training and self.training.unmasked else None,
+            self.candidate,
+            self.selected,
+            self.pending,
         )
 
 
@@ -110,6 +147,9 @@ class Plan:
     cells: list[Cell]
     notes: list[str]
     missing: list[MissingInput]
+    searches: dict[str, SearchRecord]
+    again: Callable[[], "Plan"]
+    """The plan once the searches have moved on. It reads no input twice."""
 
     def sweep_map(self, store: Store) -> SweepMap:
         grid, setups = self.grid, {cell.model_key: cell.setup for cell in self.cells if cell.setup}
@@ -128,6 +168,7 @@ class Plan:
             },
             source_of(grid.document, store),
             {kind.kind: kind.declarations() for kind in kinds},
+            self.searches,
         )
 
 

@@ -69,10 +69,15 @@ def _panels(count: int, most_across: int = 3, width: float = 3.0, height: float 
 
 
 @matplotlib.rc_context(STYLE)
-def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, markers: bool = True) -> Figure:
-    """A name has one colour in all panels. A trace of one point gets an error bar, a longer one a band."""
+def chart(
+    panels: dict[str, list[Trace]], x_label: str, y_label: str | None, markers: bool = True, order: Sequence[str] = ()
+) -> Figure:
+    """A name has one colour in all panels. A trace of one point gets an error bar, a longer one a band.
+
+    `order` is the names that come first in the legend and the colours, whichever is drawn on top.
+    """
     figure, axes = _panels(len(panels))
-    names = list(dict.fromkeys(trace.name for traces in panels.values() for trace in traces))
+    names = list(dict.fromkeys([*order, *(trace.name for traces in panels.values() for trace in traces)]))
     handles = {}
     for axis, (title, traces) in zip(axes, panels.items(), strict=True):
         for trace in traces:
@@ -92,7 +97,7 @@ def chart(panels: dict[str, list[Trace]], x_label: str, y_label: str | None, mar
         axis.set_ylim(bottom, min(axis.get_ylim()[1], 100) if "%" in f"{y_label}{title}" else None)
         axis.grid(alpha=0.25, lw=0.5)
     across = max(int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, names)))), 1)
-    _legend(figure, {name: handles[name] for name in names}, "outside lower center", across)
+    _legend(figure, {name: handles[name] for name in names if name in handles}, "outside lower center", across)
     figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(names) / across) - 1))
     return figure
 

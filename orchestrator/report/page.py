@@ -16,8 +16,10 @@ from orchestrator.report.estimates import collect
 from orchestrator.report.figures import save_figure
 from orchestrator.report.formats import Table, to_csv, to_latex, to_markdown
 from orchestrator.report.plots import Plot, defence_plots, plots_for, training_plots
+from orchestrator.report.searches import search_plots, search_tables
 from orchestrator.report.tables import grouped, tables_for
 from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.searches import search_results
 from orchestrator.store import layout
 from orchestrator.store.files import Files, StoreError
 from orchestrator.store.provenance import version
@@ -80,7 +82,8 @@ def _render(content: Figure | Image.Image, ending: str) -> bytes:
 
 def write_report(opened: OpenedSweep, folder: Path | None) -> str:
     """Returns the page's location. The store keeps a copy of the page for MLflow, if it can be written."""
-    store, sweep, states = opened.store, opened.sweep, opened.states
+    store, sweep = opened.store, opened.sweep
+    states = [state for state in opened.states if not state.record.candidate]
     in_store = f"{layout.report_folder(sweep.name)}/"
     if folder is None and store.files.read_only:
         raise InputError(f"the store {store} is read-only. Write the report elsewhere with -o FOLDER.")
@@ -88,6 +91,9 @@ def write_report(opened: OpenedSweep, folder: Path | None) -> str:
         store.files.delete(layout.report_folder(sweep.name))
     writer = _Writer(Files(str(folder)), "", Counter()) if folder else _Writer(store.files, in_store, Counter())
     sections, all_series = [], collect(store, states)
+    if searches := search_results(sweep, opened.states):
+        tables = [writer.table(table) for table in search_tables(searches)]
+        sections.append(_Section("search", tables, [writer.plot(plot) for plot in search_plots(store, searches)]))
     defended = [series for series in all_series if opened.declarations(series.step.kind).against_passes]
     for kind, own in grouped(all_series, lambda series: series.step.kind).items():
         declared = opened.declarations(kind)
@@ -110,8 +116,8 @@ def write_report(opened: OpenedSweep, folder: Path | None) -> str:
     page = environment.get_template("page.html").render(
         name=sweep.name,
         version=version(),
-        totals=Counter(state.status for state in states),
-        failed=[state for state in states if state.status == FAILED],
+        totals=Counter(state.status for state in opened.states),
+        failed=[state for state in opened.states if state.status == FAILED],
         sections=sections,
         setups=setups,
         images=images,

@@ -16,13 +16,14 @@ from orchestrator.report.formats import slug, titled
 from orchestrator.report.tables import condition, grouped
 from orchestrator.store import layout
 from orchestrator.store.states import CellState
-from orchestrator.store.steps import Store
+from orchestrator.store.steps import Manifest, Store
 from tasks.core.arrays import from_npz
 from tasks.core.pictures import picked_views
 from tasks.evaluations.declarations import ARRAYS_FILE, EXAMPLES_FILE, Axis, Declarations, MaskMap, Metric
 
 MOST_PANELS = 12
 MOST_PICTURES = 12
+_VALIDATED = {"clean_accuracy": "Holdout accuracy (%)", "certified_accuracy": "Holdout certified accuracy (%)"}
 T = TypeVar("T")
 
 
@@ -55,7 +56,7 @@ def _namer(lines: list[Line]) -> dict[Line, str]:
     return {line: " ".join(getattr(line, key) for key in keys or ["model"]) for line in lines}
 
 
-def _pages(panels: dict[str, T]) -> Iterator[dict[str, T]]:
+def pages(panels: dict[str, T]) -> Iterator[dict[str, T]]:
     items = list(panels.items())
     return (dict(items[start : start + MOST_PANELS]) for start in range(0, len(items), MOST_PANELS))
 
@@ -85,7 +86,7 @@ def _cost(headline: _Headline) -> Iterator[Plot]:
         title = f"{series.line.dataset}, {series.line.model}\n{condition(series)}"
         point = seconds / divisor, headline.estimates[series]
         panels.setdefault(title, []).append(_trace(series.line.method, [point], headline.metric))
-    for page in _pages(panels):
+    for page in pages(panels):
         figure = chart(page, f"Training time ({unit})", headline.axis_label)
         yield Plot(slug(f"{headline.kind} cost"), headline.caption("measured training time"), figure)
 
@@ -105,7 +106,7 @@ def _curves(headline: _Headline, usable: list[Series], setting: str, axis: Axis)
         traces = [trace(names[line], own) for line, own in grouped(group, lambda series: series.line).items()]
         if any(len(trace.x) > 1 for trace in traces):
             panels[title] = traces
-    for page in _pages(panels):
+    for page in pages(panels):
         figure = chart(page, _capital(titled(axis)), headline.axis_label)
         yield Plot(slug(f"{headline.kind} {headline.name}"), headline.caption(_small(axis.label)), figure)
 
@@ -122,7 +123,7 @@ def _heat_maps(headline: _Headline, usable: list[Series], axes: dict[str, Axis])
             [f"{across.scale * level:g}" for level in frame.columns],
         )
     caption = f"{headline.kind}: {headline.metric.label} by {_small(down.label)} and {_small(across.label)}."
-    for page in _pages(panels):
+    for page in pages(panels):
         figure = heat_maps(page, _capital(titled(across)), _capital(titled(down)), headline.axis_label)
         yield Plot(slug(f"{headline.kind} {row}s"), caption, figure)
 
@@ -163,7 +164,7 @@ def _mask_maps(all_series: list[Series], declared: Declarations) -> Iterator[Plo
             name: (shares, [str(n + 1) for n in range(shares.shape[0])], [str(n + 1) for n in range(shares.shape[1])])
             for name, (_, shares) in maps.items()
         }
-        for page in _pages(panels):
+        for page in pages(panels):
             about = maps[next(iter(page))][0]
             figure = heat_maps(page, "Mask column", "Mask row", f"{about.scale} (%)")
             yield Plot(slug(f"failures {title}"), f"{about.heading} at {title}: {about.caption}.", figure)
@@ -215,11 +216,16 @@ def defence_plots(all_series: list[Series]) -> Iterator[Plot]:
             "whole model on a whole image, and a view that drops tokens or shares blocks counts as its part of one. "
             "Double masking stops at the first wrong view, so a model that certifies less also costs less."
         )
-        for panels in _pages(_defence_panels(own)) if len(own) > 1 else ():
+        for panels in pages(_defence_panels(own)) if len(own) > 1 else ():
             for part in told_apart(panels):
                 yield Plot(
                     slug(f"defences {dataset}"), caption, scatter(part, "Passes an image", "Certified accuracy (%)")
                 )
+
+
+def _certified_by(store: Store, training: Manifest) -> set[str]:
+    curve = store.table(training, layout.CURVES)
+    return set(curve["certified_by"].drop_null().to_pylist()) if "certified_by" in curve.column_names else set()
 
 
 def training_plots(store: Store, states: list[CellState]) -> Iterator[Plot]:
@@ -232,12 +238,17 @@ def training_plots(store: Store, states: list[CellState]) -> Iterator[Plot]:
             mean = curves.dropna(subset="loss").groupby("epoch")[["loss", "accuracy"]].mean()
             panels["Training loss"].append(Trace(line.method, list(mean.index), list(mean["loss"])))
             panels["Training accuracy (%)"].append(Trace(line.method, list(mean.index), list(100 * mean["accuracy"])))
+            for key, title in _VALIDATED.items():
+                if key in curves and len(held := curves.dropna(subset=key).groupby("epoch")[key].mean()):
+                    panels.setdefault(title, []).append(Trace(line.method, list(held.index), list(100 * held)))
             picks = from_npz(store.read(runs[0][1], layout.PICKS))
             columns = columns or [("image", picks["images"][:4])]
             views = list(picked_views(picks["images"][:4], picks["boxes"][:4])) if picks["boxes"].shape[2] else []
             title = line.method.replace(" ", "\n")
             columns += [(title + (f"\nview {n}" if len(views) > 1 else ""), view) for n, view in enumerate(views, 1)]
         caption = f"{dataset}, {model}: loss and accuracy on the views trained on, averaged over seeds."
+        titles = {title for _, manifest in group for title in _certified_by(store, manifest)}
+        caption += f" The holdout's panels are of a part of it, under {' and '.join(sorted(titles))}." * bool(titles)
         yield Plot(slug(f"curves {dataset} {model}"), caption, chart(panels, "Epoch", None, markers=False))
         if len(columns) > 1:
             caption = f"{dataset}, {model}: the masks that each strategy picks for the same images, once trained."

@@ -12,6 +12,7 @@ from orchestrator.plan.planner import ready_plan
 from orchestrator.plan.steps import Cell
 from orchestrator.report.figures import gallery, save_figure
 from orchestrator.report.formats import slug
+from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from tasks.api import Masker
@@ -55,11 +56,12 @@ def _columns(cells: list[Cell]) -> Iterator[tuple[str, np.ndarray]]:
                 yield _in_lines(steps[index].title), chunk.preprocess.to_pixels(images).numpy()
 
 
-def write_previews(document: Document, folder: Path, terminal: Terminal) -> None:
+def write_previews(document: Document, store: Store, folder: Path, terminal: Terminal) -> None:
     """One picture for each data set and model. Searches use the weights as they stand before training."""
     pairings: dict[tuple[str, str], list[Cell]] = {}
-    for cell in ready_plan(expand(document), terminal.say).cells:
-        pairings.setdefault((cell.names["dataset"], cell.names["model"]), []).append(cell)
+    for cell in ready_plan(expand(document, store), terminal.say).cells:
+        if not cell.candidate:
+            pairings.setdefault((cell.names["dataset"], cell.names["model"]), []).append(cell)
     folder.mkdir(parents=True, exist_ok=True)
     for number, ((dataset, model), cells) in enumerate(pairings.items(), 1):
         # First comes one that applies, with a head that fits the training's labels.

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.selecting import one_cell, one_evaluation
 from orchestrator.store import layout
 from orchestrator.store.files import Files
+from orchestrator.store.selecting import one_cell, one_evaluation
 from orchestrator.store.states import CellState
 from tasks.core.errors import InputError
 from tasks.core.values import DefenceSettings

@@ -6,9 +6,9 @@ import pyarrow as pa
 
 from orchestrator.store import layout
 from orchestrator.store.parquet import parquet_bytes
-from orchestrator.store.states import DONE, NOT_APPLICABLE, CellState
+from orchestrator.store.states import DONE, NOT_APPLICABLE, STOPPED, CellState
 from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import SweepMap
+from orchestrator.store.sweep_map import YIELDED, CellRecord, EvaluationRecord, SweepMap
 from tasks.core.errors import InputError, suggest
 from tasks.core.values import Columns
 
@@ -21,6 +21,7 @@ _NOTES = {
     "status": "string",
     "note": "string",
 }
+_ORIGINS = {"training_id": "string", "title": "string", "selected": "bool"}
 
 
 def _schema(types: dict[str, str]) -> pa.Schema:
@@ -32,14 +33,20 @@ def _split_column(sweep: SweepMap) -> str:
     return "data_split" if "split" in sweep.column_types else "split"
 
 
-def _cell_columns(sweep: SweepMap, state: CellState) -> Columns:
-    return state.record.columns | {_split_column(sweep): state.record.facts.get("split")}
+def _yielding(sweep: SweepMap, columns: Columns) -> Columns:
+    return {name + YIELDED * (name in sweep.column_types): value for name, value in columns.items()}
+
+
+def _step_columns(sweep: SweepMap, record: CellRecord, step: EvaluationRecord) -> Columns:
+    origins = {"training_id": record.training, "title": step.title, "selected": record.selected}
+    own = {"evaluation": step.kind, "step_id": step.id, _split_column(sweep): record.facts.get("split")}
+    return record.columns | step.columns | own | _yielding(sweep, origins)
 
 
 def result_rows(sweep: SweepMap, states: list[CellState]) -> Iterator[Columns]:
-    """A row for each metric, and one without a metric for each evaluation that does not apply."""
+    """A row for each metric, and one without a metric for each evaluation that does not apply or was stopped."""
     for state in states:
-        cell = _cell_columns(sweep, state)
+        cell: Columns = {}
         if state.training:
             cell |= {
                 "search_passes": state.training.result["search_passes"],
@@ -47,18 +54,17 @@ def result_rows(sweep: SweepMap, states: list[CellState]) -> Iterator[Columns]:
             }
         for step in state.record.evaluations:
             status = state.status_of(step)
-            row = cell | step.columns | {"evaluation": step.kind, "step_id": step.id, "status": status}
+            row = cell | _step_columns(sweep, state.record, step) | {"status": status}
             if status == DONE:
                 result = state.manifests[step.id or ""].result
                 yield from ({**row, **metric, "skipped": result["skipped"]} for metric in result["metrics"])
-            elif status == NOT_APPLICABLE:
-                yield row | {"note": step.not_applicable}
+            elif status in (NOT_APPLICABLE, STOPPED):
+                yield row | {"note": step.not_applicable or state.cause}
 
 
 def results_table(sweep: SweepMap, states: list[CellState]) -> pa.Table:
-    schema = _schema(
-        _KEYS | {_split_column(sweep): "string"} | _VALUES | sweep.column_types | _NOTES | {"step_id": "string"}
-    )
+    types = _KEYS | {_split_column(sweep): "string"} | _VALUES | sweep.column_types | _NOTES | {"step_id": "string"}
+    schema = _schema(types | _yielding(sweep, _ORIGINS))
     return pa.Table.from_pylist(list(result_rows(sweep, states)), schema)
 
 
@@ -77,10 +83,11 @@ def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str
     done = [(s, e) for s in states for e in s.record.evaluations if e.kind == wanted and e.id and e.id in s.manifests]
     if not done:
         raise InputError(f"no {wanted} evaluation of '{sweep.name}' has finished. See masksweep status.")
-    keys = _schema(_KEYS | {_split_column(sweep): "string", "step_id": "string"} | sweep.column_types)
+    types = _KEYS | {_split_column(sweep): "string", "step_id": "string"} | sweep.column_types
+    keys = _schema(types | _yielding(sweep, _ORIGINS))
     for state, step in done:
         rows = store.table(state.manifests[step.id or ""], layout.ROWS)
-        values = _cell_columns(sweep, state) | step.columns | {"evaluation": step.kind, "step_id": step.id}
+        values = _step_columns(sweep, state.record, step)
         fields = [field for field in keys if field.name not in rows.column_names]
         constants = [pa.repeat(pa.scalar(values.get(field.name), field.type), len(rows)) for field in fields]
         yield pa.table([*constants, *rows.columns], names=[*(field.name for field in fields), *rows.column_names])

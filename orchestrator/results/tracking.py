@@ -9,14 +9,14 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, cast
 
 from filelock import FileLock
 
 from orchestrator.console.redaction import redact
 from orchestrator.results.relocating import follow_the_store
 from orchestrator.store import layout
-from orchestrator.store.states import DONE, FAILED, RUNNING, CellState
+from orchestrator.store.states import DONE, FAILED, RUNNING, STOPPED, CellState
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
 from tasks.core.hashing import digest_of
@@ -34,7 +34,12 @@ QUIET = {
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 CELL_TAG, STATE_TAG, WEIGHTS_TAG = "masksweep.cell", "masksweep.state", "masksweep.weights_sha256"
 SWEEP_TAG, EXPERIMENT_VARIABLE = "masksweep.sweep", "MLFLOW_EXPERIMENT_NAME"  # sweeps may share that experiment
-CURVES: Final = ("loss", "accuracy", "search_passes", "images_per_second")
+SEARCH_TAG = "masksweep.search"
+CURVES: Final = {
+    **{name: f"train/{name}" for name in ("loss", "accuracy", "search_passes", "images_per_second", "lr")},
+    **{name: f"holdout/{name}" for name in ("clean_accuracy", "certified_accuracy", "score")},
+}
+"""Each key of a curve's points, and its metric."""
 
 
 def default_uri(store: Store) -> str:
@@ -112,12 +117,15 @@ class Mirror:
         record = state.record
         if not state.started and record.id not in self._runs:
             return
-        status = {DONE: "FINISHED", FAILED: "FAILED", RUNNING: "RUNNING"}.get(state.status, "KILLED")
+        status = {DONE: "FINISHED", STOPPED: "FINISHED", FAILED: "FAILED", RUNNING: "RUNNING"}.get(
+            state.status, "KILLED"
+        )
         stamps = {
             step: [manifest.provenance["finished"], manifest.weights] for step, manifest in state.manifests.items()
         }
         summary = digest_of(
             [record.label, record.facts, str(self.store), status, stamps, state.cause, len(live_curve or ())]
+            + [record.selected] * (record.selected is not None)
         )
         if record.id in self._runs and self._runs[record.id].data.tags.get(STATE_TAG) == summary:
             return
@@ -125,6 +133,7 @@ class Mirror:
             run = self._run_for(state)
             run_id, training = run.info.run_id, state.training
             curve = self.store.table(training, layout.CURVES).to_pylist() if training else live_curve or []
+            curve = record.stop.curve if record.stop else curve
             values = {**record.columns, **record.facts}
             params = [
                 self.entities.Param(k, redact(v)[:500])
@@ -132,6 +141,9 @@ class Mirror:
                 if v is not None and k not in run.data.params
             ]
             tags = {"masksweep.cause": state.cause[:4000]} if state.cause or "masksweep.cause" in run.data.tags else {}
+            if record.candidate or record.selected:
+                outcome = {True: "winner", False: "lost", None: "candidate"}[record.selected]
+                tags[SEARCH_TAG] = STOPPED if record.stop else outcome
             tags["weights"] = "" if record.training else record.facts["weights"]
             if training:
                 tags["weights"] = f"{self.store}/{layout.step_file(training.id, layout.WEIGHTS)}"
@@ -169,16 +181,16 @@ class Mirror:
 
     def _new_points(self, cell: str, run_id: str, curve: Curve) -> list["Metric"]:
         metrics = []
-        for name in CURVES if curve else ():
+        for name, key in CURVES.items():
+            if all(point.get(name) is None for point in curve):
+                continue
             if (cell, name) not in self._curve_steps:
-                self._curve_steps[cell, name] = {
-                    m.step for m in self.client.get_metric_history(run_id, f"train/{name}")
-                }
+                self._curve_steps[cell, name] = {m.step for m in self.client.get_metric_history(run_id, key)}
             logged = self._curve_steps[cell, name]
             metrics += [
-                self._metric(f"train/{name}", value, point["step"])
+                self._metric(key, cast(float, value), point["step"])
                 for point in curve
-                if point["step"] not in logged and (value := point[name]) is not None
+                if point["step"] not in logged and (value := point.get(name)) is not None
             ]
             logged.update(point["step"] for point in curve)
         return metrics

@@ -10,7 +10,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, cast
 
@@ -21,16 +22,22 @@ from tasks.core.errors import InputError
 
 if TYPE_CHECKING:  # this module imports little, so that planning can begin before the launcher's own imports
     from orchestrator.plan.packed import PackedPlan
+    from orchestrator.plan.packing import Packer
 
 
-def _plan(document: Document, store: str, may_be_elsewhere: bool) -> "PackedPlan | Document":
-    from orchestrator.plan.packing import packed_plan
-    from orchestrator.store.steps import Store
+def _packer(document: Document, store: str, may_be_elsewhere: bool) -> "Packer":
+    from orchestrator.plan.packing import Packer
 
-    return packed_plan(document, Store(store), Terminal().say, may_be_elsewhere)
+    return Packer(document, store, Terminal().say, may_be_elsewhere)
 
 
-def _plan_and_send(plan: Callable[[], "PackedPlan | Document"], pipe: Connection) -> None:
+def _has_searches(answer: object) -> bool:
+    return bool(getattr(getattr(answer, "sweep", None), "searches", None))
+
+
+def _plan_and_send(make_packer: Callable[[], "Packer"], pipe: Connection) -> None:
+    """Once or, for a sweep with searches, as often as the launcher asks."""
+
     def end_with_the_launcher() -> None:
         cast(multiprocessing.Process, multiprocessing.parent_process()).join()
         os._exit(1)
@@ -38,11 +45,15 @@ def _plan_and_send(plan: Callable[[], "PackedPlan | Document"], pipe: Connection
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher gets it too
     threading.Thread(target=end_with_the_launcher, daemon=True).start()
     gc.set_threshold(100_000)  # imports and a large plan make many lasting objects
-    try:
-        answer: PackedPlan | Document | Exception = plan()
-    except (InputError, OSError) as error:
-        answer = error
-    pipe.send(answer)
+    packer = cache(make_packer)
+    while True:
+        try:
+            answer: PackedPlan | Document | Exception = packer().packed()
+        except (InputError, OSError) as error:
+            answer = error
+        pipe.send(answer)
+        if not _has_searches(answer) or not pipe.recv():
+            break
     gc.freeze()  # or leaving would take a second
 
 
@@ -50,15 +61,16 @@ class Planning:
     """Begins at once. Where the science has been imported already there is nothing to overlap, so it plans in place."""
 
     def __init__(self, document: Document, store: str, may_be_elsewhere: bool) -> None:
-        plan = partial(_plan, document, store, may_be_elsewhere)
+        make_packer = partial(_packer, document, store, may_be_elsewhere)
         self.document, self.store = document, store
-        self.apart, self._answered = "timm" not in sys.modules, False
+        self.apart = "timm" not in sys.modules
+        self._last: PackedPlan | Document | Exception | None = None
         if not self.apart:
-            self._plan = plan()
+            self._packer = make_packer()
             return
         spawn = multiprocessing.get_context("spawn")
-        self._pipe, theirs = spawn.Pipe(duplex=False)
-        self._process = spawn.Process(target=_plan_and_send, args=(plan, theirs))
+        self._pipe, theirs = spawn.Pipe()
+        self._process = spawn.Process(target=_plan_and_send, args=(make_packer, theirs))
         with environment({"PYTHONSAFEPATH": "1"}):  # or a signal.py in the user's folder would shadow Python's
             self._process.start()
         theirs.close()
@@ -66,10 +78,13 @@ class Planning:
     def result(self) -> "PackedPlan | Document":
         """The document to plan elsewhere, with the user's code as it is here, if its inputs are not here."""
         if not self.apart:
-            return self._plan
+            return self._packer.packed()
         try:
-            answer, self._answered = self._pipe.recv(), True
-        except EOFError:
+            if self._last is not None:
+                self._last = None
+                self._pipe.send(True)
+            self._last = answer = self._pipe.recv()
+        except (EOFError, OSError):
             self._process.join()
             if (code := self._process.exitcode or 1) > 0:  # it has printed its own traceback
                 sys.exit(code)
@@ -81,8 +96,14 @@ class Planning:
             raise answer
         return answer
 
+    def again(self) -> "PackedPlan":
+        """For a sweep with searches: the plan as the store now has it."""
+        return cast("PackedPlan", self.result())
+
     def close(self) -> None:
         if self.apart:
-            self._process.join(5 if self._answered else 0)
+            with suppress(OSError):
+                self._pipe.send(False)
+            self._process.join(0 if self._last is None else 5)
             self._process.kill()
             self._process.join()

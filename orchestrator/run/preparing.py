@@ -3,11 +3,8 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
-from orchestrator.cluster.sizing import Demand
 from orchestrator.console.terminal import Terminal
-from orchestrator.execute.messages import Assignment
 from orchestrator.plan.packed import PackedPlan
 from orchestrator.store import layout
 from orchestrator.store.claims import PRUNING, Claim, live_claims
@@ -65,53 +62,22 @@ def looks_finished(document: Document, store: Store) -> bool:
     with suppress(InputError):
         sweep = SweepMap.load(store, document.name)
         unchanged = sweep.source is not None and sweep.source.ran == settings_of(document)
-        return unchanged and sweep.step_ids <= set(store.files.names(layout.STEPS))
+        return (
+            unchanged
+            and not any(cell.pending for cell in sweep.cells)
+            and sweep.step_ids <= set(store.files.names(layout.STEPS))
+        )
     return False
 
 
-def save_indexes(store: Store, plan: PackedPlan) -> None:
+def save_indexes(store: Store, plan: PackedPlan, but: PackedPlan | None = None) -> None:
     """Each data set is indexed once, by planning, and replicas read that index from the store."""
     for fingerprint, data in plan.indexes.items():
+        if but is not None and fingerprint in but.indexes:
+            continue
         saved = None
         with suppress(Damaged):
             saved = store.files.read_sealed(layout.index(fingerprint))
         # Two copies of one data set share a fingerprint even if macOS has respelled the accents in one's names.
         if saved != data:
             store.files.write_sealed(layout.index(fingerprint), data)
-
-
-@dataclass(frozen=True)
-class CellToRun:
-    assignment: Assignment
-    state: CellState
-    """When the run began."""
-
-    @property
-    def trains(self) -> bool:
-        return self.state.record.training in self.state.missing
-
-    @property
-    def training_passes(self) -> float:
-        return self.assignment.cell.passes[self.state.record.training or ""] if self.trains else 0
-
-    @property
-    def evaluation_passes(self) -> float:
-        """Early exits are taken to save half."""
-        return (sum(self.assignment.cell.passes[step] for step in self.state.missing) - self.training_passes) / 2
-
-
-def cells_to_run(plan: PackedPlan, states: list[CellState]) -> list[CellToRun]:
-    """The longest first, which packs best."""
-    found, covered = [], set[str]()
-    for cell, state in zip(plan.cells, states, strict=True):
-        if own := [step for step in state.missing if step not in covered]:
-            covered.update(own)
-            # Given weights' seeds share steps, which go to one cell so that the others need not wait for it.
-            steps = state.record.step_ids if state.record.training else own
-            found.append(CellToRun(Assignment(cell, state.record.training, steps), state))
-    return sorted(found, key=lambda cell: -cell.training_passes - cell.evaluation_passes)
-
-
-def demand_of(cells: list[CellToRun]) -> Demand:
-    batches = [cell.assignment.cell.batch_size or 1 for cell in cells if cell.trains]
-    return Demand(len(cells), min(batches, default=None), max(cell.assignment.cell.chunks for cell in cells))

@@ -2,62 +2,112 @@
 
 import os
 import shlex
+from collections import Counter
 from pathlib import Path
 
 from orchestrator.console.redaction import redact
 from orchestrator.console.terminal import Terminal, count
+from orchestrator.results.searches import SearchResult, search_results
 from orchestrator.store import layout
-from orchestrator.store.states import DONE, FAILED, CellState
+from orchestrator.store.states import FAILED, CellState
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
 from orchestrator.sweep.document import Document
 from tasks.core.errors import some
 from tasks.core.values import MetricValue
-from tasks.evaluations.declarations import PERCENT, Declarations
+from tasks.evaluations.declarations import PERCENT, Declarations, Metric
 
-MOST_ROWS = 60
+MOST_ROWS = 24  # of results, over all tables. A sweep with more gets a digest
+MOST_LINES = 12  # of a digest, of searches and of failures
+
+
+def _number(value: float, metric: Metric) -> str:
+    return f"{value:6.1%}" if metric.unit == PERCENT else f"{value:.4g} {metric.unit}".strip()
 
 
 def _in_words(metrics: list[MetricValue], declared: Declarations) -> dict[str, str]:
-    words = {}
-    for measured in metrics:
-        metric, value = declared.metric(measured["metric"]), measured["value"]
-        words[metric.short_label] = f"{value:6.1%}" if metric.unit == PERCENT else f"{value:.4g} {metric.unit}".strip()
-    return words
+    about = [(declared.metric(measured["metric"]), measured["value"]) for measured in metrics]
+    return {metric.short_label: _number(value, metric) for metric, value in about}
 
 
-def show_results(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -> None:
+def _short_table(terminal: Terminal, header: list[str], rows: list[list[str]], what: str) -> None:
+    terminal.say()
+    terminal.table(header, rows[:MOST_LINES])
+    if len(rows) > MOST_LINES:
+        terminal.say(f"... and {count(len(rows) - MOST_LINES, f'more {what}')} in the report")
+
+
+def _show_searches(terminal: Terminal, searches: list[SearchResult]) -> None:
+    rows = []
+    for search in searches:
+        won, stopped = search.winner, search.stopped
+        score = search.score(won) if won else None
+        outcome = [search.settings(won), _number(score, search.metric)] if won and score is not None else ["none", ""]
+        rows.append([search.record.label, *outcome, str(len(search.candidates)), str(stopped), search.epochs_spent])
+    header = ["search", "winner", f"holdout {searches[0].metric.short_label}", "candidates", "stopped", "epochs"]
+    _short_table(terminal, header, rows, "row")
+
+
+def _show_all(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -> None:
     """One table for each kind of evaluation."""
     tables: dict[str, list[tuple[str, str, dict[str, str]]]] = {}
-    skipped, any_holdout = set(), any(state.record.facts.get("split") == "holdout" for state in states)
+    says_split = sweep.searches or any(state.record.facts.get("split") == "holdout" for state in states)
     for state in states:
         for step in state.record.evaluations:
-            manifest = state.manifests.get(step.id or "")
             values = {"": state.status_of(step)}
-            if manifest:
+            if manifest := state.manifests.get(step.id or ""):
                 metrics = manifest.result["metrics"]
                 values = _in_words(metrics, (sweep.declarations or {})[step.kind])
                 values["images"] = str(max((m["n"] for m in metrics), default=0))
-            values |= {"split": state.record.facts.get("split") or ""} if any_holdout else {}
+            values |= {"split": state.record.facts.get("split") or ""} if says_split else {}
             tables.setdefault(step.kind, []).append((state.record.label, step.shown, values))
-        skipped |= {
-            (state.record.names["dataset"], m.result["skipped"])
-            for m in state.manifests.values()
-            if m.result["skipped"]
-        }
     for rows in tables.values():
         names = sorted(dict.fromkeys(name for _, _, values in rows for name in values), key=lambda name: not name)
         terminal.say()
         terminal.table(
-            ["cell", "evaluation", *names],
-            [[*row[:2], *(row[2].get(n, "") for n in names)] for row in rows[:MOST_ROWS]],
+            ["cell", "evaluation", *names], [[*row[:2], *(row[2].get(n, "") for n in names)] for row in rows]
         )
-        if len(rows) > MOST_ROWS:
-            terminal.say(f"... and {count(len(rows) - MOST_ROWS, 'more row')} in results.parquet")
-    for dataset, images in sorted(skipped):
+
+
+def _show_digest(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -> None:
+    """For each data set and evaluation, how far its headline metric ranges over the cells."""
+    found: dict[tuple[str, str, Metric], list[tuple[float, str]]] = {}
+    for state in states:
+        for step in state.record.evaluations:
+            manifest, declared = state.manifests.get(step.id or ""), (sweep.declarations or {})[step.kind]
+            values = {m["metric"]: m["value"] for m in manifest.result["metrics"]} if manifest else {}
+            for name in declared.in_order(values)[:1]:
+                key = state.record.names["dataset"], step.shown, declared.metric(name)
+                found.setdefault(key, []).append((values[name], state.record.label))
+    rows = [
+        [dataset, shown, metric.label, _number(min(cells)[0], metric), _number(max(cells)[0], metric), max(cells)[1]]
+        for (dataset, shown, metric), cells in found.items()
+    ]
+    if rows:
+        _short_table(
+            terminal, ["dataset", "evaluation", "metric", "lowest", "highest", "highest in"], rows, "evaluation"
+        )
+    totals = Counter(state.status for state in states)
+    terminal.say(f"{count(len(states), 'cell')}: {', '.join(f'{n:,} {status}' for status, n in totals.items())}.")
+
+
+def show_results(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -> None:
+    if searches := search_results(sweep, states):
+        _show_searches(terminal, searches)
+    tested = [state for state in states if not state.record.candidate and not state.record.pending]
+    is_long = sum(len(state.record.evaluations) for state in tested) > MOST_ROWS
+    (_show_digest if is_long else _show_all)(terminal, sweep, tested)
+    skipped = {(s.record.names["dataset"], m.result["skipped"]) for s in states for m in s.manifests.values()}
+    for dataset, images in sorted(pair for pair in skipped if pair[1]):
         terminal.warn(f"{dataset}: skipped {count(images, 'unreadable image')} in one split.")
-    for state in [state for state in states if state.status == FAILED][:MOST_ROWS]:
+    failed = [state for state in states if state.status == FAILED]
+    for state in failed[:MOST_LINES]:
         terminal.error(f"{state.record.label} failed: {state.cause}")
+    if len(failed) > MOST_LINES:
+        terminal.error(f"{count(len(failed) - MOST_LINES, 'more cell')} failed. masksweep status gives the causes.")
+    for search in searches:
+        if search.stopped == len(search.candidates):
+            terminal.error(f"every candidate of {search.record.label} diverged, so nothing is tested. Try lower rates.")
 
 
 def command(verb: str, document: Document, store: Store, with_overrides: bool = False) -> str:
@@ -72,7 +122,7 @@ def show_next(
     terminal: Terminal, document: Document, store: Store, states: list[CellState], interrupted: bool, unsaved: list[str]
 ) -> None:
     terminal.say(f"\nResults: {store}/{layout.results_file(document.name)}")
-    if all(state.status == DONE for state in states):
+    if all(state.is_over for state in states):
         terminal.say(f"Next: {command('report', document, store)}")
         terminal.say(f"  or: {command('ui', document, store)}")
     else:

@@ -1,5 +1,6 @@
 """The rest of `run`: claim the sweep, have Ray do what the store lacks, and take the outcome from the store."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from pydantic import ValidationError
@@ -7,17 +8,20 @@ from pydantic import ValidationError
 from orchestrator.cluster.scheduler import RayScheduler
 from orchestrator.console.interruption import Interruption
 from orchestrator.console.terminal import count
+from orchestrator.plan.packed import PackedPlan
 from orchestrator.results.background import BackgroundMirror
-from orchestrator.results.selecting import steps_to_redo
 from orchestrator.results.table import write_results
 from orchestrator.results.tracking import import_ahead
+from orchestrator.run.agenda import Agenda
 from orchestrator.run.following import Follower
 from orchestrator.run.planning import Planning
-from orchestrator.run.preparing import cells_to_run, demand_of, looks_finished, ready_store, save_indexes, sole_launcher
+from orchestrator.run.preparing import looks_finished, ready_store, save_indexes, sole_launcher
+from orchestrator.run.searching import forget_decisions
 from orchestrator.run.summary import show_next, show_results
+from orchestrator.run.work import demand_of
 from orchestrator.store import layout
 from orchestrator.store.files import StoreError
-from orchestrator.store.states import DONE
+from orchestrator.store.selecting import steps_to_redo
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.resources import Resources
@@ -34,37 +38,45 @@ def carry_out(
         with closing(RayScheduler(address, store, log, interruption)) as scheduler:
             if planning.apart:
                 _start_what_is_likely_needed(document, store, bool(redo), scheduler)
-            planned = planning.result()
-            plan = scheduler.plan_on_a_worker(planned) if isinstance(planned, Document) else planned
+            replan: Callable[[], PackedPlan] = planning.again
+            if isinstance(plan := planning.result(), Document):
+                plan = (replan := scheduler.planner_on_a_worker(plan))()
             to_redo = {step for selector in redo for step in steps_to_redo(plan.sweep, selector)}
             for note in plan.notes:
                 terminal.say(f"Note: {note}")
             claim = ending.enter_context(sole_launcher(store, name, terminal))
             states = ready_store(store, plan.sweep, to_redo, terminal)
+            if plan.sweep.searches:  # what was redone, or found damaged, may have undone a decision
+                forget_decisions(store, plan.sweep, to_redo)
+                if (now := replan()).sweep != plan.sweep:
+                    plan, states = now, ready_store(store, now.sweep, set(), terminal)
             missing = {step for state in states for step in state.missing}
-            terminal.say(f"{name}: {count(len(states), 'cell')}, {count(len(missing), 'step')} to run.")
-            cells, mirror = cells_to_run(plan, states), BackgroundMirror(store, plan.sweep, tracking_uri, terminal)
-            follower = Follower(cells, plan.sweep, store, claim, mirror, terminal)
-            if cells:
+            later = ", and more as the search goes on" * any(state.record.pending for state in states)
+            terminal.say(f"{name}: {count(len(states), 'cell')}, {count(len(missing), 'step')} to run{later}.")
+            mirror = BackgroundMirror(store, plan.sweep, tracking_uri, terminal)
+            agenda = Agenda(plan, states, replan, store, follower := Follower(store, claim, mirror, terminal))
+            if not agenda.is_over():
                 save_indexes(store, plan)
                 write_results(store, plan.sweep, states)
                 interruption.defer()
-                scheduler.get_ready(plan, demand_of(cells), claim.name)
+                scheduler.get_ready(plan, demand_of(agenda.waiting, plan), claim.name)
                 mirror.start()
                 with follower.bars:
-                    scheduler.run(plan.resources, [cell.assignment for cell in cells], claim, follower)
+                    scheduler.run(plan.resources, agenda, claim)
 
         if claim.lapsed:
             terminal.error(f"another launcher took over '{name}' while this one was frozen. See masksweep status.")
             return 1
         states = follower.final_states()
         try:
-            write_results(store, plan.sweep, states)
-            complete = all(state.status == DONE for state in states)
+            write_results(store, agenda.plan.sweep, states)
+            complete = all(state.is_over for state in states)
         except StoreError as error:
             terminal.error(error)
             complete = False
-        show_results(terminal, plan.sweep, states)
+        show_results(terminal, agenda.plan.sweep, states)
+        if agenda.problem is not None:
+            terminal.error(agenda.problem)
         mirror.finish(states)
     show_next(terminal, document, store, states, interruption.requested(), list(follower.unsaved.values()))
     return interruption.exit_code or (0 if complete else 1)

@@ -1,7 +1,7 @@
 """What each sweep file names, which `prune` keeps even while the sweep's map shows another run."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.store import layout
 from orchestrator.store.steps import Store
@@ -18,6 +18,7 @@ class KeptCell:
     names: str
     """Its dataset, model, strategy and seed."""
     steps: list[str]
+    sources: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,10 @@ def report_page(sweep: str) -> str:
     return f"{report_folder(sweep)}/{REPORT_PAGE}"
 
 
+def search_log(sweep: str, key: str) -> str:
+    return f"{SWEEPS}/{sweep}/search/{key}.json"
+
+
 def kept_folder(sweep: str) -> str:
     return f"{SWEEPS}/{sweep}/kept"
 

@@ -23,7 +23,7 @@ def unused(store: Store, own: str | None = None) -> dict[str, int]:
     sweeps = store.sweep_names()
     for name in sweeps:
         used.update(SweepMap.load(store, name).step_ids)
-        used.update(step for cell in all_kept(store, name) for step in cell.steps)
+        used.update(step for cell in all_kept(store, name) for step in (*cell.steps, *cell.sources))
     sizes: Counter[str] = Counter()
     for folder in _STEP_FOLDERS + (_CACHES if idle else ()):
         for entry in store.files.entries(folder, recursive=True):

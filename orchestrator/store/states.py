@@ -1,4 +1,4 @@
-"""What the store says of each cell of a sweep's map: done, running, failed or waiting."""
+"""What the store says of each cell of a sweep's map: done, running, failed, stopped or waiting."""
 
 from dataclasses import dataclass, field
 
@@ -8,6 +8,8 @@ from orchestrator.store.steps import Manifest, Store
 from orchestrator.store.sweep_map import CellRecord, EvaluationRecord
 
 DONE, RUNNING, FAILED, WAITING, NOT_APPLICABLE = "done", "running", "failed", "waiting", "not applicable"
+STOPPED = "stopped"
+"""Of a candidate that its search has given up, which is no failure."""
 
 
 @dataclass
@@ -32,18 +34,29 @@ class CellState:
     @property
     def status(self) -> str:
         if not self.missing:
-            return DONE
+            return STOPPED if self.record.stop else WAITING if self.record.pending else DONE
         return RUNNING if self.claimed else FAILED if self.failures else WAITING
 
     @property
     def cause(self) -> str:
-        return next(iter(self.failures.values()), "")
+        return self.record.stop.cause if self.record.stop else next(iter(self.failures.values()), "")
+
+    @property
+    def is_over(self) -> bool:
+        return self.status in (DONE, STOPPED)
+
+    def metric(self, name: str) -> float | None:
+        """Of its first evaluation, if that has finished. A candidate has no other."""
+        manifest = self.manifests.get(self.record.evaluations[0].id or "")
+        return next((m["value"] for m in manifest.result["metrics"] if m["metric"] == name), None) if manifest else None
 
     def status_of(self, evaluation: EvaluationRecord) -> str:
         if evaluation.not_applicable:
             return NOT_APPLICABLE
         if evaluation.id in self.manifests:
             return DONE
+        if self.record.stop:
+            return STOPPED
         return FAILED if self.failures.keys() & {evaluation.id, self.record.training} else WAITING
 
 
@@ -70,5 +83,6 @@ def read_states(store: Store, records: list[CellRecord]) -> list[CellState]:
         state.claimed = not claimed.isdisjoint(state.missing)
         state.stall = next((stalls[step] for step in state.missing if step in stalls), None)
         state.started = bool(state.manifests or state.failures or state.claimed or begun.intersection(state.missing))
+        state.started |= record.stop is not None
         states.append(state)
     return states

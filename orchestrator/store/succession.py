@@ -12,7 +12,7 @@ from tasks.core.hashing import digest_of
 
 
 def _cells_of(sweep: SweepMap) -> list[KeptCell]:
-    return [KeptCell(cell.id, cell.label, str(cell.names), cell.step_ids) for cell in sweep.cells]
+    return [KeptCell(cell.id, cell.label, str(cell.names), cell.step_ids, cell.sources) for cell in sweep.cells]
 
 
 def _joined(old: list[KeptCell], new: list[KeptCell]) -> list[KeptCell]:

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from orchestrator.store import layout
+from orchestrator.store.searches import Candidate, SearchRecord, Stop
 from orchestrator.store.steps import Store
 from tasks.core.errors import InputError, suggest
 from tasks.core.values import Columns
@@ -39,6 +40,9 @@ class ModelFacts(TypedDict, total=False):
     interpolation: str
     split: str | None
     """Of the images that are evaluated."""
+    parent: str
+    """The earlier sweep and cell whose weights it starts from."""
+    parent_id: str
 
 
 class SavableModel(TypedDict):
@@ -80,10 +84,27 @@ class CellRecord:
     model_key: str
     not_applicable: str | None = None
     """Why its strategy cannot train its model. It then has no steps."""
+    unmasked: str | None = None
+    """The id of its training's unmasked phase. Other trainings can go on from that step, but none needs it."""
+    candidate: Candidate | None = None
+    selected: bool | None = None
+    """With `tune`: whether its recipe has won."""
+    pending: bool = False
+    """A search has yet to give it a recipe, and so it has no steps yet."""
+
+    @property
+    def stop(self) -> Stop | None:
+        return self.candidate.stop if self.candidate else None
+
+    @property
+    def sources(self) -> list[str]:
+        """The steps that its weights come from, apart from its own."""
+        return [step for step in (self.unmasked, self.facts.get("parent_id")) if step]
 
     @property
     def step_ids(self) -> list[str]:
-        return [step for step in (self.training, *(evaluation.id for evaluation in self.evaluations)) if step]
+        steps = () if self.stop else (self.training, *(evaluation.id for evaluation in self.evaluations))
+        return [step for step in steps if step]
 
     @property
     def columns(self) -> Columns:
@@ -123,6 +144,7 @@ class SweepMap:
     """Older maps have none."""
     declarations: dict[str, Declarations] | None = None
     """By kind of evaluation. Older maps have none."""
+    searches: dict[str, SearchRecord] = field(default_factory=dict)
 
     @property
     def step_ids(self) -> set[str]:

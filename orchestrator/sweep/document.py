@@ -16,11 +16,11 @@ MAX_BYTES = 1 << 18
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
 KEYS = (
-    *("name", "datasets", "models", "strategies", "seeds", "patch", "train", "evaluations"),
+    *("name", "datasets", "models", "strategies", "seeds", "patch", "train", "tune", "evaluations"),
     *("exclude", "resources", "plugins", "published"),
 )
 _TAG = "tag:yaml.org,2002:"
-_TEXT_KEYS = ("name", "path", "split", "labels", "weights")  # `name: 007` is not a number
+_TEXT_KEYS = ("name", "path", "split", "labels", "weights", "sweep", "cell")  # `name: 007` is not a number
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from pydantic import ValidationError
-
+from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellNames
 from orchestrator.sweep.document import Document, Value
+from orchestrator.sweep.parents import Parent, read_parent
+from orchestrator.sweep.recipes import RecipeSpace
 from orchestrator.sweep.resources import Resources
+from orchestrator.sweep.tuning import MAX_TRIALS, Tuning, read_tuning
+from orchestrator.sweep.validating import MAX_CELLS, Pairs, Scalars, located, read_evaluations, take_patch, validated
 from tasks.core import user_code
-from tasks.core.errors import InputError, suggest
-from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES, UserCode
-from tasks.core.settings import Count, Patch, Settings, spelling
+from tasks.core.errors import suggest
+from tasks.core.registry import DATASETS, STRATEGIES, UserCode
+from tasks.core.settings import Settings, spelling
 from tasks.data.dataset import Dataset
 from tasks.data.preprocess import Preprocess
 from tasks.evaluations.base import Evaluation
@@ -25,16 +27,8 @@ from tasks.models.model import Model
 from tasks.training.base import Strategy
 from tasks.training.recipe import Recipe
 
-MAX_CELLS = 100_000
-MAX_EVALUATIONS = 2_000
 MAX_STEPS = 1_000_000
 S = TypeVar("S", bound=Settings)
-Pairs = dict[str, Value]
-
-
-class Scalars(Settings):
-    patch: Patch | None = None
-    seeds: Count = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +41,7 @@ class Entry(Generic[S]):
     train: Pairs = field(default_factory=dict)
     patch: str | None = None
     preprocess: dict[str, Any] = field(default_factory=dict)
+    parent: Parent | None = None
 
 
 @dataclass(frozen=True)
@@ -58,8 +53,8 @@ class GridCell:
     recipe: Recipe
     patch: str | None
     training_patch: str | None
-    axes: tuple[str, ...]
-    """The training settings that were given as lists."""
+    space: RecipeSpace
+    """The recipes that this one is among."""
 
     def names(self) -> CellNames:
         return CellNames(dataset=self.dataset.name, model=self.model.name, strategy=self.strategy.name, seed=self.seed)
@@ -70,49 +65,13 @@ class Grid:
     name: str
     document: Document
     cells: list[GridCell]
+    """With `tuning`, one for each seed of each search, whose recipe is still to be chosen."""
     excluded: list[CellNames]
     evaluations: list[tuple[Evaluation, Value]]
     resources: Resources
     published: str | None
-
-
-@contextmanager
-def located(at: Value, about: str = "") -> Iterator[None]:
-    """Give the science's complaints a file and a line."""
-    try:
-        yield
-    except InputError as error:
-        at.refuse(f"{about}: {error}" if about else error)
-
-
-def _validate(cls: type[S], pairs: Pairs, at: Value, also: tuple[str, ...] = ()) -> S:
-    try:
-        return cls(**{key: value.plain() for key, value in pairs.items()})
-    except ValidationError as failure:
-        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        culprit = pairs.get(str(error["loc"][0]), at) if error["loc"] else at
-        if error["type"] == "extra_forbidden" and len(error["loc"]) == 1:
-            culprit.refuse(f"unknown key '{error['loc'][0]}'. {suggest(error['loc'][0], [*cls.model_fields, *also])}")
-        culprit.refuse(cls.explain(error))
-
-
-def _combinations(pairs: Pairs, at: Value, most: int) -> Iterator[Pairs]:
-    axes = [value.each() if isinstance(value.content, list) else [value] for value in pairs.values()]
-    if (count := math.prod(map(len, axes))) > most:
-        at.refuse(f"these lists make {count:,} combinations, over the limit of {most:,}. Split the sweep.")
-    return (dict(zip(pairs, values, strict=True)) for values in itertools.product(*axes))
-
-
-def _patch(pairs: Pairs) -> str | None:
-    value = pairs.pop("patch", None)
-    return _validate(Scalars, {"patch": value}, value).patch if value else None
-
-
-def _recipes(train: Pairs, at: Value) -> list[tuple[Recipe, str | None]]:
-    return [
-        (_validate(Recipe, {k: v for k, v in pairs.items() if k != "patch"}, at, ("patch",)), _patch(pairs))
-        for pairs in _combinations(train, at, MAX_CELLS)
-    ]
+    tuning: Tuning | None
+    store: Store | None
 
 
 def _name(pairs: Pairs, at: Value, fallback: str) -> str:
@@ -128,16 +87,16 @@ def _train(pairs: Pairs) -> Pairs:
     if "train" not in pairs:
         return {}
     value = pairs.pop("train")
-    _recipes(value.mapping(), value)  # a typo counts even where another entry overrides it
+    RecipeSpace(value.mapping(), value)  # a typo counts even where another entry overrides it
     return value.mapping()
 
 
 def _overrides(pairs: Pairs) -> dict[str, Any]:
     preprocess = {}
     if value := pairs.pop("preprocess", None):
-        valid = _validate(Preprocess, value.mapping(), value)
+        valid = validated(Preprocess, value.mapping(), value)
         preprocess = {key: getattr(valid, key) for key in valid.model_fields_set}
-    return {"train": _train(pairs), "patch": _patch(pairs), "preprocess": preprocess}
+    return {"train": _train(pairs), "patch": take_patch(pairs), "preprocess": preprocess}
 
 
 def _dataset(at: Value, base: Path) -> Entry[Dataset]:
@@ -150,7 +109,7 @@ def _dataset(at: Value, base: Path) -> Entry[Dataset]:
         cls = DATASETS.get(name) or Dataset
     for key in set(cls.paths) & pairs.keys():
         pairs[key] = Value(str(base / pairs[key].path()), pairs[key].where)
-    settings = _validate(cls, pairs, at, ("name", "kind", "train", "patch", "preprocess"))
+    settings = validated(cls, pairs, at, ("name", "kind", "train", "patch", "preprocess"))
     if cls is Dataset and "path" not in pairs:
         at.refuse(
             f"unknown dataset '{name}'. {suggest(name, DATASETS.all().keys() - {cls.kind})} For your own "
@@ -159,13 +118,17 @@ def _dataset(at: Value, base: Path) -> Entry[Dataset]:
     return Entry(cls.kind if spelling(name) == spelling(cls.kind) else name, settings, at, **overrides)
 
 
-def _model(at: Value) -> Entry[Model]:
+def _model(at: Value, sweep: str, store: Store | None) -> Entry[Model]:
     pairs = at.mapping("name")
     name, overrides = _name(pairs, at, "arch"), _overrides(pairs)
-    pairs.setdefault("arch", Value(name, at.where))
+    parent = None
+    if "weights" in pairs and isinstance(pairs["weights"].content, dict):
+        parent = read_parent(pairs.pop("weights"), sweep, store)
+    pairs.setdefault("arch", Value(parent.config["architecture"] if parent else name, at.where))
     for key in {"arch", "weights"} & pairs.keys():
         pairs[key] = Value(pairs[key].path(), pairs[key].where)
-    return Entry(name, _validate(Model, pairs, at, ("name", "train", "patch", "preprocess")), at, **overrides)
+    settings = validated(Model, pairs, at, ("name", "train", "patch", "preprocess"))
+    return Entry(name, settings, at, **overrides, parent=parent)
 
 
 def _strategy(at: Value) -> Entry[Strategy]:
@@ -174,7 +137,7 @@ def _strategy(at: Value) -> Entry[Strategy]:
     kind = pairs.pop("kind", Value(name, at.where))
     with located(kind):
         cls = STRATEGIES.find(kind.content)
-    settings = _validate(cls, pairs, at, ("name", "kind", "train"))
+    settings = validated(cls, pairs, at, ("name", "kind", "train"))
     return Entry(cls.kind if spelling(name) == spelling(cls.kind) else name, settings, at, train)
 
 
@@ -185,21 +148,6 @@ def _entries(values: Value, read: Callable[[Value], Entry[S]]) -> list[Entry[S]]
         if entries.setdefault(entry.name, entry) is not entry:
             value.refuse(f"'{entry.name}' is listed twice. Remove one, or give it another name:.")
     return list(entries.values())
-
-
-def _evaluations(values: Value) -> list[tuple[Evaluation, Value]]:
-    found = []
-    for at in values.each():
-        pairs = at.mapping("kind")
-        if (kind := pairs.pop("kind", None) or pairs.pop("name", None)) is None:
-            at.refuse(f"an evaluation needs a kind:. {suggest('', EVALUATIONS.all())}")
-        with located(kind):
-            cls = EVALUATIONS.find(kind.content)
-        levels = {key: Value([Value(level, at.where) for level in each], at.where) for key, each in cls.levels.items()}
-        found += [(_validate(cls, one, at), at) for one in _combinations(levels | pairs, at, MAX_EVALUATIONS)]
-        if len(found) > MAX_EVALUATIONS:
-            at.refuse(f"a sweep may have at most {MAX_EVALUATIONS:,} evaluations. Split it.")
-    return found
 
 
 def _exclusion(rule: Value, axes: dict[str, list[Any]]) -> dict[str, set[Any]]:
@@ -231,18 +179,33 @@ def _load_user_code(document: Document, models: list[Entry[Model]]) -> None:
     UserCode(document.base, plugins, document.modules).load()
 
 
-def expand(document: Document) -> Grid:
+def _check_search(tune: Value, tuning: Tuning, cells: list[GridCell]) -> None:
+    if not any(cell.space.dimensions for cell in cells):
+        tune.refuse("there is nothing to tune. Give a list or a range under train, like lr: [1e-4, 1e-3, 1e-2].")
+    for cell in cells:
+        if cell.dataset.settings.holdout is None:
+            cell.dataset.at.refuse(
+                f"tune scores its candidates on a part of the training split. Write {{name: {cell.dataset.name}, "
+                "holdout: 10%}."
+            )
+        if tuning.settings.trials is None and len(cell.space.corners) > MAX_TRIALS:
+            tune.refuse(f"the grid has over {MAX_TRIALS:,} candidates, the limit. Add trials:, like trials: 16.")
+
+
+def expand(document: Document, store: Store | None = None) -> Grid:
+    """The store holds the cells that models start from, and a search's decisions so far."""
     root, (name, top) = document.root, document.check()
-    _load_user_code(document, models := _entries(top["models"], _model))
+    _load_user_code(document, models := _entries(top["models"], lambda value: _model(value, name, store)))
 
     def given(key: str, default: Any) -> Value:
         return top.get(key) or Value(default, root.where)
 
     datasets = _entries(top["datasets"], lambda value: _dataset(value, Path(document.base)))
     strategies = _entries(given("strategies", "pretrained"), _strategy)
-    seeds = list(dict.fromkeys(_validate(Scalars, {"seeds": seed}, seed).seeds for seed in given("seeds", 0).each()))
-    evaluations, patch, train = _evaluations(given("evaluations", "certify")), _patch(top), _train(top)
-    resources = _validate(Resources, given("resources", None).mapping(), given("resources", None))
+    seeds = list(dict.fromkeys(validated(Scalars, {"seeds": seed}, seed).seeds for seed in given("seeds", 0).each()))
+    evaluations, patch, train = read_evaluations(given("evaluations", "certify")), take_patch(top), _train(top)
+    tuning = read_tuning(top["tune"]) if "tune" in top else None
+    resources = validated(Resources, given("resources", None).mapping(), given("resources", None))
     if (published := given("published", None)).plain() not in (None, *PUBLISHED):
         published.refuse(
             f"no published figures are called '{published.plain()}'. {suggest(published.plain(), PUBLISHED)}"
@@ -259,15 +222,17 @@ def expand(document: Document) -> Grid:
     excluded = []
     for dataset, model, strategy in itertools.product(datasets, models, strategies):
         merged = train | dataset.train | model.train | strategy.train if strategy.settings.trains else {}
-        varying = tuple(
-            key for key, value in merged.items() if isinstance(value.content, list) and len(value.content) > 1
-        )
-        recipes = _recipes(merged, root)
+        space = RecipeSpace(merged, root)
+        if tuning is None:
+            space.refuse_ranges("needs tune:. Add that, or give a list of values.")
+        elif tuning.settings.trials is None:
+            space.refuse_ranges("needs a number of candidates. Add trials: to tune, like trials: 16.")
+        recipes = space.corners[: 1 if tuning else None]
         if len(cells) + len(recipes) * len(seeds) > most:
             root.refuse(too_many)
         for (recipe, training_patch), seed in itertools.product(recipes, seeds):
             cell = GridCell(
-                dataset, model, strategy, seed, recipe, model.patch or dataset.patch or patch, training_patch, varying
+                dataset, model, strategy, seed, recipe, model.patch or dataset.patch or patch, training_patch, space
             )
             if any(all(cell.names().get(key) in hits for key, hits in rule.items()) for rule in rules):
                 excluded.append(cell.names())
@@ -275,4 +240,6 @@ def expand(document: Document) -> Grid:
                 cells.append(cell)
     if not cells:
         top["exclude"].refuse("exclude removes every cell. Narrow it.")
-    return Grid(name, document, cells, excluded, evaluations, resources, published.plain())
+    if tuning:
+        _check_search(top["tune"], tuning, cells)
+    return Grid(name, document, cells, excluded, evaluations, resources, published.plain(), tuning, store)

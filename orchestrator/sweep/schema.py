@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from orchestrator.sweep.parents import ParentCell
+from orchestrator.sweep.recipes import RANGES, numeric_settings
 from orchestrator.sweep.resources import Resources
+from orchestrator.sweep.tuning import Tune
 from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES, Registry
 from tasks.core.settings import Settings
 from tasks.data.dataset import Dataset
@@ -39,7 +42,15 @@ def json_schema() -> Schema:
         return {key: _one_or_list(value) if axes else value for key, value in plain.items()}
 
     patch = {"type": "string", "description": "A share of the input (3%), or pixels (39px, 16x64px)."}
-    definitions["train"] = _object(fields(Recipe, axes=True) | {"patch": _one_or_list(patch)})
+    ends = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
+    recipe = fields(Recipe, axes=True)
+    for key in numeric_settings():
+        recipe[key]["anyOf"].append({"$ref": "#/$defs/range"})
+    definitions["range"] = _object(dict.fromkeys(RANGES, ends)) | {"description": "Only with tune."}
+    definitions["train"] = _object(recipe | {"patch": _one_or_list(patch)})
+    model = fields(Model)
+    model["weights"] = {"anyOf": [model["weights"], _object(fields(ParentCell)) | {"required": ["sweep"]}]}
+    by = _object({"kind": _names(EVALUATIONS), "metric": _TEXT}, closed=False) | {"required": ["kind"]}
     definitions["preprocess"] = _object(fields(Preprocess))
     train = {"train": {"$ref": "#/$defs/train"}}
     shared = {"name": _TEXT, "patch": patch, "preprocess": {"$ref": "#/$defs/preprocess"}} | train
@@ -59,11 +70,12 @@ def json_schema() -> Schema:
     properties = {
         "name": _TEXT,
         "datasets": _one_or_list({"anyOf": [_names(DATASETS), dataset]}),
-        "models": _one_or_list({"anyOf": [_TEXT, _object(shared | fields(Model))]}),
+        "models": _one_or_list({"anyOf": [_TEXT, _object(shared | model)]}),
         "strategies": _one_or_list({"anyOf": [_names(STRATEGIES), strategy]}),
         "seeds": _one_or_list({"type": "integer", "minimum": 0}),
         "patch": patch,
         **train,
+        "tune": _object(fields(Tune) | {"by": {"anyOf": [_names(EVALUATIONS), by]}}),
         "evaluations": _one_or_list({"anyOf": [_names(EVALUATIONS), evaluation]}),
         "exclude": _one_or_list(rule),
         "resources": _object(fields(Resources)),

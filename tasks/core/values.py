@@ -1,8 +1,8 @@
 """The types of plain values that are saved as JSON or in tables."""
 
-from typing import Any, NotRequired
+from typing import Any
 
-from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+from typing_extensions import NotRequired, TypedDict  # noqa: UP035  # pydantic refuses typing's before Python 3.12
 
 Columns = dict[str, Any]
 """Settings as result columns. Their values are scalars, unless a plug-in has a setting that is not."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -113,6 +113,8 @@ class DataInfo:
     """The images are at most 32 px, and so are resized without a crop."""
     numbered_folders: bool
     notes: list[str]
+    tuned_on: Selection | None = None
+    """The holdout, once a search has ended and `eval` has become the test split."""
 
 
 def _class_ranks(index: Index, purpose: str) -> tuple[np.ndarray, np.ndarray]:
@@ -175,6 +177,33 @@ def _select(dataset: Dataset, source: Source, split: str, index: Index, limit: i
     if digests is not None:
         table = table.append_column("digest", pa.array(digests, pa.binary()))
     return Selection(split, digest_of(parts), len(index.keys), table, content)
+
+
+def _test_split(dataset: Dataset, source: Source) -> str:
+    """Known by its name alone, so that a search can be refused at once without reading it."""
+    splits = source.splits()
+    trains = _named(splits, TRAIN_NAMES)
+    if not trains or (dataset.split is None and not _named(splits, EVAL_NAMES)):
+        raise InputError(
+            "tune needs a train split for its candidates, and a val or test split for the winners. Add what is "
+            "missing, or remove tune and compare the recipes on the holdout."
+        )
+    if (split := _eval_split(dataset, source)) == trains[0]:
+        raise InputError(f"the winners would be tested on '{split}', which they are trained on. Choose another split:.")
+    return split
+
+
+def inspect_for_search(dataset: Dataset, download: bool) -> DataInfo:
+    """The holdout and the rest of the training split."""
+    _test_split(dataset, dataset.source(download))
+    return inspect_dataset(dataset.model_copy(update={"split": None}), download)
+
+
+def with_test_split(dataset: Dataset, searched: DataInfo, download: bool) -> DataInfo:
+    """For a search's winners, which keep their training images."""
+    split = _test_split(dataset, source := dataset.source(download))
+    test = _select(dataset, source, split, source.index(split), dataset.limit.eval)
+    return replace(searched, eval=test, tuned_on=searched.eval, notes=source.notes)
 
 
 def inspect_dataset(dataset: Dataset, download: bool = False, with_training: bool = True) -> DataInfo:

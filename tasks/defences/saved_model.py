@@ -42,6 +42,8 @@ def model_config(setup: ModelSetup) -> Config:
     }
     if setup.data is not None and setup.class_outputs is None:
         config["label_names"] = setup.data.classes
+    elif setup.model.label_names:  # the head counts the classes in an order of its own
+        config["label_names"] = list(setup.model.label_names)
     return config
 
 

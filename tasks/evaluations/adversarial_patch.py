@@ -1,5 +1,6 @@
 """One universal, untargeted adversarial patch."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from tasks.core.sizes import Size
 from tasks.data.loader import Decoded
 from tasks.defences.answers import predictions
 from tasks.evaluations.base import Outcome
+from tasks.evaluations.declarations import ACCURACY, Declarations
 from tasks.evaluations.defended import WithMasks
 from tasks.evaluations.loaded import Chunk, LoadedModel
 from tasks.evaluations.patches import paste
@@ -102,6 +104,11 @@ class AdversarialPatch(WithMasks):
             "patch_left": corners[:, 1],
         }
         return Outcome(columns, chunk.examples(attacked), images=rows)
+
+    @classmethod
+    def declarations(cls) -> Declarations:
+        metrics = dict.fromkeys(("accuracy", "random_patch_accuracy", "defended_accuracy"), ACCURACY)
+        return replace(super().declarations(), metrics=metrics)
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         others = {f"{name}_accuracy": rows[name] == rows["label"] for name in ("random_patch", "defended")}

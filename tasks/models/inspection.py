@@ -56,14 +56,21 @@ def _described(origin: Origin, download: bool) -> dict[str, Any]:
     return config
 
 
-def inspect_model(model: Model, base: Path, download: bool = False) -> ModelInfo:
-    """Resolve names, fingerprint the weights, and check that they fit. Paths are relative to `base`."""
+def inspect_model(
+    model: Model, base: Path, download: bool = False, given: tuple[Origin, dict[str, Any]] | None = None
+) -> ModelInfo:
+    """Resolve names, fingerprint the weights, and check that they fit. Paths are relative to `base`.
+
+    `given` is weights with their config.json, which stand in for those that the settings name.
+    """
     assert model.arch is not None
     arch, weights = model.arch, {"random": "random", "pretrained": "pretrained"}.get(model.weights.lower())
     origin = None if weights else Origin.parse(model.weights, base)
     described: dict[str, Any] = {}
     custom = ":" in arch and "/" not in arch
-    if not custom and ("/" in arch or (base / arch / "config.json").is_file()):
+    if given is not None:
+        weights, (origin, described) = None, given
+    elif not custom and ("/" in arch or (base / arch / "config.json").is_file()):
         home = Origin.parse(arch, base)
         if weights == "pretrained":
             (origin := home).weights_file(download)

@@ -46,7 +46,13 @@ class ModelSetup:
         """What the evaluation images are: holdout, or their split's own name."""
         if self.data is None:
             return None
-        return "holdout" if self.dataset.holdout is not None else self.data.eval.split or "all"
+        return "holdout" if self.holdout == self.data.eval else self.data.eval.split or "all"
+
+    @property
+    def holdout(self) -> Selection | None:
+        if self.data is None or self.dataset.holdout is None:
+            return None
+        return self.data.tuned_on or self.data.eval
 
     @property
     def separate_training(self) -> Selection | None:
@@ -88,8 +94,9 @@ class ModelSetup:
     def without_indexes(self) -> "ModelSetup":
         """Light enough to send to every replica."""
         assert self.data is not None
-        train = self.data.train and replace(self.data.train, index=None)
-        return replace(self, data=replace(self.data, eval=replace(self.data.eval, index=None), train=train))
+        train, tuned_on = (part and replace(part, index=None) for part in (self.data.train, self.data.tuned_on))
+        data = replace(self.data, eval=replace(self.data.eval, index=None), train=train, tuned_on=tuned_on)
+        return replace(self, data=data)
 
 
 def set_up_model(

@@ -1,4 +1,4 @@
-"""Where weights come from: a file, a folder, a URL or a Hugging Face repository."""
+"""Where weights come from: a file, a folder, a URL, a Hugging Face repository or a remote store."""
 
 import json
 import re
@@ -17,9 +17,11 @@ _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 
 @dataclass(frozen=True)
 class Origin:
-    kind: Literal["path", "url", "hub"]
+    kind: Literal["path", "url", "hub", "store"]
     location: str
     file: str | None = None
+    digest: str | None = None
+    """Of a file in a remote store, whose copy in the cache goes by it."""
 
     @classmethod
     def parse(cls, text: str, base: Path) -> "Origin":
@@ -35,11 +37,13 @@ class Origin:
 
     def __str__(self) -> str:
         """Without the credentials that a URL may carry."""
-        return re.sub(r"(?<=//)[^/]*@|\?.*", "", self.location) if self.kind == "url" else self.location
+        return re.sub(r"(?<=//)[^/]*@|\?.*", "", self.location) if self.kind in ("url", "store") else self.location
 
     def weights_file(self, download: bool) -> Path:
         if self.kind == "url":
             return self._from_url(download)
+        if self.kind == "store":
+            return self._from_store(download)
         if self.kind == "path" and not Path(self.location).is_dir():
             if not Path(self.location).exists():
                 raise MissingInput(f"the weights {self.location} do not exist. Paths are relative to the sweep file.")
@@ -100,3 +104,15 @@ class Origin:
             raise MissingInput(f"not downloaded yet; run will fetch {self}.", fetchable=True)
         fetch = urllib.request.urlretrieve  # raises if the body is shorter than announced
         return download_once(folder, lambda into: fetch(self.location, into / "weights"), str(self)) / "weights"
+
+    def _from_store(self, download: bool) -> Path:
+        from pyarrow import fs
+
+        def fetch(into: Path) -> None:
+            files, root = fs.FileSystem.from_uri(self.location)
+            fs.copy_files(f"{root.rstrip('/')}/{self.file}", str(into / "weights"), source_filesystem=files)
+
+        folder = cache_folder() / "weights" / str(self.digest)
+        if not folder.exists() and not download:
+            raise MissingInput(f"not downloaded yet; run will fetch its weights from {self}.", fetchable=True)
+        return download_once(folder, fetch, str(self)) / "weights"

@@ -120,10 +120,7 @@ class Training:
         supervisor = supervisor or Supervisor()
         self._resume(supervisor)
         state, work = self.state, sum(phase.epochs * phase.cost for phase in self.phases) * self.steps_an_epoch
-        pause = math.inf
-        if supervisor.pause_after is not None:
-            before = sum(phase.epochs for phase in self.phases[:-1])
-            pause = (before + supervisor.pause_after) * self.steps_an_epoch
+        pause = math.inf if supervisor.pause_after is None else self.step_after(supervisor.pause_after)
         if state.step >= pause:
             return False
         self.model.train()
@@ -148,6 +145,9 @@ class Training:
             self.model.load_state_dict(state.average)
         self.model.eval()
         return True
+
+    def step_after(self, masked_epoch: int) -> int:
+        return (sum(phase.epochs for phase in self.phases[:-1]) + masked_epoch) * self.steps_an_epoch
 
     def _resume(self, supervisor: Supervisor) -> None:
         if (saved := supervisor.load_checkpoint()) is not None:

@@ -1,8 +1,8 @@
 """The training recipe. Its defaults are PatchCleanser's, since the Greedy Cutout appendix gives none."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from tasks.core.errors import InputError
 from tasks.core.settings import Count, MaskFill, Positive, Precision, Rate, Settings, added_later
@@ -57,18 +57,14 @@ class Recipe(Settings):
     unmasked_lr: Rate | None = added_later(None, old=None, description="The unmasked epochs' rate. Default: lr.")
     step_epochs: Positive = added_later(5, old=5, description="For the schedule step.")
 
-    @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def check(self, strategy: Strategy) -> None:
+        """Refuse what makes no sense together. This is for a cell's whole recipe, not for one entry's part of it."""
         if self.warmup_epochs and self.schedule == "one_cycle":
-            raise ValueError("one_cycle has a warm-up of its own. Remove warmup_epochs, or use schedule: cosine.")
+            raise InputError("one_cycle has a warm-up of its own. Remove warmup_epochs, or use schedule: cosine.")
         if self.warmup_epochs >= self.epochs:
-            raise ValueError(f"warmup_epochs ({self.warmup_epochs:g}) must be below epochs ({self.epochs}).")
+            raise InputError(f"warmup_epochs ({self.warmup_epochs:g}) must be below epochs ({self.epochs}).")
         if self.freeze == "backbone" and self.layer_decay != 1:
-            raise ValueError("with freeze: backbone only the head learns, so layer_decay has no use. Remove one.")
-        return self
-
-    def check_strategy(self, strategy: Strategy) -> None:
-        """A mask that was chosen in one epoch would cover something else in the next."""
+            raise InputError("with freeze: backbone only the head learns, so layer_decay has no use. Remove one.")
         if self.augment == "none":
             return
         moved = f"augment: {self.augment} moves the image under them"

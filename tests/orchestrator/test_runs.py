@@ -1,6 +1,5 @@
 """The command, with a private Ray and real MLflow."""
 
-import copy
 import os
 import re
 import select
@@ -17,11 +16,9 @@ import pytest
 import ray
 import safetensors.torch
 import torch
-from ray.tune.search.variant_generator import generate_variants
 
 import masksweep
 from orchestrator.cluster.giving_up import nccl_complaint, why_given_up
-from orchestrator.cluster.tune_run import search_space
 from orchestrator.execute.sequence import PeersLost
 from orchestrator.results.opened import OpenedSweep
 from tests.helpers import CNN, TINY, command, run_here, write_sweep
@@ -211,12 +208,6 @@ def test_what_only_planning_can_refuse_leaves_nothing_though_ray_has_started(her
         text = run("run", write_sweep(strategies=["gredy"]), code=2, TMPDIR=scratch)
         assert text.startswith("Error: s.yaml:") and "Did you mean 'greedy'" in text and text.count("\n") == 1
         assert os.listdir() == ["s.yaml"] and not list(Path(scratch).glob("ms*"))
-
-
-def test_tune_need_not_copy_a_list_of_cells_for_each_trial():
-    values = search_space(10_000)["assignment"]["grid_search"]
-    assert copy.deepcopy(values) is values
-    assert [spec["assignment"] for _, spec in generate_variants(search_space(3))] == [0, 1, 2]
 
 
 def test_resources_that_cannot_be_met_are_refused(here):

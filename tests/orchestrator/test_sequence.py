@@ -10,13 +10,15 @@ import torch
 
 import masksweep
 from orchestrator.execute import sequence
+from orchestrator.execute.board import LocalBoard
 from orchestrator.execute.in_process import InProcess
 from orchestrator.execute.messages import ReplicaSettings, Stage
 from orchestrator.execute.sequence import StepSequence
 from orchestrator.plan.packing import pack
-from orchestrator.results.selecting import one_cell, steps_to_redo
 from orchestrator.run.planning import Planning
-from orchestrator.run.preparing import cells_to_run, save_indexes
+from orchestrator.run.preparing import save_indexes
+from orchestrator.run.work import cells_to_run
+from orchestrator.store.selecting import one_cell, steps_to_redo
 from orchestrator.store.states import read_states
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
@@ -118,9 +120,11 @@ def test_cell_and_redo_take_the_same_words(here):
 def test_a_step_that_two_sweeps_need_is_run_by_one_while_the_other_waits(here, monkeypatch):
     monkeypatch.setattr(sequence, "CLAIM_SECONDS", 0)
     save_indexes(store := Store("results"), plan := pack(plan_of(), store))
-    (cell,) = cells_to_run(plan, read_states(store, plan.sweep.cells))
+    (cell,) = cells_to_run(plan, read_states(store, plan.sweep.cells), set())
     first, second = (
-        StepSequence(cell.assignment, store, InProcess(ReplicaSettings(store.files.location), torch.device("cpu")))
+        StepSequence(
+            cell.assignment, store, InProcess(ReplicaSettings(store.files.location), torch.device("cpu")), LocalBoard()
+        )
         for _ in range(2)
     )
     working, waiting = first.run(), second.run()

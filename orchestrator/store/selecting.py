@@ -42,6 +42,7 @@ def one_cell(states: list[CellState], selector: str) -> CellState:
     hits = [state for state, words in cells if asked <= words] or [
         state for state, words in cells if _fit(asked, words)
     ]
+    hits = [state for state in hits if not state.record.candidate] or hits  # a search's winner, before its candidates
     if len(hits) != 1:
         labels = some((f"'{state.record.label}'" for state in hits or states), 8)
         raise InputError(
@@ -71,7 +72,8 @@ def steps_to_redo(sweep: SweepMap, selector: str) -> set[str]:
     """
     asked, chosen, known = _asked(selector), set[str](), set[str]()
     for cell in sweep.cells:
-        steps = [(cell.training, {"training"}, cell.step_ids)] if cell.training else []
+        whole = [step for step in (cell.training, cell.unmasked, *cell.step_ids) if step]
+        steps = [(cell.training, {"training"}, whole)] if cell.training else []
         steps += [(step.id, {step.kind, step.title}, [step.id]) for step in cell.evaluations if step.id]
         shared = {"all", *_words_of(cell)}
         for step, own, redone in steps:

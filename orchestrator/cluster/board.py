@@ -1,0 +1,24 @@
+"""A run's `Board` in Ray's key-value store, which outlives any worker and needs no process of its own."""
+
+import uuid
+from dataclasses import dataclass, field
+
+from ray.experimental import internal_kv
+
+_NAMESPACE = "masksweep"
+
+
+@dataclass(frozen=True)
+class RayBoard:
+    contested: bool
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def take(self, assignment: int, chunk: int) -> bool:
+        key = f"{self.name}/{assignment}/{chunk}"
+        return not internal_kv._internal_kv_put(key, b"taken", overwrite=False, namespace=_NAMESPACE)
+
+    def is_taken(self, assignment: int, chunk: int) -> bool:
+        return internal_kv._internal_kv_exists(f"{self.name}/{assignment}/{chunk}", namespace=_NAMESPACE)
+
+    def clear(self) -> None:
+        internal_kv._internal_kv_del(f"{self.name}/", del_by_prefix=True, namespace=_NAMESPACE)

@@ -1,0 +1,167 @@
+"""Planning with `tune`. The plan follows from the file and the store, so it grows as the searches move on.
+
+Until every search has a winner, the cells that are to be tested are stand-ins, and no test split is read.
+"""
+
+import math
+import random
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from orchestrator.plan.cells import CellPlanner
+from orchestrator.plan.columns import own_columns
+from orchestrator.plan.steps import Cell
+from orchestrator.store.searches import REDUCTION, Candidate, SearchLog, SearchRecord, Stop
+from orchestrator.store.states import DONE, CellState, read_states
+from orchestrator.sweep.grid import GridCell
+from orchestrator.sweep.recipes import PatchedRecipe, RecipeSpace
+from orchestrator.sweep.tuning import Tuning
+from tasks.core.errors import suggest
+from tasks.core.hashing import digest_of
+from tasks.evaluations.validation import Validator
+
+
+def rungs_for(epochs: int) -> list[int]:
+    """A ninth and a third of the way, or as near as whole epochs allow."""
+    first = max(epochs // REDUCTION**2, 1)
+    return [rung for rung in (first, first * REDUCTION) if 2 * rung <= epochs]
+
+
+def _with_recipe(cell: GridCell, chosen: PatchedRecipe) -> GridCell:
+    return replace(cell, recipe=chosen.recipe, training_patch=chosen.patch)
+
+
+def _stand_in(cell: Cell, *label: str) -> Cell:
+    """It keeps its costs, and loses all that depends on the recipe or on the images."""
+    training = cell.training and replace(cell.training, identity=None, id=None, unmasked=None)
+    evaluations = [replace(step, identity=None, id=None) for step in cell.evaluations]
+    text = " ".join([cell.names["dataset"], cell.names["model"], cell.names["strategy"], *label])
+    own_id = digest_of(["pending", cell.names, text])
+    return replace(cell, label=text, id=own_id, training=training, evaluations=evaluations, pending=True)
+
+
+class _Entrant(NamedTuple):
+    number: int
+    recipe: PatchedRecipe
+    cell: Cell
+
+
+@dataclass(frozen=True)
+class _Standing:
+    candidates: list[Cell]
+    winner: PatchedRecipe | None
+
+
+class _Search:
+    """Of one dataset x model x strategy. `first` has the seed that the candidates are trained with."""
+
+    def __init__(self, planner: CellPlanner, tuning: Tuning, first: GridCell) -> None:
+        self.planner, self.tuning, self.first, self.space = planner, tuning, first, first.space
+        # The ends of the ranges are planned too, so that no draw can be refused later.
+        corners = [self._cell(corner) for corner in self.space.corners[: None if self.space.ranges else 1]]
+        self.example = example = corners[0]
+        assert example.training is not None
+        self.applies = example.training.not_applicable is None
+        epochs = max(corner.recipe.epochs for corner in self.space.corners)
+        self.record = SearchRecord(
+            " ".join(entry.name for entry in (first.dataset, first.model, first.strategy)),
+            tuning.metric,
+            tuning.higher_wins,
+            list(own_columns(first.recipe, dict.fromkeys(self.space.dimensions), "train_")),
+            self.space.dimensions,
+            first.seed,
+            rungs_for(epochs) if tuning.settings.scheduler == "asha" else [],
+        )
+        # A search whose scores would mean something else is another search. More trials are more of the same.
+        about = [example.names, example.evaluations[0].id, self.space.written(), tuning.metric, self.record.rungs]
+        self.key = digest_of(about)[:16]
+
+    def _cell(self, chosen: PatchedRecipe) -> Cell:
+        tuning, cell = self.tuning, _with_recipe(self.first, chosen)
+        planned = self.planner.cell(cell, by=(tuning.by, tuning.at))
+        (step, *others), about = planned.evaluations, f"{cell.model.name} on {cell.dataset.name}"
+        if planned.training is not None and planned.training.not_applicable:
+            return planned
+        if step.not_applicable:
+            tuning.at.refuse(f"by cannot score {about}: {step.not_applicable}. Choose another by, or exclude that.")
+        if others:
+            tuning.at.refuse(f"by must be one evaluation, and for {about} it is several. Give each setting one value.")
+        validator = replace(planned.validator or Validator(None), by=step.evaluation, metric=tuning.metric)
+        return replace(planned, validator=validator)
+
+    def _entrants(self, log: SearchLog) -> list[_Entrant]:
+        """A grid goes in a fixed, shuffled order: ASHA stops nothing while each candidate beats the last."""
+        trials, found = self.tuning.settings.trials, dict[str, _Entrant]()
+        recipes = [self.space.at_point(point) for point in log.drawn[:trials]]
+        if not self.space.ranges:
+            recipes = random.Random(self.first.seed).sample(self.space.corners, len(self.space.corners))
+        for place, recipe in enumerate(recipes, 1):
+            if len(found) == trials:
+                break
+            cell = self._cell(recipe)
+            found.setdefault(cell.id, _Entrant(place if self.space.ranges else len(found) + 1, recipe, cell))
+        return list(found.values())
+
+    def _score(self, state: CellState) -> float | None:
+        """Higher is better. None until its evaluation has finished."""
+        if state.status != DONE or not state.manifests:
+            return None
+        if (value := state.metric(metric := self.tuning.metric)) is None:
+            known = [m["metric"] for manifest in state.manifests.values() for m in manifest.result.get("metrics", [])]
+            self.tuning.at.refuse(f"by gave no metric '{metric}' for {state.record.label}. {suggest(metric, known)}")
+        return self._higher_better(value)
+
+    def _higher_better(self, value: float | None) -> float:
+        return -math.inf if value is None or math.isnan(value) else value if self.tuning.higher_wins else -value
+
+    def _stops(self, log: SearchLog, scores: dict[int, float | None]) -> dict[int, Stop]:
+        """One that another sweep has finished is in the running again. So is the best, if no other is left."""
+        stops = {number: stop for number, stop in log.stops.items() if number in scores and scores[number] is None}
+        lagging = {
+            n: (stop.epochs, self._higher_better(stop.score), -n) for n, stop in stops.items() if not stop.diverged
+        }
+        if len(stops) == len(scores) and lagging:
+            del stops[max(lagging, key=lagging.__getitem__)]
+        return stops
+
+    def standing(self) -> _Standing:
+        store = self.planner.grid.store
+        log = SearchLog.load(store, self.planner.grid.name, self.key) if store else SearchLog()
+        entrants = self._entrants(log)
+        records = [entrant.cell.record() for entrant in entrants]
+        states = read_states(store, records) if store else [CellState(record, {}) for record in records]
+        scores = {entrant.number: self._score(state) for entrant, state in zip(entrants, states, strict=True)}
+        stops, finished = self._stops(log, scores), {n: score for n, score in scores.items() if score is not None}
+        undrawn = range(len(log.drawn) + 1, (self.tuning.settings.trials or 0) + 1) if self.space.ranges else range(0)
+        best = None
+        if finished and not undrawn and len(finished) + len(stops) == len(entrants):
+            best = max(finished, key=finished.__getitem__)  # of equals, the first
+        cells = [self._candidate(entrant, log, stops.get(entrant.number), best) for entrant in entrants]
+        cells += [replace(_stand_in(self.example, f"candidate={n}"), candidate=Candidate(self.key, n)) for n in undrawn]
+        return _Standing(cells, next((entrant.recipe for entrant in entrants if entrant.number == best), None))
+
+    def _candidate(self, entrant: _Entrant, log: SearchLog, stop: Stop | None, best: int | None) -> Cell:
+        number, passed = entrant.number, {score.epoch for score in log.scores if score.candidate == entrant.number}
+        rungs = [rung for rung in self.record.rungs if rung < entrant.recipe.recipe.epochs and rung not in passed]
+        candidate = Candidate(self.key, number, stop, [] if number in log.stops else rungs)
+        label, selected = f"{entrant.cell.label} candidate={number}", None if best is None else number == best
+        return replace(entrant.cell, label=label, candidate=candidate, selected=selected)
+
+
+def plan_searches(planner: CellPlanner, tuning: Tuning) -> tuple[list[Cell], dict[str, SearchRecord]]:
+    """The candidates, and then the cells to be tested."""
+    grid, searches = planner.grid, dict[RecipeSpace, _Search]()
+    for cell in grid.cells:
+        if cell.strategy.settings.trains and cell.space not in searches:
+            searches[cell.space] = _Search(planner, tuning, cell)
+    standings = {group: search.standing() for group, search in searches.items() if search.applies}
+    settled = all(standing.winner for standing in standings.values())
+    cells = [cell for standing in standings.values() for cell in standing.candidates]
+    for cell in grid.cells:
+        if not settled:  # planned on the holdout, so that a mistake in the evaluations shows before the search
+            cells.append(_stand_in(planner.cell(cell), *[f"seed={cell.seed}"] * planner.several_seeds))
+        elif (standing := standings.get(cell.space)) and standing.winner:
+            cells.append(replace(planner.cell(_with_recipe(cell, standing.winner), on_test_split=True), selected=True))
+        else:
+            cells.append(planner.cell(cell, on_test_split=True))
+    return cells, {search.key: search.record for search in searches.values() if search.applies}

@@ -1,0 +1,50 @@
+"""`tune:`, which makes the lists and ranges under `train` a search."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from orchestrator.sweep.document import Value
+from orchestrator.sweep.validating import read_evaluations, validated
+from tasks.core.errors import suggest
+from tasks.core.settings import Positive, Settings
+from tasks.evaluations.base import Evaluation
+
+MAX_TRIALS = 1_000
+
+
+class Tune(Settings):
+    trials: Annotated[Positive, Field(le=MAX_TRIALS)] | None = None
+    """Candidates for each dataset x model x strategy. Default: the whole grid."""
+    scheduler: Literal["asha", "none"] = "asha"
+    """asha stops the candidates that lag. none trains all to the end."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    settings: Tune
+    by: Evaluation
+    metric: str
+    higher_wins: bool
+    at: Value
+    """Where `by` is written."""
+
+
+def read_tuning(tune: Value) -> Tuning:
+    pairs = tune.mapping()
+    at = pairs.pop("by", None) or Value(
+        {"kind": Value("certify", tune.where), "masks": Value(3, tune.where)}, tune.where
+    )
+    settings, by = validated(Tune, pairs, tune, ("by",)), at.mapping("kind")
+    asked = by.pop("metric", None)
+    (evaluation, _), *others = read_evaluations(Value(by, at.where))
+    if others:
+        at.refuse(f"by must be one evaluation, and this is {len(others) + 1}. Give each of its settings one value.")
+    declared = type(evaluation).declarations()
+    metric = str(asked.plain()) if asked else next(iter(declared.metrics), "")
+    ranked = [name for name in declared.metrics if declared.metric(name).better]
+    better = declared.metric(metric).better
+    if better is None or (evaluation.is_built_in() and metric not in ranked):
+        (asked or at).refuse(f"{evaluation.kind} has no metric '{metric}' to rank by. {suggest(metric, ranked)}")
+    return Tuning(settings, evaluation, metric, better == "higher", at)

@@ -1,0 +1,22 @@
+# Tune the rate of three strategies on a holdout, then certify each winner on the test split. No downloads.
+datasets: [{name: digits, holdout: 15%}]
+models:
+  - name: tiny-vit
+    arch: vit_tiny_patch16_224
+    weights: random
+    image_size: 32
+    args: {patch_size: 8, embed_dim: 64, depth: 3, num_heads: 2}
+strategies: [cutout, rand, greedy_3x3]
+patch: 5px
+train:
+  unmasked_epochs: 15  # at a rate of their own, so that all candidates go on from one run of them
+  unmasked_lr: 2e-3
+  epochs: 9
+  optimizer: adamw
+  schedule: one_cycle
+  lr: {loguniform: [1e-4, 3e-2]}
+tune:
+  by: {kind: certify, masks: 3, metric: certified_accuracy}
+  trials: 8
+evaluations:
+  - {kind: certify, masks: 3}
