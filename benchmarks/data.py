@@ -29,8 +29,9 @@ from orchestrator.run.preparing import save_indexes
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
-from tasks.data.dataset import Dataset, inspect_dataset
+from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers
+from tasks.data.selecting import inspect_dataset
 
 
 def plan_of(sweep: dict[str, Any]) -> Plan:

@@ -29,12 +29,21 @@ class SweepFailed(RuntimeError):
     """Some cell failed. The others' results are in the store, and `results` reads them."""
 
 
+def _path(value: Where, what: str = "file") -> str:
+    if not isinstance(value, str | os.PathLike):
+        several = " For several sweeps, call it for each and join them with pandas.concat." * isinstance(
+            value, list | tuple
+        )
+        raise InputError(f"{what} must be one path or name, not {value!r:.60}.{several}")
+    return os.fspath(value)
+
+
 def _store(store: Where | None) -> str:
-    return os.fspath(store or os.environ.get("MASKSWEEP_STORE") or "results")
+    return _path(store or os.environ.get("MASKSWEEP_STORE") or "results", "store")
 
 
 def _opened(file: Where, store: Where | None) -> OpenedSweep:
-    opened = OpenedSweep.open(os.fspath(file), [], _store(store))
+    opened = OpenedSweep.open(_path(file), [], _store(store))
     for note in opened.notes:
         warnings.warn(note, stacklevel=3)
     return opened
@@ -60,7 +69,7 @@ def run(
     environment = os.environ | {"MASKSWEEP_STORE": _store(store), "PYTHONIOENCODING": "utf-8"}
     environment |= {"MLFLOW_TRACKING_URI": tracking_uri} if tracking_uri else {}
     with tempfile.TemporaryFile("w+", encoding="utf-8") as errors:
-        command = [sys.executable, "-P", "-c", start, "run", *options, "--", os.fspath(file), *pairs]
+        command = [sys.executable, "-P", "-c", start, "run", *options, "--", _path(file), *pairs]
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8", env=environment
         ) as process:
@@ -102,7 +111,7 @@ def load_model(
     from orchestrator.results.saving import model_parts
     from tasks.defences.saved_model import CONFIG_FILE, SavedModel
 
-    if Path(file, CONFIG_FILE).is_file():
+    if Path(_path(file), CONFIG_FILE).is_file():
         if evaluation is not None:
             raise InputError(f"{file} holds one defence. Choose it with masksweep save-model --evaluation.")
         return SavedModel.read(Path(file))

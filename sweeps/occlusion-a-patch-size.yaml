@@ -3,16 +3,18 @@
 datasets:
   - name: imagenet
     path: data/imagenet
-    preprocess: {crop: 0.875}  # the paper resizes to 256 and crops 224 for every model
+    preprocess: {crop: 0.875, interpolation: bilinear}  # the paper resizes to 256 and crops 224 for every model
 models:
   - {name: resnet50, arch: resnet50.tv_in1k}
   - {name: deit-t, arch: deit_tiny_patch16_224.fb_in1k}
   - {name: deit-s, arch: deit_small_patch16_224.fb_in1k}
   - {name: deit-b, arch: deit_base_patch16_224.fb_in1k}
   - {name: tnt-s, arch: tnt_s_legacy_patch16_224.in1k}
-  - {name: vit-l, arch: vit_large_patch16_224.augreg_in21k_ft_in1k}
+  - name: vit-l  # the original ViT-L, as timm had it then; today's tags are other weights
+    arch: vit_large_patch16_224
+    weights: https://github.com/rwightman/pytorch-image-models/releases/download/v0.1-vitjx/jx_vit_large_p16_224-4ee7a4dc.pth
   # T2T-ViT is not in timm. With its authors' repository on PYTHONPATH:
-  # - {name: t2t-24, arch: "models.t2t_vit:t2t_vit_24", weights: checkpoints/t2t_vit_24.pth}
+  # - {name: t2t-24, arch: "models.t2t_vit:t2t_vit_24", weights: checkpoints/t2t_vit_24.pth, use_ema: false}
 evaluations:
   - {kind: patch_drop, grid: [4, 7, 8, 14, 16]}
   - {kind: patch_drop, grid: 14, offset: 8}

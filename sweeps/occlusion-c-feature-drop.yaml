@@ -3,10 +3,12 @@
 datasets:
   - name: imagenet
     path: data/imagenet
-    preprocess: {crop: 0.875}  # the paper resizes to 256 and crops 224 for every model
+    preprocess: {crop: 0.875, interpolation: bilinear}  # the paper resizes to 256 and crops 224 for every model
 published: vit-occlusion
 models:
-  - {name: vit-l, arch: vit_large_patch16_224.augreg_in21k_ft_in1k}
+  - name: vit-l  # the original ViT-L, as timm had it then; today's tags are other weights
+    arch: vit_large_patch16_224
+    weights: https://github.com/rwightman/pytorch-image-models/releases/download/v0.1-vitjx/jx_vit_large_p16_224-4ee7a4dc.pth
   - {name: deit-b, arch: deit_base_patch16_224.fb_in1k}
   - {name: resnet50, arch: resnet50.tv_in1k}
 evaluations:

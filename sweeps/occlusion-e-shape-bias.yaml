@@ -4,9 +4,9 @@
 datasets:
   - name: imagenet
     path: data/imagenet
-    preprocess: {crop: 0.875}  # the paper resizes to 256 and crops 224 for every model
+    preprocess: {crop: 0.875, interpolation: bilinear}  # the paper resizes to 256 and crops 224 for every model
 models:
-  - {name: resnet50-sin, arch: resnet50.tv_in1k, weights: checkpoints/resnet50_sin.pth}
-  - {name: deit-t-sin, arch: deit_tiny_patch16_224, weights: checkpoints/deit_t_sin.pth}
-  - {name: deit-s-sin, arch: deit_small_patch16_224, weights: checkpoints/deit_s_sin.pth}
+  - {name: resnet50-sin, arch: resnet50.tv_in1k, weights: checkpoints/resnet50_sin.pth, use_ema: false}
+  - {name: deit-t-sin, arch: deit_tiny_patch16_224, weights: checkpoints/deit_t_sin.pth, use_ema: false}
+  - {name: deit-s-sin, arch: deit_small_patch16_224, weights: checkpoints/deit_s_sin.pth, use_ema: false}
 evaluations: [patch_drop, shuffle]

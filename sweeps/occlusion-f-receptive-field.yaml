@@ -3,7 +3,7 @@
 datasets:
   - name: imagenet
     path: data/imagenet
-    preprocess: {crop: 0.875}  # the paper resizes to 256 and crops 224 for every model
+    preprocess: {crop: 0.875, interpolation: bilinear}  # the paper resizes to 256 and crops 224 for every model
 published: vit-occlusion
 models:
   - {name: resnet50, arch: resnet50.tv_in1k}

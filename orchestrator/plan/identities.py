@@ -12,7 +12,7 @@ from orchestrator.store.sweep_map import CellNames
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
 from tasks.core.values import Columns, Identity
-from tasks.data.dataset import Selection
+from tasks.data.selecting import Selection
 from tasks.models.setup import ModelSetup
 from tasks.scoring.examining import RESCORED
 from tasks.training.base import Strategy

@@ -8,14 +8,24 @@ from typing import TypeVar
 from orchestrator.sweep.document import Value
 from orchestrator.sweep.grid import Entry, Grid, GridCell
 from orchestrator.sweep.validating import located
-from tasks.core.errors import MissingInput
-from tasks.data.dataset import DataInfo, Dataset, inspect_dataset, inspect_for_search, with_test_split
+from tasks.core.errors import MissingInput, some
+from tasks.data.dataset import Dataset
+from tasks.data.selecting import DataInfo, inspect_dataset, inspect_for_search, with_test_split
 from tasks.models.inspection import inspect_model
 from tasks.models.model import Model, ModelInfo
 from tasks.models.setup import ModelSetup, set_up_model
 from tasks.scoring.examining import examined
 
 Info = TypeVar("Info", DataInfo, ModelInfo)
+
+
+def _data_line(name: str, data: DataInfo, holds_out: bool) -> str:
+    classes = f"{len(data.classes):,} classes ({some(data.classes, 4)})" if data.labelled else "no classes"
+    roles = {"to train": data.train, "held out": data.tuned_on or (data.eval if holds_out else None)}
+    if not holds_out or data.tuned_on:
+        roles["to evaluate" + f" from {data.eval.split}" * bool(data.eval.split)] = data.eval
+    images = ", ".join(f"{selection.count:,} {role}" for role, selection in roles.items() if selection)
+    return f"Dataset {name}: {classes}. Splits: {some(data.splits, 8) or 'none'}. Images: {images}."
 
 
 class Inputs:
@@ -58,6 +68,11 @@ class Inputs:
             inspect = partial(with_test_split, entry.settings, searched, self._download)
             self._tested[entry] = self._inspect(f"the test split of {entry.name}", entry.at, inspect)
         return self._tested.get(entry)
+
+    def data_lines(self) -> list[str]:
+        known = {entry.name: self._tested.get(entry) or data for entry, data in self._data.items()}
+        holds_out = {entry.name for entry in self._data if entry.settings.holdout}
+        return [_data_line(name, data, name in holds_out) for name, data in known.items() if data]
 
     def model(self, entry: Entry[Model]) -> ModelInfo | None:
         def inspect() -> ModelInfo:

@@ -53,6 +53,8 @@ def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch
             rows.append([cell.label, title, status, (step.id or "")[:10], cost, time])
     terminal.table(["cell", "step", "status", "id", "passes", "time" if stopwatch else ""], rows)
     terminal.say()
+    for line in plan.data_lines:
+        terminal.say(line)
     for note in plan.notes:
         terminal.say(f"Note: {note}")
     for line in dict.fromkeys(_model_line(s.record.names, s.record.facts) for s in states if s.record.facts):

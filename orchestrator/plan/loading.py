@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from orchestrator.plan.steps import Cell
-from tasks.data.dataset import Selection
 from tasks.data.loader import Images
+from tasks.data.selecting import Selection
 from tasks.evaluations.loaded import LoadedModel
 
 OpenImages = Callable[[Selection], Images]

@@ -27,6 +27,7 @@ class PackedPlan:
     cells: list[PackedCell]
     """In the map's order."""
     notes: list[str]
+    """Lines for the user."""
     resources: Resources
     code: UserCode
     indexes: dict[str, bytes]

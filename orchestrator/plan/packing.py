@@ -48,7 +48,7 @@ def pack(plan: Plan, store: Store) -> PackedPlan:
     return PackedPlan(
         plan.sweep_map(store),
         [_packed_cell(cell, pickled[cell.model_key]) for cell in plan.cells],
-        plan.notes,
+        [*plan.data_lines, *(f"Note: {note}" for note in plan.notes)],
         plan.grid.resources,
         UserCode(document.base, dict(document.plugin_sources()), document.modules),
         {fingerprint: parquet_bytes(selection.index) for fingerprint, selection in selections.items()},

@@ -17,7 +17,9 @@ def make_plan(grid: Grid, download: bool = False, announce: Callable[[str], None
     def plan() -> Plan:
         cells, searches = plan_searches(planner, grid.tuning) if grid.tuning else (map(planner.cell, grid.cells), {})
         distinct = {cell.id: cell for cell in cells}
-        return Plan(grid, list(distinct.values()), list(inputs.notes), inputs.missing, searches, plan)
+        return Plan(
+            grid, list(distinct.values()), list(inputs.notes), inputs.missing, inputs.data_lines(), searches, plan
+        )
 
     return plan()
 

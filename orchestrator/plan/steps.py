@@ -147,6 +147,8 @@ class Plan:
     cells: list[Cell]
     notes: list[str]
     missing: list[MissingInput]
+    data_lines: list[str]
+    """What was found in each data set, in words."""
     searches: dict[str, SearchRecord]
     again: Callable[[], "Plan"]
     """The plan once the searches have moved on. It reads no input twice."""
@@ -162,7 +164,10 @@ class Plan:
             grid.published,
             {
                 key: SavableModel(
-                    config=model_config(setup), origin=_public(setup.model.origin), digest=setup.model.digest
+                    config=model_config(setup),
+                    origin=_public(setup.model.origin),
+                    digest=setup.model.digest,
+                    kept_outputs=list(setup.model.kept_outputs),
                 )
                 for key, setup in setups.items()
             },

@@ -49,8 +49,9 @@ def model_parts(
         return config, opened.store.read(state.training, layout.WEIGHTS)
     if state.record.training is not None:
         raise InputError(f"{state.record.label} has not finished training. Run the sweep first.")
-    seed = state.record.names["seed"]
-    model = build_model(architecture_of(config), config["num_classes"], seed, saved["origin"], saved["digest"])
+    seed, kept = state.record.names["seed"], tuple(saved.get("kept_outputs", ()))
+    outputs = config["num_classes"]
+    model = build_model(architecture_of(config), outputs, seed, saved["origin"], saved["digest"], kept_outputs=kept)
     return config, weights_bytes(model)
 
 

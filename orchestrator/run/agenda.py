@@ -56,6 +56,8 @@ class Agenda:
         try:
             decide()
             plan = self._replan()
+            for note in (note for note in plan.notes if note not in self.plan.notes):
+                self.follower.terminal.say(note)
             save_indexes(self.store, plan, but=self.plan)
             take_over(self.store, plan.sweep)
             self._adopt(plan, read_states(self.store, plan.sweep.cells))

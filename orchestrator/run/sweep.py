@@ -43,7 +43,7 @@ def carry_out(
                 plan = (replan := scheduler.planner_on_a_worker(plan))()
             to_redo = {step for selector in redo for step in steps_to_redo(plan.sweep, selector)}
             for note in plan.notes:
-                terminal.say(f"Note: {note}")
+                terminal.say(note)
             claim = ending.enter_context(sole_launcher(store, name, terminal))
             states = ready_store(store, plan.sweep, to_redo, terminal)
             if plan.sweep.searches:  # what was redone, or found damaged, may have undone a decision

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import TypeAdapter
-from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+from typing_extensions import NotRequired, TypedDict  # noqa: UP035  # pydantic refuses typing's before Python 3.12
 
 from orchestrator.store import layout
 from orchestrator.store.searches import Candidate, SearchRecord, Stop
@@ -52,6 +52,7 @@ class SavableModel(TypedDict):
     """config.json, in timm's layout."""
     origin: Origin | None
     digest: str | None
+    kept_outputs: NotRequired[list[int]]
 
 
 @dataclass(frozen=True)

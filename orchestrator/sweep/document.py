@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from ruamel.yaml import YAML, YAMLError, events, nodes
@@ -20,6 +21,8 @@ KEYS = (
     *("exclude", "resources", "plugins", "published"),
 )
 _TAG = "tag:yaml.org,2002:"
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
+_NOT_A_SPACE = "this line has a no-break or other special space, as text copied from a page can. Type a plain one."
 _TEXT_KEYS = ("name", "path", "split", "labels", "weights", "sweep", "cell")  # `name: 007` is not a number
 
 
@@ -29,6 +32,8 @@ class Value:
 
     content: Any
     where: str
+    key: str = ""
+    """That it stands under, if it is in a dict."""
 
     def plain(self) -> Any:
         if isinstance(self.content, dict):
@@ -41,7 +46,7 @@ class Value:
     def each(self) -> list["Value"]:
         """The items of a list. A single value may stand for a list of one."""
         if self.content in (None, []):
-            self.refuse("this is empty. Give at least one value, or leave the key out.")
+            self.refuse(f"{self.key or 'this'} is empty. Give at least one value, or leave the key out.")
         return self.content if isinstance(self.content, list) else [self]
 
     def mapping(self, short_key: str | None = None) -> dict[str, "Value"]:
@@ -82,6 +87,9 @@ class _Parser:
         except YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+            for number, line in enumerate(text.split("\n")[: mark.line + 1] if mark else ()):
+                if _ODD_SPACE.search(line.partition("#")[0]):
+                    self.at(SimpleNamespace(line=number)).refuse(_NOT_A_SPACE)
             if mark and "\t" in text.split("\n")[mark.line]:
                 self.at(mark).refuse("YAML does not allow a tab here. Use spaces.")
             self.at(mark).refuse(f"this is not valid YAML: {problem}. Check the indentation, brackets and quotes.")
@@ -119,6 +127,8 @@ class _Parser:
             at = self.at(key.start_mark)
             if not isinstance(key, nodes.ScalarNode):
                 at.refuse("a key must be a plain word.")
+            if _ODD_SPACE.search(key.value):
+                at.refuse(_NOT_A_SPACE)
             value = self._convert(item, depth + 1, key.value)
             if str(key.tag) == f"{_TAG}merge":
                 for source in value.each():
@@ -126,7 +136,7 @@ class _Parser:
             elif key.value in own:
                 at.refuse(f"the key '{key.value}' is given twice (first at {own[key.value].where}). Keep one.")
             else:
-                own[key.value] = Value(value.content, at.where)
+                own[key.value] = Value(value.content, at.where, key.value)
         return merged | own
 
 
@@ -146,6 +156,7 @@ def _replace(value: Value, keys: Sequence[str], new: Value) -> Value:
         index, items = names.index(key) if key in names else int(key), list(value.content)
         items[index] = _replace(items[index], rest, new)
         return Value(items, value.where)
+    new = new if rest else Value(new.content, new.where, key)
     pairs = value.mapping("name") if isinstance(value.content, str) else Value(value.content, new.where).mapping()
     return Value(pairs | {key: _replace(pairs.get(key, Value(None, new.where)), rest, new)}, value.where)
 
@@ -208,7 +219,8 @@ class Document:
     @property
     def name(self) -> str:
         value = self.root.content.get("name") or Value(Path(self.filename).stem, f"{self.filename}:1")
-        name = str(value.content).strip()
+        if not (name := str("" if value.content is None else value.content).strip()):
+            value.refuse("name is empty. Give one, or leave the key out to use the file's.")
         if (
             not isinstance(value.content, str)
             or not re.fullmatch(r"[^\x00-\x1f/\\.~][^\x00-\x1f/\\]*", name)

@@ -31,7 +31,7 @@ class TeamBroken(Exception):
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence with the nearest valid choice, and all of them when they are few."""
     options = sorted(choices)
-    nearest = difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.6)
     parts = [f"Did you mean '{nearest[0]}'?"] if nearest else []
     if 0 < len(options) <= 20:
         parts.append(f"Choose from: {', '.join(options)}.")

@@ -1,107 +1,132 @@
-"""A CSV that gives each image's class. Its image column is the one whose cells name files in the folder."""
+"""Each image's class, and perhaps its split, from a labels file."""
 
-import csv
-import io
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tasks.core.errors import InputError, some
-from tasks.core.text import read_text
+from tasks.data.classes import are_indices, imagenet_indices
+from tasks.data.label_rows import LabelRows, Row, folded
 
-_LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "synset", "wnid", "predictionstring")
-Row = tuple[int, list[str]]
-
-
-def _tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", cell).replace("\u200b", "").split()).casefold()
+Keys = dict[str, list[str]]
+"""The images under each split's folder."""
+_ONE, _ZERO_OR_ONE = r"1(\.0*)?|true", r"[01](\.0*)?|true|false"
 
 
-def _spellings(keys_by_split: dict[str, list[str]]) -> dict[str, tuple[str, str] | None]:
+@dataclass
+class Labels:
+    """Its classes are `folded`, so that Dog and dog are one."""
+
+    of: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By split's folder and image."""
+    split_of: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By the same two, if the file has a column of splits."""
+    spellings: dict[str, Counter[str]] = field(default_factory=dict)
+
+    def add(self, other: "Labels") -> None:
+        self.of |= other.of
+        self.split_of |= other.split_of
+        for name, counts in other.spellings.items():
+            self.spellings.setdefault(name, Counter()).update(counts)
+
+    def spelling(self, name: str) -> str:
+        """The commonest."""
+        return max(self.spellings[name].items(), key=lambda item: (item[1], item[0]))[0]
+
+
+def _names_of_images(keys_by_split: Keys) -> dict[str, tuple[str, str] | None]:
     """Each way to name an image, mapped to (split, key), or to None if it could mean several."""
     names: dict[str, tuple[str, str] | None] = {}
     for split, keys in keys_by_split.items():
         for key in keys:
             paths = {key, key.rpartition("/")[2], f"{split}/{key}"}
-            for name in {_tidy(form) for path in paths for form in (path, path.rpartition(".")[0])}:
+            for name in {folded(form) for path in paths for form in (path, path.rpartition(".")[0])}:
                 names[name] = None if name in names else (split, key)
     return names
 
 
-def _rows(path: Path, text: str, separator: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        rows = [
-            (reader.line_num, [_tidy(cell).replace("\\", "/").removeprefix("./") for cell in row]) for row in reader
-        ]
-    except csv.Error as error:
-        raise InputError(f"{path}:{reader.line_num}: {error}. Check the quotes on this line.") from error
-    return [(line, cells) for line, cells in rows if any(cells)]
+def _one_hot(path: Path, header: Row, columns: list[int]) -> Callable[[Row], str]:
+    def label(row: Row) -> str:
+        if len(hot := [column for column in columns if re.fullmatch(_ONE, row[column])]) != 1:
+            raise InputError(f"{path}:{row.line}: its one-hot columns give this image {len(hot)} classes. Give it one.")
+        return header.spelled(hot[0])
+
+    return label
 
 
-def _hits(rows: list[Row], names: Container[str]) -> Counter[int]:
-    """For each column, how many different images it names."""
-    found = {(column, cell) for _, row in rows if len(row) > 1 for column, cell in enumerate(row) if cell in names}
-    return Counter(column for column, _ in found)
+def _label_reader(path: Path, rows: LabelRows, columns: set[int], known: Collection[str]) -> Callable[[Row], str]:
+    """For a file with no label header: the one column that is left, the one that holds classes, or one-hot columns."""
+    pattern = "|".join([r"n\d{8}", *(re.escape(folded(name)) for name in known if not name.isdecimal())])
+    for candidates in (columns, {column for column in columns if rows.all_match(column, pattern)}):
+        if len(candidates) == 1:
+            return lambda row: row.spelled(min(candidates))
+    if rows.above and len(columns) > 1 and all(rows.all_match(n, _ZERO_OR_ONE) and rows.above[-1][n] for n in columns):
+        return _one_hot(path, rows.above[-1], sorted(columns))
+    raise InputError(f"{path}:{rows.body[0].line}: cannot tell which column holds the labels. Head one column 'label'.")
 
 
-def _image_column(path: Path, rows: list[Row], tied: list[int]) -> int:
-    """Row numbers or labels can pass for the names of files that are called 0.png, 1.png and so on."""
-    cells = {column: [row[column] for _, row in rows if len(row) > column] for column in sorted(tied)}
-    with_endings = [column for column in cells if re.search(r"\.[a-z]+$", cells[column][-1])]
-    headed = [column for column in cells if any(re.match("image|file|path|img", cell) for cell in cells[column][:3])]
-    if with_endings:
-        return with_endings[0]
-    for columns in (tied, headed):
-        if len(columns) == 1:
-            return columns[0]
-    raise InputError(f"{path}:{rows[0][0]}: cannot tell which column names the images. Head one column 'image'.")
+def _plain(label: str) -> str:
+    """Without Kaggle's boxes, and 3 for 3.0."""
+    match = re.fullmatch(r"(n\d{8})(?: \d+ .*)?|0*(\d+)(?:[.,]0*)?", folded(label))
+    return match[1] or match[2] if match else label
 
 
-def _label_column(path: Path, above: list[Row], body: list[Row], image_column: int) -> int:
-    filled = {column for _, cells in body for column, cell in enumerate(cells) if cell} - {image_column}
-    for _, cells in reversed(above):
-        named = [column for column, cell in enumerate(cells) if re.sub(r"[\W_]", "", cell) in _LABEL_HEADERS]
-        if len(named) == 1 and named[0] in filled:
-            return named[0]
-    if len(filled) != 1:
-        raise InputError(f"{path}:{body[0][0]}: cannot tell which column holds the labels. Head one column 'label'.")
-    return filled.pop()
+def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), optional: bool = False) -> Labels:
+    """Of every image in each split that the file speaks of. `known` is the class folders' names, if there are any.
 
-
-def read_labels(path: Path, keys_by_split: dict[str, list[str]]) -> dict[str, dict[str, str]]:
-    """The class name, in lower case, of every image in each split that the file speaks of."""
-    text, names = read_text(path), _spellings(keys_by_split)
-    rows = max(
-        (_rows(path, text, separator) for separator in ",;\t| "),
-        key=lambda rows: max(_hits(rows, names).values(), default=0),
-    )
-    if not (hits := _hits(rows, names)):
+    An `optional` file may be about something else, such as captions, and counts only if it has a label header.
+    """
+    names, found = _names_of_images(keys_by_split), Labels()
+    rows = LabelRows.read(path, names)
+    headed = rows.headed_label_column() if rows else None
+    if optional and headed is None:
+        return found
+    if rows is None:
         example = next((key for keys in keys_by_split.values() for key in keys), "cat.jpg")
         raise InputError(f"{path}: no row names an image of the dataset. Write rows like '{example},LABEL'.")
-    image_column = _image_column(path, rows, [column for column in hits if hits[column] == max(hits.values())])
-    body = [(line, cells) for line, cells in rows if len(cells) > image_column and cells[image_column] in names]
-    label_column = _label_column(path, [row for row in rows if row[0] < body[0][0]], body, image_column)
-
-    found: dict[str, dict[str, str]] = {}
-    spelled: dict[str, str] = {}
-    for line, cells in body:
-        if (image := names[cells[image_column]]) is None:
-            raise InputError(f"{path}:{line}: '{cells[image_column]}' fits several images. Give its whole path.")
-        label = cells[label_column] if len(cells) > label_column else ""
-        if match := re.fullmatch(r"(n\d{8})(?: \d+ .*)?|0*(\d+)(?:[.,]0*)?", label):  # Kaggle's boxes; 3.0 for 3
-            label = match[1] or match[2]
+    split_column = rows.split_column(headed) if len(rows.filled()) > 1 else None
+    columns = {column for column in rows.filled() if column != split_column} if headed is None else {headed}
+    label_in, alike = _label_reader(path, rows, columns, known), dict[str, str]()
+    if len(columns) > 1 and rows.above and all(rows.all_match(column, _ZERO_OR_ONE) for column in columns):
+        heads = [_plain(rows.above[-1].spelled(column)) for column in columns]
+        found.spellings = {folded(name): Counter([name]) for name in heads}  # a class without images shifts no other
+    for row in rows.body:
+        where = f"{path}:{row.line}"
+        if (image := names[row[rows.image_column]]) is None:
+            raise InputError(f"{where}: '{row[rows.image_column]}' fits several images. Give its whole path.")
+        label = folded(written := _plain(label_in(row)))
         if label in ("", "-1", "n/a", "#n/a", "nan", "null", "-"):
-            raise InputError(f"{path}:{line}: {image[1]} has no label. Add one, or take the image out of the folder.")
-        if (
-            other := spelled.setdefault(re.sub(r"[ _.,;-]", "", label) if label[0].isalpha() else label, label)
-        ) != label:
-            raise InputError(f"{path}:{line}: '{label}' and '{other}' look like one class. Spell them alike.")
-        if found.setdefault(image[0], {}).setdefault(image[1], label) != label:
-            raise InputError(f"{path}:{line}: {image[1]} is given two different labels. Keep one.")
-    for split, labels in found.items():
+            raise InputError(f"{where}: {image[1]} has no label. Add one, or take the image out of the folder.")
+        if (other := alike.setdefault(re.sub(r"[ _.,;-]", "", label) if label[0].isalpha() else label, label)) != label:
+            raise InputError(f"{where}: '{label}' and '{other}' look like one class. Spell them alike.")
+        if found.of.setdefault(image[0], {}).setdefault(image[1], label) != label:
+            raise InputError(f"{where}: {image[1]} is given two different labels. Keep one.")
+        found.spellings.setdefault(label, Counter())[written] += 1
+        if split_column is not None and found.split_of.setdefault(image, split := row[split_column]) != (split or None):
+            raise InputError(f"{where}: {image[1]} must be in exactly one split. Correct the split column.")
+    for split, labels in found.of.items():
         if missing := [key for key in keys_by_split[split] if key not in labels]:
             raise InputError(f"{path} has no row for {some(missing)}. Add rows, or take the images out of the folder.")
     return found
+
+
+def folders_of_indices(labels: Collection[str], folders: list[str]) -> tuple[dict[str, str], str] | None:
+    """For a file that numbers the classes which the folders name: each number's folder, and how they were counted.
+
+    None unless exactly one way of counting fits.
+    """
+    if not are_indices(labels):
+        return None
+    numbers, count = set(map(int, labels)), len(folders)
+    ways = {}
+    if max(numbers) < count:
+        ways["the sorted folders from 0"] = dict(enumerate(folders))
+    if min(numbers) > 0 and max(numbers) <= count:
+        ways["the sorted folders from 1"] = dict(enumerate(folders, 1))
+    if numbers <= (synsets := {imagenet_indices().get(name, -1): name for name in folders}).keys():
+        ways["ImageNet's classes"] = synsets
+    readings = {how: {label: way[int(label)] for label in labels} for how, way in ways.items()}
+    how = next(iter(readings), "")
+    return (readings[how], how) if readings and all(other == readings[how] for other in readings.values()) else None

@@ -1,11 +1,9 @@
-"""Parquet files in the Hugging Face layout: an image column of encoded bytes and a label column."""
+"""Parquet and Arrow files in the Hugging Face layout: an image column of encoded bytes and a label column."""
 
 import json
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tasks.core.errors import InputError, some
-from tasks.core.hashing import digest_of, file_digests, stamp_of
-from tasks.data.folders import files_under
-from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, Index, Source, changed
+from tasks.data.classes import in_order
+from tasks.data.shards import ShardedSource
+from tasks.data.source import Index, short_hash
 
 WINDOW_BYTES = 128 << 20  # training shuffles within this many bytes of row groups; twice that stays in memory
-_LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "target")
+_LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "target", "category", "cls", "class_id", "label_id")
 
 
 @dataclass(frozen=True)
@@ -31,32 +29,73 @@ class _RowGroup:
     size: int
 
 
-class ParquetSource(Source):
+class _ParquetFile:
+    form = "Parquet"
+
     def __init__(self, path: Path) -> None:
-        super().__init__()
-        self.root = path if path.is_dir() else path.parent
-        self._files: dict[str, list[str]] = {}
-        for name in sorted(files_under(path, (".parquet",))) if path.is_dir() else [path.name]:
-            words = [
-                word for word in re.split(r"[^a-z]+", name.lower()) if word in (*TRAIN_NAMES, *EVAL_NAMES, "extra")
-            ]
-            self._files.setdefault(words[-1] if words and path.is_dir() else WHOLE, []).append(name)
+        self._file = pq.ParquetFile(path)
+        self.schema: pa.Schema = self._file.schema_arrow
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return self._file.read([name])[name]
+
+    def groups(self) -> list[tuple[int, int]]:
+        """Each one's rows and bytes."""
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        return [(group.num_rows, group.total_byte_size) for group in groups]
+
+    def group(self, number: int, column: str) -> pa.ChunkedArray:
+        return self._file.read_row_group(number, [column])[column]
+
+
+class _ArrowFile(_ParquetFile):
+    """It is mapped and not read, and is one group, in which any row is as near as any other."""
+
+    form = "Arrow"
+
+    def __init__(self, path: Path) -> None:
+        mapped = pa.memory_map(str(path))
+        self._table = (pa.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream)(mapped).read_all()
+        self.schema = self._table.schema
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return self._table[name]
+
+    def groups(self) -> list[tuple[int, int]]:
+        return [(len(self._table), 0)]
+
+    def group(self, number: int, column: str) -> pa.ChunkedArray:
+        return self._table[column]
+
+
+def _bytes_of(cell: pa.Scalar) -> bytes:
+    value = cell.as_py()
+    return (value["bytes"] if isinstance(value, dict) else value) or b""
+
+
+class ParquetSource(ShardedSource):
+    ending = ".parquet"
+    _reader = _ParquetFile
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
         self._groups: dict[str, tuple[list[_RowGroup], np.ndarray]] = {}
         self._held: OrderedDict[_RowGroup, pa.ChunkedArray] = OrderedDict()
-        self._stamps: dict[str, str] = {}  # of the files, when they were first fingerprinted
         self._lock = threading.RLock()
 
-    def _file(self, name: str) -> pq.ParquetFile:
+    def _file(self, name: str) -> _ParquetFile:
         try:
-            return pq.ParquetFile(self.root / name)
+            return self._reader(self.root / name)
         except (OSError, pa.ArrowException) as error:
-            raise InputError(f"cannot read {self.root / name} as Parquet: {error}. Fetch the file again.") from error
+            raise InputError(
+                f"cannot read {self.root / name} as {self._reader.form}: {error}. Fetch the file again."
+            ) from error
 
     @cached_property
     def _columns(self) -> tuple[str, str]:
         """The image column and the label column."""
         name = next(iter(self._files.values()))[0]
-        schema = self._file(name).schema_arrow
+        schema = self._file(name).schema
 
         def holds_bytes(kind: pa.DataType) -> bool:
             if pa.types.is_struct(kind):
@@ -72,8 +111,8 @@ class ParquetSource(Source):
             )
         return images[0], labels[0]
 
-    def _class_names(self, file: pq.ParquetFile) -> list[str]:
-        described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+    def _class_names(self, file: _ParquetFile) -> list[str]:
+        described = json.loads((file.schema.metadata or {}).get(b"huggingface", b"{}"))
         feature = described.get("info", {}).get("features", {}).get(self._columns[1], {})
         names = [str(name) for name in feature.get("names") or ()]
         if len(set(names)) < len(names):  # ImageNet has two classes called crane
@@ -83,12 +122,12 @@ class ParquetSource(Source):
     def _labels(self, name: str) -> list[str | None]:
         """Each row's class by name, since files that were built apart may number their classes differently."""
         file, column = self._file(name), self._columns[1]
-        if column not in file.schema_arrow.names:
+        if column not in file.schema.names:
             raise InputError(f"{self.root / name} has no '{column}' column, unlike the other files. Move it away.")
         names = dict(enumerate(self._class_names(file) or self._recorded_classes))
         return [
             names.get(label) if names and isinstance(label, int) else None if label in (None, -1, "-1") else str(label)
-            for label in file.read([column])[column].to_pylist()
+            for label in file.column(column).to_pylist()
         ]
 
     @cached_property
@@ -102,47 +141,38 @@ class ParquetSource(Source):
         if self._recorded_classes:
             return self._recorded_classes
         seen = {label for names in self._files.values() for name in names for label in self._labels(name) if label}
-        if seen and all(re.fullmatch(r"0|[1-9]\d{0,5}", label) for label in seen):
-            return [str(number) for number in range(max(map(int, seen)) + 1)]
-        return sorted(seen)
-
-    def splits(self) -> list[str]:
-        return list(self._files)
+        return in_order(seen)
 
     def classes(self) -> list[str]:
         return self._classes
 
     def index(self, split: str) -> Index:
-        names = self._files[split]
-        shards = [match for name in names if (match := re.search(r"-\d+-of-(\d+)", name))]
-        if len({Path(name).parent for name in names}) > 1:
-            raise InputError(f"{self.root} has '{split}' files in several folders ({some(names, 3)}). Point at one.")
-        if shards and len(shards) != int(shards[0][1]):
-            self.notes.append(f"split '{split}' has {len(shards)} of its {int(shards[0][1])} shards")
+        names = self._whole_split(split)
         numbers = {name: number for number, name in enumerate(self._classes)}
         labels = np.array([numbers.get(label or "", -1) for name in names for label in self._labels(name)], np.int64)
         if (labels < 0).any():
-            raise InputError(
-                f"{self.root / names[0]}: {int((labels < 0).sum())} rows of split '{split}' are labelled -1 or not at "
-                "all, as in an unlabelled test split. Choose a labelled one with split:, or use holdout:."
-            )
+            raise self._unlabelled(split, int((labels < 0).sum()))
         return Index([str(row) for row in range(len(labels))], labels)
 
-    def digest(self, split: str, keys: Sequence[str]) -> str:
-        with suppress(OSError):  # reading them gives the message
-            self._stamps = {name: stamp_of(self.root / name) for name in self._files[split]} | self._stamps
-        return digest_of([digest.hex() for digest in file_digests(self.root, self._files[split])])
+    def _hashes_in(self, name: str) -> pa.Table:
+        file, column = self._file(name), self._columns[0]
+        cells = (cell for number in range(len(file.groups())) for cell in file.group(number, column))
+        return pa.table({"hash": pa.array((short_hash(_bytes_of(cell)) for cell in cells), pa.int64())})
+
+    def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray:
+        tables = [self._remembered(name, "hashes", self._hashes_in) for name in self._files[split]]
+        return pa.concat_tables(tables)["hash"].to_numpy()[np.array(keys, int)]
 
     def _row_groups(self, split: str) -> tuple[list[_RowGroup], np.ndarray]:
         with self._lock:
             if split not in self._groups:
                 groups, rows = [], 0
                 for name in self._files[split]:
-                    metadata = self._file(name).metadata
+                    sizes = self._file(name).groups()
                     self._check_unchanged(name)
-                    for number in range(metadata.num_row_groups):
-                        groups.append(_RowGroup(name, number, rows, metadata.row_group(number).total_byte_size))
-                        rows += metadata.row_group(number).num_rows
+                    for number, (count, size) in enumerate(sizes):
+                        groups.append(_RowGroup(name, number, rows, size))
+                        rows += count
                 self._groups[split] = groups, np.array([group.first_row for group in groups])
             return self._groups[split]
 
@@ -157,18 +187,12 @@ class ParquetSource(Source):
                 while self._held and sum(held.size for held in self._held) + group.size > 2 * WINDOW_BYTES:
                     self._held.popitem(last=False)
                 try:
-                    rows = self._file(group.file).read_row_group(group.number, [column])[column]
+                    rows = self._file(group.file).group(group.number, column)
                 finally:
                     self._check_unchanged(group.file)
                 self._held[group] = rows
             self._held.move_to_end(group)
-            cell = self._held[group][int(key) - group.first_row].as_py()
-        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
-
-    def _check_unchanged(self, name: str) -> None:
-        path = self.root / name
-        if name in self._stamps and (not path.exists() or stamp_of(path) != self._stamps[name]):
-            raise changed(path)
+            return _bytes_of(self._held[group][int(key) - group.first_row])
 
     def where(self, split: str, key: str) -> str:
         return f"row {key} of the split, in {self.root / self._group_of(split, key).file}"
@@ -179,3 +203,14 @@ class ParquetSource(Source):
         windows = np.empty(len(groups), int)
         windows[order] = np.cumsum([groups[number].size for number in order]) // WINDOW_BYTES
         return windows[np.searchsorted(starts, np.array(keys, int), side="right") - 1]
+
+
+class ArrowSource(ParquetSource):
+    """What the datasets library's `save_to_disk` writes."""
+
+    ending = ".arrow"
+    _reader = _ArrowFile
+
+    def open(self, split: str, key: str) -> bytes:
+        self._check_unchanged(self._group_of(split, key).file)  # a mapping follows its file
+        return super().open(split, key)

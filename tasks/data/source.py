@@ -28,6 +28,10 @@ def changed(what: object) -> InputError:
     )
 
 
+def short_hash(content: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
 @dataclass
 class Index:
     """A split's images: each one's path under the split or row number, and its label."""
@@ -52,6 +56,10 @@ class Source:
     def classes(self) -> list[str]:
         raise NotImplementedError
 
+    def classes_in_fingerprint(self) -> list[str]:
+        """A labels file's letter case stays out of it."""
+        return self.classes()
+
     def index(self, split: str) -> Index:
         raise NotImplementedError
 
@@ -61,6 +69,10 @@ class Source:
 
     def image_digests(self, split: str, keys: Sequence[str]) -> list[bytes] | None:
         """Where each image has files of its own: their SHA-256s, joined, in the order of `files_of`."""
+        return None
+
+    def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray | None:
+        """For a source without `image_digests`: a `short_hash` of each image, by which to find identical ones."""
         return None
 
     def files_of(self, split: str, key: str) -> list[Path]:
@@ -152,6 +164,9 @@ class ArraySource(Source):
     def digest(self, split: str, keys: Sequence[str]) -> str:
         images = self._arrays(split)[0]
         return f"{images.shape}{hashlib.sha256(images.data).hexdigest()}"
+
+    def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray:
+        return np.array([short_hash(self.open(split, key).data) for key in keys])
 
     def open(self, split: str, key: str) -> np.ndarray:
         return self._arrays(split)[0][int(key)]

@@ -2,12 +2,14 @@
 
 import inspect
 import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from pydantic import ValidationError
 from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import nn
 
@@ -16,7 +18,7 @@ from tasks.core.errors import InputError, MissingInput, suggest
 from tasks.core.hashing import digest_of, file_digest
 from tasks.core.sizes import size_of
 from tasks.data.preprocess import Preprocess
-from tasks.models import checkpoints, transformers_layout
+from tasks.models import checkpoints, fitting, transformers_layout
 from tasks.models.anatomy import anatomy_of
 from tasks.models.model import SAVED_WINDOWS, Architecture, Model, ModelInfo, function_named
 from tasks.models.weights import Origin
@@ -53,7 +55,12 @@ def _described(origin: Origin, download: bool) -> dict[str, Any]:
     config = origin.config("config.json", download)
     if "model_type" in config and "architecture" not in config:
         return transformers_layout.describe(config, origin.config("preprocessor_config.json", download), str(origin))
-    return config
+    if "architecture" in config and "pretrained_cfg" not in config:  # timm's older layout, with all at the top
+        config |= {"pretrained_cfg": dict(config), "label_names": config.get("label_names") or config.get("labels")}
+    names = config.get("label_names") or config.get("pretrained_cfg", {}).get("label_names")
+    if isinstance(names, dict):
+        names = [names.get(str(number)) for number in range(len(names))]
+    return config | {"label_names": names} if names else config
 
 
 def inspect_model(
@@ -131,7 +138,7 @@ def inspect_model(
         return info
     info = replace(info, label_names=tuple(map(str, described.get("label_names") or ())))
     try:
-        return _with_weights(info, origin, skeleton, download)
+        return _with_weights(info, model, skeleton, described.get("pretrained_cfg", {}), download)
     except MissingInput as missing:
         return replace(info, missing=missing, outputs=config.get("num_classes") if tag else None)
 
@@ -158,19 +165,69 @@ def _check_runs(skeleton: nn.Module, architecture: Architecture) -> None:
             ) from error
 
 
-def _with_weights(info: ModelInfo, origin: Origin, skeleton: nn.Module, download: bool) -> ModelInfo:
+def _checked_patches(saved: checkpoints.State, skeleton: nn.Module, origin: Origin, asked_for: bool) -> list[str]:
+    """timm resamples a transformer's embeddings to fit, and says nothing."""
+    if side := fitting.other_patch_size(saved, skeleton):
+        if not asked_for:
+            raise InputError(
+                f"{origin} is for patches of {side} px, so the shapes differ from this architecture's. Name the right "
+                f"arch:, or set args: {{patch_size: {side}}}."
+            )
+        return [f"the weights' patches of {side} px are resampled, so the model needs training"]
+    if side := fitting.other_resolution(saved, skeleton):
+        return [
+            f"the weights are for {side} px, so their position embeddings are resampled; image_size: {side} avoids that"
+        ]
+    return []
+
+
+def _own_preprocessing(info: ModelInfo, stated: dict[str, Any], origin: Origin) -> ModelInfo:
+    """What the file itself says, in timm's words."""
+    names = {"mean": "mean", "std": "std", "crop_pct": "crop", "interpolation": "interpolation"}
+    if not (values := {ours: stated[theirs] for theirs, ours in names.items() if _is_set(stated.get(theirs))}):
+        return info
+    if info.preprocess is None and not {"mean", "std"} <= values.keys():
+        return info
+    try:
+        own = Preprocess(**values)
+    except ValidationError as error:
+        note = f"the preprocessing that {origin} states is ignored ({Preprocess.explain(error.errors()[0])})"
+        return replace(info, notes=(*info.notes, note))
+    preprocess = (info.preprocess or own).model_copy(update={key: getattr(own, key) for key in values})
+    notes = (*info.notes, f"taken from the checkpoint: {', '.join(values)}")
+    return info if preprocess == info.preprocess else replace(info, preprocess=preprocess, notes=notes)
+
+
+def _is_set(value: object) -> bool:
+    return isinstance(value, str | int | float | list | tuple) and value not in ("", [], ())
+
+
+def _with_weights(
+    info: ModelInfo, model: Model, skeleton: nn.Module, configured: Collection[str], download: bool
+) -> ModelInfo:
+    """`configured` is the preprocessing that a config.json gives, which comes before the file's own account."""
+    origin = info.origin
+    assert origin is not None
     path = origin.weights_file(download)
-    raw, wrappers = checkpoints.read_state(path)
-    state = checkpoints.adapt(raw, skeleton, str(origin))
-    heads = [key for key in sorted(info.head_keys) if key in state]
-    outputs = len(state[heads[0]]) if heads else None
+    saved = checkpoints.read_checkpoint(path, model.use_ema)
+    fit = fitting.fitted(saved.tensors, skeleton, str(origin), model.use_ema)
+    asked_for = model.weights.lower() == "pretrained" and "patch_size" in model.args
+    notes = _checked_patches(fit.as_saved, skeleton, origin, asked_for)
+    heads = [key for key in sorted(info.head_keys) if key in fit.state]
+    outputs = len(fit.state[heads[0]]) if heads else None
     if heads:
-        checkpoints.check_fit(state, info.architecture.skeleton(outputs or 0), set(), str(origin))
+        fitting.check_fit(fit.state, info.architecture.skeleton(outputs or 0), set(), str(origin))
     else:
-        checkpoints.check_fit(state, skeleton, set(info.head_keys), str(origin))
-    notes = tuple(f"using the EMA weights under '{key}'" for key in wrappers if "ema" in key)
+        fitting.check_fit(fit.state, skeleton, set(info.head_keys), str(origin))
+    if (ema_under := saved.ema_under or fit.ema_under) and model.use_ema:
+        notes.append(f"using the EMA weights under '{ema_under}'; use_ema: false takes the others")
+    if isinstance(side := saved.options.get("img_size"), int) and not model.image_size and side != info.size[0]:
+        notes.append(f"the checkpoint was trained at {side} px, and the model gets {info.size[0]}; see image_size:")
     norm_eps = info.architecture.norm_eps
-    if norm_eps is None and any(".layernorm_before." in key for key in raw):
+    if norm_eps is None and any(".layernorm_before." in key for key in saved.tensors):
         norm_eps = 1e-12  # a transformers ViT without its config.json: that library's default
-    architecture = replace(info.architecture, norm_eps=norm_eps)
-    return replace(info, architecture=architecture, digest=file_digest(path), outputs=outputs, notes=notes)
+    digest, architecture = checkpoints.digest(path), replace(info.architecture, norm_eps=norm_eps)
+    origin = replace(origin.pinned(path, digest), use_ema=model.use_ema or not ema_under)
+    info = replace(info, architecture=architecture, origin=origin, digest=digest, outputs=outputs, notes=tuple(notes))
+    stated = {key: value for key, value in saved.options.items() if key not in configured}
+    return _own_preprocessing(info, stated | fit.normalisation, origin)

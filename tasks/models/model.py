@@ -1,7 +1,7 @@
 """A model's settings, what planning learns about it, and building it."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import timm
@@ -12,12 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from tasks.core.errors import InputError, MissingInput
-from tasks.core.hashing import file_digest
+from tasks.core.hashing import digest_of
 from tasks.core.settings import Count, Settings, Sides
 from tasks.core.sizes import Size, size_of
 from tasks.core.values import Identity
 from tasks.data.preprocess import Preprocess
-from tasks.models import checkpoints
+from tasks.models import checkpoints, fitting
 from tasks.models.anatomy import Anatomy
 from tasks.models.weights import Origin
 from tasks.models.windows import windowed
@@ -32,6 +32,8 @@ class Model(Settings):
     """A timm name, a Hugging Face repository, or package.module:function. Default: the model's name."""
     weights: str = "pretrained"
     """pretrained, random, a path, a URL or a Hugging Face repository."""
+    use_ema: bool = True
+    """Take a checkpoint's EMA weights, if it has any."""
     args: dict[str, Any] = {}
     """Keyword arguments for the architecture."""
     image_size: Sides | None = None
@@ -125,15 +127,18 @@ class ModelInfo:
     """Why it cannot be certified, if a user's own model is not a function of one image."""
     mistraced: bool = False
     """A user's own model whose traced graph misleads. Steps that once trusted that graph are not served again."""
+    kept_outputs: tuple[int, ...] = ()
+    """If the weights' head is cut down to some of its outputs: which."""
 
     @property
     def size(self) -> Size:
         return self.architecture.size
 
     def identity(self) -> Identity:
-        return {key: value for key, value in vars(self.architecture).items() if value is not None} | {
-            "weights": self.digest or "random"
-        }
+        identity = {key: value for key, value in vars(self.architecture).items() if value is not None}
+        identity |= {"use_ema": False} if self.origin and not self.origin.use_ema else {}
+        identity |= {"kept_outputs": digest_of(self.kept_outputs)} if self.kept_outputs else {}
+        return identity | {"weights": self.digest or "random"}
 
     def identity_with_input(self) -> Identity:
         """For a model that keeps its own preprocessing, as a saliency model does."""
@@ -147,7 +152,7 @@ class ModelInfo:
     def build(self, outputs: int, seed: int = 0) -> nn.Module:
         """The model on the CPU, in evaluation mode. `seed` draws whatever the weights do not give."""
         dropped = self.head_keys if outputs != self.outputs else frozenset()
-        return build_model(self.architecture, outputs, seed, self.origin, self.digest, dropped)
+        return build_model(self.architecture, outputs, seed, self.origin, self.digest, dropped, self.kept_outputs)
 
 
 def build_model(
@@ -157,15 +162,18 @@ def build_model(
     origin: Origin | None,
     digest: str | None,
     dropped: frozenset[str] = frozenset(),
+    kept_outputs: tuple[int, ...] = (),
 ) -> nn.Module:
     """Loads leniently, because planning has checked the fit of the file with this digest."""
     torch.manual_seed(seed)
     model = architecture.create(outputs)
     if origin is not None:
-        path = origin.weights_file(download=True)
-        if file_digest(path) != digest:
+        path = replace(origin, digest=digest).weights_file(download=True)
+        if checkpoints.digest(path) != digest:
             raise InputError(f"{origin} is not the file that the sweep was planned with. Run the sweep again.")
-        state = checkpoints.adapt(checkpoints.read_state(path)[0], model, str(origin))
+        saved = checkpoints.read_checkpoint(path, origin.use_ema).tensors
+        state = fitting.fitted(saved, model, str(origin), origin.use_ema).state
+        state = fitting.with_only_outputs(state, model, kept_outputs) if kept_outputs else state
         model.load_state_dict({key: value for key, value in state.items() if key not in dropped}, strict=False)
     return model.float().eval()
 

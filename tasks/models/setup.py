@@ -1,27 +1,23 @@
 """A model set up for a data set: its head, its preprocessing and the patch."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import pyarrow as pa
-from timm.data import ImageNetInfo
 
 from tasks.core.errors import InputError, some
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
 from tasks.core.values import Identity
-from tasks.data.dataset import DataInfo, Dataset, Selection
+from tasks.data.classes import imagenet_indices
+from tasks.data.dataset import Dataset
 from tasks.data.loader import Images
 from tasks.data.prefetch import Workers
 from tasks.data.preprocess import Preprocess
+from tasks.data.selecting import DataInfo, Selection
 from tasks.data.source import Source, changed
+from tasks.models import heads
 from tasks.models.model import ModelInfo
-
-
-@cache
-def _imagenet_indices() -> dict[str, int]:
-    return {synset: index for index, synset in enumerate(ImageNetInfo("imagenet-1k").label_names())}
 
 
 @dataclass(frozen=True)
@@ -121,27 +117,61 @@ def set_up_model(
         raise InputError(
             "the dataset has no labelled train split. Add one, or set holdout: 20% to split what is there."
         )
-    classes, head = len(data.classes), model.outputs
-    if not data.labelled or (model.origin and head is None and not trains):
-        return replace(setup, outputs=head or 0)
-    names = list(model.label_names)
-    if len(set(names)) == head and set(data.classes) <= set(names) and (head == classes or not trains):
-        outputs = None if names == data.classes else [names.index(name) for name in data.classes]
-        return replace(setup, outputs=len(names), class_outputs=outputs)
+    if not data.labelled or (model.origin and model.outputs is None and not trains):
+        return replace(setup, outputs=model.outputs or 0)
+    if (setup := _with_head(setup, data, trains)).outputs < 2:
+        raise _one_class(data)
+    return setup
+
+
+def _one_class(data: DataInfo) -> InputError:
+    return InputError(
+        f"the dataset has only one class ({some(data.classes)}), so every prediction would be right. path: should be "
+        "the folder that holds the class folders, or train and val; or else give labels:."
+    )
+
+
+def _with_outputs(setup: ModelSetup, data: DataInfo, matched: heads.Matched) -> ModelSetup:
+    model, outputs = setup.model, matched.outputs
+    head = model.outputs or 0
+    if outputs == list(range(head)):
+        return replace(setup, outputs=head)
+    if len(outputs) >= head or len(set(outputs)) < len(outputs):
+        return replace(setup, outputs=head, class_outputs=outputs, note=matched.note)
+    if setup.dataset.only_own_classes:
+        cut = replace(model, outputs=len(outputs), kept_outputs=tuple(outputs), label_names=tuple(data.classes))
+        return replace(setup, model=cut, outputs=len(outputs), note=matched.note)
+    rivals = f"all the head's {head:,} outputs can win; only_own_classes: true leaves only the data's {len(outputs):,}"
+    note = "; ".join(filter(None, [matched.note, rivals if head - len(outputs) > 1 else None]))
+    return replace(setup, outputs=head, class_outputs=outputs, note=note or None)
+
+
+def _with_head(setup: ModelSetup, data: DataInfo, trains: bool) -> ModelSetup:
+    model, classes, head = setup.model, len(data.classes), setup.model.outputs
+    given = model.origin is not None and not trains
+    keeps_a_larger_head = not trains or setup.dataset.only_own_classes
+    if (head == classes or keeps_a_larger_head) and (matched := heads.by_name(data, model)):
+        return _with_outputs(setup, data, matched)
     if head == classes or (model.origin is None and head is None):
-        if data.numbered_folders and model.origin is not None and not trains:
+        if given and data.numbered_folders:
             raise InputError(
                 "the class folders are numbers, and the weights may count them either way. Set class_order: numeric "
                 "on the dataset if folder 10 is output 10, or alphabetical if they were trained with ImageFolder."
             )
-        by_position = model.origin is not None and not trains and data.classes[0] not in _imagenet_indices()
+        if given and setup.dataset.class_order is None:
+            heads.refuse_other_names(data, model)
         note = f"the head's outputs are taken to be the classes in this order: {some(data.classes, 3)}"
-        return replace(setup, outputs=classes, note=note if by_position else None)
+        note += ". No image has the label 0: if the labels start at 1, that is wrong" * data.counts_from_one
+        return replace(
+            setup, outputs=classes, note=note if given and data.classes[0] not in imagenet_indices() else None
+        )
+    if keeps_a_larger_head and (matched := heads.by_convention(data, model)):
+        return _with_outputs(setup, data, matched)
     if trains:
         replaced = f"the head of {head} outputs is replaced" if head else "the weights have no head, so one is added"
         return replace(setup, outputs=classes, note=f"{replaced} for training on {classes} classes")
-    if head == 1000 and all(name in _imagenet_indices() for name in data.classes):
-        return replace(setup, outputs=head, class_outputs=[_imagenet_indices()[name] for name in data.classes])
+    if classes < 2:
+        raise _one_class(data)
     raise InputError(
         f"the weights have a head of {head} outputs, but the dataset has {classes} classes "
         f"({some(data.classes, 3)}). Train it with a strategy other than pretrained, give weights made for these "

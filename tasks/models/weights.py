@@ -3,7 +3,8 @@
 import json
 import re
 import urllib.request
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,8 +12,38 @@ from tasks.core.cache import cache_folder, download_once
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.hashing import digest_of
 
-_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
-_FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+_FILE_NAMES = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json")
+_FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".json")
+
+
+def shard_names(path: Path) -> list[str]:
+    """Of the files that lie beside a sharded checkpoint's index. None for any other checkpoint."""
+    if not path.name.endswith(".index.json"):
+        return []
+    try:
+        return sorted({Path(name).name for name in json.loads(path.read_bytes())["weight_map"].values()})
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not an index with a weight_map. Fetch it again.") from error
+
+
+def _why_offline() -> str | None:
+    from huggingface_hub import constants
+
+    remedy = "Unset it, or give weights: a file on disk."
+    return f"HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) is set. {remedy}" if constants.HF_HUB_OFFLINE else None
+
+
+def _why_failed(error: Exception) -> str:
+    from huggingface_hub import errors, get_token
+
+    log_in = "you are not logged in: run hf auth login, or set HF_TOKEN on every node"
+    if isinstance(error, errors.GatedRepoError):
+        return f"it is gated. Accept its terms on its page{'' if get_token() else f'; and {log_in}'}."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"there is no such repository, or it is private and {'not yours' if get_token() else log_in}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision. Check what follows the @."
+    return _why_offline() or f"{type(error).__name__}. Check the name and the network, or give weights: a file on disk."
 
 
 @dataclass(frozen=True)
@@ -21,7 +52,10 @@ class Origin:
     location: str
     file: str | None = None
     digest: str | None = None
-    """Of a file in a remote store, whose copy in the cache goes by it."""
+    """Once it is known, a download is found in the cache by it, whatever a URL's signature has become."""
+    revision: str | None = None
+    """The commit of a repository that a sweep was planned with."""
+    use_ema: bool = True
 
     @classmethod
     def parse(cls, text: str, base: Path) -> "Origin":
@@ -31,7 +65,11 @@ class Origin:
         if match := re.fullmatch(r"hf(?:[-_]hub)?:(?://)?([^/]+/[^/]+)(?:/(.+))?", text):
             return cls("hub", match[1], match[2])
         path = base / Path(text).expanduser()
-        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not text.endswith(_FILE_ENDINGS) and not path.parent.is_dir():
+        if (
+            re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", text)
+            and not text.endswith(_FILE_ENDINGS)
+            and not path.parent.is_dir()
+        ):
             return cls("hub", text)
         return cls("path", str(path.absolute()))
 
@@ -51,11 +89,31 @@ class Origin:
         names = [self.file] if self.file else _FILE_NAMES
         for fetch in (False, True) if download else (False,):
             for name in names:
-                if found := self._member(name, fetch):
+                if (found := self._member(name, fetch)) and self._has_shards(found, fetch):
                     return found
         if self.kind == "hub" and not download:
-            raise MissingInput(f"not downloaded yet; run will fetch {self.location} from Hugging Face.", fetchable=True)
-        raise InputError(f"{self.location} has no {' or '.join(names)}. Name the weights file itself.")
+            raise self._not_downloaded()
+        raise InputError(f"{self.location} has no {' or '.join(names[:2])}. Name the weights file itself.")
+
+    def _has_shards(self, path: Path, download: bool) -> bool:
+        """A folder's shards are missed, by name, when they are read."""
+        same_commit = self.pinned(path, None)
+        return self.kind == "path" or all(same_commit._member(name, download) for name in shard_names(path))
+
+    def pinned(self, path: Path, digest: str | None) -> "Origin":
+        """So that workers get the very file that was planned with, at `path` here, whatever is published later."""
+        if self.kind == "hub":
+            commit = re.search(r"/snapshots/([0-9a-f]{40})/", path.as_posix())
+            return replace(self, revision=commit[1] if commit else None)
+        if self.kind == "url":
+            with suppress(OSError):
+                (cache_folder() / "weights" / str(digest)).symlink_to(path.parent.name)
+        return self
+
+    def _not_downloaded(self) -> MissingInput:
+        if offline := _why_offline():
+            return MissingInput(f"{self} is not in the cache, and {offline}")
+        return MissingInput(f"not downloaded yet; run will fetch {self} from Hugging Face.", fetchable=True)
 
     def config(self, name: str, download: bool) -> dict[str, Any]:
         """A JSON file that lies beside the weights in a folder or repository; empty if there is none."""
@@ -65,7 +123,7 @@ class Origin:
             return {}
         if not (found := self._member(name, False) or self._member(name, download)):
             if self.kind == "hub" and not download and self._cached(name) is None:  # not known to be absent
-                raise MissingInput(f"not downloaded yet; run will fetch {self} from Hugging Face.", fetchable=True)
+                raise self._not_downloaded()
             return {}
         try:
             return dict(json.loads(found.read_bytes()))
@@ -76,7 +134,7 @@ class Origin:
         import huggingface_hub
 
         repository, _, revision = self.location.partition("@")
-        return huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or None)
+        return huggingface_hub.try_to_load_from_cache(repository, name, revision=self.revision or revision or None)
 
     def _member(self, name: str, download: bool) -> Path | None:
         if self.kind == "path":
@@ -89,16 +147,15 @@ class Origin:
             if not download:
                 cached = self._cached(name)
                 return Path(cached) if isinstance(cached, str) else None
-            return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None))
+            return Path(huggingface_hub.hf_hub_download(repository, name, revision=self.revision or revision or None))
         except Exception as error:
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
-            raise InputError(
-                f"could not download {name} of {repository} from Hugging Face ({type(error).__name__}). "
-                "Check the name and the network, or give weights: a file on disk."
-            ) from error
+            raise InputError(f"could not download {name} of {self} from Hugging Face: {_why_failed(error)}") from error
 
     def _from_url(self, download: bool) -> Path:
+        if self.digest and (known := cache_folder() / "weights" / self.digest / "weights").is_file():
+            return known
         folder = cache_folder() / "weights" / digest_of(self.location)
         if not folder.exists() and not download:
             raise MissingInput(f"not downloaded yet; run will fetch {self}.", fetchable=True)

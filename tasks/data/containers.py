@@ -1,0 +1,45 @@
+"""Telling class folders from folders that only hold them, as when a path is one level too high."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tasks.core.errors import InputError, some
+from tasks.data.source import EVAL_NAMES, TRAIN_NAMES
+
+_HOLDERS = r"(jpeg|all|raw)?[ _-]?(images?|imgs?|pictures|photos)|data(set)?|files|annotations?|labels|masks"
+_SPLIT_WORDS = {*TRAIN_NAMES, *EVAL_NAMES, "trainset", "testset", "valset", "trainval", "eval", "dev", "pred"}
+
+
+def _has_a_containers_name(name: str) -> bool:
+    return bool(re.fullmatch(_HOLDERS, name.lower()) or _SPLIT_WORDS & set(re.split(r"[^a-z]+", name.lower())))
+
+
+def _inner_folders(keys: Sequence[str]) -> dict[str, set[str]]:
+    """For each folder that holds images, the folders in it that do. An image directly in it counts as ''."""
+    inner: dict[str, set[str]] = {}
+    for key in keys:
+        outer, second, *rest = key.split("/", 2)
+        inner.setdefault(outer, set()).add(second if rest else "")
+    return inner
+
+
+def refuse_containers(folder: Path, keys: Sequence[str]) -> None:
+    """`keys` are the paths of the images in the folder's would-be classes."""
+    if not (inner := _inner_folders(keys)):
+        return
+    nested = {outer: names for outer, names in inner.items() if "" not in names and len(names) > 1}
+    shared = set.intersection(*nested.values()) if len(nested) == len(inner) else set()
+    alike = len(shared) > 1 and 2 * len(shared) >= min(map(len, nested.values()))
+    if not alike and not all(map(_has_a_containers_name, inner)):
+        return
+    if not nested:
+        remedy = "Sort their images into class folders, or give labels: a CSV of image,label rows."
+    else:
+        meant = max(nested, key=lambda name: bool(re.search("test|val", name.lower())))
+        remedy = f"The classes seem to be a level down ({some(sorted(nested[meant]), 3)}): try path: {folder / meant}"
+        remedy += ", or name the split folders train and test." if len(inner) > 1 else "."
+    raise InputError(
+        f"the folders in {folder} ({some(sorted(inner))}) look like containers, not classes. {remedy} If they are the "
+        "classes, say so with class_order: alphabetical."
+    )

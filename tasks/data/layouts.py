@@ -1,0 +1,58 @@
+"""Which reader a path needs."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from tasks.core.errors import InputError, some
+from tasks.data.folders import LABEL_FILES, FolderSource
+from tasks.data.listing import IMAGE_ENDINGS, entries, files_under
+from tasks.data.npz import npz_source
+from tasks.data.parquet import ArrowSource, ParquetSource
+from tasks.data.source import Source
+from tasks.data.tars import TarSource
+from tasks.data.voc import VocSource
+
+_READERS: dict[str, Callable[[Path], Source]] = {".arrow": ArrowSource, ".tar": TarSource, ".npz": npz_source}
+_ARCHIVES = (".zip", ".tgz", ".gz", ".bz2", ".xz", ".zst")
+
+
+def _holds_parquet(root: Path) -> bool:
+    """Looks only where a hub download puts its files, so as not to walk a million images."""
+    folders = [Path(entry.path) for entry in entries(root) if entry.is_dir()]
+    if any(entry.name.lower().endswith(".parquet") for place in (root, *folders[:8]) for entry in entries(place)):
+        return True
+    return len(folders) == 1 and next(files_under(root, (".parquet", ".jpg", ".jpeg", ".png")), "").endswith(".parquet")
+
+
+def _packed(root: Path) -> Source | None:
+    """Only for a folder without image folders, since an archive often stays beside what was unpacked from it."""
+    if any((root / name).is_file() for name in LABEL_FILES) or any(
+        "/" in key for key in files_under(root, IMAGE_ENDINGS)
+    ):
+        return None
+    files = sorted(files_under(root, (*_READERS, *_ARCHIVES)))
+    for ending, reader in _READERS.items():
+        if own := [name for name in files if name.lower().endswith(ending)]:
+            if ending == ".npz" and len(own) > 1:
+                raise InputError(f"{root} holds several npz files ({some(own, 3)}). Point path: at one.")
+            return reader(root / own[0] if ending == ".npz" else root)
+    if files and not any(files_under(root, IMAGE_ENDINGS)):
+        raise _compressed(root / files[0])
+    return None
+
+
+def _compressed(path: Path) -> InputError:
+    return InputError(f"{path} is compressed. Unpack it; WebDataset shards can stay as plain .tar files.")
+
+
+def source_at(root: Path, labels: Path | None, class_order: str | None) -> Source:
+    if root.is_file():
+        if root.suffix.lower() in _ARCHIVES:
+            raise _compressed(root)
+        return _READERS.get(root.suffix.lower(), ParquetSource)(root)
+    for folder in (root, root / "VOC2012", root / "VOCdevkit" / "VOC2012"):
+        if VocSource.holds(folder):
+            return VocSource(folder)
+    if _holds_parquet(root):
+        return ParquetSource(root)
+    return (None if labels else _packed(root)) or FolderSource(root, labels, class_order)

@@ -1,0 +1,81 @@
+"""Which of a head's outputs stands for which of a data set's classes."""
+
+import re
+from typing import NamedTuple
+
+from tasks.core.errors import InputError, some
+from tasks.core.settings import spelling
+from tasks.data.classes import are_indices, imagenet_indices, imagenet_words
+from tasks.data.selecting import DataInfo
+from tasks.models.model import ModelInfo
+
+
+class Matched(NamedTuple):
+    outputs: list[int]
+    """For each class."""
+    note: str | None = None
+
+
+def _telling_names(model: ModelInfo) -> list[str]:
+    """None if they are only placeholders."""
+    names = list(model.label_names)
+    return [] if len(names) != model.outputs or all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
+
+
+def _places(classes: list[str], names: list[str]) -> list[int | None]:
+    """Where each class is among the names: as it is spelled, in another case or, for a synset, by its words."""
+    exact = {name: place for place, name in enumerate(names)} if len(set(names)) == len(names) else {}
+    loose: dict[str, int | None] = {}
+    for place, name in enumerate(names):
+        loose[spelling(name)] = None if spelling(name) in loose else place
+
+    def place_of(name: str) -> int | None:
+        words = imagenet_words()[name] if re.fullmatch(r"n\d{8}", name) and name in imagenet_indices() else name
+        forms = (
+            loose.get(spelling(form)) for form in (name, words, words.partition(",")[0] if words != name else name)
+        )
+        return exact.get(name, next((place for place in forms if place is not None), None))
+
+    return [place_of(name) for name in classes]
+
+
+def by_name(data: DataInfo, model: ModelInfo) -> Matched | None:
+    places = _places(data.classes, _telling_names(model))
+    found = [place for place in places if place is not None]
+    return Matched(found) if len(set(found)) == len(places) else None
+
+
+def by_convention(data: DataInfo, model: ModelInfo) -> Matched | None:
+    """For a head whose size is not the number of classes."""
+    head, classes = model.outputs, data.classes
+    background = "the head has 1,001 outputs, so its class 0 is taken to be background, as in TensorFlow's models"
+    if head in (1000, 1001) and all(name in imagenet_indices() for name in classes):
+        return Matched(
+            [imagenet_indices()[name] + head - 1000 for name in classes], background if head == 1001 else None
+        )
+    if head == 1001 and len(classes) == 1000 and not data.counts_from_one:
+        return Matched(list(range(1, 1001)), background)
+    if data.counts_from_one and head == len(classes) - 1:
+        return Matched(
+            [0, *range(head)], f"the labels start at 1, so label 1 is taken to be the head's first of {head}"
+        )
+    return None
+
+
+def refuse_other_names(data: DataInfo, model: ModelInfo) -> None:
+    """For a head that is about to be taken in the classes' order. A few of many names may be worded otherwise."""
+    names = _telling_names(model)
+    if not names or are_indices(names) or are_indices(data.classes):
+        return
+    if len(names) == 1000 and all(name in imagenet_indices() for name in data.classes):
+        return
+    # A Parquet file's repeated names carry their numbers.
+    places = _places([re.sub(r" \(\d+\)$", "", name) for name in data.classes], names)
+    agreeing = sum(place == number for number, place in enumerate(places))
+    if agreeing + places.count(None) < len(names) or agreeing < 0.9 * len(names):
+        strangers = [name for name, place in zip(data.classes, places, strict=True) if place is None]
+        raise InputError(
+            f"the head's classes ({some(names, 4)}) are not the data's: it has no {some(strangers, 4)}. Rename the "
+            "data's classes. If the head's outputs are the data's classes in their order, say so with class_order: "
+            "alphabetical on the dataset."
+        )
