@@ -94,8 +94,8 @@ class WorkerPlanner:
         self._actor = self._actor or self._start()
         try:
             answer = ray.get(self._actor.packed.remote())
-        except ray.exceptions.RayActorError:
-            answer = "the process that plans the sweep has died. Run the same command again."
+        except ray.exceptions.RayError as error:
+            answer = f"planning failed ({str(error).strip().splitlines()[-1]}). Run the same command again."
         if isinstance(answer, str):
             raise InputError(f"on node {self._node.name}: {answer}")
         if not answer.sweep.searches:

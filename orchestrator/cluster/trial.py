@@ -43,6 +43,8 @@ class Trial(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.steps.close()  # a candidate that was stopped is still at its rung
+        if self.replicas.watch is not None:
+            self.replicas.watch.forget()
         self._begin(new_config[ASSIGNMENT])
         return True
 

@@ -43,6 +43,11 @@ class Watch:
             elif self._silence[rank] > self.patience:
                 raise SilentReplica(f"replica {rank} did not answer for {duration(self.patience)}")
 
+    def forget(self) -> None:
+        """What they have said, or are about to say, is of the last cell."""
+        self.pulses.clear()
+        self._asked.clear()
+
     def notes(self) -> list[str]:
         return sorted({note for pulse in self.pulses.values() for note in pulse.notes})
 

@@ -110,6 +110,7 @@ class CellEvaluations:
             failures[step] = replace(failure, cause=f"{self._steps[step].title}: {failure.cause}")
             # The chunks that passed their own audit are suspect too, and so are those made from the same views.
             for suspect in self._sharing_with(step, unfinished) if isinstance(error, AuditFailed) else ():
+                self.store.files.write(layout.suspect_mark(suspect), b"")
                 self.store.files.delete(layout.work_folder(suspect))
                 failures.setdefault(suspect, failures[step])
 

@@ -23,6 +23,7 @@ from orchestrator.execute.messages import (
 )
 from orchestrator.execute.replica import Request
 from orchestrator.execute.requests import Begin, Evaluate, Finish, Prepare, Survey, Train
+from orchestrator.store import layout
 from orchestrator.store.claims import Claim, live_claims
 from orchestrator.store.files import StoreError
 from orchestrator.store.steps import Store
@@ -139,6 +140,9 @@ class StepSequence:
             yield
         # What fails in a helper's chunk, an audit above all, fails the step.
         self.progress.failures |= {step: cause for step in steps if (cause := self.store.failure(step))}
+        for step in self.progress.failures:
+            if self.store.files.is_file(layout.suspect_mark(step)):
+                self.store.files.delete(layout.work_folder(step))
 
     def _finish(self, steps: list[str]) -> Iterator[None]:
         """Chunks that were taken and lost, with a replica that died, are done here."""

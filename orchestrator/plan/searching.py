@@ -57,11 +57,14 @@ class _Search:
 
     def __init__(self, planner: CellPlanner, tuning: Tuning, first: GridCell) -> None:
         self.planner, self.tuning, self.first, self.space = planner, tuning, first, first.space
+        # In an order that does not depend on that of the file's keys, since the log goes by the candidates' numbers.
+        ordered = sorted(self.space.corners, key=lambda corner: (corner.recipe.model_dump_json(), corner.patch or ""))
         # The ends of the ranges are planned too, so that no draw can be refused later.
-        corners = [self._cell(corner) for corner in self.space.corners[: None if self.space.ranges else 1]]
-        self.example = example = corners[0]
-        assert example.training is not None
-        self.applies = example.training.not_applicable is None
+        reasons = [self._why_not(corner) for corner in ordered]
+        self.grid = [corner for corner, reason in zip(ordered, reasons, strict=True) if reason is None]
+        if self.grid and any(reasons):
+            self.space.refuse_ranges(f"cannot be searched with a choice that does not apply: {max(filter(None, reasons))}.")
+        self.example = example = self._cell((self.grid or ordered)[0])
         epochs = max(corner.recipe.epochs for corner in self.space.corners)
         self.record = SearchRecord(
             " ".join(entry.name for entry in (first.dataset, first.model, first.strategy)),
@@ -75,6 +78,10 @@ class _Search:
         # A search whose scores would mean something else is another search. More trials are more of the same.
         about = [example.names, example.evaluations[0].id, self.space.written(), tuning.metric, self.record.rungs]
         self.key = digest_of(about)[:16]
+
+    def _why_not(self, chosen: PatchedRecipe) -> str | None:
+        training = self._cell(chosen).training
+        return training.not_applicable if training else None
 
     def _cell(self, chosen: PatchedRecipe) -> Cell:
         tuning, cell = self.tuning, _with_recipe(self.first, chosen)
@@ -94,7 +101,7 @@ class _Search:
         trials, found = self.tuning.settings.trials, dict[str, _Entrant]()
         recipes = [self.space.at_point(point) for point in log.drawn[:trials]]
         if not self.space.ranges:
-            recipes = random.Random(self.first.seed).sample(self.space.corners, len(self.space.corners))
+            recipes = random.Random(self.first.seed).sample(self.grid, len(self.grid))
         for place, recipe in enumerate(recipes, 1):
             if len(found) == trials:
                 break
@@ -154,14 +161,15 @@ def plan_searches(planner: CellPlanner, tuning: Tuning) -> tuple[list[Cell], dic
     for cell in grid.cells:
         if cell.strategy.settings.trains and cell.space not in searches:
             searches[cell.space] = _Search(planner, tuning, cell)
-    standings = {group: search.standing() for group, search in searches.items() if search.applies}
+    standings = {group: search.standing() for group, search in searches.items() if search.grid}
     settled = all(standing.winner for standing in standings.values())
     cells = [cell for standing in standings.values() for cell in standing.candidates]
     for cell in grid.cells:
         if not settled:  # planned on the holdout, so that a mistake in the evaluations shows before the search
+            cell = _with_recipe(cell, searches[cell.space].grid[0]) if cell.space in standings else cell
             cells.append(_stand_in(planner.cell(cell), *[f"seed={cell.seed}"] * planner.several_seeds))
         elif (standing := standings.get(cell.space)) and standing.winner:
             cells.append(replace(planner.cell(_with_recipe(cell, standing.winner), on_test_split=True), selected=True))
         else:
             cells.append(planner.cell(cell, on_test_split=True))
-    return cells, {search.key: search.record for search in searches.values() if search.applies}
+    return cells, {search.key: search.record for search in searches.values() if search.grid}

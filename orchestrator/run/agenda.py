@@ -11,7 +11,7 @@ from orchestrator.plan.packed import PackedPlan
 from orchestrator.run import searching
 from orchestrator.run.following import Follower
 from orchestrator.run.helping import Running, most_in_need
-from orchestrator.run.preparing import save_indexes
+from orchestrator.run.preparing import forget_failures, save_indexes
 from orchestrator.run.work import CellToRun, cells_to_run
 from orchestrator.store.files import StoreError
 from orchestrator.store.states import CellState, read_states
@@ -32,18 +32,19 @@ class Agenda:
         follower: Follower,
     ) -> None:
         self.store, self.follower, self._replan = store, follower, replan
-        self.problem: InputError | None = None
+        self.problem: Exception | None = None
         """Why the searches cannot go on."""
         self._numbers = itertools.count()
         self._running: dict[int, Running] = {}
         self._helpers: dict[int, Running] = {}
         self._begun: set[str] = set()
+        self._steps_seen: set[str] = set()
         self._stopped: set[int] = set()
         self._warm = False
         self._adopt(plan, states)
 
     def _adopt(self, plan: PackedPlan, states: list[CellState]) -> None:
-        self.plan = plan
+        self.plan, self._steps_seen = plan, self._steps_seen | plan.sweep.step_ids
         self._stored = set(self.store.manifests({cell.unmasked for cell in plan.sweep.cells if cell.unmasked}))
         self.waiting = [cell for cell in cells_to_run(plan, states, self._stored) if cell.record.id not in self._begun]
         self._undrawn = searching.next_to_draw(plan.sweep)
@@ -60,9 +61,13 @@ class Agenda:
                 self.follower.terminal.say(note)
             save_indexes(self.store, plan, but=self.plan)
             take_over(self.store, plan.sweep)
+            forget_failures(self.store, plan.sweep.step_ids - self._steps_seen)
             self._adopt(plan, read_states(self.store, plan.sweep.cells))
-        except InputError as error:
-            self.problem, self.waiting, self._undrawn = error, [], None
+        except (InputError, OSError) as error:
+            self._give_up(error)
+
+    def _give_up(self, problem: Exception) -> None:
+        self.problem, self.waiting, self._undrawn = problem, [], None
 
     def is_over(self) -> bool:
         return not (self.waiting or self._running or self._undrawn)
@@ -82,7 +87,8 @@ class Agenda:
     def take(self, place_is_free: bool) -> Assignment | None:
         # One candidate may queue, so that a cluster sees that it should grow. More would be drawn knowing too little.
         may_draw = place_is_free or all(one.progress.devices for one in self._running.values())
-        while not self.waiting and may_draw and (undrawn := self._undrawn):
+        most_waiting = len(self.plan.sweep.searches) * (len(self._running) + 1)
+        while may_draw and (undrawn := self._undrawn) and len(self.waiting) < most_waiting and not self._ready():
             sweep = self.plan.sweep
             states = read_states(self.store, sweep.cells)
             self._move_on(partial(searching.draw, self.store, sweep, states, undrawn.search))
@@ -111,7 +117,7 @@ class Agenda:
                 if not searching.goes_on(self.store, self.plan.sweep, running.cell.record, progress.rung):
                     self._stopped.add(number)
             except InputError as error:
-                self.problem, self.waiting, self._undrawn = error, [], None
+                self._give_up(error)
         return number not in self._stopped
 
     def _look_for(

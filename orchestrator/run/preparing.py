@@ -52,9 +52,13 @@ def ready_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Termina
     steps = sweep.step_ids
     for problem in store.verify(steps):
         terminal.warn(problem)
+    forget_failures(store, steps)
+    return read_states(store, sweep.cells)
+
+
+def forget_failures(store: Store, steps: set[str]) -> None:
     for step in steps.intersection(store.files.names(layout.FAILURES)):
         store.files.delete(layout.failure_folder(step))
-    return read_states(store, sweep.cells)
 
 
 def looks_finished(document: Document, store: Store) -> bool:

@@ -53,6 +53,11 @@ def failure_file(step: str, name: str = "cause.txt") -> str:
     return f"{failure_folder(step)}/{name}"
 
 
+def suspect_mark(step: str) -> str:
+    """Says that no chunk of the step may be kept, whoever is still writing any."""
+    return failure_file(step, "suspect")
+
+
 def claim(token: str) -> str:
     return f"{CLAIMS}/{token}.json"
 

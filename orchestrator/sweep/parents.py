@@ -38,6 +38,8 @@ def read_parent(at: Value, own_sweep: str, store: Store | None) -> Parent | None
     wanted = validated(ParentCell, at.mapping(), at)
     if wanted.sweep == own_sweep:
         at.refuse("a model cannot start from a cell of its own sweep. Move it to a sweep of another name.")
+    if not wanted.sweep.isprintable():
+        at.refuse("a sweep's name is one line of text.")
     if store is None:
         return None
     with located(at, "weights"):

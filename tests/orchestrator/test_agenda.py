@@ -18,7 +18,8 @@ from orchestrator.execute.evaluation import CellEvaluations
 from orchestrator.execute.in_process import InProcess
 from orchestrator.execute.messages import ReplicaSettings, Stage, TrialProgress
 from orchestrator.execute.sequence import StepSequence
-from orchestrator.plan.packing import pack
+from orchestrator.plan.packing import Packer
+from orchestrator.sweep.document import Document
 from orchestrator.run import helping
 from orchestrator.run.agenda import Agenda
 from orchestrator.run.following import Follower
@@ -38,9 +39,10 @@ class Places:
 
     def __init__(self, **sweep):
         self.store, self.board = Store("results"), LocalBoard(contested=True)
-        save_indexes(self.store, plan := pack(plan_of(**sweep), self.store))
+        replan = Packer(Document.read(write_sweep(**sweep)), "results", print, False).packed
+        save_indexes(self.store, plan := replan())
         follower = Follower(self.store, mock.Mock(), mock.Mock(), Terminal())
-        self.agenda = Agenda(plan, read_states(self.store, plan.sweep.cells), None, self.store, follower)
+        self.agenda = Agenda(plan, read_states(self.store, plan.sweep.cells), replan, self.store, follower)
 
     def begin(self):
         if (assignment := self.agenda.take(place_is_free=True)) is None:
@@ -80,6 +82,13 @@ def test_parents_go_first_and_their_followers_hold_no_place_meanwhile(here):
     assert leader.assignment.settings["train_lr"] == 0.001 and places.begin() is None
     places.advance(leader, lambda progress: progress.stage == Stage.EVALUATING)
     assert places.begin().assignment.settings["strategy"] == "plain" and not places.agenda.is_over()
+
+
+def test_candidates_that_wait_for_an_unmasked_phase_do_not_stop_the_drawing(here):
+    train = {"unmasked_epochs": 1, "epochs": 1, "lr": {"loguniform": [1e-4, 1e-2]}}
+    data = [LONG[0] | {"holdout": "10%"}]
+    places = Places(datasets=data, strategies=["plain", "rand"], train=train, tune={"trials": 4})
+    assert len({places.begin().assignment.settings["train_lr"] for _ in range(4)}) == 4 and places.begin() is None
 
 
 @pytest.mark.parametrize("dies", [False, True])
@@ -122,7 +131,9 @@ def test_the_owner_waits_for_a_helper_and_fails_with_its_audit(here, monkeypatch
     monkeypatch.setattr(CellEvaluations, "_run", mock.Mock(side_effect=AuditFailed("a fast path was wrong")))
     monkeypatch.setattr(places.board, "take", lambda assignment, chunk: chunk == 0)
     places.advance(helper)
+    places.store.files.write(layout.chunk(step, None, 5), b"by a replica that had not heard")
     places.advance(owner)
+    assert not places.store.files.names(layout.work_folder(step))
     assert "a fast path was wrong" in owner.progress.failures[step] and places.store.manifest(step) is None
 
 

@@ -6,6 +6,8 @@ import shutil
 import signal
 from pathlib import Path
 
+from unittest import mock
+
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 
 import masksweep
 from orchestrator.cluster.searching import asha_lets_go_on, optuna_draw
+from orchestrator.execute.board import LocalBoard
 from orchestrator.plan.searching import rungs_for
 from orchestrator.store.searches import Dimension, RungScore, SearchRecord
 from tasks.data.folders import FolderSource
@@ -164,6 +167,32 @@ def test_a_failed_candidate_holds_the_winners_back_until_it_has_been_retried(her
         assert command("run", write_sweep(**searching())).code == 1
     assert set(masksweep.results("s.yaml")["split"]) == {"holdout"}
     assert winners(run_here(file="s.yaml"))[0].record.train["weight_decay"] == 40
+
+
+def test_the_order_of_the_keys_under_train_changes_no_candidate(here):
+    axes = {"lr": [0.1, 0.01, 0.001], "weight_decay": [0, 0.05]}
+    one, other = (plan_of(**searching() | {"train": dict(order(axes.items()))}) for order in (list, reversed))
+    assert [(c.candidate, c.training.id) for c in one.cells] == [(c.candidate, c.training.id) for c in other.cells]
+
+
+@pytest.mark.parametrize("fills", [["drop", "mean"], ["mean", "drop"]])
+def test_a_choice_that_does_not_apply_is_no_candidate(here, fills):
+    sweep = searching({"weight_decay": 0, "fill": fills, "epochs": 1}, models=[CNN]) | {"tune": {}}
+    assert [(s.record.train["fill"], s.status) for s in run_here(**sweep).states] == [("mean", "done")] * 2
+
+
+def test_a_test_split_that_cannot_be_read_loses_nothing_and_a_past_failure_is_forgotten(here, monkeypatch, trained):
+    with monkeypatch.context() as patch, without_ray():
+        patch.setattr("orchestrator.plan.inputs.with_test_split", mock.Mock(side_effect=OSError("no such mount")))
+        ended = command("run", write_sweep(**searching()))
+    assert ended.code == 1 and "no such mount" in ended.text
+    trained.clear()
+    (winner,) = winners(opened := run_here(file="s.yaml"))
+    assert winner.status == "done" and not trained
+    opened.store.forget(step := winner.record.step_ids[-1])
+    opened.store.fail(step, "long ago", {})
+    monkeypatch.setattr(LocalBoard.__init__, "__defaults__", (True,))
+    assert winners(run_here(file="s.yaml", overrides=["train.weight_decay=[5,40]"]))[0].status == "done"
 
 
 def test_a_damaged_log_is_named_and_loses_no_finished_step(here, trained):
