@@ -6,7 +6,9 @@ import itertools
 import json
 import multiprocessing
 import os
+import tarfile
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,8 @@ from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers
 from tasks.data.selecting import inspect_dataset
 
+IMAGES_A_SHARD = 2000
+
 
 def plan_of(sweep: dict[str, Any]) -> Plan:
     return ready_plan(expand(Document("bench.yaml", json.dumps(sweep), os.getcwd())), lambda message: None)
@@ -51,15 +55,32 @@ def evaluate(plan: Plan) -> tuple[float, float]:
         return seconds, peak_megabytes()
 
 
-def _measure_folder(count: int) -> tuple[float, float, float, float]:
+def _write_folders(data: Path, images: Iterator[bytes]) -> None:
+    for number, image in enumerate(images):
+        path = data / "val" / f"class{number % 100}" / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(image)
+
+
+def _write_shards(data: Path, images: Iterator[bytes]) -> None:
+    data.mkdir()
+    for shard, samples in itertools.groupby(enumerate(images), lambda sample: sample[0] // IMAGES_A_SHARD):
+        with tarfile.open(data / f"val-{shard:04}.tar", "w") as tar:
+            for number, image in samples:
+                for ending, content in (("png", image), ("cls", b"%d" % (number % 100))):
+                    (member := tarfile.TarInfo(f"{number}.{ending}")).size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
+
+
+LAYOUTS = {"folders": _write_folders, "tar": _write_shards}
+
+
+def _measure(layout: str, count: int) -> tuple[float, float, float, float]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MASKSWEEP_CACHE"] = f"{folder}/cache"
         buffer = io.BytesIO()
         Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)).save(buffer, "PNG")
-        for number in range(count):
-            path = Path(folder, "data", "val", f"class{number % 100}", f"{number}.png")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(buffer.getvalue() + number.to_bytes(4))
+        LAYOUTS[layout](Path(folder, "data"), (buffer.getvalue() + number.to_bytes(4) for number in range(count)))
         first, again = (timed(lambda: inspect_dataset(Dataset(path=f"{folder}/data"))) for _ in range(2))
         sweep = {
             "datasets": [{"name": "generated", "path": f"{folder}/data"}],
@@ -71,12 +92,12 @@ def _measure_folder(count: int) -> tuple[float, float, float, float]:
         return first, again, *evaluate(plan_of(sweep))
 
 
-def scale(count: int) -> None:
+def scale(layout: str, count: int) -> None:
     figures = []
     for images in (count, 10 * count):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            figures.append(fresh.submit(_measure_folder, images).result())
-    print(f"| | {count:,} images | {10 * count:,} | Ratio |\n|---|---|---|---|")
+            figures.append(fresh.submit(_measure, layout, images).result())
+    print(f"| {layout} | {count:,} images | {10 * count:,} | Ratio |\n|---|---|---|---|")
     names = ("First index, s", "Index again, s", "Evaluation, s", "Evaluation, peak MB")
     for name, small, large in zip(names, *figures, strict=True):
         print(f"| {name} | {small:.1f} | {large:.1f} | {large / small:.2f}x |", flush=True)
@@ -131,10 +152,13 @@ def levels(rounds: int, images: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=20_000, help="in the smaller generated folder")
+    parser.add_argument("--images", type=int, default=20_000, help="in the smaller generated set")
     parser.add_argument("--real-images", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=LAYOUTS, help="just ten times the images, in this layout")
     options = parser.parse_args()
-    scale(options.images)
-    decoding(options.rounds)
-    levels(options.rounds, options.real_images)
+    for layout in [options.only] if options.only else LAYOUTS:
+        scale(layout, options.images)
+    if not options.only:
+        decoding(options.rounds)
+        levels(options.rounds, options.real_images)

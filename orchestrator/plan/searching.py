@@ -63,7 +63,9 @@ class _Search:
         reasons = [self._why_not(corner) for corner in ordered]
         self.grid = [corner for corner, reason in zip(ordered, reasons, strict=True) if reason is None]
         if self.grid and any(reasons):
-            self.space.refuse_ranges(f"cannot be searched with a choice that does not apply: {max(filter(None, reasons))}.")
+            self.space.refuse_ranges(
+                f"cannot be searched with a choice that does not apply: {max(filter(None, reasons))}."
+            )
         self.example = example = self._cell((self.grid or ordered)[0])
         epochs = max(corner.recipe.epochs for corner in self.space.corners)
         self.record = SearchRecord(

@@ -184,8 +184,7 @@ def inspect_dataset(dataset: Dataset, download: bool = False, with_training: boo
                 raise
     tiny = bool(sides) and max(sides) <= 32
     classes, notes = source.classes(), [*source.notes, *_doubts(dataset, source, evaluation, train)]
-    splits, from_one = (
-        list(filter(None, source.splits())),
-        are_indices(classes) and classes[0] == "0" and whole.labels.min() > 0,
-    )
+    splits = list(filter(None, source.splits()))
+    from_one = are_indices(classes) and classes[0] == "0" and 0 not in whole.labels
+    from_one = from_one and not any(0 in source.index(other).labels for other in trains[:1] if other != split)
     return DataInfo(classes, evaluation, train, source.labelled, tiny, source.numbered_folders, notes, splits, from_one)

@@ -19,7 +19,6 @@ from orchestrator.execute.in_process import InProcess
 from orchestrator.execute.messages import ReplicaSettings, Stage, TrialProgress
 from orchestrator.execute.sequence import StepSequence
 from orchestrator.plan.packing import Packer
-from orchestrator.sweep.document import Document
 from orchestrator.run import helping
 from orchestrator.run.agenda import Agenda
 from orchestrator.run.following import Follower
@@ -27,8 +26,9 @@ from orchestrator.run.preparing import save_indexes
 from orchestrator.store import layout
 from orchestrator.store.states import read_states
 from orchestrator.store.steps import Store
+from orchestrator.sweep.document import Document
 from tasks.scoring.audit import AuditFailed
-from tests.helpers import plan_of, run_here, write_sweep
+from tests.helpers import run_here, write_sweep
 from tests.processes import launch
 
 LONG = [{"name": "digits", "limit": {"train": 16, "eval": 32}}]

@@ -5,12 +5,14 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
+import masksweep
 from orchestrator.plan.planner import make_plan
 from orchestrator.sweep.document import Document, shipped_sweeps
 from orchestrator.sweep.grid import expand
 from orchestrator.sweep.schema import json_schema
+from tasks.core.errors import InputError
 from tasks.core.settings import Settings, added_later
-from tests.helpers import CNN, ROOT, SWEEP, TINY, command, plan_of, step_ids, write_folders
+from tests.helpers import CNN, ROOT, SWEEP, TINY, command, plan_of, step_ids, write_folders, write_sweep
 
 TEXT = """\
 datasets: [digits]
@@ -191,3 +193,21 @@ def test_the_published_schema_is_current_and_strict():
 def test_the_greedy_cutout_sweeps_use_the_papers_batches(here, name):
     batches = {(cell.dataset.name == "imagenet", cell.recipe.batch_size) for cell in expand(Document.read(name)).cells}
     assert batches == {(True, 128), (False, 64)}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name:\ndatasets: [digits]\nmodels: [m]", "s.yaml:1: name is empty"),
+        ("datasets: []\nmodels: [resnet18]", "s.yaml:1: datasets is empty"),
+        ("datasets:\u00a0[digits]\nmodels: [m]", "s.yaml:1: this line has a no-break"),
+        ("datasets: [digits]\nmodels:\u00a0[m]\nseeds: 1", "s.yaml:2: this line has a no-break"),
+        ("datasets: [digits]\nmodels: [m]\ntrain:\n\u00a0\u00a0lr: 1", "s.yaml:4: this line has a no-break"),
+        ("datasets: [digits]\nmodels: [m]\ntrain: {augmentation: flip}", "Did you mean 'augment'"),
+    ],
+)
+def test_messages_name_what_is_wrong(here, text, message):
+    write_sweep().write_text(text)
+    assert message in command("plan", "s.yaml").text
+    with pytest.raises(InputError, match="one path or name.*pandas.concat"):
+        masksweep.results(["s.yaml", "t.yaml"])

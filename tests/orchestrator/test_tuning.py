@@ -5,7 +5,6 @@ import math
 import shutil
 import signal
 from pathlib import Path
-
 from unittest import mock
 
 import pandas as pd
