@@ -12,7 +12,7 @@ import masksweep
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.searches import search_results
 
-RATES = [float(f"{rate:.2g}") for rate in np.geomspace(1e-4, 3e-2, 16)]
+RATES = [float(f"{rate:.2g}") for rate in np.geomspace(1e-4, 1e-2, 16)]
 
 
 def _search(store: str, seed: int, scheduler: str) -> tuple[pd.DataFrame, str]:

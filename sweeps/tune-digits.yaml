@@ -9,12 +9,14 @@ models:
 strategies: [cutout, rand, greedy_3x3]
 patch: 5px
 train:
-  unmasked_epochs: 15  # at a rate of their own, so that all candidates go on from one run of them
+  unmasked_epochs: 30  # at a rate of their own, so that all candidates go on from one run of them
   unmasked_lr: 2e-3
   epochs: 9
   optimizer: adamw
-  schedule: one_cycle
-  lr: {loguniform: [1e-4, 3e-2]}
+  schedule: cosine
+  warmup_epochs: 1
+  clip_grad: 1
+  lr: {loguniform: [1e-4, 1e-2]}
 tune:
   by: {kind: certify, masks: 3, metric: certified_accuracy}
   trials: 8

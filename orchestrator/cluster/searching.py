@@ -6,12 +6,13 @@ strategy has its own, and a search that is resumed decides as if it had never be
 
 import math
 import warnings
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from orchestrator.store.searches import REDUCTION, Dimension, Point, RungScore, SearchRecord
 
-RANDOM_DRAWS = 6  # before Optuna begins to follow the scores
+SPREAD_DRAWS = 6  # the scores that it takes before Optuna begins to follow the scores
 DRAW_TRIES = 20  # for a point that has not been drawn
 
 
@@ -43,24 +44,34 @@ def _rounded(value: float, dimension: Dimension) -> float:
     return value if dimension.whole else min(max(float(f"{value:.3g}"), dimension.low), dimension.high)
 
 
-def optuna_draw(search: SearchRecord, drawn: list[Point], scores: list[float | None]) -> Point:
-    """The next candidate. The first few depend on the seed alone, so every strategy is tried with the same ones."""
+def _suggestions(search: SearchRecord, known: list[tuple[Point, float]], turn: int) -> Iterator[Point]:
     import optuna
     from ray.tune.search.optuna import OptunaSearch
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space = OptunaSearch.convert_search_space({key: _domain(each) for key, each in search.dimensions.items()})
+    dimensions, worst = search.dimensions, -math.inf if search.higher_wins else math.inf
+    sampler: optuna.samplers.BaseSampler
+    if is_early := len(known) < SPREAD_DRAWS:
+        # Sobol's sequence spreads a few draws evenly, where random ones can bunch. It takes its space from a point.
+        sampler = optuna.samplers.QMCSampler(scramble=True, seed=search.seed, warn_independent_sampling=False)
+        known = [({key: each.low for key, each in dimensions.items()}, 0.0)]
+    else:
+        sampler = optuna.samplers.TPESampler(seed=(search.seed * 1_000_003 + turn) % 2**32, n_startup_trials=0)
+    space = OptunaSearch.convert_search_space({key: _domain(each) for key, each in dimensions.items()})
+    searcher = OptunaSearch(space, "score", "max" if search.higher_wins else "min", sampler=sampler)
+    for point, score in known:
+        typed = {key: int(value) if dimensions[key].whole else value for key, value in point.items()}
+        searcher.add_evaluated_point(typed, worst if math.isnan(score) else score)
+    for number in range(turn * is_early + DRAW_TRIES):
+        suggested = searcher.suggest(str(number)) or {}
+        if not is_early or number >= turn:
+            yield {key: _rounded(suggested[key], each) for key, each in dimensions.items()}
+
+
+def optuna_draw(search: SearchRecord, drawn: list[Point], scores: list[float | None]) -> Point:
+    """The next candidate. The first few depend on the seed alone, so every strategy is tried with the same ones."""
     known = [(point, score) for point, score in zip(drawn, scores, strict=True) if score is not None]
-    worst = -math.inf if search.higher_wins else math.inf
-    for attempt in range(DRAW_TRIES):
-        seed = (search.seed * 1_000_003 + len(drawn) * DRAW_TRIES + attempt) % 2**32
-        with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_DRAWS)
-            searcher = OptunaSearch(space, "score", "max" if search.higher_wins else "min", sampler=sampler)
-            for point, score in known:
-                typed = {key: int(value) if search.dimensions[key].whole else value for key, value in point.items()}
-                searcher.add_evaluated_point(typed, worst if math.isnan(score) else score)
-            suggested = searcher.suggest("next") or {}
-        if (point := {key: _rounded(suggested[key], each) for key, each in search.dimensions.items()}) not in drawn:
-            break
-    return point
+    with warnings.catch_warnings(action="ignore"):
+        return (
+            next((point for point in _suggestions(search, known, len(drawn)) if point not in drawn), None) or drawn[-1]
+        )

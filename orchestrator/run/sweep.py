@@ -51,7 +51,8 @@ def carry_out(
                 if (now := replan()).sweep != plan.sweep:
                     plan, states = now, ready_store(store, now.sweep, set(), terminal)
             missing = {step for state in states for step in state.missing}
-            later = ", and more as the search goes on" * any(state.record.pending for state in states)
+            pending = sum(state.record.pending for state in states)
+            later = f" now, and those of {count(pending, 'cell')} as the search goes on" if pending else ""
             terminal.say(f"{name}: {count(len(states), 'cell')}, {count(len(missing), 'step')} to run{later}.")
             mirror = BackgroundMirror(store, plan.sweep, tracking_uri, terminal)
             agenda = Agenda(plan, states, replan, store, follower := Follower(store, claim, mirror, terminal))

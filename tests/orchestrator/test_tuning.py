@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -257,6 +258,19 @@ def test_optuna_draws_within_the_space_repeatably_and_follows_the_scores():
     assert {point["n"] for point in drawn} == {1, 2, 3} and {point["c"] for point in drawn} == {0, 1}
     assert all(1e-5 <= point["lr"] <= 1 and float(f"{point['lr']:.3g}") == point["lr"] for point in drawn)
     assert sum(point["lr"] < 1e-3 for point in drawn[10:]) >= 15  # 8 by chance
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_first_draws_spread_over_the_range(seed):
+    search, drawn = replace(record(lr=Dimension(1e-5, 1e-1, log=True)), seed=seed), []
+    for _ in range(4):
+        drawn.append(optuna_draw(search, drawn, [0.0] * len(drawn)))
+    assert sorted(math.floor(math.log10(point["lr"])) for point in drawn) == [-5, -4, -3, -2]
+
+
+def test_a_range_with_fewer_values_than_trials_ends(here):
+    opened = run_here(**searching({"weight_decay": 1, "epochs": {"uniform": [1, 2]}}, {"trials": 4}))
+    assert len(candidates(opened)) == 2 and all(state.is_over for state in opened.states)
 
 
 @pytest.mark.heavy
