@@ -92,6 +92,7 @@ class Inputs:
             setup = set_up_model(
                 cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains
             )
-        if setup.note:
-            self.notes[f"{about}: {setup.note}"] = None
+        for note in (setup.note, *setup.model.notes):
+            if note and note not in model.notes:
+                self.notes[f"{about}: {note}"] = None
         return setup

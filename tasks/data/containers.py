@@ -12,7 +12,8 @@ _SPLIT_WORDS = {*TRAIN_NAMES, *EVAL_NAMES, "trainset", "testset", "valset", "tra
 
 
 def _has_a_containers_name(name: str) -> bool:
-    return bool(re.fullmatch(_HOLDERS, name.lower()) or _SPLIT_WORDS & set(re.split(r"[^a-z]+", name.lower())))
+    words = re.split(r"[^a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return bool(re.fullmatch(_HOLDERS, name.lower()) or _SPLIT_WORDS & set(words))
 
 
 def _inner_folders(keys: Sequence[str]) -> dict[str, set[str]]:

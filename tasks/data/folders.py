@@ -77,17 +77,30 @@ class FolderSource(Source):
             listed.add(read_labels(self._labels, {split: self._keys(split) for split in splits}, self._trained_folders))
         for split in self._known_splits:
             if split not in listed.of and (file := self._label_file(split, split in flat)):
-                found = read_labels(file, {split: self._keys(split)}, self._trained_folders, optional=split not in flat)
-                if found.of and (split in flat or found.split_of or not _follows_the_folders(found.of[split])):
-                    self.notes.append(f"labels come from {file}")
-                    listed.add(found)
+                listed.add(self._found_labels(file, split, split in flat))
         for (folder, key), split in listed.split_of.items():
-            if folder and not (split.startswith(folder.lower()[:3]) and folder.lower().startswith(split[:3])):
+            is_a_fold = not any(name in split for name in ("train", "val", "test"))
+            if (
+                folder
+                and not is_a_fold
+                and not (split.startswith(folder.lower()[:3]) and folder.lower().startswith(split[:3]))
+            ):
                 raise InputError(
                     f"the labels' split column puts {key} in '{split}', but it lies in {self.root / folder}. Correct "
                     "one of the two, or point path: at that folder to go by the column."
                 )
         return listed
+
+    def _found_labels(self, file: Path, split: str, is_flat: bool) -> Labels:
+        """Empty if the file is about something else, or says only what the folders do."""
+        keys = {split: self._keys(split)}
+        optional = not is_flat or file.name.startswith("metadata")
+        found = read_labels(file, keys, self._trained_folders, optional)
+        if not found.of or not (is_flat or found.split_of or not _follows_the_folders(found.of[split])):
+            return Labels()
+        self.notes.append(f"labels come from {file}")
+        is_whole = len(found.of[split]) == len(keys[split])
+        return found if is_whole else read_labels(file, keys, self._trained_folders)  # which names those left out
 
     def _label_file(self, split: str, is_flat: bool) -> Path | None:
         places = [self.root / split / name for name in LABEL_FILES]
@@ -113,12 +126,14 @@ class FolderSource(Source):
             return {label: self._listed.spelling(label) for label in labels}
         if not (strangers := labels - folders.keys()):
             return {label: folders[label] for label in labels}
-        if not any(map(str.isdecimal, folders)) and (counted := folders_of_indices(labels, self._folders)):
+        vouched, numbers_for_names = self._class_order == "alphabetical", not any(map(str.isdecimal, folders))
+        if numbers_for_names and (counted := folders_of_indices(labels, self._folders, vouched)):
             self.notes.append(f"the labels' numbers are taken to count {counted[1]}")
             return counted[0]
+        or_vouch = ", or set class_order: alphabetical if the numbers count the sorted folders"
         raise InputError(
             f"the labels file names classes that have no folder under {self.root}: {some(sorted(strangers))}. "
-            f"Use the folders' names ({some(self._folders, 3)})."
+            f"Use the folders' names ({some(self._folders, 3)}){or_vouch * (are_indices(labels) and not vouched)}."
         )
 
     @cached_property
@@ -165,6 +180,11 @@ class FolderSource(Source):
         keys = self._keys(split)
         loose = [key for key in keys if "/" not in key]
         if keys and len(loose) == len(keys):
+            if file := self._label_file(split, is_flat=False):
+                raise InputError(
+                    f"{file} has no column headed 'label' beside its images' names. Add one, or name the file with "
+                    "labels: if another column holds the classes."
+                )
             raise InputError(
                 f"{self.root / split} holds images but no class folders. Put each class in a folder of its own, "
                 f"or give labels: a CSV of image,label rows (Kaggle's {KAGGLE_LABELS} beside it is found by itself)."
@@ -173,7 +193,8 @@ class FolderSource(Source):
         if loose:
             self.notes.append(f"{len(loose)} images outside any class folder are left out ({some(loose, 2)})")
             keys = [key for key in keys if "/" in key]
-        if self._class_order is None and not self._is_foreign(split):
+        numbered = self._class_order == "numeric" and all(map(str.isdecimal, self._class_folders(split)))
+        if self._class_order != "alphabetical" and not numbered and not self._is_foreign(split):
             refuse_containers(self.root / split, keys)
         return keys
 

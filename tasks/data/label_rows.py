@@ -19,7 +19,7 @@ _LABEL_HEADERS = (
     ("label", "labels", "class", "classname", "category", "target", "synset", "wnid", "predictionstring"),
     ("label",),
     ("labelname", "categoryname", "finelabel", "breed", "species", "diagnosis", "dx"),
-    ("classid", "classindex", "classidx", "labelid", "labelindex", "labelidx", "categoryid", "y"),
+    ("classid", "classindex", "classidx", "labelid", "labelindex", "labelidx", "categoryid"),
 )
 _SPLIT_HEADERS = ("split", "subset", "partition")
 
@@ -108,7 +108,10 @@ class LabelRows:
             return None
         column = _image_column(path, rows, [column for column in hits if hits[column] == max(hits.values())])
         body = [row for row in rows if row[column] in names]
-        return cls([row for row in rows if row.line < body[0].line], body, column)
+        above = [row for row in rows if row.line < body[0].line]
+        if len(above) != 1 or len(above[0].cells) != len(body[0].cells):  # numpy.savetxt puts a # before its header
+            above = [row for row in above if not row[0].startswith("#")]
+        return cls(above, body, column)
 
     def filled(self) -> set[int]:
         return {column for row in self.body for column, cell in enumerate(row.cells) if cell} - {self.image_column}
@@ -124,6 +127,11 @@ class LabelRows:
         return all(re.fullmatch(pattern, row[column]) for row in self.body)
 
     def headed_label_column(self) -> int | None:
+        """None among one-hot columns, where a class may be called 'target'."""
+        columns = self.filled()
+        one_hot = ["0"] * (len(columns) - 1) + ["1"]
+        if len(columns) > 2 and all(sorted(row[column] for column in columns) == one_hot for row in self.body):
+            return None
         return next((column for headers in _LABEL_HEADERS if (column := self._headed(headers)) is not None), None)
 
     def split_column(self, label_column: int | None) -> int | None:

@@ -76,7 +76,8 @@ def _plain(label: str) -> str:
 def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), optional: bool = False) -> Labels:
     """Of every image in each split that the file speaks of. `known` is the class folders' names, if there are any.
 
-    An `optional` file may be about something else, such as captions, and counts only if it has a label header.
+    An `optional` file may be about something else, such as captions. It counts only if it has a label header, and
+    may leave images out.
     """
     names, found = _names_of_images(keys_by_split), Labels()
     rows = LabelRows.read(path, names)
@@ -107,15 +108,16 @@ def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), op
         if split_column is not None and found.split_of.setdefault(image, split := row[split_column]) != (split or None):
             raise InputError(f"{where}: {image[1]} must be in exactly one split. Correct the split column.")
     for split, labels in found.of.items():
-        if missing := [key for key in keys_by_split[split] if key not in labels]:
+        if not optional and (missing := [key for key in keys_by_split[split] if key not in labels]):
             raise InputError(f"{path} has no row for {some(missing)}. Add rows, or take the images out of the folder.")
     return found
 
 
-def folders_of_indices(labels: Collection[str], folders: list[str]) -> tuple[dict[str, str], str] | None:
+def folders_of_indices(labels: Collection[str], folders: list[str], vouched: bool) -> tuple[dict[str, str], str] | None:
     """For a file that numbers the classes which the folders name: each number's folder, and how they were counted.
 
-    None unless exactly one way of counting fits.
+    None unless exactly one way of counting fits. That the numbers follow the sorted folders must be `vouched` for,
+    except for synsets from 0. From 1 they may be the ImageNet devkit's, which are in another order.
     """
     if not are_indices(labels):
         return None
@@ -129,4 +131,7 @@ def folders_of_indices(labels: Collection[str], folders: list[str]) -> tuple[dic
         ways["ImageNet's classes"] = synsets
     readings = {how: {label: way[int(label)] for label in labels} for how, way in ways.items()}
     how = next(iter(readings), "")
-    return (readings[how], how) if readings and all(other == readings[how] for other in readings.values()) else None
+    if not readings or any(other != readings[how] for other in readings.values()):
+        return None
+    usual = all(name in imagenet_indices() for name in folders) and list(readings) != ["the sorted folders from 1"]
+    return (readings[how], how) if vouched or usual else None

@@ -1,6 +1,7 @@
 """Which reader a path needs."""
 
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 from tasks.core.errors import InputError, some
@@ -14,6 +15,7 @@ from tasks.data.voc import VocSource
 
 _READERS: dict[str, Callable[[Path], Source]] = {".arrow": ArrowSource, ".tar": TarSource, ".npz": npz_source}
 _ARCHIVES = (".zip", ".tgz", ".gz", ".bz2", ".xz", ".zst")
+_MOST_ILLUSTRATIONS = 3  # such as a README's, beside the shards
 
 
 def _holds_parquet(root: Path) -> bool:
@@ -25,10 +27,11 @@ def _holds_parquet(root: Path) -> bool:
 
 
 def _packed(root: Path) -> Source | None:
-    """Only for a folder without image folders, since an archive often stays beside what was unpacked from it."""
-    if any((root / name).is_file() for name in LABEL_FILES) or any(
-        "/" in key for key in files_under(root, IMAGE_ENDINGS)
-    ):
+    """Only for a folder without images of its own, since an archive often stays beside what was unpacked from it."""
+    images = list(islice(files_under(root, IMAGE_ENDINGS), _MOST_ILLUSTRATIONS + 1))
+    if len(images) > _MOST_ILLUSTRATIONS or any("/" in key for key in images):
+        return None
+    if any((root / name).is_file() for name in LABEL_FILES):
         return None
     files = sorted(files_under(root, (*_READERS, *_ARCHIVES)))
     for ending, reader in _READERS.items():
@@ -36,7 +39,7 @@ def _packed(root: Path) -> Source | None:
             if ending == ".npz" and len(own) > 1:
                 raise InputError(f"{root} holds several npz files ({some(own, 3)}). Point path: at one.")
             return reader(root / own[0] if ending == ".npz" else root)
-    if files and not any(files_under(root, IMAGE_ENDINGS)):
+    if files and not images:
         raise _compressed(root / files[0])
     return None
 

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def _array(path: Path, key: str | None = None) -> np.ndarray:
     try:
         with np.load(path, allow_pickle=False) as file:
             return np.array(file.files) if key is None else file[key]
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"cannot read {path} as npz: {error}. Save arrays of numbers or text with numpy.savez; objects are never "
             "unpickled."

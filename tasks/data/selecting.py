@@ -25,6 +25,8 @@ class Selection:
     index: pa.Table | None = field(compare=False, repr=False)
     content: str = ""
     """The source's part of the fingerprint."""
+    only_class: str | None = None
+    """If all the images that it was chosen from have the same."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,10 @@ def _eval_split(dataset: Dataset, source: Source) -> str:
         raise InputError(f"it has no split '{dataset.split}'. {suggest(dataset.split, filter(None, splits))}")
     found = _named(splits, (*EVAL_NAMES, WHOLE))
     if not found:
-        raise InputError("it has no val or test split. Set holdout: 10% to evaluate on a part of the training split.")
+        remedy = "Set holdout: 10% to evaluate on a part of the training split"
+        if not _named(splits, TRAIN_NAMES):
+            remedy = f"Choose one of {some(splits)} with split:, or call them train and test"
+        raise InputError(f"it has no val or test split. {remedy}.")
     if len(found) > 1:
         source.notes.append(f"evaluating on '{found[0]}', not '{found[1]}'; split: chooses")
     return found[0]
@@ -94,6 +99,7 @@ def _select(dataset: Dataset, source: Source, split: str, index: Index, limit: i
         )
     if source.labelled and not 0 <= index.labels.min() <= index.labels.max() < len(source.classes()):
         raise InputError(f"split '{split}' has labels outside 0 to {len(source.classes()) - 1}, its classes.")
+    only_class = source.classes()[index.labels[0]] if source.labelled and not np.ptp(index.labels) else None
     if limit is not None and limit < len(index.keys):
         index = _take(index, np.lexsort(_class_ranks(index, "limit"))[:limit])
     listing = hashlib.sha256("\n".join(map(composed, index.keys)).encode() + index.labels.astype("<i8").tobytes())
@@ -105,7 +111,7 @@ def _select(dataset: Dataset, source: Source, split: str, index: Index, limit: i
     table = pa.table({"image": pa.array(index.keys, pa.string()), "label": index.labels})
     if digests is not None:
         table = table.append_column("digest", pa.array(digests, pa.binary()))
-    return Selection(split, digest_of(parts), len(index.keys), table, content)
+    return Selection(split, digest_of(parts), len(index.keys), table, content, only_class)
 
 
 def _hashes(source: Source, selection: Selection) -> np.ndarray | None:
@@ -120,6 +126,8 @@ def _doubts(dataset: Dataset, source: Source, evaluation: Selection, train: Sele
     for role, limit in limits.items():
         if isinstance(limit, int) and limit < classes:
             yield f"limit.{role} is {limit}, so some of the {classes:,} classes have no image"
+    if evaluation.only_class is not None:
+        yield f"all the evaluation images are of one class ({evaluation.only_class})"
     if train is None or (train.split == evaluation.split and dataset.holdout is None):
         return
     trained, evaluated = _hashes(source, train), _hashes(source, evaluation)

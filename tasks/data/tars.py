@@ -34,6 +34,16 @@ def _label_in(ending: str, content: bytes) -> str | None:
     )
 
 
+def _check_end(path: Path, offset: int) -> None:
+    """tarfile takes a cut between members, a damaged header or the seam of two joined files for the end."""
+    if path.stat().st_size < offset + tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it is cut off")
+    with path.open("rb") as file:
+        file.seek(offset)
+        if any(block.strip(b"\0") for block in iter(lambda: file.read(1 << 20), b"")):
+            raise tarfile.ReadError(f"it is damaged, or another file is joined to it, after byte {offset:,}")
+
+
 def _scan(path: Path) -> pa.Table:
     """Headers and labels only. A sample's files share their path up to the first dot of their name."""
     images, labels = dict[str, tuple[str, int, int]](), dict[str, dict[bool, str]]()
@@ -52,8 +62,7 @@ def _scan(path: Path) -> pa.Table:
                 content = tar.extractfile(member)
                 if content and (label := _label_in(ending, content.read())):
                     labels.setdefault(sample, {})[ending != "json"] = label
-        if path.stat().st_size < tar.offset + tarfile.BLOCKSIZE:  # tarfile takes a cut between members for the end
-            raise tarfile.ReadError("it is cut off")
+        _check_end(path, tar.offset)
     mark_activity()
     chosen = {sample: found[max(found)] for sample, found in labels.items()}
     rows = [dict(zip(_SCAN.names, (*place, chosen.get(sample)), strict=True)) for sample, place in images.items()]

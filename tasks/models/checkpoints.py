@@ -88,6 +88,14 @@ class Checkpoint:
     """The key of its EMA weights, whether or not those were taken."""
     options: dict[str, Any]
     """Of the training that wrote it, as timm's train.py saves them."""
+    unused_ema: str | None
+    """A key that looks as if it held EMA weights, but is not known to."""
+
+    @property
+    def trained_side(self) -> int | None:
+        size = self.options.get("img_size") or self.options.get("input_size")
+        side = size[1] if isinstance(size, list | tuple) and len(size) == 3 else size
+        return side if isinstance(side, int) else None
 
 
 def read_checkpoint(path: Path, use_ema: bool = True) -> Checkpoint:
@@ -95,6 +103,8 @@ def read_checkpoint(path: Path, use_ema: bool = True) -> Checkpoint:
     shards = [_load(path.with_name(name)) for name in shard_names(path)]
     state = {key: value for shard in shards for key, value in shard.items()} if shards else _load(path)
     options, ema_under = state.get("args") if isinstance(state, Mapping) else None, None
+    inner = [str(key) for key in state if isinstance(state[key], Mapping)] if isinstance(state, Mapping) else []
+    unused_ema = next((key for key in inner if "ema" in key.split("_") and key not in _EMA_WRAPPERS), None)
     while isinstance(state, Mapping):
         present = [key for key in (*_EMA_WRAPPERS, *_WRAPPERS) if isinstance(state.get(key), Mapping) and state[key]]
         ema_under = ema_under or next((key for key in present if key in _EMA_WRAPPERS), None)
@@ -112,4 +122,4 @@ def read_checkpoint(path: Path, use_ema: bool = True) -> Checkpoint:
     while all(key.startswith("module.") for key in tensors):
         tensors = {key.removeprefix("module."): value for key, value in tensors.items()}
     options = vars(options) if isinstance(options, argparse.Namespace) else options
-    return Checkpoint(tensors, ema_under, options if isinstance(options, dict) else {})
+    return Checkpoint(tensors, ema_under, options if isinstance(options, dict) else {}, unused_ema)

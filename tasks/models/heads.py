@@ -41,6 +41,8 @@ def _places(classes: list[str], names: list[str]) -> list[int | None]:
 
 def by_name(data: DataInfo, model: ModelInfo) -> Matched | None:
     places = _places(data.classes, _telling_names(model))
+    if data.counts_from_one and places[0] is None and set(places[1:]) == set(range(model.outputs or 1)):
+        return Matched([place or 0 for place in places])  # no image has the label 0
     found = [place for place in places if place is not None]
     return Matched(found) if len(set(found)) == len(places) else None
 
@@ -62,13 +64,26 @@ def by_convention(data: DataInfo, model: ModelInfo) -> Matched | None:
     return None
 
 
+def refuse_other_places(data: DataInfo, model: ModelInfo, outputs: list[int]) -> None:
+    """A convention does not count against the head's own names. Those that are numbers may be mere placeholders."""
+    names = _telling_names(model)
+    pairs = zip(data.classes, _places(data.classes, names), outputs, strict=True)
+    known = {name: place == output for name, place, output in pairs if place is not None and not name.isdecimal()}
+    if 2 * sum(known.values()) < len(known):
+        moved = [name for name, agrees in known.items() if not agrees]
+        raise InputError(
+            f"the head's names put {some(moved, 3)} elsewhere than ImageNet does, and do not name all of the data's "
+            "classes. Rename the data's classes as the head's config.json does."
+        )
+
+
 def refuse_other_names(data: DataInfo, model: ModelInfo) -> None:
     """For a head that is about to be taken in the classes' order. A few of many names may be worded otherwise."""
     names = _telling_names(model)
     if not names or are_indices(names) or are_indices(data.classes):
         return
     if len(names) == 1000 and all(name in imagenet_indices() for name in data.classes):
-        return
+        return refuse_other_places(data, model, list(range(1000)))
     # A Parquet file's repeated names carry their numbers.
     places = _places([re.sub(r" \(\d+\)$", "", name) for name in data.classes], names)
     agreeing = sum(place == number for number, place in enumerate(places))

@@ -184,22 +184,24 @@ def _checked_patches(saved: checkpoints.State, skeleton: nn.Module, origin: Orig
 def _own_preprocessing(info: ModelInfo, stated: dict[str, Any], origin: Origin) -> ModelInfo:
     """What the file itself says, in timm's words."""
     names = {"mean": "mean", "std": "std", "crop_pct": "crop", "interpolation": "interpolation"}
-    if not (values := {ours: stated[theirs] for theirs, ours in names.items() if _is_set(stated.get(theirs))}):
-        return info
+    values = {}
+    for theirs, ours in names.items():
+        if _is_stated(theirs, value := stated.get(theirs)):
+            try:
+                values[ours] = getattr(Preprocess.model_validate({ours: value}), ours)
+            except ValidationError as error:
+                note = f"the {theirs} that {origin} states is ignored ({Preprocess.explain(error.errors()[0])})"
+                info = replace(info, notes=(*info.notes, note))
     if info.preprocess is None and not {"mean", "std"} <= values.keys():
         return info
-    try:
-        own = Preprocess(**values)
-    except ValidationError as error:
-        note = f"the preprocessing that {origin} states is ignored ({Preprocess.explain(error.errors()[0])})"
-        return replace(info, notes=(*info.notes, note))
-    preprocess = (info.preprocess or own).model_copy(update={key: getattr(own, key) for key in values})
+    preprocess = (info.preprocess or Preprocess()).model_copy(update=values)
     notes = (*info.notes, f"taken from the checkpoint: {', '.join(values)}")
     return info if preprocess == info.preprocess else replace(info, preprocess=preprocess, notes=notes)
 
 
-def _is_set(value: object) -> bool:
-    return isinstance(value, str | int | float | list | tuple) and value not in ("", [], ())
+def _is_stated(key: str, value: object) -> bool:
+    """timm saves a mean or std as a list. A lone number is some other script's option, such as its noise."""
+    return isinstance(value, list | tuple if key in ("mean", "std") else str | int | float) and bool(value)
 
 
 def _with_weights(
@@ -221,7 +223,9 @@ def _with_weights(
         fitting.check_fit(fit.state, skeleton, set(info.head_keys), str(origin))
     if (ema_under := saved.ema_under or fit.ema_under) and model.use_ema:
         notes.append(f"using the EMA weights under '{ema_under}'; use_ema: false takes the others")
-    if isinstance(side := saved.options.get("img_size"), int) and not model.image_size and side != info.size[0]:
+    if saved.unused_ema and model.use_ema and not ema_under:
+        notes.append(f"the weights under '{saved.unused_ema}' are not used; save them alone to use them")
+    if (side := saved.trained_side) and not model.image_size and side != info.size[0]:
         notes.append(f"the checkpoint was trained at {side} px, and the model gets {info.size[0]}; see image_size:")
     norm_eps = info.architecture.norm_eps
     if norm_eps is None and any(".layernorm_before." in key for key in saved.tensors):
@@ -229,5 +233,6 @@ def _with_weights(
     digest, architecture = checkpoints.digest(path), replace(info.architecture, norm_eps=norm_eps)
     origin = replace(origin.pinned(path, digest), use_ema=model.use_ema or not ema_under)
     info = replace(info, architecture=architecture, origin=origin, digest=digest, outputs=outputs, notes=tuple(notes))
+    info = replace(info, wrapper_statistics=fit.normalisation)
     stated = {key: value for key, value in saved.options.items() if key not in configured}
     return _own_preprocessing(info, stated | fit.normalisation, origin)

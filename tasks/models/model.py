@@ -1,7 +1,7 @@
 """A model's settings, what planning learns about it, and building it."""
 
 import importlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import timm
@@ -129,6 +129,8 @@ class ModelInfo:
     """A user's own model whose traced graph misleads. Steps that once trusted that graph are not served again."""
     kept_outputs: tuple[int, ...] = ()
     """If the weights' head is cut down to some of its outputs: which."""
+    wrapper_statistics: dict[str, list[float]] = field(default_factory=dict)
+    """The mean and std of a normalising layer that the checkpoint had around the model."""
 
     @property
     def size(self) -> Size:

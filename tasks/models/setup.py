@@ -110,6 +110,7 @@ def set_up_model(
     if data and not data.labelled:
         whole = {"crop": 1.0, "resize": "squash"}
     preprocess = (model.preprocess or Preprocess()).model_copy(update=whole | overrides)
+    model = _checked_against_its_wrapper(model, preprocess, overrides)
     setup = ModelSetup(dataset, data, model, preprocess, patch or dataset.default_patch)
     if data is None or (model.missing and model.outputs is None):
         return setup
@@ -119,14 +120,31 @@ def set_up_model(
         )
     if not data.labelled or (model.origin and model.outputs is None and not trains):
         return replace(setup, outputs=model.outputs or 0)
+    if trains and data.train and data.train.only_class is not None:
+        raise _one_class([data.train.only_class])
     if (setup := _with_head(setup, data, trains)).outputs < 2:
-        raise _one_class(data)
+        raise _one_class(data.classes)
     return setup
 
 
-def _one_class(data: DataInfo) -> InputError:
+def _checked_against_its_wrapper(model: ModelInfo, preprocess: Preprocess, overrides: dict[str, Any]) -> ModelInfo:
+    """The wrapper is left out of the model, so the preprocessing must do its work."""
+    for key, own in model.wrapper_statistics.items():
+        if set(own) == set(used := getattr(preprocess, key)) and (len(own) == 1 or tuple(own) == used):
+            continue
+        if key not in overrides:
+            raise InputError(
+                f"the checkpoint normalises its input with a {key} of {own}, which is not for pixels from 0 to 1. "
+                "Give preprocess: {mean: ..., std: ...} on that scale."
+            )
+        note = f"preprocess.{key} takes the place of the checkpoint's own normalising layer's {own}"
+        model = replace(model, notes=(*model.notes, note))
+    return model
+
+
+def _one_class(classes: list[str]) -> InputError:
     return InputError(
-        f"the dataset has only one class ({some(data.classes)}), so every prediction would be right. path: should be "
+        f"the dataset has only one class ({some(classes)}), so every prediction would be right. path: should be "
         "the folder that holds the class folders, or train and val; or else give labels:."
     )
 
@@ -166,12 +184,13 @@ def _with_head(setup: ModelSetup, data: DataInfo, trains: bool) -> ModelSetup:
             setup, outputs=classes, note=note if given and data.classes[0] not in imagenet_indices() else None
         )
     if keeps_a_larger_head and (matched := heads.by_convention(data, model)):
+        heads.refuse_other_places(data, model, matched.outputs)
         return _with_outputs(setup, data, matched)
     if trains:
         replaced = f"the head of {head} outputs is replaced" if head else "the weights have no head, so one is added"
         return replace(setup, outputs=classes, note=f"{replaced} for training on {classes} classes")
     if classes < 2:
-        raise _one_class(data)
+        raise _one_class(data.classes)
     raise InputError(
         f"the weights have a head of {head} outputs, but the dataset has {classes} classes "
         f"({some(data.classes, 3)}). Train it with a strategy other than pretrained, give weights made for these "

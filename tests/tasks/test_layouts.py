@@ -197,6 +197,7 @@ def test_what_was_read_correctly_keeps_its_fingerprint(here):
         (["day1/a", "day1/b", "day2/a", "day2/b"], r"a level down \(a, b\)"),
         (["train/images/a", "train/images/b", "val/images/a", "val/images/b"], "try path: d/val/images"),
         (["train_images", "test_images"], "or give labels:"),
+        (["TrainData", "TestData"], "look like containers"),
         (["images", "masks"], "look like containers"),
         (["cat"], r"only one class \(cat\)"),
     ],
@@ -216,30 +217,46 @@ def test_a_folder_without_images_is_no_second_class(here):
     assert inspect("d", class_order="alphabetical").classes == ["JPEGs", "notes"]
 
 
+def test_a_numeric_class_order_does_not_vouch_for_containers(here):
+    write_folders("d", ["images"], ["1", "2"])
+    with pytest.raises(InputError, match="try path: d/images"):
+        inspect("d", class_order="numeric")
+
+
+def test_one_class_with_images_is_not_trained_on_and_is_noted_otherwise(here):
+    write_folders("d", ["train", "val"], ["cat"])
+    (here / "d/train/dog").mkdir()
+    assert inspect("d").notes[0] == "all the evaluation images are of one class (cat)"
+    with pytest.raises(InputError, match=r"only one class \(cat\)"):
+        plan_of(datasets=[{"name": "d", "path": "d"}], strategies=["plain"])
+
+
 def test_a_limit_below_the_classes_is_noted(here):
     sweep = write_sweep(datasets=[{"name": "digits", "limit": {"eval": 4}}])
     assert "limit.eval is 4, so some of the 10 classes have no image" in command("plan", sweep).text
 
 
 @pytest.mark.parametrize(
-    ("folders", "numbers", "labels"),
+    ("folders", "order", "numbers", "labels"),
     [
-        (["a", "b", "c"], [2, 0], [2, 0]),
-        (["a", "b", "c"], [3, 1], [2, 0]),
-        (["a", "b", "c"], [2, 1], None),
-        (["a", "b", "c"], [4, 1], None),
-        (["n01440764", "n03888257"], [701, 0], [1, 0]),
-        (["n01443537", "n01484850", "n03888257"], [1, 2], None),
+        (["a", "b", "c"], None, [2, 0], None),
+        (["a", "b", "c"], "alphabetical", [2, 0], [2, 0]),
+        (["a", "b", "c"], "alphabetical", [3, 1], [2, 0]),
+        (["a", "b", "c"], "alphabetical", [2, 1], None),
+        (["a", "b", "c"], "alphabetical", [4, 1], None),
+        (["n01440764", "n03888257"], None, [701, 0], [1, 0]),
+        (["n01440764", "n03888257"], None, [2, 1], None),  # as the ImageNet devkit counts
+        (["n01443537", "n01484850", "n03888257"], None, [1, 2], None),
     ],
 )
-def test_numbered_labels_meet_named_folders_only_if_one_reading_fits(here, folders, numbers, labels):
+def test_numbered_labels_meet_named_folders_only_if_one_reading_fits(here, folders, order, numbers, labels):
     write_folders("d", ["train"], folders, each=1)
     write(here / "val.txt", "".join(f"{write_image(f'd/val/v{n}.png').name} {k}\n" for n, k in enumerate(numbers)))
     if labels is None:
         with pytest.raises(InputError, match="Use the folders' names"):
-            inspect("d", labels="val.txt")
+            inspect("d", labels="val.txt", class_order=order)
     else:
-        assert inspect("d", labels="val.txt").eval.index["label"].to_pylist() == labels
+        assert inspect("d", labels="val.txt", class_order=order).eval.index["label"].to_pylist() == labels
 
 
 @pytest.mark.parametrize(
@@ -250,6 +267,10 @@ def test_numbered_labels_meet_named_folders_only_if_one_reading_fits(here, folde
             "filename,a,b\nx.png,1,1\ny.png,0,1\n",
             "csv:2: its one-hot columns give this image 2 classes",
         ),
+        ("metadata.csv", "file_name,text\nx.png,a cat\ny.png,a dog\n", "has no column headed 'label'"),
+        ("metadata.csv", "file_name,label\nx.png,cat\n", "has no row for y.png"),
+        ("_classes.csv", "file,x,y\nx.png,4,7\ny.png,5,2\n", "cannot tell which column holds the labels"),
+        ("_classes.csv", "#Image ID SPECIES\n#ID: 1:37 Class\nx 7 1\ny 9 2\n", "cannot tell which column holds"),
         ("metadata.jsonl", '{"file_name": "x.png", "label": 0}\n[1]\n', "jsonl:2: this line is not a JSON object"),
         ("metadata.jsonl", '{"f": "x.png", "label": 0}\n{"f": "y.png", "label": [0, 1]}', "2: y.png has no label"),
         ("metadata.csv", "file,label,split\nx.png,a,val\ny.png,b,\n", "csv:3: y.png must be in exactly one split"),
@@ -262,6 +283,42 @@ def test_doubtful_label_files_are_refused(here, file, text, message):
     write(here / "d/val" / file, text)
     with pytest.raises(InputError, match=message):
         inspect("d")
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        ("file,clutter,target,y\nx.png,0,0,1\ny.png,0,1,0\n", ["y", "target"]),
+        ("# image,width,label\nx.png,32,b\ny.png,32,a\n", ["b", "a"]),
+        ("file,label,split\nx.png,b,0\ny.png,a,fold1\n", ["b", "a"]),
+    ],
+)
+def test_columns_that_look_like_others(here, text, classes):
+    for name in "xy":
+        write_image(f"d/val/{name}.png")
+    write(here / "l.csv", text)
+    info = inspect("d", labels="l.csv")
+    assert [info.classes[label] for label in info.eval.index["label"].to_pylist()] == classes
+
+
+def test_splits_of_unknown_names_are_offered(here):
+    write(
+        here / "l.csv",
+        "file,label,partition\n" + "".join(f"{write_image(f'd/p{n}.png').name},c{n},{n}\n" for n in (0, 2)),
+    )
+    with pytest.raises(InputError, match="Choose one of 0, 2 with split:"):
+        inspect("d", labels="l.csv")
+    assert inspect("d", labels="l.csv", split=2).eval.index["image"].to_pylist() == ["p2.png"]
+
+
+def test_a_stale_file_or_an_archive_does_not_disturb_the_images_beside_it(here):
+    before = inspect(write_folders("d", ["val"], ["a", "b"])).eval
+    write(here / "d/val/metadata.csv", "file_name,label\na/0.png,0\nb/1.png,1\n")
+    assert inspect("d").eval == before
+    rows = (f"{write_image(f'flat/v{n}.png').stem},n0144076{n % 2} 1 2 3 4\n" for n in range(4))
+    write(here / "LOC_val_solution.csv", "ImageId,PredictionString\n" + "".join(rows))
+    write_tar("flat/ILSVRC2012_img_val.tar", [("v0.png", b"")])
+    assert inspect("flat").eval.count == 4
 
 
 def test_a_label_file_wins_over_folders_that_are_not_its_classes(here):
@@ -285,8 +342,9 @@ def test_tar_shards_that_cannot_be_trusted_are_named(here):
     whole = Path("s.tar").read_bytes()
     with tarfile.open("s.tar") as tar:
         between_members = tar.getmember("2.png").offset
-    for kept in (between_members, between_members + 600):
-        Path("s.tar").write_bytes(whole[:kept])
+    start, rest = whole[:between_members], whole[between_members:]
+    for damaged in (start, start + rest[:600], start + b"?" + rest[1:], whole + whole):
+        Path("s.tar").write_bytes(damaged)
         with pytest.raises(InputError, match="s.tar as a WebDataset shard"):
             inspect("s.tar")
     Path("s.tar").write_bytes(whole)
@@ -326,3 +384,11 @@ def test_arrays_as_people_save_them(here, arrays, outcome):
             inspect("a.npz")
     else:
         assert inspect("a.npz").eval.index["label"].to_pylist() == outcome
+
+
+def test_a_damaged_npz_is_named(here):
+    np.savez_compressed("a.npz", images=np.zeros((2, 64, 64), np.uint8), labels=[0, 1])
+    content = Path("a.npz").read_bytes()
+    Path("a.npz").write_bytes(content[:60] + b"\xff" * 8 + content[68:])
+    with pytest.raises(InputError, match="cannot read a.npz as npz: Error -3"):
+        inspect("a.npz")

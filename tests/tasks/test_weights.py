@@ -91,6 +91,7 @@ def test_a_model_is_found_inside_its_wrapper(here, monkeypatch, wrap, settings):
         (lambda state: prefixed("backbone.", state) | {"classifier.weight": torch.ones(3, 10)}, "also classifier.w"),
         (lambda state: prefixed("student.", state) | prefixed("teacher.", zeroed(state)), "holds two models"),
         (lambda state: {"ema": state}, "only EMA weights"),
+        (lambda state: prefixed("model_ema.", state), "only EMA weights"),
         (lambda state: {"model": state, "notes": np.array([{}])}, "cannot be loaded safely"),
         (lambda state: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (lambda state: b"<!DOCTYPE html>", "is a web page"),
@@ -113,6 +114,36 @@ def test_preprocessing_comes_from_an_older_config_or_else_from_the_training_opti
     Path("m/config.json").write_text(json.dumps(config))
     info = load(weights="m")
     assert (info.preprocess.mean, info.size, info.label_names) == ((0.3,) * 3, (48, 48), ("b", "a"))
+
+
+def test_each_training_option_is_taken_or_left_by_itself(here):
+    options = {"mean": [0.1], "std": 0.25, "interpolation": "random", "input_size": [3, 48, 48]}
+    state = lively("test_resnet").state_dict()
+    torch.save({"model": state, "ema_state_dict": state, "args": argparse.Namespace(**options)}, "w.pth")
+    assert load().preprocess == load(weights="random").preprocess.model_copy(update={"mean": (0.1,) * 3})
+    for said in ("the interpolation that", "trained at 48 px", "'ema_state_dict' are not used"):
+        assert said in str(load().notes)
+
+
+def test_a_wrapper_for_pixels_up_to_255_needs_the_preprocessing_stated(here):
+    state = prefixed("1.", lively("test_resnet").state_dict())
+    torch.save(state | {"0.mean": torch.full((3,), 127.5), "0.std": torch.full((3,), 51.0)}, "w.pth")
+    with pytest.raises(InputError, match="not for pixels from 0 to 1"):
+        plan_of(models=[CNN | {"weights": "w.pth"}])
+    plan = plan_of(models=[CNN | {"weights": "w.pth", "preprocess": {"mean": 0.5, "std": 0.2}}])
+    assert "preprocess.std takes the place of the checkpoint's own" in str(plan.notes)
+
+
+def test_a_heads_names_come_before_any_convention(here):
+    def outputs(names, classes, **more):
+        data = {"name": "d", "path": write_folders(f"d{len(names)}", classes=classes), **more}
+        model = with_names(here, lively("test_resnet", num_classes=len(names)), names)
+        return plan_of(datasets=[data], models=[model], strategies=None).cells[0].setup.class_outputs
+
+    from_one = sorted(map(str, range(1, 11)))
+    assert outputs(from_one, from_one, class_order="numeric")[1:] == [0, 2, 3, 4, 5, 6, 7, 8, 9, 1]
+    with pytest.raises(InputError, match="elsewhere than ImageNet does"):
+        outputs(["goldfish", "tench", *(f"thing {n}" for n in range(998))], SYNSETS)
 
 
 @pytest.mark.parametrize(
