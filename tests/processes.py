@@ -102,7 +102,9 @@ import sys, time, uuid
 from ray.cluster_utils import Cluster
 small = {"object_store_memory": 100 << 20}
 cluster = Cluster(enable_token_auth=False)
-cluster.add_node(num_cpus=0, num_gpus=0, include_dashboard=True, dashboard_port=int(sys.argv[1]), **small)
+# The job agent's usual port is taken whenever another test has Ray running.
+ports = {"dashboard_port": int(sys.argv[1]), "dashboard_agent_listen_port": int(sys.argv[2])}
+cluster.add_node(num_cpus=0, num_gpus=0, include_dashboard=True, **ports, **small)
 def add():  # a node unpacks shipped code afresh, so each needs its own folder, as on a real cluster
     return cluster.add_node(num_cpus=1, num_gpus=0, runtime_env_dir_name=uuid.uuid4().hex, **small)
 nodes = [add(), add()]
@@ -130,7 +132,8 @@ def three_nodes(**more):
             "RAY_OVERRIDE_RESOURCES": "{}",
         } | more
         variables |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "1000"}
-        with Launched(sys.executable, "-c", _CLUSTER, port, cwd=folder, stdin=subprocess.PIPE, **variables) as cluster:
+        command = sys.executable, "-c", _CLUSTER, port, free_port()
+        with Launched(*command, cwd=folder, stdin=subprocess.PIPE, **variables) as cluster:
             cluster.until(lambda: "ADDRESS" in cluster.text)
             cluster.address, cluster.dashboard = cluster.text.split("ADDRESS")[1].split()[0], f"http://127.0.0.1:{port}"
             cluster.variables = {"RAY_TMPDIR": folder, "RAY_AUTH_MODE": "disabled"}
