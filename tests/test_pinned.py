@@ -79,6 +79,8 @@ def ids():
         evaluations=[{"kind": "certify", "fill": "drop", "inference": "challenger"}],
     ).cells
     found |= {f"{cell.label} {cell.evaluations[0].title}": cell.evaluations[0].id for cell in dropping}
+    (shared,) = plan_of(strategies=["rand"], train={"unmasked_epochs": 2}).cells
+    found |= {"unmasked phase": shared.training.unmasked.id, "after an unmasked phase": shared.training.id}
     return {name: step[:16] for name, step in found.items() if step}
 
 

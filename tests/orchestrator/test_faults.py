@@ -167,6 +167,11 @@ def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tm
             and (files.local_folder() / "mlflow.db").exists()
             and not files.names("work")
         )
+        monkeypatch.chdir(tmp_path)
+        child = {"name": "child", "models": [{"name": "m", "weights": {"sweep": "s", "cell": "recall"}}]}
+        run_here(location=scene.store, strategies=["pretrained"], datasets=[{"name": "digits", "limit": 4}], **child)
+        weights = [masksweep.load_model(name, store=scene.store).model.state_dict() for name in ("s", "child")]
+        assert all(weights[0][key].equal(value) for key, value in weights[1].items())
 
 
 def test_signals_save_and_a_second_launcher_is_turned_away(undisturbed, tmp_path):
@@ -262,6 +267,31 @@ def test_a_path_that_a_worker_cannot_see_is_refused(cluster, here):
         r"on node .*absent does not exist",
         run("run", "s.yaml", "--address", cluster.address, code=2, **cluster.variables),
     )
+
+
+AFAR = """
+import masksweep, ray
+from tasks.core.errors import MissingInput
+from tasks.data.named import Digits
+
+@masksweep.register
+class Afar(Digits):
+    kind = "afar"
+
+    def source(self, download):
+        if not ray.is_initialized() or not ray.get_runtime_context().get_actor_id():
+            raise MissingInput("only workers see it.")
+        return super().source(download)
+"""
+
+
+def test_a_search_on_data_that_only_workers_see_is_planned_there_to_its_end(cluster, here):
+    (here / "afar.py").write_text(AFAR)
+    data, train = {"name": "afar", "limit": 8, "holdout": "10%"}, {"epochs": 1, "lr": [0.01, 0.02]}
+    write_sweep(plugins=["afar.py"], datasets=[data], strategies=["rand"], train=train, tune={"scheduler": "none"})
+    run("run", "s.yaml", "--address", cluster.address, **cluster.variables)
+    table = masksweep.results("s").query("metric == 'certified_accuracy'")
+    assert sorted(table["split"]) == ["holdout", "holdout", "test"]
 
 
 @pytest.mark.slow

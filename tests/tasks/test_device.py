@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from orchestrator.plan.loading import load_untrained
+from orchestrator.store import layout
 from tasks.checks.suite import device_checks
 from tasks.core.devices import UnusableGpu, take_gpu
 from tasks.core.registry import EVALUATIONS, STRATEGIES
@@ -108,6 +109,19 @@ def test_recipes_with_batch_norm(here, kind, recipe):
         (ours := training_of("greedy", device=card.device, **options)).run()
     losses = [[point["loss"] or 0 for point in run.state.curve] for run in (ours, plain)]
     assert losses[0] == pytest.approx(losses[1], rel=0.03 if "precision" in recipe else 1e-4)
+
+
+def test_the_whole_recipe_with_validation_and_a_shared_unmasked_phase(here):
+    train = {"epochs": 2, "unmasked_epochs": 1, "batch_size": 8, "warmup_epochs": 1, "augment": "crop_flip"}
+    train |= {"ema": 0.5, "clip_grad": 0.5, "layer_decay": 0.7, "label_smoothing": 0.1, "freeze": "patch_embed"}
+    sweep = {"datasets": [{"name": "digits", "limit": 8, "holdout": "10%"}], "strategies": ["rand"], "train": train}
+    plain = run_here(location="on_cpu", **sweep)
+    with StandIn() as card:
+        ours = run_here(location="on_card", device=card.device, **sweep)
+    curves = [opened.store.table(opened.states[0].training, layout.CURVES).to_pandas() for opened in (ours, plain)]
+    columns = ["loss", "lr", "clean_accuracy", "certified_accuracy"]
+    assert curves[0][columns].notna().all(axis=None)
+    pd.testing.assert_frame_equal(curves[0][columns], curves[1][columns], rtol=1e-4)
 
 
 @pytest.fixture(scope="module")
