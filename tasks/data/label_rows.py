@@ -134,6 +134,11 @@ class LabelRows:
             return None
         return next((column for headers in _LABEL_HEADERS if (column := self._headed(headers)) is not None), None)
 
+    def has_an_empty_label_column(self) -> bool:
+        header = self.above[-1].cells if self.above else []
+        headed = {column for column, cell in enumerate(header) if cell in _LABEL_HEADERS[0]}
+        return len(header) == len(self.body[0].cells) and bool(headed) and not headed & self.filled()
+
     def split_column(self, label_column: int | None) -> int | None:
         """By its header, or else by holding nothing but splits' names."""
         if (headed := self._headed(_SPLIT_HEADERS)) is not None:

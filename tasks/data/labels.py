@@ -87,7 +87,9 @@ def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), op
     if rows is None:
         example = next((key for keys in keys_by_split.values() for key in keys), "cat.jpg")
         raise InputError(f"{path}: no row names an image of the dataset. Write rows like '{example},LABEL'.")
-    split_column = rows.split_column(headed) if len(rows.filled()) > 1 else None
+    split_column = rows.split_column(headed)
+    if headed is None and (rows.filled() <= {split_column} or rows.has_an_empty_label_column()):
+        raise InputError(f"{path}:{rows.body[0].line}: it gives the images no labels. Fill in a column headed 'label'.")
     columns = {column for column in rows.filled() if column != split_column} if headed is None else {headed}
     label_in, alike = _label_reader(path, rows, columns, known), dict[str, str]()
     if len(columns) > 1 and rows.above and all(rows.all_match(column, _ZERO_OR_ONE) for column in columns):
@@ -105,7 +107,8 @@ def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), op
         if found.of.setdefault(image[0], {}).setdefault(image[1], label) != label:
             raise InputError(f"{where}: {image[1]} is given two different labels. Keep one.")
         found.spellings.setdefault(label, Counter())[written] += 1
-        if split_column is not None and found.split_of.setdefault(image, split := row[split_column]) != (split or None):
+        split = "" if split_column is None else row[split_column].strip(".")
+        if split_column is not None and found.split_of.setdefault(image, split) != (split or None):
             raise InputError(f"{where}: {image[1]} must be in exactly one split. Correct the split column.")
     for split, labels in found.of.items():
         if not optional and (missing := [key for key in keys_by_split[split] if key not in labels]):

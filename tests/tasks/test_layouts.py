@@ -268,6 +268,8 @@ def test_numbered_labels_meet_named_folders_only_if_one_reading_fits(here, folde
             "csv:2: its one-hot columns give this image 2 classes",
         ),
         ("metadata.csv", "file_name,text\nx.png,a cat\ny.png,a dog\n", "has no column headed 'label'"),
+        ("_classes.csv", "file,split\nx.png,val\ny.png,test\n", "csv:2: it gives the images no labels"),
+        ("_classes.csv", "file,label,width\nx.png,,32\ny.png,,64\n", "csv:2: it gives the images no labels"),
         ("metadata.csv", "file_name,label\nx.png,cat\n", "has no row for y.png"),
         ("_classes.csv", "file,x,y\nx.png,4,7\ny.png,5,2\n", "cannot tell which column holds the labels"),
         ("_classes.csv", "#Image ID SPECIES\n#ID: 1:37 Class\nx 7 1\ny 9 2\n", "cannot tell which column holds"),
