@@ -38,7 +38,8 @@ def occlude(chunk: masksweep.Chunk) -> str: return chunk.loaded.setup.size
 def test_mypy_flags_a_users_wrong_arguments(here):
     """Outside the checkout. It shares the cache of `make lint`, without which reading PyTorch takes a minute."""
     (here / "script.py").write_text(SCRIPT)
-    mypy = [sys.executable, "-m", "mypy", "--ignore-missing-imports", "--cache-dir", ROOT / ".mypy_cache", "script.py"]
+    options = ["--ignore-missing-imports", "--disallow-untyped-defs"]  # with any others, the cache is not used
+    mypy = [sys.executable, "-m", "mypy", *options, "--cache-dir", ROOT / ".mypy_cache", "script.py"]
     found = subprocess.run(mypy, capture_output=True, text=True).stdout
     assert re.findall(r"^(\S+): error: .*\[(.*)]$", found, re.M) == [
         ("script.py:3", "arg-type"),

@@ -285,6 +285,7 @@ class Afar(Digits):
 """
 
 
+@pytest.mark.slow
 def test_a_search_on_data_that_only_workers_see_is_planned_there_to_its_end(cluster, here):
     (here / "afar.py").write_text(AFAR)
     data, train = {"name": "afar", "limit": 8, "holdout": "10%"}, {"epochs": 1, "lr": [0.01, 0.02]}

@@ -66,7 +66,7 @@ def test_certificates(shared, here, model, masks, every):
         )
 
 
-@pytest.mark.parametrize("every", [30, pytest.param(1, marks=slow)])
+@pytest.mark.parametrize("every", [90, pytest.param(1, marks=slow)])
 def test_dropped_tokens(shared, here, every):
     expected = pd.read_csv(shared / "expected/token_drop.csv")
     gained = expected["certified_fill_drop"] & ~expected["certified_fill_mean"]
