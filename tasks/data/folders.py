@@ -79,12 +79,7 @@ class FolderSource(Source):
             if split not in listed.of and (file := self._label_file(split, split in flat)):
                 listed.add(self._found_labels(file, split, split in flat))
         for (folder, key), split in listed.split_of.items():
-            is_a_fold = not any(name in split for name in ("train", "val", "test"))
-            if (
-                folder
-                and not is_a_fold
-                and not (split.startswith(folder.lower()[:3]) and folder.lower().startswith(split[:3]))
-            ):
+            if folder and _contradicts(split, folder.lower()):
                 raise InputError(
                     f"the labels' split column puts {key} in '{split}', but it lies in {self.root / folder}. Correct "
                     "one of the two, or point path: at that folder to go by the column."
@@ -96,7 +91,7 @@ class FolderSource(Source):
         keys = {split: self._keys(split)}
         optional = not is_flat or file.name.startswith("metadata")
         found = read_labels(file, keys, self._trained_folders, optional)
-        if not found.of or not (is_flat or found.split_of or not _follows_the_folders(found.of[split])):
+        if not found.of or (not is_flat and not found.split_of and _follows_the_folders(found.of[split])):
             return Labels()
         self.notes.append(f"labels come from {file}")
         is_whole = len(found.of[split]) == len(keys[split])
@@ -209,6 +204,12 @@ class FolderSource(Source):
 
     def where(self, split: str, key: str) -> str:
         return str(self.open(split, key))
+
+
+def _contradicts(split: str, folder: str) -> bool:
+    """Whether a split column's value names another split than the folder does. A fold's number names none."""
+    names_a_split = any(name in split for name in ("train", "val", "test"))
+    return names_a_split and split[:3] != folder[:3]
 
 
 def _follows_the_folders(labels: dict[str, str]) -> bool:

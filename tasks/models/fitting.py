@@ -62,9 +62,10 @@ def _under(state: State, prefix: str) -> State:
 def _unwrapped(state: State, prefixes: list[str], model: nn.Module, use_ema: bool, where: str) -> Fitted:
     """The model was a part of something larger. What else that held must be known not to change its logits."""
     averaged = [prefix for prefix in prefixes if _EMA.search(prefix)]
-    if not use_ema and averaged == prefixes:
+    wanted = averaged if use_ema and averaged else [prefix for prefix in prefixes if prefix not in averaged]
+    if not wanted:
         raise InputError(f"{where} holds only EMA weights. Remove use_ema: false.")
-    chosen, *others = (averaged if use_ema else [prefix for prefix in prefixes if prefix not in averaged]) or prefixes
+    chosen, *others = wanted
     own, normalisation, strangers = _under(state, chosen), {}, []
     for other in others:
         if not all(torch.equal(value, own.get(key, value)) for key, value in _under(state, other).items()):

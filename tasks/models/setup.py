@@ -130,7 +130,7 @@ def set_up_model(
 def _checked_against_its_wrapper(model: ModelInfo, preprocess: Preprocess, overrides: dict[str, Any]) -> ModelInfo:
     """The wrapper is left out of the model, so the preprocessing must do its work."""
     for key, own in model.wrapper_statistics.items():
-        if set(own) == set(used := getattr(preprocess, key)) and (len(own) == 1 or tuple(own) == used):
+        if list(getattr(preprocess, key)) in (own, own * 3):
             continue
         if key not in overrides:
             raise InputError(
