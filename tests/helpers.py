@@ -28,6 +28,7 @@ from orchestrator.execute.sequence import StepSequence
 from orchestrator.plan.packing import pack
 from orchestrator.plan.planner import make_plan
 from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.launch import run_sweep
 from orchestrator.run.preparing import save_indexes
 from orchestrator.store.steps import Store
@@ -143,7 +144,7 @@ def run_here(folder=".", file=None, device="cpu", overrides=(), location=None, r
     document = Document.read(file or write_sweep(folder, **changes), overrides)
     location = location or str(Path(folder, "results"))
     with without_ray(device):
-        run_sweep(document, location, None, None, list(redo), Terminal())
+        run_sweep(document, location, None, Tracking(), list(redo), Terminal())
     return OpenedSweep.named(Store(location), document.name)
 
 

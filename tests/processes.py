@@ -141,3 +141,15 @@ def three_nodes(**more):
             yield cluster
             cluster.process.stdin.close()
             cluster.process.wait(60)
+
+
+@contextlib.contextmanager
+def tracking_server(folder, port=None):
+    """MLflow's, with its database and artifacts in the folder."""
+    folder.mkdir(exist_ok=True)
+    port = port or free_port()
+    options = ["--backend-store-uri", f"sqlite:///{folder}/server.db", "--port", port, "--workers", 1]
+    command = sys.executable, "-m", "mlflow", "server", *options
+    with server(*command, port=port, cwd=folder, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false") as launched:
+        launched.uri = f"http://127.0.0.1:{port}"
+        yield launched

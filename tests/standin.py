@@ -83,6 +83,8 @@ class StandIn(TorchFunctionMode):
             "torch.cuda.mem_get_info": lambda device=None: (self.capacity - self.used, self.capacity),
             "torch.cuda.memory_allocated": lambda device=None: self.used,
             "torch.cuda.memory_reserved": lambda device=None: self.used,
+            "torch.cuda.utilization": lambda device=None: 87,
+            "torch.mps.driver_allocated_memory": lambda: self.used,
             "torch.cuda.max_memory_allocated": lambda device=None: self.peak,
             "torch.cuda.reset_peak_memory_stats": lambda device=None: setattr(self, "peak", self.used),
             "torch.cuda.get_per_process_memory_fraction": lambda device=None: self.share,

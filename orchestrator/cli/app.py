@@ -11,6 +11,7 @@ import typer
 
 from orchestrator.cli import (
     catalogue,
+    compare,
     doctor,
     export,
     init,
@@ -38,6 +39,7 @@ VERBS: dict[str, Callable[..., None]] = {
     "status": status.status,
     "export": export.export,
     "report": report.report,
+    "compare": compare.compare,
     "ui": ui.ui,
     "sync": sync.sync,
     "list": catalogue.catalogue,

@@ -17,13 +17,19 @@ File = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Replace a value: train.lr=1e-4")]
 StoreAt = Annotated[str, typer.Option("--store", envvar="MASKSWEEP_STORE", help="A path, s3:// or gs://.")]
-Tracking = Annotated[
+TrackingUri = Annotated[
     str | None,
     typer.Option(
         "--tracking-uri", envvar="MLFLOW_TRACKING_URI", help="An MLflow server. Default: SQLite in the store."
     ),
 ]
+UploadWeights = Annotated[
+    bool, typer.Option(envvar="MASKSWEEP_UPLOAD_WEIGHTS", help="Whether a server's models get their weights.")
+]
 Address = Annotated[str | None, typer.Option(help="Join a cluster (auto, host:port) or submit a job (http://...).")]
+Intervals = Annotated[bool, typer.Option(help="Whether tables show each value's 95% interval.")]
+Figures = Annotated[int, typer.Option(min=0, help="The most figures to draw.")]
+FIGURES = 24
 STORE = "results"
 
 

@@ -4,8 +4,19 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.arguments import STORE, Address, File, Overrides, StoreAt, Tracking, cluster_at, read_sweep
+from orchestrator.cli.arguments import (
+    STORE,
+    Address,
+    File,
+    Overrides,
+    StoreAt,
+    TrackingUri,
+    UploadWeights,
+    cluster_at,
+    read_sweep,
+)
 from orchestrator.console.terminal import Terminal
+from orchestrator.results.tracking.connection import Tracking
 from tasks.core.errors import InputError
 
 
@@ -19,7 +30,8 @@ def run(
         list[str] | None,
         typer.Option(help="Run finished steps again: all, training, certify, greedy,lr=1e-3 or a step's id."),
     ] = None,
-    tracking_uri: Tracking = None,
+    tracking_uri: TrackingUri = None,
+    upload_weights: UploadWeights = True,
 ) -> None:
     """Run the steps that the store lacks. Run it again to resume, retry or extend."""
     address, as_job = cluster_at(address)
@@ -32,8 +44,10 @@ def run(
         from orchestrator.sweep.grid import expand
 
         expand(document)
-        order = JobOrder(document, redo or [])
+        order = JobOrder(document, redo or [], upload_weights)
         raise typer.Exit(submit(order, absolute(store), address, tracking_uri, detach, Terminal()))
     from orchestrator.run.launch import run_sweep
 
-    raise typer.Exit(run_sweep(document, store, address, tracking_uri, redo or [], Terminal()))
+    raise typer.Exit(
+        run_sweep(document, store, address, Tracking(tracking_uri, upload_weights), redo or [], Terminal())
+    )

@@ -9,10 +9,12 @@ import typer
 
 from orchestrator.cli.arguments import STORE, Overrides, StoreAt, open_sweep
 from orchestrator.console.terminal import Terminal
+from orchestrator.results.tracking.connection import QUIET, Tracking, default_uri
 from tasks.core.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.results.opened import OpenedSweep
+    from orchestrator.results.tracking.mirror import Mirror
 
 
 def ui(
@@ -27,19 +29,26 @@ def ui(
     _serve([open_sweep(file, overrides, store)] if file else OpenedSweep.all_in(store), port, Terminal())
 
 
+def _say_where(mirrors: list["Mirror"], server: str, terminal: Terminal) -> None:
+    """Never the server's own address or its list of experiments, where MLflow asks for traces and shows no runs."""
+    terminal.say("MLflow is starting (Ctrl-C stops it).")
+    for mirror in mirrors:
+        name = mirror.sweep.name
+        terminal.say(f"Runs of {name}: {server}{mirror.runs_page}")
+        terminal.say(
+            f"  its report: {server + page if (page := mirror.report_page) else 'none yet; see masksweep report'}"
+        )
+
+
 def _serve(sweeps: list["OpenedSweep"], port: int, terminal: Terminal) -> None:
     """Becomes the server, so that whatever stops this process stops it."""
-    from orchestrator.results.tracking import QUIET, default_uri
-
     if not sweeps:
         raise InputError("the store holds no sweep yet. Run one first.")
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         raise InputError(f"port {port} is taken. Choose another with --port.") from error
-    experiments = [sweep.sync(None) for sweep in sweeps]
-    page = f"experiments/{experiments[0]}/runs" if len(experiments) == 1 else "experiments"
-    terminal.say(f"MLflow is starting at http://127.0.0.1:{port}/#/{page} (Ctrl-C stops it).")
+    _say_where([sweep.sync(Tracking()) for sweep in sweeps], f"http://127.0.0.1:{port}/", terminal)
     options = ["--backend-store-uri", default_uri(sweeps[0].store), "--host", "127.0.0.1", "--port", str(port)]
     environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     command = [sys.executable, "-P", "-m", "mlflow", "server", *options, "--workers", "1", "--no-serve-artifacts"]

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from orchestrator.console.redaction import redact
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking import EXPERIMENT_VARIABLE
-from orchestrator.store.provenance import CODE
+from orchestrator.results.tracking.connection import EXPERIMENT_VARIABLE
+from orchestrator.store.provenance import CODE, USER_VARIABLE, user_name
 from orchestrator.sweep.document import Document
 from tasks.core.errors import InputError
 
@@ -32,12 +32,13 @@ class JobOrder:
 
     document: Document | None = None
     redo: list[str] = field(default_factory=list)
+    upload_weights: bool = True
 
     @classmethod
     def read(cls) -> "JobOrder":
         """In the job."""
         saved = json.loads(Path(ORDER_FILE).read_text())
-        return cls(saved["document"] and Document(**saved["document"]), saved["redo"])
+        return cls(saved["document"] and Document(**saved["document"]), saved["redo"], saved["upload_weights"])
 
 
 def submit(
@@ -47,7 +48,7 @@ def submit(
     from ray.job_submission import JobSubmissionClient
 
     # URIs may hold credentials, so they travel in the environment and not in the command, which Ray logs.
-    variables = {STORE_VARIABLE: store, "PYTHONUNBUFFERED": "1"} | (
+    variables = {STORE_VARIABLE: store, USER_VARIABLE: user_name() or "", "PYTHONUNBUFFERED": "1"} | (
         {TRACKING_VARIABLE: tracking_uri} if tracking_uri else {}
     )
     variables |= {name: os.environ[name] for name in (EXPERIMENT_VARIABLE,) if name in os.environ}

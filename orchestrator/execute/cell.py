@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from orchestrator.execute.messages import StopRequested
+from orchestrator.execute.usage import UsageMeter
 from orchestrator.plan.steps import Cell
 from orchestrator.store import layout
 from orchestrator.store.files import Damaged
@@ -47,6 +48,7 @@ class OpenCell:
         self.share = 0.0
         self.curve: Curve = []
         self.notes: list[str] = []
+        self.meter = UsageMeter(resources.device, resources.threads)
 
     def saved(self, name: str) -> bytes | None:
         try:
@@ -75,6 +77,7 @@ class OpenCell:
             finished=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             cell=self.plan.label,
             model=self.plan.facts(),
+            usage=self.meter.take(),
         )
 
     def survey(self) -> list[str]:
@@ -92,5 +95,6 @@ class OpenCell:
 
     def pulse(self) -> None:
         mark_activity()
+        self.meter.tick()
         if self.stopping:
             raise StopRequested

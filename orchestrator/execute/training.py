@@ -93,6 +93,7 @@ class _StoreSupervisor(Supervisor):
 
     def report(self, share_done: float, curve: Curve) -> None:
         mark_activity()
+        self.cell.meter.tick()
         self.cell.share, self.cell.curve = share_done, curve
 
 

@@ -1,5 +1,6 @@
 """What a plan will cost in disk and, from a short timed probe, in time."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from orchestrator.plan.steps import Cell, EvaluationStep, TrainingStep
 from tasks.core.devices import device_name
 from tasks.data.loader import is_kept, seconds_an_image
 from tasks.data.prefetch import Workers
+from tasks.evaluations import misses
+from tasks.evaluations.base import Evaluation
 from tasks.evaluations.loaded import Chunk, LoadedModel
 from tasks.scoring.fast_paths import batch_size_for
 from tasks.training.backward import placed_for_training
@@ -18,11 +21,18 @@ from tasks.training.loop import Training, phases
 BYTES_A_ROW = 40
 
 
+@cache
+def _keeps_misses(kind: type[Evaluation]) -> bool:
+    return kind.declarations().keeps_misses
+
+
 def disk_bytes(cell: Cell, step: TrainingStep | EvaluationStep) -> float:
     assert cell.setup is not None and cell.setup.data is not None
     if isinstance(step, TrainingStep):
         return 4 * cell.setup.model.anatomy.parameters
-    return BYTES_A_ROW * cell.setup.data.eval.count + 8 * int(np.prod(cell.setup.size)) + 10_000
+    images, size = cell.setup.data.eval.count, cell.setup.size
+    pictures = misses.expected_bytes(images, size) if _keeps_misses(type(step.evaluation)) else 0
+    return BYTES_A_ROW * images + 8 * int(np.prod(size)) + pictures + 10_000
 
 
 class Stopwatch:

@@ -14,6 +14,7 @@ from orchestrator.sweep.source import source_of
 from tasks.core.errors import MissingInput
 from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import Columns, Identity
+from tasks.data.classes import synset_words
 from tasks.defences.saved_model import model_config
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.declarations import TitlePart
@@ -156,6 +157,7 @@ class Plan:
     def sweep_map(self, store: Store) -> SweepMap:
         grid, setups = self.grid, {cell.model_key: cell.setup for cell in self.cells if cell.setup}
         kinds = dict.fromkeys(type(step.evaluation) for cell in self.cells for step in cell.evaluations)
+        classes = {key: setup.output_names() for key, setup in setups.items()}
         return SweepMap(
             grid.name,
             [cell.record() for cell in self.cells],
@@ -174,6 +176,8 @@ class Plan:
             source_of(grid.document, store),
             {kind.kind: kind.declarations() for kind in kinds},
             self.searches,
+            classes,
+            synset_words({name for names in classes.values() for name in names.values()}),
         )
 
 

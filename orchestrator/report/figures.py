@@ -1,4 +1,4 @@
-"""Drawing. Each function takes plain numbers and returns a figure at print size."""
+"""Drawing charts. Each function takes plain numbers, and returns a figure of a column's or a page's width."""
 
 import io
 import math
@@ -13,13 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers; markers differ too, for print.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999999", "#B8A800")
-_MARKERS = "os^DvPX*"
-_SHAPES = [(marker, fill) for fill in ("full", "none", "left") for marker in _MARKERS]
+from orchestrator.report.palette import MARKERS, styles
+
+SHAPES = [(marker, fill) for fill in ("full", "none") for marker in MARKERS]
+COLUMN, PAGE = 3.4, 7.0  # inches
 STYLE: Any = {
-    "font.size": 9,
-    "axes.titlesize": 9,
+    "font.size": 8,
+    "axes.titlesize": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "pdf.fonttype": 42,
@@ -30,117 +30,151 @@ STYLE: Any = {
 @dataclass(frozen=True)
 class Trace:
     name: str
+    hue: int
     x: Sequence[float]
     y: Sequence[float]
     low: Sequence[float] | None = None
     high: Sequence[float] | None = None
+    joined: bool = True
 
 
 @dataclass(frozen=True)
 class Point:
-    colour: str
-    """The name that its colour stands for."""
+    name: str
+    hue: int
     marker: str
+    """The name that its marker stands for."""
     x: float
     y: float
     low: float
     high: float
 
 
-def _legend(figure: Figure, handles: dict[str, Any], place: Any, columns: int = 1) -> None:
-    legend = figure.legend(handles.values(), ["x"] * len(handles), loc=place, ncols=columns, frameon=False)
-    for text, name in zip(legend.get_texts(), handles, strict=True):
+def _legend(figure: Figure, handles: dict[str, Any]) -> None:
+    """Under the panels, in as many columns as fit. The figure grows to hold it."""
+    names = [textwrap.fill(name, 55) for name in handles]
+    widest = max(len(line) for name in names for line in name.splitlines() or [""])
+    across = min(max(int(figure.get_figwidth() / (0.55 + 0.066 * widest)), 1), len(names))
+    legend = figure.legend(
+        handles.values(), ["x"] * len(names), loc="outside lower center", ncols=across, frameon=False
+    )
+    for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)  # given as a label, a name that starts with an underscore would be dropped
+    lines = math.ceil(sum(name.count("\n") + 1 for name in names) / across)
+    figure.set_size_inches(max(figure.get_figwidth(), 0.7 + 0.066 * widest), figure.get_figheight() + 0.17 * lines)
 
 
-def _wrapped(title: str, width: int = 34) -> str:
-    return "\n".join(textwrap.fill(line, width, break_on_hyphens=False) for line in title.splitlines())
-
-
-def _panels(count: int, most_across: int = 3, width: float = 3.0, height: float = 2.5) -> tuple[Figure, list[Any]]:
-    across = 2 if count == 4 and most_across == 3 else min(count, most_across)
-    down = math.ceil(count / across)
-    figure = Figure(figsize=(max(width * across, 4.2), height * down + 0.45), layout="constrained")
-    figure.get_layout_engine().set(wspace=0.07)  # type: ignore[union-attr,call-arg]
-    axes = list(figure.subplots(down, across, squeeze=False).flat)
-    for spare in axes[count:]:
+def _panels(
+    titles: Sequence[str], x_label: str, y_label: str | None, same_y: bool = True, same_x: bool = True
+) -> tuple[Figure, list[Any]]:
+    """The axes are named only at the edges."""
+    across = 2 if len(titles) == 4 else min(len(titles), 3)
+    down = math.ceil(len(titles) / across)
+    figure = Figure(figsize=(COLUMN if across == 1 else PAGE, 1.85 * down + 0.55), layout="constrained")
+    axes = list(figure.subplots(down, across, squeeze=False, sharex=same_x, sharey=same_y).flat)
+    for number, (axis, title) in enumerate(zip(axes, titles, strict=False)):
+        axis.set_title("\n".join(textwrap.fill(line, 32 if across == 3 else 48) for line in title.splitlines()))
+        if number + across >= len(titles):
+            axis.set_xlabel(x_label)
+            axis.tick_params(labelbottom=True)
+        if y_label and number % across == 0:
+            axis.set_ylabel(textwrap.fill(y_label, 30))
+    for spare in axes[len(titles) :]:
         spare.remove()
-    return figure, axes[:count]
+    return figure, axes[: len(titles)]
+
+
+def _logarithmic(axis: Any, low: float, high: float) -> None:
+    axis.set_xscale("log")
+    ticks = LogLocator(subs=(1, 3) if high / low < 300 else (1,), numticks=7)
+    axis.xaxis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter=NullFormatter())
+
+
+def _scale_x(axis: Any, traces: list[Trace], levels: bool) -> None:
+    values = sorted({x for trace in traces for x in trace.x})
+    if levels and values[0] > 0 and values[-1] >= 30 * values[0]:
+        _logarithmic(axis, values[0], values[-1])
+    elif levels and len(values) <= 6 and min(np.diff(values), default=1) > np.ptp(values) / 10:
+        axis.set_xticks(values, [f"{value:g}" for value in values])
+    else:
+        axis.xaxis.set_major_locator(
+            MaxNLocator(5, integer=all(value % 1 == 0 for value in values), steps=[1, 2, 5, 10])
+        )
+    if not levels:
+        axis.set_xlim(left=0)
+
+
+def _scale_y(axes: list[Any], traces: list[Trace], percent: bool) -> None:
+    values = [y for trace in traces for y in (*trace.y, *(trace.high or ())) if math.isfinite(y)] or [0]
+    top = max(values) + 0.06 * (max(values) - min(0, *values)) or (100 if percent else 1)
+    for axis in axes:
+        axis.set_ylim(0 if min(values) >= 0 else None, min(top, 100) if percent and max(values) <= 100 else top)
 
 
 @matplotlib.rc_context(STYLE)
 def chart(
-    panels: dict[str, list[Trace]], x_label: str, y_label: str | None, markers: bool = True, order: Sequence[str] = ()
+    panels: dict[str, list[Trace]],
+    x_label: str,
+    y_label: str | None,
+    levels: bool = False,
+    markers: bool = True,
+    events: dict[str, set[float]] | None = None,
 ) -> Figure:
-    """A name has one colour in all panels. A trace of one point gets an error bar, a longer one a band.
+    """A joined trace's interval is a band, and any other's a bar.
 
-    `order` is the names that come first in the legend and the colours, whichever is drawn on top.
+    Without `y_label` the titles say what is drawn, and only percentages share a scale. With `levels`, x is a setting
+    and not an amount that starts at 0. `events` are upright lines.
     """
-    figure, axes = _panels(len(panels))
-    names = list(dict.fromkeys([*order, *(trace.name for traces in panels.values() for trace in traces)]))
-    handles = {}
-    for axis, (title, traces) in zip(axes, panels.items(), strict=True):
+    figure, axes = _panels(list(panels), x_label, y_label, same_y=y_label is not None)
+    every = [trace for traces in panels.values() for trace in traces]
+    looks = styles({trace.name: trace.hue for trace in sorted(every, key=lambda trace: trace.hue)})
+    handles: dict[str, Any] = dict.fromkeys(looks)
+    for axis, traces in zip(axes, panels.values(), strict=True):
         for trace in traces:
-            number = names.index(trace.name)
-            colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)] if markers else ""
-            style = "" if len(trace.x) == 1 else "-" if number < len(_COLOURS) else "--"
-            (handles[trace.name],) = axis.plot(
-                trace.x, trace.y, color=colour, marker=marker, ms=4.5, lw=1.3, ls=style, clip_on=False
-            )
-            if trace.low is not None and len(trace.x) == 1:
-                axis.vlines(trace.x, trace.low, trace.high, color=colour, lw=1.2)
+            colour, marker, dashes = looks[trace.name]
+            look = {"color": colour, "marker": marker * markers, "ls": dashes * trace.joined}
+            (handles[trace.name],) = axis.plot(trace.x, trace.y, ms=3.8, lw=1.2, clip_on=False, **look)
+            if trace.low is not None and trace.joined and len(trace.x) > 1:
+                axis.fill_between(trace.x, trace.low, trace.high, color=colour, alpha=0.5 / max(len(traces), 4), lw=0)
             elif trace.low is not None:
-                axis.fill_between(trace.x, trace.low, trace.high, color=colour, alpha=0.13, lw=0)
-        axis.set(title=_wrapped(title), xlabel=x_label, ylabel=y_label)
-        axis.set_xlim(left=0 if min(min(trace.x, default=0) for trace in traces) >= 0 else None)
-        bottom = 0 if min(min(trace.y, default=0) for trace in traces) >= 0 else None
-        axis.set_ylim(bottom, min(axis.get_ylim()[1], 100) if "%" in f"{y_label}{title}" else None)
+                axis.vlines(trace.x, trace.low, trace.high, color=colour, lw=1)
+        for name, places in (events or {}).items():
+            for place in places:
+                handles[name] = axis.axvline(place, color="#555555", lw=0.8, ls=(0, (2, 2)))
         axis.grid(alpha=0.25, lw=0.5)
-    across = max(int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, names)))), 1)
-    _legend(figure, {name: handles[name] for name in names if name in handles}, "outside lower center", across)
-    figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(names) / across) - 1))
+    _scale_x(axes[0], every, levels)
+    scales: dict[str, list[int]] = {}
+    for number, title in enumerate(panels):
+        scales.setdefault(y_label or ("%" if "%" in title else title), []).append(number)
+    for scale, numbers in scales.items():
+        own = [trace for number in numbers for trace in list(panels.values())[number]]
+        _scale_y([axes[number] for number in numbers], own, "%" in scale)
+    _legend(figure, handles)
     return figure
-
-
-def told_apart(panels: dict[str, list[Point]]) -> list[dict[str, list[Point]]]:
-    """The panels' points in as many figures as it takes for no two names to share a colour or a marker."""
-    points = [(title, point) for title, own in panels.items() for point in own]
-    colours, markers = (list(dict.fromkeys(getattr(point, key) for _, point in points)) for key in ("colour", "marker"))
-    figures: dict[tuple[int, int], dict[str, list[Point]]] = {}
-    for title, point in points:
-        figure = colours.index(point.colour) // len(_COLOURS), markers.index(point.marker) // len(_SHAPES)
-        figures.setdefault(figure, {}).setdefault(title, []).append(point)
-    return list(figures.values())
 
 
 @matplotlib.rc_context(STYLE)
 def scatter(panels: dict[str, list[Point]], x_label: str, y_label: str) -> Figure:
-    """Percentages on a logarithmic x axis, with one legend for the colours and one for the markers."""
-    figure, axes = _panels(len(panels), most_across=2, width=3.6, height=2.9)
+    """Percentages on a logarithmic x axis. The legend has the colours, and then the markers."""
+    figure, axes = _panels(list(panels), x_label, y_label)
     points = [point for own in panels.values() for point in own]
-    colours = dict(zip(dict.fromkeys(point.colour for point in points), _COLOURS, strict=False))
-    markers = dict(zip(dict.fromkeys(point.marker for point in points), _SHAPES, strict=False))
+    looks = styles({point.name: point.hue for point in points})
+    markers = dict(zip(dict.fromkeys(point.marker for point in points), SHAPES, strict=False))
 
-    def style(colour: str, marker: tuple[str, str]) -> dict[str, Any]:
-        return {"color": colour, "marker": marker[0], "fillstyle": marker[1], "ms": 5.5, "ls": ""}
+    def look(colour: object, marker: str) -> dict[str, Any]:
+        return {"color": colour, "marker": markers[marker][0], "fillstyle": markers[marker][1], "ms": 4.5, "ls": ""}
 
-    for axis, (title, own) in zip(axes, panels.items(), strict=True):
-        for point in own:
-            axis.vlines(point.x, point.low, point.high, color=colours[point.colour], lw=0.8, alpha=0.6)
-            axis.plot(point.x, point.y, clip_on=False, **style(colours[point.colour], markers[point.marker]))
-        axis.set(title=_wrapped(title, 44), xlabel=x_label, ylabel=y_label, xscale="log")
-        axis.set_xlim(min(point.x for point in points) / 1.6, max(point.x for point in points) * 1.6)
-        axis.set_ylim(0, min(max(point.high for point in points) + 5, 100))
-        axis.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter=NullFormatter())
+    for axis, own in zip(axes, panels.values(), strict=True):
+        colours = [looks[point.name].colour for point in own]
+        axis.vlines(*zip(*((p.x, p.low, p.high) for p in own), strict=True), colors=colours, lw=0.8, alpha=0.6)
+        for point, colour in zip(own, colours, strict=True):
+            axis.plot(point.x, point.y, clip_on=False, **look(colour, point.marker))
         axis.grid(alpha=0.25, lw=0.5)
-    keys = [
-        {name: Line2D([], [], color=colour, lw=5) for name, colour in colours.items()},
-        {name: Line2D([], [], **style("#444444", marker)) for name, marker in markers.items()},
-    ]
-    for key, side in zip(keys, ("left", "right"), strict=True):
-        _legend(figure, key, f"outside lower {side}")
-    needed = sum(0.7 + 0.07 * max(map(len, key)) for key in keys)
-    figure.set_size_inches(max(figure.get_figwidth(), needed), figure.get_figheight() + 0.18 * max(map(len, keys)))
+    low, high = min(point.x for point in points) / 1.6, max(point.x for point in points) * 1.6
+    _logarithmic(axes[0], low, high)
+    axes[0].set(xlim=(low, high), ylim=(0, min(max(point.high for point in points) + 5, 100)))
+    key = {name: Line2D([], [], color=style.colour, lw=5) for name, style in looks.items()}
+    _legend(figure, key | {f"{name} ": Line2D([], [], **look("#444444", name)) for name in markers})
     return figure
 
 
@@ -149,46 +183,26 @@ def heat_maps(
     panels: dict[str, tuple[np.ndarray, list[str], list[str]]], x_label: str, y_label: str, scale: str
 ) -> Figure:
     """Each panel is values [rows, columns], with the labels of its rows and of its columns."""
-    figure, axes = _panels(len(panels), width=2.7, height=2.4)
+    figure, axes = _panels(list(panels), x_label, y_label, same_y=False, same_x=False)
     bottom = min(0, *(float(np.nanmin(values)) for values, _, _ in panels.values()))
     top = max(float(np.nanmax(values)) for values, _, _ in panels.values()) or 1
-    for axis, (title, (values, rows, columns)) in zip(axes, panels.items(), strict=True):
+    for axis, (values, rows, columns) in zip(axes, panels.values(), strict=True):
         image = axis.imshow(values, vmin=bottom, vmax=top, cmap="viridis", aspect="auto")
-        axis.set(title=_wrapped(title), xlabel=x_label, ylabel=y_label)
-        axis.set_xticks(range(len(columns)), columns)
-        axis.set_yticks(range(len(rows)), rows)
+        for set_ticks, labels in ((axis.set_xticks, columns), (axis.set_yticks, rows)):
+            every = math.ceil(len(labels) / 10)
+            set_ticks(range(0, len(labels), every), labels[::every], size=7)
         for (row, column), value in np.ndenumerate(values) if max(values.shape) <= 12 else ():
             if not np.isnan(value):
                 text = f"{value:.0f}" if "%" in scale else f"{value:.3g}"
                 colour = "k" if value - bottom > 0.6 * (top - bottom) else "w"
-                axis.text(column, row, text, ha="center", va="center", size=8, c=colour)
+                axis.text(column, row, text, ha="center", va="center", size=6.5, c=colour, in_layout=False)
     figure.colorbar(image, ax=axes, label=scale, shrink=0.85, ticks=MaxNLocator(5))
-    return figure
-
-
-@matplotlib.rc_context(STYLE)
-def gallery(columns: list[tuple[str, np.ndarray]], most_across: int = 9) -> Figure:
-    """Each column is a title and images [N, 3, H, W] of bytes. Columns wrap into bands."""
-    bands = math.ceil(len(columns) / most_across)
-    across, down = math.ceil(len(columns) / bands), len(columns[0][1])
-    lines = max(2, *(title.count("\n") + 1 for title, _ in columns))
-    figure = Figure(figsize=(1.05 * across, bands * (1.02 * down + 0.11 + 0.12 * lines)), layout="constrained")
-    figure.get_layout_engine().set(w_pad=0.01, h_pad=0.01, wspace=0, hspace=0)  # type: ignore[union-attr,call-arg]
-    axes = figure.subplots(bands * down, across, squeeze=False)
-    for axis in axes.flat:
-        axis.set_axis_off()
-    for number, (title, images) in enumerate(columns):
-        band, column = divmod(number, across)
-        axes[band * down, column].set_title(title, size=7)
-        for row, image in enumerate(images):
-            axes[band * down + row, column].imshow(
-                image.transpose(1, 2, 0), interpolation="nearest" if image.shape[1] < 100 else None
-            )
     return figure
 
 
 @matplotlib.rc_context(STYLE)
 def save_figure(figure: Figure, ending: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=ending, dpi=170, bbox_inches="tight")
+    figure.savefig(buffer, format=ending, dpi=200)
+    figure.set_layout_engine("none")  # the next format keeps the layout, which is most of the work
     return buffer.getvalue()

@@ -1,14 +1,14 @@
-"""A table, and its LaTeX, Markdown and CSV. Names stay text in each."""
+"""A table as LaTeX, Markdown and CSV. Names stay text in each."""
 
 import csv
 import io
 import itertools
+import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
+from orchestrator.report.table import NAME, Table, TableEntry
 from orchestrator.results.export import spreadsheet_text
-from tasks.core.values import Columns
-from tasks.evaluations.declarations import PERCENT, Axis, Metric
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -24,78 +24,75 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\u2020": r"\dag{}",
     "\u2013": "--",
 }
-
-
-@dataclass(frozen=True)
-class TableEntry:
-    text: str
-    state: str = "done"
-    """done, excluded, failed, unfinished, not-applicable; or name, for a row's heading."""
-    detail: str = ""
-    published: str = ""
-    bold: bool = False
-
-
-@dataclass
-class Table:
-    name: str
-    caption: str
-    header: list[tuple[str, str]]
-    """Each column's group, which may be empty, and its own heading."""
-    rows: list[list[TableEntry]] = field(default_factory=list)
-    records: list[Columns] = field(default_factory=list)
-    """The same content as tidy numbers, for the CSV."""
-    note: str = ""
-
-    @property
-    def groups(self) -> list[tuple[str, int]]:
-        """Each run of columns in one group; empty if no column has a group."""
-        runs = [(name, len(list(run))) for name, run in itertools.groupby(group for group, _ in self.header)]
-        return runs if any(name for name, _ in runs) else []
-
-
-def titled(declared: Metric | Axis) -> str:
-    """The label with its unit."""
-    return f"{declared.label} ({declared.unit})" if declared.unit else declared.label
-
-
-def in_digits(value: float, metric: Metric) -> str:
-    return f"{100 * value:.1f}" if metric.unit == PERCENT else f"{value:.4g}"
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:80] or "x"
+_LATEX_MARKS = {"best": "textbf", "tied": "underline"}
+# In characters and lines of \small type, in a two-column article.
+COLUMN_WIDTH, PAGE_WIDTH, PAGE_LINES = 58, 135, 44
 
 
 def _latex(text: str) -> str:
     return "".join(_LATEX.get(char, char) for char in text)
 
 
-def to_latex(table: Table) -> str:
-    def cell(entry: TableEntry) -> str:
-        text = _latex(entry.text)
-        text = (
-            rf"\textbf{{{text}}}" if entry.bold else text if entry.state in ("done", "name") else rf"\textit{{{text}}}"
-        )
-        extras = [rf"{{\scriptsize {_latex(extra)}}}" for extra in (entry.detail, entry.published) if extra]
-        return r"\begin{tabular}[t]{@{}c@{}}" + r"\\[-2pt]".join([text, *extras]) + r"\end{tabular}" if extras else text
+def _latex_entry(entry: TableEntry) -> str:
+    command = _LATEX_MARKS.get(entry.mark) or ("" if entry.state in ("done", NAME) else "textit")
+    text = rf"\{command}{{{_latex(entry.text)}}}" if command else _latex(entry.text)
+    extras = [rf"{{\scriptsize {_latex(extra)}}}" for extra in (entry.detail, entry.published) if extra]
+    return r"\begin{tabular}[t]{@{}c@{}}" + r"\\[-2pt]".join([text, *extras]) + r"\end{tabular}" if extras else text
 
-    alignment = "".join("l" if entry.state == "name" else "c" for entry in table.rows[0])
-    lines = [r"% Needs \usepackage{booktabs} and \usepackage{adjustbox}.", r"\begin{table}", r"\centering"]
-    lines += [
-        rf"\caption{{{_latex(f'{table.caption} {table.note}'.strip())}}}",
-        r"\begin{adjustbox}{max width=\linewidth}",
-    ]
-    lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
-    if groups := table.groups:
-        lines.append(" & ".join(rf"\multicolumn{{{span}}}{{c}}{{{_latex(name)}}}" for name, span in groups) + r" \\")
-        ends = itertools.accumulate(span for _, span in groups)
-        lines += [
-            rf"\cmidrule(lr){{{end - span + 1}-{end}}}" for (name, span), end in zip(groups, ends, strict=True) if name
-        ]
-    lines += [" & ".join(_latex(heading) for _, heading in table.header) + r" \\", r"\midrule"]
-    lines += [" & ".join(map(cell, row)) + r" \\" for row in table.rows]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}", ""])
+
+def _widths(table: Table) -> list[float]:
+    """Of each column in characters, roughly."""
+    spanned = [[len(text) / span for text, span in row for _ in range(span)] for row in table.heading_rows]
+    entries = [[max(len(e.text), 0.75 * len(e.detail), 0.75 * len(e.published)) for e in row] for row in table.rows]
+    return [2 + max(column) for column in zip(*spanned, *entries, strict=True)]
+
+
+def _parts(table: Table) -> Iterator[Table]:
+    """Each fits a page. Columns are parted between groups, if a group is narrow enough."""
+    widths, leading = _widths(table), list(range(table.name_columns))
+    room = max(PAGE_WIDTH - sum(widths[: len(leading)]), PAGE_WIDTH / 2)
+    blocks: list[list[int]] = [[]]
+    for _, run in itertools.groupby(range(len(leading), len(widths)), lambda column: table.header[column][:-1]):
+        group = list(run)
+        for unit in [group] if sum(widths[column] for column in group) <= room else ([column] for column in group):
+            if blocks[-1] and sum(widths[column] for column in blocks[-1] + unit) > room:
+                blocks.append([])
+            blocks[-1] += unit
+    lines = max(1 + bool(entry.detail) + bool(entry.published) for row in table.rows for entry in row)
+    step = math.ceil(len(table.rows) / math.ceil(len(table.rows) * lines / PAGE_LINES))
+    for block, start in itertools.product(blocks, range(0, len(table.rows), step)):
+        yield table.part(slice(start, start + step), leading + block)
+
+
+def _tabular(table: Table) -> Iterator[str]:
+    yield rf"\begin{{tabular}}{{{''.join('l' if entry.state == NAME else 'c' for entry in table.rows[0])}}}"
+    yield r"\toprule"
+    *above, bottom = table.heading_rows
+    for row in above:
+        yield " & ".join(rf"\multicolumn{{{span}}}{{c}}{{{_latex(text)}}}" for text, span in row) + r" \\"
+        ends = itertools.accumulate(span for _, span in row)
+        yield "".join(
+            rf"\cmidrule(lr){{{end - span + 1}-{end}}}" for (text, span), end in zip(row, ends, strict=True) if text
+        )
+    yield " & ".join(_latex(text) for text, _ in bottom) + r" \\"
+    yield r"\midrule"
+    yield from (" & ".join(map(_latex_entry, entries)) + r" \\" for entries in table.shown_rows)
+    yield from (r"\bottomrule", r"\end{tabular}")
+
+
+def to_latex(table: Table, label: str) -> str:
+    """A wide table spans both columns of an article, and one too large for a page goes on in further floats."""
+    parts, lines = list(_parts(table)), [r"% Needs \usepackage{booktabs} and \usepackage{adjustbox}."]
+    environment = "table*" if any(sum(_widths(part)) > COLUMN_WIDTH for part in parts) else "table"
+    for number, part in enumerate(parts, 1):
+        caption = (
+            _latex(f"{table.caption} {table.note}".strip()) if number == 1 else rf"Table~\ref{{{label}}}, continued."
+        )
+        lines += [rf"\begin{{{environment}}}", r"\centering", rf"\caption{{{caption}}}"]
+        lines += [rf"\label{{{label}{f'-part-{number}' * (number > 1)}}}", r"\small\setlength{\tabcolsep}{4pt}"]
+        lines += [r"\begin{adjustbox}{max width=\linewidth}", *filter(None, _tabular(part)), r"\end{adjustbox}"]
+        lines += [rf"\end{{{environment}}}", *[r"\clearpage"] * (number % 12 == 0)]  # LaTeX queues few floats
+    return "\n".join([*lines, ""])
 
 
 def _markdown(text: str) -> str:
@@ -104,14 +101,13 @@ def _markdown(text: str) -> str:
 
 def to_markdown(table: Table) -> str:
     def cell(entry: TableEntry) -> str:
-        mark = "**" if entry.bold else "" if entry.state in ("done", "name") else "*"
-        return " ".join(
-            filter(None, (f"{mark}{_markdown(entry.text)}{mark}", _markdown(entry.detail), _markdown(entry.published)))
-        )
+        plain = "{}" if entry.state in ("done", NAME) else "*{}*"
+        text = {"best": "**{}**", "tied": "<ins>{}</ins>"}.get(entry.mark, plain).format(_markdown(entry.text))
+        return " ".join(filter(None, (text, _markdown(entry.detail), _markdown(entry.published))))
 
-    rows = [[_markdown(": ".join(filter(None, column))) for column in table.header]]
-    rows.append([":--" if entry.state == "name" else "--:" for entry in table.rows[0]])
-    rows += [[cell(entry) for entry in row] for row in table.rows]
+    rows = [[_markdown(", ".join(filter(None, column))) for column in table.header]]
+    rows.append([":--" if entry.state == NAME else "--:" for entry in table.rows[0]])
+    rows += [[cell(entry) for entry in row] for row in table.shown_rows]
     return "\n".join(
         [_markdown(table.caption), "", *(f"| {' | '.join(row)} |" for row in rows), "", _markdown(table.note), ""]
     )

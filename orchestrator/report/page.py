@@ -1,30 +1,38 @@
-"""Assembles the report: every table and figure as files, and one self-contained page."""
+"""Writes a report: every table and figure as files, and one self-contained page."""
 
 import base64
-import io
+import warnings
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
-from matplotlib.figure import Figure
-from PIL import Image
 
-from orchestrator.report.estimates import collect
+from orchestrator.console.progress import CellProgress
+from orchestrator.console.terminal import Terminal, count
+from orchestrator.report.contents import Section, sections_of
 from orchestrator.report.figures import save_figure
-from orchestrator.report.formats import Table, to_csv, to_latex, to_markdown
-from orchestrator.report.plots import Plot, defence_plots, plots_for, training_plots
-from orchestrator.report.searches import search_plots, search_tables
-from orchestrator.report.tables import grouped, tables_for
+from orchestrator.report.formats import to_csv, to_latex, to_markdown
+from orchestrator.report.plots import Plot, within
+from orchestrator.report.table import Table, slug
 from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.searches import search_results
 from orchestrator.store import layout
 from orchestrator.store.files import Files, StoreError
 from orchestrator.store.provenance import version
 from orchestrator.store.states import FAILED
-from tasks.core.errors import InputError
+from tasks.core.errors import InputError, some
+
+PIXELS_AN_INCH = 130  # on the page
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    folder: Path | None
+    """Default: in the store."""
+    intervals: bool
+    most_figures: int
 
 
 class _SavedTable(NamedTuple):
@@ -33,97 +41,100 @@ class _SavedTable(NamedTuple):
 
 
 class _SavedPlot(NamedTuple):
-    caption: str
+    plot: Plot
     stem: str
     width: int
     png: str
     """In base64."""
 
 
-class _Section(NamedTuple):
+class _SavedSection(NamedTuple):
     title: str
     tables: list[_SavedTable]
     plots: list[_SavedPlot]
+    notes: list[str]
 
 
 @dataclass
 class _Writer:
     files: Files
     folder: str
-    used: Counter[str]
+    report: str
+    """Its name, which keeps its labels apart from another report's in one paper."""
+    used: set[str] = field(default_factory=set)
 
     def _stem(self, kind: str, name: str) -> str:
-        self.used[stem := f"{kind}/{name}"] += 1
-        return stem + (f"-{self.used[stem]}" if self.used[stem] > 1 else "")
+        stems = (f"{kind}/{name}{f'-{number}' * (number > 1)}" for number in range(1, len(self.used) + 2))
+        self.used.add(stem := next(stem for stem in stems if stem not in self.used))
+        return stem
 
     def table(self, table: Table) -> _SavedTable:
         stem = self._stem("tables", table.name)
-        for ending, render in (("tex", to_latex), ("md", to_markdown), ("csv", to_csv)):
-            self.files.write(f"{self.folder}{stem}.{ending}", render(table).encode())
+        label = f"tab:{slug(self.report)}-{stem.removeprefix('tables/')}"
+        for ending, text in (("tex", to_latex(table, label)), ("md", to_markdown(table)), ("csv", to_csv(table))):
+            self.files.write(f"{self.folder}{stem}.{ending}", text.encode())
         return _SavedTable(table, stem)
 
     def plot(self, plot: Plot) -> _SavedPlot:
-        stem = self._stem("figures", plot.name)
-        rendered = {ending: _render(plot.content, ending) for ending in ("png", "pdf")}
+        stem, figure = self._stem("figures", plot.name), plot.draw()
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of a letter that the font lacks
+            rendered = {ending: save_figure(figure, ending) for ending in ("png", "pdf")}
         for ending, data in rendered.items():
             self.files.write(f"{self.folder}{stem}.{ending}", data)
-        width = Image.open(io.BytesIO(rendered["png"])).width
-        shown = round(width * 0.65) if isinstance(plot.content, Figure) else width
-        return _SavedPlot(plot.caption, stem, shown, base64.b64encode(rendered["png"]).decode())
+        width = round(figure.get_figwidth() * PIXELS_AN_INCH)
+        return _SavedPlot(plot, stem, width, base64.b64encode(rendered["png"]).decode())
 
 
-def _render(content: Figure | Image.Image, ending: str) -> bytes:
-    if isinstance(content, Figure):
-        return save_figure(content, ending)
-    buffer = io.BytesIO()
-    content.convert("RGB").save(buffer, ending, **({"quality": 95} if ending == "pdf" else {}))
-    return buffer.getvalue()
+def _save(sections: list[Section], writer: _Writer, most_figures: int, terminal: Terminal) -> list[_SavedSection]:
+    plots = [plot for section in sections for plot in section.plots]
+    chosen, saved = {id(plot) for plot in within(plots, most_figures)}, dict[int, _SavedPlot]()
+    more = f" {len(plots) - len(chosen):,} more are left out; --figures {len(plots)} draws all." * (
+        len(chosen) < len(plots)
+    )
+    terminal.say(f"Drawing {count(len(chosen), 'figure')}.{more}")
+    with CellProgress(terminal) as progress:
+        for plot in (plot for plot in plots if id(plot) in chosen):
+            progress.update("figures", f"{len(saved) + 1} of {len(chosen)}", len(saved) / len(chosen))
+            saved[id(plot)] = writer.plot(plot)
+    done = []
+    for section in sections:
+        absent = Counter(plot.family or plot.name for plot in section.plots if id(plot) not in chosen)
+        sorts = some((f"{number:,} of {family}" for family, number in absent.items()), 12)
+        notes = section.notes + [f"Figures left out: {sorts}. --figures {len(plots)} draws all."] * bool(absent)
+        drawn = [saved[id(plot)] for plot in section.plots if id(plot) in chosen]
+        done.append(_SavedSection(section.title, list(map(writer.table, section.tables)), drawn, notes))
+    return done
 
 
-def write_report(opened: OpenedSweep, folder: Path | None) -> str:
-    """Returns the page's location. The store keeps a copy of the page for MLflow, if it can be written."""
-    store, sweep = opened.store, opened.sweep
-    states = [state for state in opened.states if not state.record.candidate]
-    in_store = f"{layout.report_folder(sweep.name)}/"
-    if folder is None and store.files.read_only:
+def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, terminal: Terminal) -> str:
+    """Of one sweep or several, by what they are to be called. Returns the page's location.
+
+    The store keeps a copy of one sweep's page for MLflow, if it can be written.
+    """
+    store, name = next(iter(sweeps.values())).store, ", ".join(sweeps)
+    in_store = layout.report_folder(name) if len(sweeps) == 1 else layout.comparison_folder(slug(name))
+    if options.folder is None and store.files.read_only:
         raise InputError(f"the store {store} is read-only. Write the report elsewhere with -o FOLDER.")
-    if folder is None:
-        store.files.delete(layout.report_folder(sweep.name))
-    writer = _Writer(Files(str(folder)), "", Counter()) if folder else _Writer(store.files, in_store, Counter())
-    sections, all_series = [], collect(store, states)
-    if searches := search_results(sweep, opened.states):
-        tables = [writer.table(table) for table in search_tables(searches)]
-        sections.append(_Section("search", tables, [writer.plot(plot) for plot in search_plots(store, searches)]))
-    defended = [series for series in all_series if opened.declarations(series.step.kind).against_passes]
-    for kind, own in grouped(all_series, lambda series: series.step.kind).items():
-        declared = opened.declarations(kind)
-        tables = [writer.table(table) for table in tables_for(sweep, own, declared)]
-        sections.append(_Section(kind, tables, [writer.plot(plot) for plot in plots_for(own, declared)]))
-    if plots := [writer.plot(plot) for plot in defence_plots(defended)]:
-        sections.append(_Section("defences", [], plots))
-    if plots := [writer.plot(plot) for plot in training_plots(store, states)]:
-        sections.append(_Section("training", [], plots))
-    setups = {(s.record.names["dataset"], s.record.names["model"]): s.record.facts for s in states}
-    images = {
-        (s.record.names["dataset"], s.record.names["model"]): metric["n"]
-        for s in states
-        for manifest in s.manifests.values()
-        for metric in manifest.result.get("metrics", [])[:1]
-    }
+    states = [(called, state) for called, opened in sweeps.items() for state in opened.states]
+    terminal.say(f"Making the tables of {count(len(states), 'cell')}.")
+    sections = sections_of(sweeps, options.intervals)
+    if options.folder is None:
+        store.files.delete(in_store)
+    writer = (
+        _Writer(Files(str(options.folder)), "", name) if options.folder else _Writer(store.files, f"{in_store}/", name)
+    )
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
     page = environment.get_template("page.html").render(
-        name=sweep.name,
+        name=name,
         version=version(),
-        totals=Counter(state.status for state in opened.states),
-        failed=[state for state in opened.states if state.status == FAILED],
-        sections=sections,
-        setups=setups,
-        images=images,
+        totals=Counter(state.status for _, state in states),
+        failed=[(called * (len(sweeps) > 1), state) for called, state in states if state.status == FAILED],
+        sections=_save(sections, writer, options.most_figures, terminal),
     )
     writer.files.write(f"{writer.folder}{layout.REPORT_PAGE}", page.encode())
-    if folder:
+    if options.folder and len(sweeps) == 1:
         with suppress(StoreError):
-            store.files.write(layout.report_page(sweep.name), page.encode())
+            store.files.write(layout.report_page(name), page.encode())
     return f"{writer.files}/{writer.folder}{layout.REPORT_PAGE}"

@@ -10,8 +10,9 @@ from orchestrator.console.terminal import Terminal
 from orchestrator.plan.loading import load_untrained
 from orchestrator.plan.planner import ready_plan
 from orchestrator.plan.steps import Cell
-from orchestrator.report.figures import gallery, save_figure
-from orchestrator.report.formats import slug
+from orchestrator.report.figures import save_figure
+from orchestrator.report.sheets import gallery
+from orchestrator.report.table import slug
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand

@@ -1,175 +1,198 @@
-"""The report's tables: methods down, and evaluations and data sets across, as in the papers."""
+"""An evaluation's tables: methods down, and settings and data sets across, as in the papers."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
-from typing import TypeVar
+from collections.abc import Iterator
+from dataclasses import replace
 
-from orchestrator.report.estimates import Comparison, Line, Series, compare, excluded_lines
-from orchestrator.report.formats import Table, TableEntry, in_digits, slug, titled
+from orchestrator.report.columns import Column, columns_of
+from orchestrator.report.estimates import Line, Series, grouped, short_names
+from orchestrator.report.ranking import Ranking, rank, ranks_models, rivals_among
+from orchestrator.report.table import NAME, Table, TableEntry, capital, in_digits, listed, names, slug, titled
 from orchestrator.store.states import NOT_APPLICABLE
-from orchestrator.store.sweep_map import SweepMap
 from tasks.core.values import Columns
-from tasks.evaluations.declarations import PERCENT, Declarations, Metric
+from tasks.evaluations.declarations import PERCENT, Declarations
 from tasks.evaluations.published import PUBLISHED
 
-T = TypeVar("T")
-K = TypeVar("K")
-Column = tuple[str, str, str]  # group, heading, data set
 _MARKS = {NOT_APPLICABLE: "n/a", "excluded": "\u2013"}
+_SEARCH = "Search passes"
 
 
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
+def images_of(all_series: list[Series]) -> str:
+    """As in: digits (test split, 360 images)."""
+    described = []
+    for dataset, own in grouped(all_series, lambda series: series.line.dataset).items():
+        steps = [manifest.result["metrics"] for series in own for manifest in series.manifests.values()]
+        counts = sorted({max(metric["n"] for metric in metrics) for metrics in steps if metrics})
+        splits = dict.fromkeys(series.split for series in own if series.split)
+        facts = [{"all": "no split", "holdout": "holdout"}.get(split, f"{split} split") for split in splits]
+        facts += [f"{' to '.join(dict.fromkeys(f'{n:,}' for n in (counts[0], counts[-1])))} images"] if counts else []
+        described.append(f"{dataset} ({', '.join(facts)})" if facts else dataset)
+    return listed(described)
 
 
-def condition(series: Series) -> str:
-    """The evaluation's title without its kind."""
-    return ", ".join(series.settings()) or "default"
+def _row_of(line: Line) -> Line:
+    return replace(line, dataset="")
 
 
-def _shared_settings(all_series: list[Series], declared: Declarations) -> list[str]:
-    """The parts that every one of several conditions has, which a table states once, in its title."""
-    titles = list({series.step.title: series.settings() for series in all_series}.values())
-    if len(titles) < 2 or declared.column_groups:
-        return []
-    return [part for part in titles[0] if all(part in title for title in titles)]
+class EvaluationTables:
+    """For the series of one kind of evaluation."""
 
+    def __init__(self, all_series: list[Series], declared: Declarations, intervals: bool = True) -> None:
+        self.all_series, self.declared, self.intervals = all_series, declared, intervals
+        self.kind, self.across_models = all_series[0].step.kind, ranks_models(all_series)
+        self.columns, self.shared = columns_of(all_series, declared)
+        self.metrics = declared.in_order(metric for series in all_series for metric in series.metrics)
+        sweeps = {series.line.sweep: series.sweep for series in all_series}
+        self.excluded = {
+            Line(cell["dataset"], cell["model"], cell["strategy"], "", name)
+            for name, sweep in sweeps.items()
+            for cell in sweep.excluded
+        }
+        self.rankings = {metric: list(self._rankings(metric)) for metric in self.metrics}
+        self._unpaired = [metric for metric, found in self.rankings.items() if not all(one.tests for one in found)]
 
-def _column(series: Series, shared: list[str], declared: Declarations) -> Column:
-    """The data set above and the settings below, unless the evaluation declares groups, as Table A1 has."""
-    dataset, words = series.line.dataset, dict(series.step.parts)
-    if declared.column_groups and words.keys() >= set(declared.column_groups):
-        above, below = declared.column_groups
-        return (
-            ", ".join([f"{words[above]} {above}", *series.settings((above, below))]),
-            f"{dataset}, {words[below]}",
-            dataset,
-        )
-    return dataset, ", ".join(part for part in series.settings() if part not in shared) or "default", dataset
+    def _rankings(self, metric: str) -> Iterator[Ranking]:
+        better = self.declared.metric(metric).better
+        for column in self.columns if better else ():
+            for rivals in rivals_among([s for s in column.series if metric in s.metrics], self.across_models):
+                yield from [rank(rivals, metric, better == "lower")] if len(rivals) > 1 else ()
 
+    def _rows(self) -> dict[Line, list[Series]]:
+        rows = grouped(self.all_series, lambda series: _row_of(series.line))
+        present = {replace(row, variant="") for row in rows}
+        rows |= {row: [] for row in sorted(map(_row_of, self.excluded), key=str) if row not in present}
+        return {row: rows[row] for own in grouped(rows, lambda row: (row.sweep, row.model)).values() for row in own}
 
-def _entry(series: Series, metric: str, declared: Metric, paper: str | None, bold: bool) -> tuple[TableEntry, Columns]:
-    estimate, cited = series.estimate(metric), series.published(paper, metric)
-    published = f"published {cited.percent:g}" if cited else ""
-    record = vars(series.line) | {"evaluation": series.step.title, "metric": metric, "status": series.status}
-    record |= {"split": series.split}
-    record |= {"search_passes": series.training_mean("search_passes")} | (
-        {"published": round(cited.percent / 100, 6)} if cited else {}
-    )
-    if estimate is None:
-        status = NOT_APPLICABLE if series.manifests else series.status
-        return TableEntry(_MARKS.get(status, status), slug(status), published=published), record | {"status": status}
-    text, detail = in_digits(estimate.value, declared), ""
-    if estimate.spread is not None:
-        text += f" \u00b1{in_digits(estimate.spread, declared)}"
-    if estimate.low is not None and estimate.high is not None:
-        detail = f"[{in_digits(estimate.low, declared)}, {in_digits(estimate.high, declared)}]"
-    entry = TableEntry(text + "\u2020" * series.partial, detail=detail, published=published, bold=bold)
-    return entry, record | asdict(estimate) | {"best_or_tied": bold}
+    def _entry(self, series: Series, metric: str, best: set[Series], tied: set[Series]) -> tuple[TableEntry, Columns]:
+        estimate, cited, about = series.estimate(metric), series.published(metric), self.declared.metric(metric)
+        published = f"published {cited.percent:g}" if cited else ""
+        record: Columns = series.line.columns | {"evaluation": series.step.title, "metric": metric}
+        record |= {
+            "status": series.status,
+            "split": series.split,
+            "search_passes": series.training_mean("search_passes"),
+        }
+        record |= {"published": round(cited.percent / 100, 6)} if cited else {}
+        if estimate is None:
+            status = NOT_APPLICABLE if series.manifests else series.status
+            return TableEntry(_MARKS.get(status, status), slug(status), published=published), record | {
+                "status": status
+            }
+        text, detail = in_digits(estimate.value, about), ""
+        if estimate.spread is not None:
+            text += f" \u00b1{in_digits(estimate.spread, about)}"
+        if self.intervals and estimate.low is not None and estimate.high is not None:
+            detail = f"[{in_digits(estimate.low, about)}, {in_digits(estimate.high, about)}]"
+        entry = TableEntry(text + "\u2020" * series.partial, detail=detail, published=published)
+        entry = replace(entry, mark="best" if series in best else "tied" if series in tied else "")
+        return entry, record | vars(estimate) | {"best_or_tied": series in tied, "best": series in best}
 
+    def _absent(self, row: Line, own: list[Series], column: Column, metric: str) -> tuple[TableEntry, Columns]:
+        line = replace(row, dataset=column.dataset)
+        applies = all(series.status != NOT_APPLICABLE for series in own if series.line == line)
+        status = "excluded" if replace(line, variant="") in self.excluded or (row.sweep and applies) else NOT_APPLICABLE
+        record = line.columns | {"evaluation": column.series[0].step.title, "metric": metric, "status": status}
+        return TableEntry(_MARKS[status], slug(status)), record
 
-def _legend(table: Table, paper: str | None) -> str:
-    entries = [entry for row in table.rows for entry in row if entry.state != "name"]
-    parts = {
-        "Brackets: 95% Wilson interval over images.": any(e.detail for e in entries),
-        "\u00b1: standard deviation over seeds.": any("\u00b1" in e.text for e in entries),
-        "\u2020: some seeds are missing.": any("\u2020" in e.text for e in entries),
-        "Bold: a model's best strategy, and any that a paired test cannot tell from it (Holm-corrected, 5%).": any(
-            e.bold for e in entries
-        ),
-        "\u2013: excluded from the sweep.": any(e.state == "excluded" for e in entries),
-    }
-    if paper and any(entry.published for entry in entries):
-        parts[f"Published figures are from {PUBLISHED[paper].citation}, not measured here."] = True
-    return " ".join(text for text, shown in parts.items() if shown)
-
-
-def _metric_table(
-    sweep: SweepMap, all_series: list[Series], declared: Declarations, metric: str, tests: list[tuple[str, Comparison]]
-) -> Table:
-    kind, excluded = all_series[0].step.kind, excluded_lines(sweep)
-    about = declared.metric(metric)
-    # A study that does not apply keeps its levels unresolved, so it heads a column only where nothing else does.
-    applied = {series.line.dataset for series in all_series if series.status != NOT_APPLICABLE}
-    heading = [s for s in all_series if s.status != NOT_APPLICABLE or s.line.dataset not in applied]
-    shared = _shared_settings(heading, declared)
-    by_column = grouped(heading, lambda series: _column(series, shared, declared))
-    group_order = list(dict.fromkeys(column[0] for column in by_column))
-    columns = sorted(by_column, key=lambda column: group_order.index(column[0]))
-    tied: list[Series] = []
-    unpaired = False
-    for column in columns if about.better else ():
-        for rivals in grouped(by_column[column], lambda series: series.line.model).values():
-            best, comparisons = compare(rivals, metric, lowest_wins=about.better == "lower")
-            tied += best
-            unpaired |= not best and sum(metric in series.metrics for series in rivals) > 1
-            tests += [(metric, comparison) for comparison in comparisons]
-
-    rows = grouped(all_series, lambda series: (series.line.model, series.line.strategy, series.line.variant))
-    present = {row[:2] for row in rows}
-    rows |= {(model, strategy, ""): [] for _, model, strategy in sorted(excluded) if (model, strategy) not in present}
-    models = list(dict.fromkeys(row[0] for row in rows))
-    trained = any(state.record.training for series in all_series for state in series.states)
-    header = [("", "Model"), ("", "Strategy")] + [("", "Search passes")] * trained + [column[:2] for column in columns]
-    title = f"{', '.join([kind, *shared])}: {titled(about)}."
-    table = Table(slug(f"{kind} {metric}"), title, header)
-    for row in sorted(rows, key=lambda row: models.index(row[0])):
-        entries = [TableEntry(row[0], "name"), TableEntry(f"{row[1]} {row[2]}".strip(), "name")]
-        if trained:
-            passes = [value for series in rows[row] if (value := series.training_mean("search_passes")) is not None]
+    def _table(self, name: str, what: str, metrics: dict[str, str]) -> Table:
+        """`metrics` has a heading for each."""
+        header: list[tuple[str, ...]] = [("Sweep",), ("Model",), ("Strategy",), (_SEARCH,)]
+        for column in self.columns:
+            alone = len(metrics) == 1 and column.headings
+            header += [column.headings if alone else (*column.headings, heading) for heading in metrics.values()]
+        table = Table(slug(name), "", header)
+        rankings = {metric: self.rankings.get(metric, []) for metric in metrics}
+        best = {metric: {series for one in own for series in one.best} for metric, own in rankings.items()}
+        tied = {metric: {series for one in own for series in one.best_or_tied} for metric, own in rankings.items()}
+        level = {
+            metric: {s for one in own if not one.best for s in one.best_or_tied} for metric, own in rankings.items()
+        }
+        in_columns = [{_row_of(series.line): series for series in column.series} for column in self.columns]
+        for row, own in self._rows().items():
+            passes = [value for series in own if (value := series.training_mean("search_passes")) is not None]
+            entries = names(row.sweep, row.model, row.method)
             entries.append(TableEntry(f"{sum(passes) / len(passes):.1f}".removesuffix(".0") if passes else ""))
-        found = {_column(series, shared, declared): series for series in rows[row]}
-        for column in columns:
-            if column in found:
-                entry, record = _entry(found[column], metric, about, sweep.published, found[column] in tied)
-            else:
-                status = "excluded" if (column[2], *row[:2]) in excluded else NOT_APPLICABLE
-                entry = TableEntry(_MARKS[status], slug(status))
-                record = vars(Line(column[2], *row)) | {
-                    "evaluation": by_column[column][0].step.title,
-                    "metric": metric,
-                    "status": status,
-                }
-            entries.append(entry)
-            table.records.append(record)
-        table.rows.append(entries)
-    splits = dict.fromkeys(f"{series.line.dataset} ({series.split})" for series in all_series if series.split)
-    notes = [f"Images: {', '.join(splits)}." if splits else "", _legend(table, sweep.published)]
-    table.note = " ".join(filter(None, [*notes, unpaired * "Strategies scored on different images are not compared."]))
-    return table
+            for column, found in zip(self.columns, in_columns, strict=True):
+                for metric in metrics:
+                    if (series := found.get(row)) is None:
+                        entry, record = self._absent(row, own, column, metric)
+                    else:
+                        entry, record = self._entry(series, metric, best[metric], tied[metric])
+                    entries.append(replace(entry, mark="") if series in level[metric] else entry)
+                    table.records.append(record)
+            table.rows.append(entries)
+        said = table.drop_repeated("Sweep", "Model", "Strategy", _SEARCH)
+        whose = ", ".join(said[heading] for heading in ("Model", "Strategy") if heading in said)
+        table.caption = f"{capital(what)}{f' of {whose}' * bool(whose)} on {images_of(self.all_series)}."
+        table.caption += f" Evaluation: {', '.join([self.kind, *self.shared])}."
+        table.note = " ".join(
+            self._legend(table, said.get(_SEARCH), any(metric in self._unpaired for metric in metrics))
+        )
+        return table
 
+    def _legend(self, table: Table, search_passes: str | None, unpaired: bool) -> Iterator[str]:
+        entries = [entry for row in table.rows for entry in row if entry.state != NAME]
+        among = "in a column" if self.across_models or ("Model",) not in table.header else "of a model in a column"
+        papers = {series.sweep.published for series in self.all_series if any(map(series.published, self.metrics))}
+        cited = listed(sorted(PUBLISHED[paper].citation for paper in papers if paper))
+        parts = {
+            f"Search passes an image: {search_passes}.": search_passes not in (None, "0"),
+            "Brackets: 95% Wilson interval over images.": any(e.detail for e in entries),
+            "\u00b1: standard deviation over seeds.": any("\u00b1" in e.text for e in entries),
+            "\u2020: some seeds are missing.": any("\u2020" in e.text for e in entries),
+            f"Bold: the best {among}.": any(e.mark == "best" for e in entries),
+            "Underlined: not told from the best by a paired test (Holm, 5%).": any(e.mark == "tied" for e in entries),
+            "\u2013: not in the sweep.": any(e.state == "excluded" for e in entries),
+            "Rows scored on different images are not compared.": unpaired,
+            f"Published figures are from {cited}, not measured here.": any(e.published for e in entries),
+        }
+        return (text for text, shown in parts.items() if shown)
 
-def _test_table(kind: str, declared: Declarations, tests: list[tuple[str, Comparison]]) -> Table:
-    lead = "Lead (points)" if all(declared.metric(metric).unit == PERCENT for metric, _ in tests) else "Lead"
-    headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Against", lead, "p", "Holm p")
-    note = (
-        "McNemar's exact test on the same images; a paired t-test on each image's mean where there are several "
-        "seeds or repeats. "
-    )
-    table = Table(slug(f"{kind} paired tests"), f"{kind}: paired tests.", [("", heading) for heading in headings])
-    table.note = note + "The tests are about these trained models on new images, not about new seeds."
-    for metric, test in tests:
-        line = test.best.line
-        names = dict(dataset=line.dataset, model=line.model, evaluation=condition(test.best), metric=metric)
-        names |= {"best": line.method, "against": test.other.line.method}
-        numbers = [
-            TableEntry(in_digits(test.lead, declared.metric(metric))),
-            TableEntry(f"{test.p_value:.2g}"),
-            TableEntry(f"{test.adjusted:.2g}"),
+    def _main_table(self, metrics: dict[str, str]) -> Table:
+        labels = [self.declared.metric(metric) for metric in metrics]
+        words = [
+            about.short_label if heading.lower() in about.label else f"{heading.lower()} ({about.short_label})"
+            for heading, about in zip(metrics.values(), labels, strict=True)
         ]
-        table.rows.append([TableEntry(name, "name") for name in names.values()] + numbers)
-        table.records.append(names | {"lead": test.lead, "p": test.p_value, "holm_p": test.adjusted})
-    return table
+        return self._table(self.kind, listed(words) + titled(labels[-1]).removeprefix(labels[-1].short_label), metrics)
 
+    def _test_table(self) -> Table | None:
+        tests = [(metric, test) for metric, own in self.rankings.items() for one in own for test in one.tests]
+        if not tests:
+            return None
+        lead = "Lead (points)" if all(self.declared.metric(metric).unit == PERCENT for metric, _ in tests) else "Lead"
+        headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Against", lead, "p", "Holm p")
+        caption = f"Paired tests for {self.kind} on {images_of(self.all_series)}."
+        table = Table(slug(f"{self.kind} paired tests"), caption, [(heading,) for heading in headings], folded=True)
+        table.note = (
+            "McNemar's exact test on the same images; a paired t-test on each image's mean where there are several "
+            "seeds or repeats. The tests are about these trained models on new images, not about new seeds."
+        )
+        lines = {series.line for series in self.all_series}
+        called = (
+            short_names(lines, ("sweep", "model", "method"))
+            if self.across_models
+            else {one: one.method for one in lines}
+        )
+        for metric, test in tests:
+            line, about = test.best.line, self.declared.metric(metric)
+            model = line.model if line.model == test.other.line.model else ""
+            texts = dict(dataset=line.dataset, model=model, evaluation=test.best.condition, metric=metric)
+            texts |= {"best": called[line], "against": called[test.other.line]}
+            numbers = in_digits(test.lead, about), f"{test.p_value:.2g}", f"{test.adjusted:.2g}"
+            table.rows.append(names(*(texts | {"metric": about.label}).values()) + list(map(TableEntry, numbers)))
+            table.records.append(texts | {"lead": test.lead, "p": test.p_value, "holm_p": test.adjusted})
+        table.drop_repeated("Dataset")
+        table.state_repeated_once("Model", "Evaluation", "Metric")
+        return table
 
-def tables_for(sweep: SweepMap, all_series: list[Series], declared: Declarations) -> Iterator[Table]:
-    """For the series of one kind of evaluation: a table for each metric, the headline one first, then the tests."""
-    measured = declared.in_order(metric for series in all_series for metric in series.metrics)
-    tests: list[tuple[str, Comparison]] = []
-    for metric in measured or [next(iter(declared.metrics), "results")]:
-        yield _metric_table(sweep, all_series, declared, metric, tests)
-    if tests:
-        yield _test_table(all_series[0].step.kind, declared, tests)
+    def __iter__(self) -> Iterator[Table]:
+        """Any metrics that are declared to stand side by side; each metric alone, the headline first; the tests."""
+        main = {metric: heading for metric, heading in self.declared.side_by_side.items() if metric in self.metrics}
+        if main:
+            yield self._main_table(main)
+        for metric in self.metrics or [next(iter(self.declared.metrics), "results")]:
+            about = self.declared.metric(metric)
+            table = self._table(f"{self.kind} {metric}", titled(about), {metric: capital(about.label)})
+            yield replace(table, folded=bool(main))
+        if tests := self._test_table():
+            yield tests

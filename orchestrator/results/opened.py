@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from orchestrator.console.redaction import redact
 from orchestrator.results.table import image_rows
-from orchestrator.results.tracking import Mirror, default_uri
+from orchestrator.results.tracking.connection import Tracking, default_uri
+from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
@@ -72,18 +73,17 @@ class OpenedSweep:
 
         return (EVALUATIONS.get(kind) or Evaluation).declarations()
 
-    def sync(self, tracking_uri: str | None) -> str:
-        """Returns the id of the sweep's experiment."""
+    def sync(self, tracking: Tracking) -> Mirror:
         try:
-            mirror = Mirror(self.store, self.sweep, tracking_uri)
+            mirror = Mirror(self.store, self.sweep, tracking)
             mirror.everything(self.states)
-            return mirror.experiment
+            return mirror
         except InputError:
             raise
         except Exception as error:
-            remedy = "Check the server" if tracking_uri else "If mlflow.db is damaged, delete it"
+            remedy = "Check the server" if tracking.uri else "If mlflow.db is damaged, delete it"
             raise InputError(
-                f"cannot update MLflow at {redact(tracking_uri or default_uri(self.store))}: "
+                f"cannot update MLflow at {redact(tracking.uri or default_uri(self.store))}: "
                 f"{redact(error):.200}. {remedy}, then try again."
             ) from error
 

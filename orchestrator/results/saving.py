@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
+from orchestrator.results.certificates import certificates_of
 from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.tracking.model_files import GivenWeights
 from orchestrator.store import layout
 from orchestrator.store.files import Files
-from orchestrator.store.selecting import one_cell, one_evaluation
-from orchestrator.store.states import CellState
+from orchestrator.store.selecting import one_cell
 from tasks.core.errors import InputError
-from tasks.core.values import DefenceSettings
 from tasks.defences.saved_model import (
     CONFIG_FILE,
     WEIGHTS_FILE,
@@ -22,18 +22,11 @@ from tasks.models.model import build_model
 from tasks.training.state import weights_bytes
 
 
-def _certificates(state: CellState, evaluation: str | None) -> list[tuple[DefenceSettings, float]]:
-    """The defences whose certification has finished, each with its certified accuracy."""
-    found = [
-        (step, step.defence.settings, metric["value"])
-        for step in state.record.evaluations
-        if step.defence and step.id in state.manifests
-        for metric in state.manifests[step.id].result["metrics"]
-        if metric["metric"] == step.defence.metric
-    ]
-    steps = [step for step, _, _ in found]
-    chosen = steps if evaluation is None else [one_evaluation(steps, evaluation)]
-    return [(settings, accuracy) for step, settings, accuracy in found if step in chosen]
+def given_weights(config: Config, given: GivenWeights) -> bytes:
+    architecture, outputs = architecture_of(config), config["num_classes"]
+    return weights_bytes(
+        build_model(architecture, outputs, given.seed, given.origin, given.digest, kept_outputs=given.kept_outputs)
+    )
 
 
 def model_parts(
@@ -44,15 +37,12 @@ def model_parts(
     if reason := state.record.not_applicable:
         raise InputError(f"{state.record.label} has no model: {reason}. Choose another cell.")
     saved = opened.sweep.models[state.record.model_key]
-    config = with_defence(saved["config"], _certificates(state, evaluation), patch, masks)
+    config = with_defence(saved["config"], certificates_of(state, evaluation), patch, masks)
     if state.training is not None:
         return config, opened.store.read(state.training, layout.WEIGHTS)
     if state.record.training is not None:
         raise InputError(f"{state.record.label} has not finished training. Run the sweep first.")
-    seed, kept = state.record.names["seed"], tuple(saved.get("kept_outputs", ()))
-    outputs = config["num_classes"]
-    model = build_model(architecture_of(config), outputs, seed, saved["origin"], saved["digest"], kept_outputs=kept)
-    return config, weights_bytes(model)
+    return config, given_weights(config, GivenWeights.of(saved, state.record.names["seed"]))
 
 
 def write_model(

@@ -90,4 +90,8 @@ def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str
         values = _step_columns(sweep, state.record, step)
         fields = [field for field in keys if field.name not in rows.column_names]
         constants = [pa.repeat(pa.scalar(values.get(field.name), field.type), len(rows)) for field in fields]
-        yield pa.table([*constants, *rows.columns], names=[*(field.name for field in fields), *rows.column_names])
+        table = pa.table([*constants, *rows.columns], names=[*(field.name for field in fields), *rows.column_names])
+        if "class_name" not in table.column_names:  # a plug-in's own keeps its name
+            names = map(sweep.class_names(state.record).get, rows["label"].to_pylist())
+            table = table.append_column("class_name", pa.array(names, pa.string()))
+        yield table

@@ -8,8 +8,8 @@ from orchestrator.console.progress import CellProgress
 from orchestrator.console.terminal import Terminal, count, duration
 from orchestrator.execute.messages import Stage, TrialProgress
 from orchestrator.plan.packed import PackedPlan
-from orchestrator.results.background import BackgroundMirror
 from orchestrator.results.table import write_results
+from orchestrator.results.tracking.background import BackgroundMirror
 from orchestrator.run.work import CellToRun, pending_cells
 from orchestrator.store.claims import Claim
 from orchestrator.store.files import StoreError

@@ -6,6 +6,7 @@ import sys
 
 from orchestrator.cluster.jobs import STORE_VARIABLE, TRACKING_VARIABLE, JobOrder
 from orchestrator.console.terminal import Terminal
+from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.doctor import examine
 from orchestrator.run.launch import run_sweep
 from tasks.core.errors import InputError
@@ -17,7 +18,8 @@ def main() -> int:
     try:
         if order.document is None:
             return examine(store, "auto", terminal)
-        return run_sweep(order.document, store, "auto", os.environ.get(TRACKING_VARIABLE), order.redo, terminal)
+        tracking = Tracking(os.environ.get(TRACKING_VARIABLE), order.upload_weights)
+        return run_sweep(order.document, store, "auto", tracking, order.redo, terminal)
     except InputError as error:
         terminal.error(error)
         return 2

@@ -4,12 +4,13 @@ from contextlib import closing
 
 from orchestrator.console.interruption import Interruption
 from orchestrator.console.terminal import Terminal
+from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.planning import Planning
 from orchestrator.sweep.document import Document
 
 
 def run_sweep(
-    document: Document, store: str, address: str | None, tracking_uri: str | None, redo: list[str], terminal: Terminal
+    document: Document, store: str, address: str | None, tracking: Tracking, redo: list[str], terminal: Terminal
 ) -> int:
     """Returns the exit code."""
     with (
@@ -18,4 +19,4 @@ def run_sweep(
     ):
         from orchestrator.run.sweep import carry_out
 
-        return carry_out(planning, address, tracking_uri, redo, interruption)
+        return carry_out(planning, address, tracking, redo, interruption)

@@ -9,9 +9,9 @@ from orchestrator.cluster.scheduler import RayScheduler
 from orchestrator.console.interruption import Interruption
 from orchestrator.console.terminal import count
 from orchestrator.plan.packed import PackedPlan
-from orchestrator.results.background import BackgroundMirror
 from orchestrator.results.table import write_results
-from orchestrator.results.tracking import import_ahead
+from orchestrator.results.tracking.background import BackgroundMirror
+from orchestrator.results.tracking.connection import Tracking, import_ahead
 from orchestrator.run.agenda import Agenda
 from orchestrator.run.following import Follower
 from orchestrator.run.planning import Planning
@@ -28,7 +28,7 @@ from orchestrator.sweep.resources import Resources
 
 
 def carry_out(
-    planning: Planning, address: str | None, tracking_uri: str | None, redo: list[str], interruption: Interruption
+    planning: Planning, address: str | None, tracking: Tracking, redo: list[str], interruption: Interruption
 ) -> int:
     """Returns the exit code."""
     document, store, terminal = planning.document, Store(planning.store), interruption.terminal
@@ -54,7 +54,7 @@ def carry_out(
             pending = sum(state.record.pending for state in states)
             later = f" now, and those of {count(pending, 'cell')} as the search goes on" if pending else ""
             terminal.say(f"{name}: {count(len(states), 'cell')}, {count(len(missing), 'step')} to run{later}.")
-            mirror = BackgroundMirror(store, plan.sweep, tracking_uri, terminal)
+            mirror = BackgroundMirror(store, plan.sweep, tracking, terminal)
             agenda = Agenda(plan, states, replan, store, follower := Follower(store, claim, mirror, terminal))
             if not agenda.is_over():
                 save_indexes(store, plan)

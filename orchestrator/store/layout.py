@@ -103,6 +103,10 @@ def report_page(sweep: str) -> str:
     return f"{report_folder(sweep)}/{REPORT_PAGE}"
 
 
+def comparison_folder(name: str) -> str:
+    return f"comparisons/{name}"
+
+
 def search_log(sweep: str, key: str) -> str:
     return f"{SWEEPS}/{sweep}/search/{key}.json"
 

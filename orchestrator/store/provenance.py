@@ -1,5 +1,7 @@
 """What made a result. Recorded in its manifest, never hashed."""
 
+import getpass
+import os
 import platform
 import subprocess
 from collections.abc import Mapping
@@ -11,11 +13,20 @@ from typing import NotRequired, TypedDict
 
 CODE_ROOT = Path(__file__).resolve().parents[2]
 CODE = [CODE_ROOT / name for name in ("tasks", "orchestrator", "masksweep")]
+USER_VARIABLE = "MASKSWEEP_USER"  # tells a job who submitted it
 
 
 class Software(TypedDict):
     versions: dict[str, str]
     commit: str | None
+
+
+class Usage(TypedDict):
+    """A replica's use of its device while it worked."""
+
+    times: list[float]
+    """In seconds since 1970: the start, and the end of each stretch that a reading is of."""
+    readings: dict[str, list[float]]
 
 
 class Provenance(Software):
@@ -26,6 +37,14 @@ class Provenance(Software):
     cell: NotRequired[str]
     """Its label. Older manifests have none."""
     model: Mapping[str, object]
+    usage: NotRequired[Usage]
+    """Since the cell's last step. Older manifests have none."""
+
+
+def user_name() -> str | None:
+    with suppress(KeyError, OSError):  # in a container, the user may have no name
+        return os.environ.get(USER_VARIABLE) or getpass.getuser()
+    return None
 
 
 def version(package: str = "masksweep") -> str:

@@ -126,6 +126,8 @@ class SweepSource:
     """The settings with the run's overrides."""
     plugins: dict[str, str]
     modules: dict[str, str]
+    user: str | None = None
+    """Who ran it. Older maps have none."""
 
     @property
     def overridden(self) -> list[str]:
@@ -146,6 +148,16 @@ class SweepMap:
     declarations: dict[str, Declarations] | None = None
     """By kind of evaluation. Older maps have none."""
     searches: dict[str, SearchRecord] = field(default_factory=dict)
+    classes: dict[str, dict[int, str]] = field(default_factory=dict)
+    """By the same key as `models`: the name of each output that has one."""
+    synsets: dict[str, str] = field(default_factory=dict)
+    """Words for those names that are ImageNet's synsets."""
+
+    def class_names(self, cell: CellRecord) -> dict[int, str]:
+        """By output. An older map has only the names that `save-model` writes."""
+        if cell.model_key in self.classes or cell.model_key not in self.models:
+            return self.classes.get(cell.model_key, {})
+        return dict(enumerate(self.models[cell.model_key]["config"].get("label_names", ())))
 
     @property
     def step_ids(self) -> set[str]:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from orchestrator.store.provenance import user_name
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepSource
 from orchestrator.sweep.document import Document
@@ -46,6 +47,7 @@ def source_of(document: Document, store: Store) -> SweepSource:
         settings_of(document),
         {name: _digest(text.encode()) for name, text in document.plugins.items()},
         {name: _digest(file_bytes(text)) for name, text in document.modules.items()},
+        user_name(),
     )
 
 

@@ -5,6 +5,8 @@ import io
 import numpy as np
 from PIL import Image
 
+from tasks.core.sizes import Size
+
 LEAST_SIDE = 128
 GAP = 4
 
@@ -20,6 +22,16 @@ def contact_sheet(images: np.ndarray) -> bytes:
     sheet = grid.transpose(0, 3, 1, 4, 2).reshape(rows * height, columns * width, 3)
     Image.fromarray(sheet[:-GAP, :-GAP]).save(buffer, "PNG")
     return buffer.getvalue()
+
+
+def tiles_of(sheet: Image.Image, size: Size) -> np.ndarray | None:
+    """The images [rows, columns, H, W, 3] of a contact sheet, if it is one of images of that size."""
+    zoom = -(-LEAST_SIDE // max(size))
+    height, width = (zoom * side + GAP for side in size)
+    pixels = np.pad(np.asarray(sheet.convert("RGB")), ((0, GAP), (0, GAP), (0, 0)))
+    if pixels.shape[0] % height or pixels.shape[1] % width:
+        return None
+    return pixels.reshape(-1, height, pixels.shape[1] // width, width, 3).swapaxes(1, 2)[:, :, :-GAP, :-GAP]
 
 
 def picked_views(images: np.ndarray, boxes: np.ndarray) -> np.ndarray:

@@ -34,3 +34,9 @@ def imagenet_words() -> dict[str, str]:
     """For each synset, a description such as 'tench, Tinca tinca'."""
     info = ImageNetInfo("imagenet-1k")
     return {synset: info.label_name_to_description(synset) for synset in info.label_names()}
+
+
+def synset_words(names: Collection[str]) -> dict[str, str]:
+    """A short name for each of these that is one of ImageNet's synsets."""
+    synsets = [name for name in names if re.fullmatch(r"n\d{8}", name) and name in imagenet_indices()]
+    return {synset: imagenet_words()[synset].partition(",")[0] for synset in synsets}

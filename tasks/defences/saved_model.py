@@ -17,7 +17,8 @@ from tasks.core.values import DefenceSettings
 from tasks.data.preprocess import Preprocess
 from tasks.data.source import to_rgb
 from tasks.defences.defended import DefendedModel
-from tasks.defences.options import SETTINGS_OF, DefenceOptions
+from tasks.defences.options import DefenceOptions
+from tasks.defences.preference import preference
 from tasks.models.model import SAVED_WINDOWS, Architecture
 from tasks.models.setup import ModelSetup
 from tasks.models.windows import dropped_unit
@@ -51,25 +52,17 @@ def _options(defence: DefenceSettings) -> DefenceOptions:
     return DefenceOptions.checked(**{key: value for key, value in defence.items() if key != "fill"})
 
 
-def _preference(defence: DefenceSettings) -> tuple[int, ...]:
-    options = _options(defence)
-    return list(SETTINGS_OF).index(options.defence), options.patches, options.shape == "any", -options.masks
-
-
 def with_defence(
     config: Config, certificates: list[tuple[DefenceSettings, float]], patch: str | None, masks: int | None
 ) -> Config:
-    """With the first of the certified defences that fits what is asked for, or else with an uncertified one.
-
-    Double masking comes first, one patch before more, and then the finest masks.
-    """
+    """With the first of the certified defences that fits what is asked for, or else with an uncertified one."""
     size = architecture_of(config).size
     asked: Config = ({} if masks is None else {"masks": masks}) | ({} if patch is None else {"patch": patch})
 
     def as_asked(defence: DefenceSettings) -> DefenceSettings:
         return _options(defence | asked).in_pixels(size).saved() | {"fill": defence["fill"]}
 
-    certificates = sorted(certificates, key=lambda pair: _preference(pair[0]))
+    certificates = sorted(certificates, key=lambda pair: preference(pair[0]))
     for certified, accuracy in certificates:
         if asked.keys() <= certified.keys() and as_asked(certified) == certified:
             return config | {"defence": certified, "certified_accuracy": accuracy}

@@ -108,7 +108,7 @@ class AdversarialPatch(WithMasks):
     @classmethod
     def declarations(cls) -> Declarations:
         metrics = dict.fromkeys(("accuracy", "random_patch_accuracy", "defended_accuracy"), ACCURACY)
-        return replace(super().declarations(), metrics=metrics)
+        return replace(super().declarations(), metrics=metrics, answer="prediction")
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         others = {f"{name}_accuracy": rows[name] == rows["label"] for name in ("random_patch", "defended")}

@@ -26,9 +26,9 @@ from tasks.defences.base import ALERT, Verdict
 from tasks.defences.double_masking import Certificate
 from tasks.defences.options import SETTINGS_OF, AlertRule, DefenceName, refuse_foreign_settings
 from tasks.evaluations.base import EvidencedFailure, Outcome
-from tasks.evaluations.declarations import ACCURACY, Declarations
+from tasks.evaluations.declarations import ACCURACY, EXAMPLE_ANSWERS, EXAMPLE_ROWS, Declarations
 from tasks.evaluations.defended import Certifying, WithInference
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded import EXAMPLES, Chunk
 from tasks.evaluations.patches import paste
 from tasks.evaluations.verdicts import verdict_columns
 from tasks.models.setup import ModelSetup
@@ -92,7 +92,13 @@ class Attack(WithInference, Certifying):
     @classmethod
     def declarations(cls) -> Declarations:
         declared = super().declarations()
-        return replace(declared, metrics=declared.metrics | {"attacked_accuracy": ACCURACY}, against_passes=False)
+        return replace(
+            declared,
+            metrics=declared.metrics | {"attacked_accuracy": ACCURACY},
+            against_passes=False,
+            side_by_side=declared.side_by_side | {"attacked_accuracy": "Attacked"},
+            answer=None,
+        )
 
     def passes(self, setup: ModelSetup) -> float:
         return super().passes(setup) + self.tries * 3 * self.steps * len(self.built().first_views)
@@ -127,6 +133,7 @@ class Attack(WithInference, Certifying):
         columns = {"attacked": attacked, "patch_top": corners[:, 0, 0], "patch_left": corners[:, 0, 1]}
         broken_first = np.argsort(holds(attacked) | (corners[:, 0, 0] < 0), kind="stable")
         examples = chunk.examples(images[upload(broken_first, scorer.device)])
+        examples |= {EXAMPLE_ROWS: broken_first[:EXAMPLES], EXAMPLE_ANSWERS: attacked[broken_first[:EXAMPLES]]}
         return Outcome(verdict_columns(verdicts, Certificate.COLUMNS) | columns, examples)
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:

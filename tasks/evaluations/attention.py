@@ -1,6 +1,7 @@
 """Where the class token looks, for every block and head, averaged over the images."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from tasks.core.sizes import Size
 from tasks.core.values import Columns
 from tasks.defences.answers import predictions
 from tasks.evaluations.base import Evaluation, Outcome
+from tasks.evaluations.declarations import Declarations
 from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.feature_drop import FeatureDrop
 from tasks.evaluations.loaded import Chunk
@@ -60,6 +62,10 @@ class Attention(Evaluation):
         except ValidationError as error:
             raise ValueError(f"under {self.under}, {EVALUATIONS.find(self.under).explain(error.errors()[0])}") from None
         return self
+
+    @classmethod
+    def declarations(cls) -> Declarations:
+        return replace(super().declarations(), answer="prediction")
 
     def _condition_settings(self) -> Columns:
         return self.model_dump(exclude={"under", "precision"}, exclude_none=True)

@@ -28,6 +28,7 @@ from tasks.evaluations.declarations import (
 )
 from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.loaded import Chunk, LoadedModel
+from tasks.evaluations.misses import Miss
 from tasks.evaluations.titles import joined, title_part
 from tasks.models.model import Model, ModelInfo
 from tasks.models.setup import ModelSetup
@@ -54,6 +55,7 @@ class Outcome:
     """Added up over all chunks."""
     images: np.ndarray | None = None
     """For each row, its image's place in the chunk."""
+    misses: list[Miss] = field(default_factory=list)
 
 
 class Evaluation(Component):

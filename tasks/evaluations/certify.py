@@ -12,7 +12,23 @@ from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import Declarations, MaskMap
 from tasks.evaluations.defended import Certifying, WithInference
 from tasks.evaluations.loaded import EXAMPLES, Chunk
+from tasks.evaluations.misses import MOST_OF_A_CHUNK, Miss
 from tasks.evaluations.verdicts import verdict_columns
+
+
+def _nearest_misses(certificates: list[Certificate], chunk: Chunk) -> list[Miss]:
+    failed = [
+        (float((c.answers == chunk.labels[row]).mean()), row, c.defence.view_of(c.failing_pair))
+        for row, c in enumerate(certificates)
+        if c.failing_pair is not None
+    ]
+    misses = []
+    for nearness, row, view in sorted(failed, key=lambda found: -found[0])[:MOST_OF_A_CHUNK]:
+        certificate, pixels = certificates[row], chunk.decoded.pixels[row].numpy()
+        prediction = int(certificate.answers[certificate.needed == view][0])
+        boxes = certificate.defence.views.boxes_of(np.array([view]))[0]
+        misses.append(Miss.of(chunk.keys[row], nearness, prediction, boxes, pixels))
+    return misses
 
 
 @register
@@ -33,7 +49,7 @@ class Certify(WithInference, Certifying):
             "maps pairs)",
         }
         maps = (MaskMap(array, "Where certificates fail", text, "Wrong views") for array, text in captions.items())
-        return replace(super().declarations(), mask_maps=tuple(maps))
+        return replace(super().declarations(), mask_maps=tuple(maps), keeps_misses=True)
 
     def is_random(self) -> bool:
         return False
@@ -48,6 +64,7 @@ class Certify(WithInference, Certifying):
             verdict_columns(certificates, Certificate.COLUMNS) | {"wrong_views": counts},
             chunk.examples(self.painted(chunk, np.array(shown))),
             self._maps(certificates, chunk.labels),
+            misses=_nearest_misses(certificates, chunk),
         )
 
     def _maps(self, certificates: list[Certificate], labels: np.ndarray) -> Arrays:

@@ -15,6 +15,8 @@ from tasks.core.values import DefenceSettings
 
 PERCENT = "%"
 ARRAYS_FILE, EXAMPLES_FILE = "arrays.npz", "examples.png"  # what an evaluation saves unless it says otherwise
+EXAMPLE_ROWS, EXAMPLE_ANSWERS = "example_rows", "example_answers"
+"""Arrays that say which images the examples are, and what was predicted, where `Declarations.answer` cannot."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,14 @@ class Declarations:
     """Two settings that lay a table out: one heads each group of columns, and one stands beside the data set."""
     against_passes: bool = False
     """Its rows have `passes`, and its certified accuracy is drawn against those, together with other defences'."""
+    side_by_side: dict[str, str] = field(default_factory=dict)
+    """The metrics of its main table, each with a short heading. Default: the headline alone."""
+    keeps_misses: bool = False
+    """Its steps save their nearest misses, for galleries."""
+    answer: str | None = None
+    """The rows' column that holds the predicted class, if its example pictures are of its first images."""
+    sheets: dict[str, str] = field(default_factory=dict)
+    """Its pictures that have a row for each example, with the image and then panels; and what a panel is of."""
 
     def metric(self, name: str) -> Metric:
         found = self.metrics.get(name) or (ACCURACY if name.endswith("accuracy") else Metric())

@@ -184,8 +184,14 @@ class Certifying(DefenceEvaluation):
     @classmethod
     def declarations(cls) -> Declarations:
         names = ("certified_accuracy", "defended_accuracy", "undefended_accuracy")
-        metrics = dict.fromkeys(names, ACCURACY)
-        return replace(super().declarations(), metrics=metrics, against_cost=True, against_passes=True)
+        return replace(
+            super().declarations(),
+            metrics=dict.fromkeys(names, ACCURACY),
+            against_cost=True,
+            against_passes=True,
+            side_by_side={"defended_accuracy": "Clean", "certified_accuracy": "Certified"},
+            answer="defended",
+        )
 
     def certified_defence(self) -> CertifiedDefence:
         options = self.options()

@@ -41,7 +41,7 @@ class Detect(WithThreats, Certifying):
             "certified_accuracy": replace(ACCURACY, label="certified detection accuracy"),
             "alert_rate": Metric("alert rate", PERCENT, better="lower", hits=True),
         }
-        return replace(declared, metrics=declared.metrics | metrics, against_cost=False)
+        return replace(declared, metrics=declared.metrics | metrics, against_cost=False, answer="undefended")
 
     def is_random(self) -> bool:
         return False

@@ -1,6 +1,7 @@
 """Accuracy when part of the input is dropped or moved."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from tasks.core.settings import Count, Fill, Positive, Share, Sides
 from tasks.core.sizes import Size, size_of
 from tasks.defences.answers import predictions
 from tasks.evaluations.base import Evaluation, Outcome
+from tasks.evaluations.declarations import Declarations
 from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.loaded import Chunk
 from tasks.models.setup import ModelSetup
@@ -53,6 +55,10 @@ class Occlusion(Evaluation):
 
     repeats: Positive = 1
     """Draws to average over."""
+
+    @classmethod
+    def declarations(cls) -> Declarations:
+        return replace(super().declarations(), answer="prediction")
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
         """The model's input [N, 3, H, W] under this condition, and any columns that describe it."""

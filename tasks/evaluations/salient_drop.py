@@ -84,6 +84,7 @@ class SalientDrop(Drop):
         return Declarations(
             metrics={"accuracy": ACCURACY, "area_dropped": Metric(unit=PERCENT)},
             axes={"drop": Axis("Attention mass dropped", PERCENT)},
+            answer="prediction",
         )
 
     def is_random(self) -> bool:

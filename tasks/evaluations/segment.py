@@ -12,9 +12,10 @@ from tasks.core.errors import NotApplicable
 from tasks.core.pictures import contact_sheet
 from tasks.core.registry import register
 from tasks.core.settings import Share
+from tasks.defences.answers import predictions
 from tasks.evaluations.attention import require_class_token
 from tasks.evaluations.base import Evaluation, Outcome
-from tasks.evaluations.declarations import PERCENT, Declarations, Metric
+from tasks.evaluations.declarations import EXAMPLE_ANSWERS, PERCENT, Declarations, Metric
 from tasks.evaluations.loaded import EXAMPLES, Chunk
 from tasks.evaluations.occlusion import cells_to_pixels
 from tasks.evaluations.salient_drop import cells_holding
@@ -47,7 +48,8 @@ class Segment(Evaluation):
 
     @classmethod
     def declarations(cls) -> Declarations:
-        return Declarations({"jaccard": Metric(unit=PERCENT, better="higher"), "area_kept": Metric(unit=PERCENT)})
+        metrics = {"jaccard": Metric(unit=PERCENT, better="higher"), "area_kept": Metric(unit=PERCENT)}
+        return Declarations(metrics, sheets={"segments.png": "head"})
 
     def resolve(self, setup: ModelSetup) -> list[Self]:
         require_class_token(setup)
@@ -63,17 +65,18 @@ class Segment(Evaluation):
 
         def attend(size: int, half: bool) -> list[torch.Tensor]:
             with recorded_attention(model, token, last_only=True) as maps:
-                for batch in chunk.images.split(size):
-                    model(batch)
-            return maps
+                outputs = [model(batch) for batch in chunk.images.split(size)]
+            return [torch.cat(maps), torch.cat(outputs)[:EXAMPLES]]
 
-        cells = cells_holding(torch.cat(chunk.loaded.infer(self.precision, attend)).cpu().numpy(), self.mass)
+        attention, logits = chunk.loaded.infer(self.precision, attend)
+        cells = cells_holding(attention.cpu().numpy(), self.mass)
         scores = []
         for key, kept in zip(chunk.keys, cells, strict=True):
             truth = chunk.loaded.images.segmentation(key)
             scores.append(None if truth is None else best_head_jaccard(cells_to_pixels(kept, chunk.size), truth))
         rows = {"jaccard": pa.array(scores, pa.float64()), "area_kept": cells.mean(axis=(1, 2, 3))}
-        return Outcome(rows, chunk.examples(chunk.images) | {"segments": cells[:EXAMPLES]})
+        examples = chunk.examples(chunk.images) | {"segments": cells[:EXAMPLES]}
+        return Outcome(rows, examples | ({EXAMPLE_ANSWERS: predictions(logits)} if chunk.loaded.setup.outputs else {}))
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         return {"jaccard": rows["jaccard"], "area_kept": rows["area_kept"]}

@@ -16,6 +16,7 @@ from tasks.core.statistics import wilson_interval
 from tasks.core.values import MetricValue
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.loaded import EXAMPLES, Chunk
+from tasks.evaluations.misses import MISSES_FILE, Miss, misses_bytes, nearest, read_misses
 
 
 def _chunk_size(images: int) -> int:
@@ -42,6 +43,7 @@ class Part:
     examples: Arrays = field(default_factory=dict)
     sums: Arrays = field(default_factory=dict)
     seconds: float = 0.0
+    misses: list[Miss] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
         arrays: dict[str, ArrayLike] = {"readable": self.readable, "seconds": self.seconds}
@@ -53,6 +55,8 @@ class Part:
             with pa.ipc.new_stream(sink, self.rows.schema) as stream:
                 stream.write_table(self.rows)
             arrays["rows"] = np.frombuffer(sink.getvalue(), np.uint8)
+        if self.misses:
+            arrays["misses"] = np.frombuffer(misses_bytes(self.misses), np.uint8)
         return npz(arrays)
 
     @classmethod
@@ -63,7 +67,8 @@ class Part:
             {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
             for prefix in ("examples/", "sums/")
         )
-        return cls(rows, int(arrays["readable"]), examples, sums, float(arrays["seconds"]))
+        misses = read_misses(arrays["misses"].tobytes()) if "misses" in arrays else []
+        return cls(rows, int(arrays["readable"]), examples, sums, float(arrays["seconds"]), misses)
 
 
 def run_chunk(evaluation: Evaluation, chunk: Chunk, prepared: Arrays, with_examples: bool = True) -> Part:
@@ -77,7 +82,7 @@ def run_chunk(evaluation: Evaluation, chunk: Chunk, prepared: Arrays, with_examp
     labels = pa.array(chunk.labels[images], mask=chunk.labels[images] < 0)
     rows = pa.table({"image": [chunk.keys[image] for image in images], "label": labels, **outcome.rows})
     rows, examples = rows.take(np.argsort(images, kind="stable")), outcome.examples if with_examples else {}
-    return Part(rows, len(chunk), examples, outcome.sums, time.perf_counter() - start)
+    return Part(rows, len(chunk), examples, outcome.sums, time.perf_counter() - start, outcome.misses)
 
 
 @dataclass(frozen=True)
@@ -102,9 +107,10 @@ def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Re
     tables, readable, seconds = [], 0, 0.0
     examples: Arrays = {}
     sums: dict[str, Any] = {}
+    misses: list[Miss] = []
     for part in parts:
         tables += [part.rows] if part.rows is not None else []
-        examples = examples or part.examples
+        examples, misses = examples or part.examples, nearest(misses + part.misses)
         sums = {name: sums.get(name, 0) + part.sums.get(name, 0) for name in sums | part.sums}
         readable, seconds = readable + part.readable, seconds + part.seconds
     if not tables:
@@ -119,4 +125,5 @@ def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Re
             metrics.append(MetricValue(metric=name, value=mean, n=len(values), ci_low=low, ci_high=high))
             scores.append(values.rename(name))
     table = pa.Table.from_pandas(pd.concat(scores, axis=1).rename_axis("image").reset_index(), preserve_index=False)
-    return Result(rows, table, metrics, evaluation.files(prepared | examples | sums), readable, seconds)
+    files = evaluation.files(prepared | examples | sums) | ({MISSES_FILE: misses_bytes(misses)} if misses else {})
+    return Result(rows, table, metrics, files, readable, seconds)

@@ -22,6 +22,17 @@ def _telling_names(model: ModelInfo) -> list[str]:
     return [] if len(names) != model.outputs or all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
 
+def output_names(data: DataInfo, model: ModelInfo, outputs: int, class_outputs: list[int] | None) -> dict[int, str]:
+    """The data's own name for each output that has a class there, and else the head's, if that is known."""
+    names = dict(enumerate(_telling_names(model))) if outputs == model.outputs else {}
+    if not data.labelled:
+        return names
+    places = class_outputs or range(len(data.classes))
+    if outputs == 1000 and [imagenet_indices().get(name) for name in data.classes] == list(places):
+        names = {place: synset for synset, place in imagenet_indices().items()}
+    return names | dict(zip(places, data.classes, strict=True))  # of two on one output, the first has no image
+
+
 def _places(classes: list[str], names: list[str]) -> list[int | None]:
     """Where each class is among the names: as it is spelled, in another case or, for a synset, by its words."""
     exact = {name: place for place, name in enumerate(names)} if len(set(names)) == len(names) else {}

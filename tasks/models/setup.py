@@ -67,6 +67,9 @@ class ModelSetup:
             return "the weights have no head"
         return None
 
+    def output_names(self) -> dict[int, str]:
+        return heads.output_names(self.data, self.model, self.outputs, self.class_outputs) if self.data else {}
+
     def local_paths(self) -> list[str]:
         """The files that a worker must be able to read."""
         origin = self.model.origin

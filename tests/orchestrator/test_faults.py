@@ -17,7 +17,7 @@ import masksweep
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.store.steps import Store
 from tests.helpers import ROOT, command, free_port, run_here, wait_until, write_sweep
-from tests.processes import launch, run, server, three_nodes
+from tests.processes import launch, run, server, three_nodes, tracking_server
 
 pytestmark = pytest.mark.heavy
 
@@ -86,17 +86,7 @@ class Scene:
 def undisturbed(tmp_path_factory):
     """It runs against an MLflow server that is stopped in mid-training, which must not disturb it either."""
     scene, port = Scene(tmp_path_factory.mktemp("calm")), free_port()
-    options = ["--backend-store-uri", f"sqlite:///{scene.folder}/server.db", "--port", port, "--workers", 1]
-    scene.server = lambda: server(
-        sys.executable,
-        "-m",
-        "mlflow",
-        "server",
-        *options,
-        port=port,
-        cwd=scene.folder,
-        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
-    )
+    scene.server = lambda: tracking_server(scene.folder, port)
     scene.plain_uri, scene.uri = f"http://127.0.0.1:{port}", f"http://someone:hunter2@127.0.0.1:{port}"
     with scene.server() as tracking, scene.launch("--tracking-uri", scene.uri) as launched:
         launched.until(scene.training)

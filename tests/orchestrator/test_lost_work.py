@@ -13,7 +13,8 @@ import pytest
 
 import masksweep
 from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking import Mirror
+from orchestrator.results.tracking.connection import Tracking
+from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.store import claims
 from orchestrator.store.claims import Claim
 from orchestrator.store.files import Files
@@ -153,7 +154,7 @@ def only_run(store, experiment="s"):
 
 @pytest.mark.heavy
 def test_mlflow_follows_a_store_that_has_moved(here):
-    run_here().sync(None)
+    run_here().sync(Tracking())
     os.rename("results", moved := here / "moved away")
     run("report", "s", "--store", moved)  # MLflow remembers a run's folder for as long as a process lives
     assert not (here / "results").exists()
@@ -163,9 +164,9 @@ def test_mlflow_follows_a_store_that_has_moved(here):
 
 
 def test_restoring_a_deleted_experiment_revives_no_earlier_training(here):
-    (opened := run_here()).sync(None)
+    (opened := run_here()).sync(Tracking())
     retrain(opened)
-    experiment = OpenedSweep.named(opened.store, "s").sync(None)
+    experiment = OpenedSweep.named(opened.store, "s").sync(Tracking()).experiment
     client, fresh = only_run(opened.store)
     client.delete_experiment(experiment)
     assert command("sync", "s").code == 0 and only_run(opened.store)[1].info.run_id == fresh.info.run_id
@@ -174,8 +175,8 @@ def test_restoring_a_deleted_experiment_revives_no_earlier_training(here):
 def test_the_experiment_can_be_named_and_shared(here, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Shared/masks")
     for name in ("a", "b", "a"):
-        (opened := run_here(name=name)).sync(None)
-    mirror = Mirror(opened.store, opened.sweep, None)
+        (opened := run_here(name=name)).sync(Tracking())
+    mirror = Mirror(opened.store, opened.sweep, Tracking())
     assert mirror.client.get_experiment(mirror.experiment).name == "/Shared/masks"
     assert sorted(run.data.tags["masksweep.sweep"] for run in mirror.client.search_runs([mirror.experiment])) == [
         "a",
@@ -186,7 +187,7 @@ def test_the_experiment_can_be_named_and_shared(here, monkeypatch):
 @pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="root may write anywhere")
 @pytest.mark.heavy
 def test_a_read_only_store_gives_a_report_and_a_ui(here):
-    run_here().sync(None)
+    run_here().sync(Tracking())
     for path in (here / "results", *here.glob("results/**/*")):
         path.chmod(0o555 if path.is_dir() else 0o444)
     reader = ["setpriv", "--bounding-set=-dac_override", MASKSWEEP] if os.geteuid() == 0 else [MASKSWEEP]

@@ -13,7 +13,8 @@ from PIL import Image
 
 import masksweep
 from orchestrator.execute.training import train
-from orchestrator.results.tracking import Mirror
+from orchestrator.results.tracking.connection import Tracking
+from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from tasks.core.registry import UserCode
@@ -179,7 +180,7 @@ def test_the_split_is_shown_everywhere(here):
     assert command("report", "s").code == 0
     for name in ("index.html", "tables/certify-certified-accuracy.tex"):
         assert "digits (test), tuning (holdout)" in (here / "results/sweeps/s/report" / name).read_text()
-    mirror = Mirror(opened.store, opened.sweep, None)
+    mirror = Mirror(opened.store, opened.sweep, Tracking())
     runs = mirror.client.search_runs([mirror.experiment])
     assert {run.data.params["dataset"]: run.data.params["split"] for run in runs} == splits
 

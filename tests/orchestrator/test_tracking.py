@@ -2,13 +2,15 @@ import pytest
 
 from orchestrator.console.redaction import redact
 from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking import Mirror, metric_key
+from orchestrator.results.tracking.connection import Tracking
+from orchestrator.results.tracking.measurements import metric_key
+from orchestrator.results.tracking.mirror import Mirror
 from tests.helpers import run_here
 
 
 def test_two_mirrors_make_one_run_and_new_weights_replace_it(here):
     opened = run_here()
-    mirrors = [Mirror(opened.store, opened.sweep, None) for _ in range(2)]
+    mirrors = [Mirror(opened.store, opened.sweep, Tracking()) for _ in range(2)]
     for mirror in mirrors:
         mirror.everything(opened.states)
     client = mirror.client

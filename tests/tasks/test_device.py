@@ -40,7 +40,7 @@ CHUNK_WAITS = {
     "salient_drop": ({"drop": 0.5, "region": "foreground"}, 3),
     "feature_drop": ({"drop": 0.5, "site": 2}, 2),
     "attention": ({"under": "pixel_drop", "drop": 0.5}, 3),
-    "segment": ({}, 2),
+    "segment": ({}, 3),
     "detect": ({"masks": 3, "rule": "hicert", "threshold": 0.1}, 4),
     "smooth": ({"band": 6, "stride": 4}, 3),
 }

@@ -6,7 +6,8 @@ from functools import partial
 
 from orchestrator.console.redaction import redact
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking import Mirror, default_uri
+from orchestrator.results.tracking.connection import Tracking, default_uri
+from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.store.states import CellState
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
@@ -15,12 +16,17 @@ from tasks.core.values import Curve
 RETRY_SECONDS = 60
 
 
+def _mirror_cell(state: CellState, curve: Curve | None, mirror: Mirror) -> None:
+    mirror.cell(state, curve)
+    mirror.model(state)
+
+
 class BackgroundMirror:
     """It warns once."""
 
-    def __init__(self, store: Store, sweep: SweepMap, uri: str | None, terminal: Terminal) -> None:
-        self._open = lambda: Mirror(store, sweep, uri)
-        self._uri, self._terminal = uri or default_uri(store), terminal
+    def __init__(self, store: Store, sweep: SweepMap, tracking: Tracking, terminal: Terminal) -> None:
+        self._open = lambda: Mirror(store, sweep, tracking)
+        self._uri, self._terminal = tracking.uri or default_uri(store), terminal
         self._mirror: Mirror | None = None
         self._pending: dict[str, tuple[CellState, Curve | None]] = {}
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -55,7 +61,7 @@ class BackgroundMirror:
             pause = 0.5
             while self._pending and not self._ending.is_set():
                 state, curve = self._pending.pop(next(iter(list(self._pending))))
-                if not self._attempt(partial(Mirror.cell, state=state, live_curve=curve)):
+                if not self._attempt(partial(_mirror_cell, state, curve)):
                     pause = RETRY_SECONDS
                     break
 

@@ -1,0 +1,143 @@
+"""A cell's defended model, loaded through MLflow."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pytest
+import safetensors.torch
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import masksweep
+from orchestrator.results.tracking.connection import Tracking
+from tests.helpers import CNN, command, run_here
+from tests.processes import Launched, tracking_server
+
+LOAD = """
+import json, sys, mlflow, numpy as np
+from PIL import Image
+images = np.stack([np.asarray(Image.open(path)) for path in json.loads(sys.argv[1])])
+print("LABELS", json.dumps([mlflow.pyfunc.load_model(uri).predict(images).tolist() for uri in sys.argv[2:]]))
+"""
+
+
+def photographs():
+    """A model that has half learned the digits, so that its defence changes some labels; as given and trained on."""
+    digits = load_digits()
+    for number, (pixels, label) in enumerate(zip(digits.images[:170], digits.target, strict=False)):
+        (path := Path(f"d/{'val' if number < 40 else 'train'}/d{label}/{number}.png")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray((15 * pixels).astype(np.uint8)).convert("RGB").save(path)
+    sweep = {
+        "datasets": [{"name": "d", "path": "d", "preprocess": {"crop": 0.9, "mean": 0.3}}],
+        "train": {"epochs": 6, "optimizer": "adamw", "lr": 5e-3, "batch_size": 16},
+        "evaluations": [{"kind": "certify", "masks": [2, 3], "patch": "3px", "fill": "black"}],
+    }
+    run_here(name="first", models=[CNN], strategies=["plain"], **sweep)
+    safetensors.torch.save_file(masksweep.load_model("first").model.state_dict(), "own.safetensors")
+    return run_here(models=[CNN | {"weights": "own.safetensors"}], strategies=["rand", "pretrained"], **sweep)
+
+
+def sweeps_labels(strategy, store="results"):
+    rows = masksweep.rows("s", store=store).query("strategy == @strategy and masks == 3")
+    assert rows["defended"].nunique() > 1 and (rows["defended"] != rows["undefended"]).any()
+    return [f"d/val/{image}" for image in rows["image"]], rows["defended"].tolist()
+
+
+def in_a_new_process(tracking_uri, paths, *uris):
+    with Launched(sys.executable, "-c", LOAD, json.dumps(paths), *uris, MLFLOW_TRACKING_URI=tracking_uri) as launched:
+        return json.loads(launched.ends_with(0).split("LABELS")[1].splitlines()[0])
+
+
+def runs_of(mirror):
+    return {run.data.params["strategy"]: run for run in mirror.client.search_runs([mirror.experiment])}
+
+
+@pytest.fixture
+def pointed_at(monkeypatch):
+    def point(uri):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        return uri
+
+    return point
+
+
+@pytest.mark.heavy
+def test_a_servers_model_gives_the_sweeps_labels_without_the_store(here, pointed_at):
+    opened = photographs()
+    (paths, trained), (_, given) = sweeps_labels("rand"), sweeps_labels("pretrained")
+    with tracking_server(here / "server") as server:
+        assert command("sync", "s", "--tracking-uri", server.uri, "--no-upload-weights").code == 0
+        assert not list(here.glob("server/**/*.safetensors"))
+        runs = runs_of(opened.sync(Tracking(pointed_at(server.uri), upload_weights=False)))
+        uris = [f"runs:/{runs[strategy].info.run_id}/model" for strategy in ("rand", "pretrained")]
+        images = np.stack([np.asarray(Image.open(path)) for path in paths])
+        assert mlflow.pyfunc.load_model(uris[0]).predict(images).tolist() == trained
+        os.rename("results", "elsewhere")
+        with pytest.raises(masksweep.InputError, match="set MASKSWEEP_STORE"):
+            mlflow.pyfunc.load_model(uris[0])
+
+        assert [command("sync", "s", "--store", "elsewhere").code for _ in range(2)] == [0, 0]
+        assert len(list(here.glob("server/**/*.safetensors"))) == 2
+        mlflow.register_model(uris[0], "defended")
+        shutil.rmtree("elsewhere")
+        os.remove("own.safetensors")
+        assert in_a_new_process(server.uri, paths, *uris, "models:/defended/1") == [trained, given, trained]
+    assert {
+        path.name for path in here.glob("server/**/artifacts/**/*") if path.is_file() and "models" in path.parts
+    } == {*("MLmodel", "python_env.yaml", "requirements.txt", "config.json", "weights.json", "model.safetensors")}
+
+
+def copies_of_weights(store):
+    return len({path.stat().st_ino for path in Path(store).glob("**/model.safetensors")})
+
+
+def test_a_store_keeps_one_copy_and_its_models_follow_it(here, pointed_at):
+    mirror = photographs().sync(Tracking(pointed_at(f"sqlite:///{here}/results/mlflow.db")))
+    uris = {strategy: f"runs:/{run.info.run_id}/model" for strategy, run in runs_of(mirror).items()}
+    mlflow.register_model(uris["rand"], "defended")
+    assert copies_of_weights("results") == 2  # with the first sweep's
+    shutil.copytree("results", moved := here / "moved away")
+    shutil.rmtree("results")
+    _artifact_repos_cache.clear()  # MLflow remembers a run's folder for as long as a process lives
+    assert (
+        copies_of_weights(moved) == 3
+        and command("sync", "s", "--store", moved, "--tracking-uri", pointed_at(f"sqlite:///{moved}/mlflow.db")).code
+        == 0
+    )
+    assert copies_of_weights(moved) == 2 and not (here / "results").exists()
+    for strategy, uri in [*uris.items(), ("rand", "models:/defended/1")]:
+        paths, labels = sweeps_labels(strategy, moved)
+        model = mlflow.pyfunc.load_model(uri)
+        assert model.predict(np.stack([np.asarray(Image.open(path)) for path in paths])).tolist() == labels
+    ragged = np.empty(2, object)
+    ragged[:] = Image.open(paths[0]), np.zeros((50, 70, 3), np.uint8)
+    assert model.predict(ragged)[0] == labels[0] and model.get_raw_model().config["defence"]["masks"] == 3
+    with pytest.raises(mlflow.MlflowException, match="uint8"):
+        model.predict(np.zeros((1, 32, 32, 3), np.float32))
+
+
+def test_pruning_frees_a_models_weights_unless_it_is_registered(here, pointed_at):
+    uri = pointed_at(f"sqlite:///{here}/results/mlflow.db")
+    runs = runs_of(run_here(strategies=["rand", "plain"]).sync(Tracking(uri)))
+    mlflow.register_model(f"runs:/{runs['rand'].info.run_id}/model", "defended")
+    run_here(strategies=["pretrained"])
+    assert "registered models still hold" in command("prune", "--yes").text and copies_of_weights("results") == 1
+    assert mlflow.pyfunc.load_model("models:/defended/1").predict(np.zeros((1, 8, 8, 3), np.uint8)).shape == (1,)
+    with pytest.raises(masksweep.InputError, match="pruned"):
+        mlflow.pyfunc.load_model(f"runs:/{runs['plain'].info.run_id}/model")
+
+
+def test_a_finer_certificate_replaces_the_model_and_nothing_else_does(here):
+    found = []
+    for masks in (2, 2, [2, 3]):
+        mirror = run_here(models=[CNN], evaluations=[{"kind": "certify", "masks": masks}]).sync(Tracking())
+        found += mirror.client.search_logged_models([mirror.experiment])
+    assert [model.params["masks"] for model in found] == ["2", "2", "3"] and found[0].model_id == found[1].model_id
