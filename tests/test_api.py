@@ -61,6 +61,20 @@ def test_the_documented_examples_run_beside_a_stray_tasks_module(here):
         assert "certified_accuracy" in launched.ends_with(0)
 
 
+@pytest.mark.parametrize("tune", [None, {"by": {"kind": "certify", "masks": 2}}])
+def test_the_documented_pivot_keeps_every_value(here, tune):
+    run_here(
+        datasets=[{"name": "digits", "limit": 4, "holdout": "10%"}],
+        strategies=["rand", "pretrained"],
+        train={"epochs": 1, "lr": [0.01, 0.02]},
+        evaluations=[{"kind": "certify", "masks": [1, 2], "patch": ["3px", "5px"]}],
+        tune=tune,
+    )
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
+    exec(next(block for block in blocks if ".pivot(" in block), names := {"table": masksweep.results("s")})
+    assert names["wide"].count().sum() == names["table"]["value"].count() >= 2 * 4 * 3
+
+
 def test_bad_input_raises(here):
     with pytest.raises(masksweep.InputError, match="no sweep file"):
         masksweep.run("absent.yaml")

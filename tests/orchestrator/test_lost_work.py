@@ -148,7 +148,7 @@ def test_a_holder_that_has_stopped_renewing_shows_as_stalled(here):
 
 def only_run(store, experiment="s"):
     client = mlflow.MlflowClient(f"sqlite:///{store}/mlflow.db")
-    (run,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+    (run,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id], "params.seed = '0'")
     return client, run
 
 
@@ -156,11 +156,14 @@ def only_run(store, experiment="s"):
 def test_mlflow_follows_a_store_that_has_moved(here):
     run_here().sync(Tracking())
     os.rename("results", moved := here / "moved away")
-    run("report", "s", "--store", moved)  # MLflow remembers a run's folder for as long as a process lives
+    run(
+        "report", "s", "--store", moved, "--figures", 0
+    )  # MLflow remembers a run's folder for as long as a process lives
     assert not (here / "results").exists()
     _, cell = only_run(moved)
     assert cell.info.artifact_uri.startswith(moved.as_uri()) and os.path.exists(cell.data.tags["weights"])
-    assert sorted(os.listdir(url2pathname(urlsplit(cell.info.artifact_uri).path))) == ["pictures", "report.html"]
+    assert sorted(os.listdir(url2pathname(urlsplit(cell.info.artifact_uri).path))) == ["pictures"]
+    assert len(list(moved.glob("**/artifacts/report.html"))) == 1
 
 
 def test_restoring_a_deleted_experiment_revives_no_earlier_training(here):
@@ -191,7 +194,7 @@ def test_a_read_only_store_gives_a_report_and_a_ui(here):
     for path in (here / "results", *here.glob("results/**/*")):
         path.chmod(0o555 if path.is_dir() else 0o444)
     reader = ["setpriv", "--bounding-set=-dac_override", MASKSWEEP] if os.geteuid() == 0 else [MASKSWEEP]
-    with Launched(*reader, "report", "s.yaml", "-o", "paper") as launched:
+    with Launched(*reader, "report", "s.yaml", "-o", "paper", "--figures", 1) as launched:
         assert "Warning" not in launched.ends_with(0) and (here / "paper/index.html").exists()
     with Launched(*reader, "ui", "s.yaml", "--port", port := free_port()) as launched:
         launched.until(lambda: listening(port))

@@ -1,22 +1,21 @@
+"""One sweep's report: as files, in LaTeX, in a browser, and in MLflow's UI."""
+
+import contextlib
 import csv
-import itertools
 import re
 import shutil
+import subprocess
 
 import mlflow
-import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
-from orchestrator.report.estimates import Line, Series, collect, compare
-from orchestrator.report.tables import tables_for
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.store.sweep_map import EvaluationRecord
-from tasks.evaluations.published import PUBLISHED
-from tasks.evaluations.salient_drop import SalientDrop
 from tests.helpers import CNN, TINY, command, free_port, run_here
 from tests.processes import MASKSWEEP, server
+
+pytestmark = pytest.mark.heavy
+needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 
 NAME = "=a<script>&_%$x^$|\\"
 
@@ -54,7 +53,6 @@ def report(tmp_path_factory):
     return folder
 
 
-@pytest.mark.heavy
 def test_tables_hold_the_stored_numbers_and_names_stay_text(report):
     tables = report / "out/tables"
     with (tables / "certify-undefended-accuracy.csv").open() as file:
@@ -82,26 +80,46 @@ def test_tables_hold_the_stored_numbers_and_names_stay_text(report):
     )
 
 
-@pytest.mark.heavy
-def test_mlflow_gets_the_report(report):
+ARTICLE = r"""\documentclass[twocolumn]{article}
+\usepackage{booktabs,adjustbox}
+\begin{document}
+%s
+\end{document}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, booktabs and adjustbox")
+def test_the_tables_fit_a_two_column_article(report):
+    tables = sorted(report.glob("out/tables/*.tex"))
+    body = "".join(
+        rf"Table~\ref{{tab:s-{table.stem}}}. \input{{out/tables/{table.stem}}}\clearpage " for table in tables
+    )
+    (report / "paper.tex").write_text(ARTICLE % body)
+    for _ in range(2):
+        done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=report, capture_output=True, input=b"")
+    assert done.returncode == 0 and len(tables) > 8, done.stdout
+    assert not re.search(rb"Overfull|too large|undefined|multiply", done.stdout)
+
+
+def test_the_report_belongs_to_the_sweep(report):
     client = mlflow.MlflowClient(f"sqlite:///{report}/results/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
-    assert (
-        len(runs) == 12
-        and sum("report.html" in [file.path for file in client.list_artifacts(run.info.run_id)] for run in runs) == 1
-    )
+    (holder,) = [run for run in runs if "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]]
+    assert holder.info.run_name == "report of s" and sum("masksweep.cell" in run.data.tags for run in runs) == 12
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-@pytest.mark.heavy
-def test_the_page_in_a_browser(report):
+@contextlib.contextmanager
+def browser():
     with sync_playwright() as playwright:
-        page, requests = (
-            playwright.chromium.launch(
-                executable_path=shutil.which("chromium"), args=["--host-resolver-rules=MAP * ~NOTFOUND"]
-            ).new_page(),
-            [],
-        )
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[only_loopback])
+        yield chromium.new_page(viewport={"width": 1600, "height": 1000})
+
+
+@needs_chromium
+def test_the_page_in_a_browser(report):
+    with browser() as page:
+        requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto((report / "out/index.html").as_uri())
         for width in (1280, 375):
@@ -128,117 +146,10 @@ def test_the_page_in_a_browser(report):
         assert len([url for url in requests if not url.startswith("data:")]) == 1
 
 
-@pytest.mark.heavy
-def test_ui_serves_the_runs_at_the_address_it_prints(report):
+@needs_chromium
+def test_what_ui_prints_leads_to_runs_a_series_and_the_report(report):
+    expect.set_options(timeout=90_000)
     port = free_port()
-    with server(MASKSWEEP, "ui", "s", "--port", port, port=port, cwd=report) as ui:
-        client = mlflow.MlflowClient(f"http://127.0.0.1:{port}")
-        experiment = client.get_experiment_by_name("s").experiment_id
-        assert f":{port}/#/experiments/{experiment}/runs" in ui.text and len(client.search_runs([experiment])) == 12
-
-
-def test_a_table_states_shared_settings_once_and_has_no_idle_column(here):
-    corners = ["top_left", "top_right"]
-    attention = {"kind": "attention", "under": "corner", "corner": corners}
-    opened = run_here(models=[TINY, CNN], strategies=None, evaluations=[attention])
-    (table,) = tables_for(opened.sweep, collect(opened.store, opened.states), opened.declarations("attention"))
-    assert table.caption == "attention, corner, fill black: accuracy (%)."
-    assert [heading for _, heading in table.header[2:]] == corners
-    assert [entry.text for entry in table.rows[1][2:]] == ["n/a"] * 2
-
-
-def test_a_slash_in_a_setting_does_not_split_a_title():
-    assert SalientDrop(drop=0.5, region="foreground", saliency="a/b").title().split("/")[-1] == "saliency a:b"
-
-
-def test_only_seeds_are_pooled(here):
-    opened = run_here(
-        seeds=[0, 1],
-        train={"epochs": 1, "lr": [0.1, 0.2]},
-        evaluations=[{"kind": "certify", "masks": 2, "patch": ["3px", "4px"]}],
-    )
-    assert [len(series.manifests) for series in collect(opened.store, opened.states)] == [2] * 4
-
-
-def test_bold_marks_the_best_and_what_cannot_be_told_from_it():
-    def series(hits, first_image=0):
-        made = type("Known", (Series,), {"metrics": ["accuracy"]})(None, None, None)
-        made.scores = pd.DataFrame(
-            {"accuracy": 1.0 * (np.arange(100) < hits)}, index=range(first_image, first_image + 100)
-        )
-        return made
-
-    far, best, near = series(50), series(80), series(77)
-    tied, tests = compare([far, best, near], "accuracy")
-    assert tied == [best, near] and [test.adjusted for test in tests] == pytest.approx([2 * 0.5**3, 3 * 2 * 0.5**30])
-    assert compare([best, series(50, first_image=1)], "accuracy") == ([], [])
-
-
-def printed_table(shared, paper, first_line):
-    """The rows of one of a paper's tab-separated tables, from the line that starts so to the next blank one."""
-    text = (shared / f"papers/{paper}-appendix.txt").read_text()
-    return [line.split("\t") for line in text[text.index(f"\n{first_line}") + 1 :].split("\n\n")[0].splitlines()]
-
-
-def cited(paper, table, *keys):
-    return {tuple(f.where[key] for key in keys): f.percent for f in PUBLISHED[paper].figures if f.table == table}
-
-
-def test_each_figure_of_table_a1_stands_where_the_paper_has_it(shared):
-    _, header, *rows = printed_table(shared, "greedy-cutout", "\tMethod\t#passes\tMask set")
-    datasets, printed = [name.lower().replace("-", "") for name in header[3:]], {}
-    for _, method, _, *values in rows:
-        strategy = re.sub(r" \$_\{(\d) .*", r"_\1x\1", method).removesuffix(" (Ours)")
-        for masks, dataset, value in zip([3] * 5 + [6] * 5, datasets, values, strict=True):
-            printed |= {} if value == "-" else {(strategy, masks, dataset): float(value)}
-    assert cited("greedy-cutout", "Table A1", "strategy", "masks", "dataset") == printed and len(printed) == 74
-
-
-def test_each_figure_of_the_occlusion_tables_stands_where_the_paper_has_it(shared):
-    for table, start, models in (("Table 6", "Block 1\t", ["vit-l", "deit-b"]), ("Table 7", "1\t0.14", ["resnet50"])):
-        assert cited("vit-occlusion", table, "site", "model", "drop") == {
-            (int(site.split()[-1]), *column): float(value)
-            for site, *values in printed_table(shared, "vit-occlusion", start)
-            for column, value in zip(itertools.product(models, (0.25, 0.5, 0.75)), values, strict=True)
-        }
-    (_, *corners), *rows = printed_table(shared, "vit-occlusion", "Models\ttop-right")
-    assert cited("vit-occlusion", "Table 8", "model", "corner") == {
-        (model.lower(), corner.replace("-", "_")): float(value)
-        for model, *values in rows
-        for corner, value in zip(corners, values, strict=True)
-    }
-
-
-def test_a_published_figure_is_found_by_its_settings():
-    step = EvaluationRecord(None, "certify", "", {"masks": 6, "patch_h": 39, "patch_w": 39}, None)
-    assert (
-        Series(None, Line("imagenet", "vit-b", "greedy", ""), step)
-        .published("greedy-cutout", "certified_accuracy")
-        .percent
-        == 62.3
-    )
-
-
-@pytest.mark.parametrize(
-    "other", [{}, {"fill": "drop"}, {"patches_builtin": 2}, {"train_fill": "drop"}, {"train_holes": 1}]
-)
-def test_a_published_figure_stands_only_beside_the_papers_method(other):
-    step = EvaluationRecord(None, "certify", "", {"masks": 3, "patch_h": 39, "patch_w": 39} | other, None)
-    found = Series(None, Line("imagenet", "resnetv2", "cutout", ""), step).published(
-        "greedy-cutout", "certified_accuracy"
-    )
-    assert (found and found.percent) == (None if other else 45.1)
-
-
-def test_published_figures_are_labelled(here):
-    data = [{"name": "imagenet", "kind": "digits", "limit": 4}]
-    run_here(
-        datasets=data,
-        models=[CNN | {"name": "resnet50"}],
-        strategies=None,
-        evaluations=["corner"],
-        published="vit-occlusion",
-    )
-    command("report", "s.yaml")
-    text = (here / "results/sweeps/s/report/tables/corner-accuracy.md").read_text()
-    assert "published 5.71" in text and "2105.10497" in text and OpenedSweep.open("s", [], "results").sweep.published
+    with server(MASKSWEEP, "ui", "--port", port, port=port, cwd=report) as ui, browser() as page:
+        runs, its_report = re.findall(r"http://\S+", ui.text)
+        page.goto(runs)

@@ -177,11 +177,14 @@ def test_the_split_is_shown_everywhere(here):
     opened, splits = run_here(datasets=data, strategies=None), {"digits": "test", "tuning": "holdout"}
     for table in (masksweep.results("s"), masksweep.rows("s"), pd.read_parquet("results/sweeps/s/results.parquet")):
         assert dict(zip(table["dataset"], table["split"], strict=True)) == splits
-    assert command("report", "s").code == 0
+    assert command("report", "s", "--figures", 0).code == 0
     for name in ("index.html", "tables/certify-certified-accuracy.tex"):
-        assert "digits (test), tuning (holdout)" in (here / "results/sweeps/s/report" / name).read_text()
+        assert (
+            "digits (test split, 8 images) and tuning (holdout, 8 images)"
+            in (here / "results/sweeps/s/report" / name).read_text()
+        )
     mirror = Mirror(opened.store, opened.sweep, Tracking())
-    runs = mirror.client.search_runs([mirror.experiment])
+    runs = mirror.client.search_runs([mirror.experiment], "params.seed = '0'")
     assert {run.data.params["dataset"]: run.data.params["split"] for run in runs} == splits
 
 

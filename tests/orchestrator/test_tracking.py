@@ -1,11 +1,18 @@
-import pytest
+import getpass
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+import masksweep
 from orchestrator.console.redaction import redact
+from orchestrator.execute import usage
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.tracking.connection import Tracking
 from orchestrator.results.tracking.measurements import metric_key
 from orchestrator.results.tracking.mirror import Mirror
 from tests.helpers import run_here
+from tests.standin import StandIn
 
 
 def test_two_mirrors_make_one_run_and_new_weights_replace_it(here):
@@ -24,6 +31,56 @@ def test_two_mirrors_make_one_run_and_new_weights_replace_it(here):
     mirror.everything(OpenedSweep.named(opened.store, "s").states)
     (fresh,) = client.search_runs([mirror.experiment])
     assert fresh.info.run_id != run.info.run_id and not any(key.startswith("certify") for key in fresh.data.metrics)
+
+
+def test_a_run_has_its_series_its_origins_and_its_devices_use(here, monkeypatch):
+    monkeypatch.setattr(usage, "FIRST_INTERVAL", 1e-3)
+    drops = {"kind": "patch_drop", "grid": 4, "drop": [0, 0.125, 0.5]}
+    opened = run_here(evaluations=[drops, {"kind": "certify", "masks": [2, 3], "patch": ["3px", "5px"]}])
+    mirror, values = opened.sync(Tracking()), masksweep.results("s").set_index(["title", "metric"])["value"]
+    (run,) = opened.sync(Tracking()).client.search_runs([mirror.experiment])
+
+    def points(key):
+        return sorted((point.step, point.value) for point in mirror.client.get_metric_history(run.info.run_id, key))
+
+    (against_drop,) = [key for key in run.data.metrics if key.startswith("series/patch_drop")]
+    assert against_drop.endswith("/accuracy by information lost in pct x10")
+    assert points(against_drop) == list(zip((0, 125, 500), values[:, "accuracy"], strict=True))
+    assert points("series/certify/3x3/defended_accuracy by patch side in px") == [
+        (side, values[f"certify/{side}px/3x3", "defended_accuracy"]) for side in (3, 5)
+    ]
+    assert all(run.data.metrics[metric_key(*key)] == value for key, value in values.items())
+
+    assert (run.data.tags["mlflow.user"], run.data.tags["mlflow.source.name"]) == (getpass.getuser(), f"{here}/s.yaml")
+    inputs = [{tag.key: tag.value for tag in one.tags} | vars(one.dataset) for one in run.inputs.dataset_inputs]
+    training, scored = sorted(inputs, key=lambda one: one["mlflow.data.context"], reverse=True)
+    assert (scored["_name"], scored["split"]) == ("digits", "test") and scored["fingerprint"] != training["fingerprint"]
+    assert training["fingerprint"] == opened.states[0].training.identity["data"]
+    assert (
+        points("system/cpu_utilization_percentage") and run.data.metrics["system/process_memory_usage_megabytes"] > 100
+    )
+
+
+def test_a_long_steps_readings_stay_few_and_keep_their_mean(monkeypatch):
+    """A clock that moves one second a tick, with one of two threads busy."""
+    clock = SimpleNamespace(now=0, time=lambda: clock.now, process_time=lambda: clock.now)
+    monkeypatch.setattr(usage, "time", clock)
+    meter = usage.UsageMeter(torch.device("cpu"), threads=2)
+    for clock.now in range(5000):
+        meter.tick()
+    taken = meter.take()
+    busy = taken["readings"]["cpu_utilization_percentage"]
+    assert set(busy) == {50} and usage.MOST_READINGS / 2 <= len(busy) == len(taken["times"]) - 1 < usage.MOST_READINGS
+    assert taken["times"][-1] > 4800 and meter.take()["times"][0] == taken["times"][-1]
+
+
+@pytest.mark.parametrize(("kind", "has_a_load"), [("cuda", True), ("mps", False)])
+def test_a_cards_use_is_read_without_waiting_for_it(monkeypatch, kind, has_a_load):
+    monkeypatch.setattr(usage, "FIRST_INTERVAL", 1e-6)
+    with StandIn(kind) as card:
+        readings = usage.UsageMeter(card.device, threads=1).take()["readings"]
+    assert readings.get("gpu_0_utilization_percentage") == ([87] if has_a_load else None)
+    assert "gpu_0_memory_usage_megabytes" in readings and not card.waits
 
 
 def test_metric_keys():

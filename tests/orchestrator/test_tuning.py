@@ -292,6 +292,10 @@ def test_a_search_whose_launcher_is_killed_repeats_no_finished_candidate(here):
     assert set(table[table["split"] == "test"]["train_weight_decay"]) == {table["train_weight_decay"].max()}
     client = mlflow.MlflowClient(f"sqlite:///{here}/results/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
+    (search,) = [one for one in runs if "masksweep.cell" not in one.data.tags]
+    runs.remove(search)
+    assert [one.data.tags.get("mlflow.parentRunId") for one in runs].count(search.info.run_id) == 8
+    assert search.info.status == "FINISHED" and "weight_decay" in search.data.tags["masksweep.winner"]
     assert {one.info.status for one in runs} == {"FINISHED"} and len(runs) == 9
     assert {"stopped", "winner"} <= {one.data.tags["masksweep.search"] for one in runs}
     assert all({"train/lr", "holdout/score", "holdout/certified_accuracy"} <= one.data.metrics.keys() for one in runs)
