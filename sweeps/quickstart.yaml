@@ -1,4 +1,5 @@
 # Three ways to train a tiny ViT on handwritten digits, each certified. No downloads.
+# It certifies less at 6x6 than at 3x3, since 8 epochs leave it too weak for all 666 views. See demo, or try train.epochs=40.
 datasets: [digits]
 models:
   - name: tiny-vit

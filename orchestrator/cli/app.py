@@ -64,7 +64,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Sweeps of mask training, patch certification and occlusion studies. Start with: masksweep run quickstart"""
+    """Sweeps of mask training, patch certification and occlusion studies. Start with: masksweep run demo"""
 
 
 def main() -> None:

@@ -49,8 +49,9 @@ def _serve(sweeps: list["OpenedSweep"], port: int, terminal: Terminal) -> None:
     except OSError as error:
         raise InputError(f"port {port} is taken. Choose another with --port.") from error
     _say_where([sweep.sync(Tracking()) for sweep in sweeps], f"http://127.0.0.1:{port}/", terminal)
-    options = ["--backend-store-uri", default_uri(sweeps[0].store), "--host", "127.0.0.1", "--port", str(port)]
-    environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    uri = default_uri(sweeps[0].store)
+    options = ["--backend-store-uri", uri, "--registry-store-uri", uri, "--host", "127.0.0.1", "--port", str(port)]
+    environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}
     command = [sys.executable, "-P", "-m", "mlflow", "server", *options, "--workers", "1", "--no-serve-artifacts"]
     command += ["--uvicorn-opts", "--log-level warning"]  # or a line for each request buries the address
     os.chdir(sweeps[0].store.files.local_folder())

@@ -33,6 +33,7 @@ STATE_TAG, WEIGHTS_TAG, CREATED_TAG = "masksweep.state", "masksweep.weights_sha2
 SWEEP_TAG, SEARCH_TAG = "masksweep.sweep", "masksweep.search"
 REPORT, REPORT_FILE = "report", "report.html"
 CONTENT_VERSION = 2  # raise it when runs gain something, and earlier ones are brought up to date
+_TRAINING_VIEW = "workflowType=machine_learning"  # or the UI's menus are those for traces
 _STATUSES = {DONE: "FINISHED", STOPPED: "FINISHED", FAILED: "FAILED", RUNNING: "RUNNING"}
 
 
@@ -241,12 +242,13 @@ class Mirror:
     @property
     def runs_page(self) -> str:
         """In MLflow's UI."""
-        return f"#/experiments/{self.experiment}/runs"
+        return f"#/experiments/{self.experiment}/runs?{_TRAINING_VIEW}"
 
     @property
     def report_page(self) -> str | None:
-        run = self._runs.get(REPORT)
-        return f"{self.runs_page}/{run.info.run_id}/artifacts/{REPORT_FILE}" if run else None
+        if (run := self._runs.get(REPORT)) is None:
+            return None
+        return f"#/experiments/{self.experiment}/runs/{run.info.run_id}/artifacts/{REPORT_FILE}?{_TRAINING_VIEW}"
 
     def _report(self) -> None:
         """An artifact needs a run, so the sweep has one for its report."""
