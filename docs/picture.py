@@ -62,8 +62,8 @@ def comparing(panel: SubFigure) -> None:
 if __name__ == "__main__":
     matplotlib.rcParams.update({"font.size": 10, "figure.titlesize": 11})
     figure, demo = Figure(figsize=(10.5, 3.3), layout="constrained"), OpenedSweep.open("demo", [], "results")
-    first, second, third = figure.subfigures(1, 3, wspace=0.06, width_ratios=[1, 1, 1.15])
-    training(first, demo)
-    certifying(second, demo)
-    comparing(third)
+    places = figure.add_gridspec(1, 3, wspace=0.06, width_ratios=[1, 1, 1.15])
+    training(figure.add_subfigure(places[0]), demo)
+    certifying(figure.add_subfigure(places[1]), demo)
+    comparing(figure.add_subfigure(places[2]))
     figure.savefig(Path(__file__).with_suffix(".png"), dpi=130)

@@ -12,9 +12,7 @@ from tasks.core.errors import InputError
 if TYPE_CHECKING:
     from orchestrator.results.opened import OpenedSweep
 
-File = Annotated[
-    str, typer.Argument(metavar="FILE", help="A sweep file, or a shipped sweep's name such as demo.")
-]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A sweep file, or a shipped sweep's name such as demo.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Replace a value: train.lr=1e-4")]
 StoreAt = Annotated[str, typer.Option("--store", envvar="MASKSWEEP_STORE", help="A path, s3:// or gs://.")]
 TrackingUri = Annotated[

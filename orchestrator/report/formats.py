@@ -26,7 +26,7 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 }
 _LATEX_MARKS = {"best": "textbf", "tied": "underline"}
 # In characters and lines of \small type, in a two-column article.
-COLUMN_WIDTH, PAGE_WIDTH, PAGE_LINES = 58, 135, 44
+COLUMN_WIDTH, PAGE_WIDTH, PAGE_LINES = 58, 135, 40
 
 
 def _latex(text: str) -> str:
@@ -37,7 +37,7 @@ def _latex_entry(entry: TableEntry) -> str:
     command = _LATEX_MARKS.get(entry.mark) or ("" if entry.state in ("done", NAME) else "textit")
     text = rf"\{command}{{{_latex(entry.text)}}}" if command else _latex(entry.text)
     extras = [rf"{{\scriptsize {_latex(extra)}}}" for extra in (entry.detail, entry.published) if extra]
-    return r"\begin{tabular}[t]{@{}c@{}}" + r"\\[-2pt]".join([text, *extras]) + r"\end{tabular}" if extras else text
+    return r"\begin{tabular}[t]{@{}c@{}}" + r"\\[-1pt]".join([text, *extras]) + r"\end{tabular}" if extras else text
 
 
 def _widths(table: Table) -> list[float]:
@@ -48,16 +48,22 @@ def _widths(table: Table) -> list[float]:
 
 
 def _parts(table: Table) -> Iterator[Table]:
-    """Each fits a page. Columns are parted between groups, if a group is narrow enough."""
+    """Each fits a page. Columns are parted between the largest groups that are narrow enough."""
     widths, leading = _widths(table), list(range(table.name_columns))
     room = max(PAGE_WIDTH - sum(widths[: len(leading)]), PAGE_WIDTH / 2)
+
+    def units(columns: list[int], depth: int) -> Iterator[list[int]]:
+        if len(columns) <= 1 or sum(widths[column] for column in columns) <= room:
+            yield columns
+        else:  # below its headings, a column goes by its number
+            for _, group in itertools.groupby(columns, lambda column: (*table.header[column], column)[:depth]):
+                yield from units(list(group), depth + 1)
+
     blocks: list[list[int]] = [[]]
-    for _, run in itertools.groupby(range(len(leading), len(widths)), lambda column: table.header[column][:-1]):
-        group = list(run)
-        for unit in [group] if sum(widths[column] for column in group) <= room else ([column] for column in group):
-            if blocks[-1] and sum(widths[column] for column in blocks[-1] + unit) > room:
-                blocks.append([])
-            blocks[-1] += unit
+    for unit in units(list(range(len(leading), len(widths))), 1):
+        if blocks[-1] and sum(widths[column] for column in blocks[-1] + unit) > room:
+            blocks.append([])
+        blocks[-1] += unit
     lines = max(1 + bool(entry.detail) + bool(entry.published) for row in table.rows for entry in row)
     step = math.ceil(len(table.rows) / math.ceil(len(table.rows) * lines / PAGE_LINES))
     for block, start in itertools.product(blocks, range(0, len(table.rows), step)):
@@ -76,7 +82,9 @@ def _tabular(table: Table) -> Iterator[str]:
         )
     yield " & ".join(_latex(text) for text, _ in bottom) + r" \\"
     yield r"\midrule"
-    yield from (" & ".join(map(_latex_entry, entries)) + r" \\" for entries in table.shown_rows)
+    for entries in table.shown_rows:
+        gap = r" \addlinespace[2pt]" * any(entry.detail or entry.published for entry in entries)
+        yield " & ".join(map(_latex_entry, entries)) + r" \\" + gap
     yield from (r"\bottomrule", r"\end{tabular}")
 
 
@@ -88,7 +96,11 @@ def to_latex(table: Table, label: str) -> str:
         caption = (
             _latex(f"{table.caption} {table.note}".strip()) if number == 1 else rf"Table~\ref{{{label}}}, continued."
         )
-        lines += [rf"\begin{{{environment}}}", r"\centering", rf"\caption{{{caption}}}"]
+        lines += [
+            rf"\begin{{{environment}}}",
+            r"\centering\setlength{\belowcaptionskip}{4pt}",
+            rf"\caption{{{caption}}}",
+        ]
         lines += [rf"\label{{{label}{f'-part-{number}' * (number > 1)}}}", r"\small\setlength{\tabcolsep}{4pt}"]
         lines += [r"\begin{adjustbox}{max width=\linewidth}", *filter(None, _tabular(part)), r"\end{adjustbox}"]
         lines += [rf"\end{{{environment}}}", *[r"\clearpage"] * (number % 12 == 0)]  # LaTeX queues few floats

@@ -73,7 +73,9 @@ def setup_table(all_series: list[Series]) -> Table:
         if set(values.values()) == {_OFF.get(key.removeprefix("train."))}:
             continue
         for owners, text in _whose(values):
-            table.rows.append(names(key.removeprefix("train.").replace("_", " "), some(owners, MOST_NAMES), text))
+            table.rows.append(
+                names(key.removeprefix("train.").replace("_", " "), some(owners, MOST_NAMES) or "all", text)
+            )
             table.records.append({"setting": key, "for": ", ".join(owners), "value": text})
     table.drop_repeated("For")
     table.note = "A training setting holds for the strategies that use it." * any(

@@ -153,3 +153,14 @@ def test_what_ui_prints_leads_to_runs_a_series_and_the_report(report):
     with server(MASKSWEEP, "ui", "--port", port, port=port, cwd=report) as ui, browser() as page:
         runs, its_report = re.findall(r"http://\S+", ui.text)
         page.goto(runs)
+        for name in ("more tiny rand seed=0", "more cnn rand seed=0"):
+            page.get_by_role("row").filter(has_text=name).get_by_role("checkbox").first.check()
+        page.get_by_role("button", name="Compare", exact=True).click()
+        expect(page.locator("body")).to_contain_text(re.compile("Comparing 2 Runs.*patch_drop/50pct", re.S))
+
+        page.goto(f"{runs}&compareRunsMode=CHART")
+        page.get_by_placeholder("Search metric charts").fill("series/patch_drop")
+        expect(page.locator(".scatterlayer .js-line").nth(1)).to_be_attached()
+
+        page.goto(its_report)
+        expect(page.frame_locator("iframe").get_by_role("heading", name="set-up")).to_be_attached()

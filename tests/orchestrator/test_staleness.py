@@ -218,7 +218,8 @@ def test_every_level_of_an_axis_is_kept_and_named(here):
         "cap",
         "cap/top 0.25",
     ]  # metric keys are made of these
-    assert len({step.title for step in steps}) == len(masksweep.results("s")) == 6 and command("report", "s").code == 0
+    assert len({step.title for step in steps}) == len(masksweep.results("s")) == 6
+    assert command("report", "s", "--figures", 2).code == 0
     table = (here / "results/sweeps/s/report/tables/cap-accuracy.md").read_text()
     assert all(f"top {level}" in table for level in ("none", 0.5, 0.25)) and "default" not in table
 
