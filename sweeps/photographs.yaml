@@ -3,7 +3,7 @@
 datasets:
   - {name: photos, path: photographs, holdout: 25%, limit: {train: 200, eval: 50}}  # raise the limits for a real study
 models:
-  - {name: resnet18, arch: resnet18.a1_in1k, image_size: 128}
+  - {name: resnet18, arch: resnet18.a1_in1k, image_size: 96}
 strategies: [plain, greedy]
 patch: 2%
 train: {unmasked_epochs: 2, epochs: 3, batch_size: 16, optimizer: adamw, lr: 5e-4, schedule: cosine}
