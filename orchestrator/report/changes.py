@@ -1,6 +1,5 @@
 """What changed, and where: a metric by class, and the images that one line certifies and another does not."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import pandas as pd
@@ -66,12 +65,16 @@ def _class_table(headline: Headline, own: list[Series]) -> Table | None:
     return table
 
 
-def class_tables(headline: Headline) -> Iterator[Table]:
-    """For each data set. Of many evaluations it takes the middle one and the last, since a study's first is clean."""
+def class_tables(headline: Headline) -> tuple[list[Table], list[str]]:
+    """For each data set, and a note of any left out. Of many evaluations it takes the middle one and the last."""
+    tables, total = list[Table](), 0
     for same_images in grouped(headline.estimates, lambda series: (series.line.dataset, series.fingerprint)).values():
         conditions = list(grouped(same_images, lambda series: series.condition).values())
         later = conditions[len(conditions) // 2 :] if len(conditions) > MOST_CONDITIONS + 1 else conditions
-        yield from filter(None, (_class_table(headline, own) for own in spread_out(later, MOST_CONDITIONS)))
+        tables += filter(None, (_class_table(headline, own) for own in spread_out(later, MOST_CONDITIONS)))
+        total += len(conditions)
+    note = f"{len(tables)} of {total:,} evaluations have a table by class. masksweep export gives every image's class."
+    return tables, [note] * (0 < len(tables) < total)
 
 
 def _only_first(first: Series, second: Series, metric: str) -> set[str]:

@@ -32,11 +32,13 @@ def _evaluation(own: list[Series], declared: Declarations, headline: Headline | 
     tables = EvaluationTables(own, declared, intervals)
     section = Section(tables.kind, list(tables))
     if headline:
-        section.tables += class_tables(headline)
+        by_class, section.notes = class_tables(headline)
+        section.tables += by_class
         section.plots += curve_plots(headline, declared)
         if declared.keeps_misses:
-            galleries, section.notes = gallery_plots(headline, tables.rankings[headline.name])
+            galleries, notes = gallery_plots(headline, tables.rankings[headline.name])
             section.plots += galleries
+            section.notes += notes
         section.plots += training_cost_plots(headline) if declared.against_cost else ()
         section.plots += mask_map_plots(own, declared, headline.palette, headline.merits())
     section.plots += picture_plots(own, declared)

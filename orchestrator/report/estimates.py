@@ -114,6 +114,11 @@ class Series:
         return self.first.identity["data"] if self.manifests else None
 
     @property
+    def patched_input(self) -> str | None:
+        """The input's size, if the evaluation has a patch: the same pixels are less of a threat to a larger one."""
+        return self.states[0].record.facts.get("image_size") if self.step.columns.get("patch_h") else None
+
+    @property
     def partial(self) -> bool:
         return self.status == DONE and set(self.statuses) != {DONE}
 

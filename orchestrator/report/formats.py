@@ -24,6 +24,9 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\u2020": r"\dag{}",
     "\u2013": "--",
 }
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi "
+_GREEK += "o pi rho varsigma sigma tau upsilon phi chi psi omega"
+_LATEX |= {chr(0x3B1 + place): f"$\\{name}$" for place, name in enumerate(_GREEK.split()) if name != "o"}
 _LATEX_MARKS = {"best": "textbf", "tied": "underline"}
 # In characters and lines of \small type, in a two-column article.
 COLUMN_WIDTH, PAGE_WIDTH, PAGE_LINES = 58, 135, 40
@@ -104,7 +107,9 @@ def to_latex(table: Table, label: str) -> str:
         lines += [rf"\label{{{label}{f'-part-{number}' * (number > 1)}}}", r"\small\setlength{\tabcolsep}{4pt}"]
         lines += [r"\begin{adjustbox}{max width=\linewidth}", *filter(None, _tabular(part)), r"\end{adjustbox}"]
         lines += [rf"\end{{{environment}}}", *[r"\clearpage"] * (number % 12 == 0)]  # LaTeX queues few floats
-    return "\n".join([*lines, ""])
+    if max(text := "\n".join([*lines, ""])) > "\u017f":
+        return f"% Some names are not in Latin letters: use XeLaTeX or LuaLaTeX, with a font that has them.\n{text}"
+    return text
 
 
 def _markdown(text: str) -> str:

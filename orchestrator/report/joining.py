@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from orchestrator.report.estimates import Series, collect, grouped
 from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.series import code_of
 from tasks.evaluations.axes import settings_in
 from tasks.evaluations.declarations import TitlePart
 
@@ -11,13 +12,14 @@ from tasks.evaluations.declarations import TitlePart
 def _name_datasets(all_series: list[Series]) -> None:
     """The same images get the first name that they have, and a name with several meanings gets its sweep's too."""
     sources = grouped(all_series, lambda series: (series.line.sweep, series.line.dataset))
-    images = {key: next((s.fingerprint for s in own if s.fingerprint), str(key)) for key, own in sources.items()}
-    names: dict[tuple[str, int], tuple[str, str]] = {}
+    images = {key: next((s.fingerprint for s in own if s.fingerprint), None) for key, own in sources.items()}
+    by_name = {name: found for (_, name), found in reversed(images.items()) if found}
+    names: dict[tuple[str, str], tuple[str, str]] = {}
     named = {}
-    for sweep, own in grouped(sources, lambda key: key[0]).items():
-        for fingerprint, keys in grouped(own, images.__getitem__).items():
-            for copy, key in enumerate(keys):  # one sweep may have the same images twice, preprocessed otherwise
-                named[key] = names.setdefault((fingerprint, copy), (sweep, key[1]))
+    # One without results goes by its name. So do images that a sweep has twice, preprocessed otherwise.
+    for fingerprint, keys in grouped(sources, lambda key: images[key] or by_name.get(key[1], key[1])).items():
+        twice = len({sweep for sweep, _ in keys}) < len(keys)
+        named |= {key: names.setdefault((fingerprint, key[1] * twice), key) for key in keys}
     meanings = grouped(names.values(), lambda first: first[1])
     for key, (sweep, name) in named.items():
         for series in sources[key]:
@@ -35,6 +37,16 @@ def _word_evaluations(all_series: list[Series]) -> None:
             series.step = replace(series.step, parts=parts + [TitlePart(key, f"{key} {values[key]}") for key in hidden])
 
 
+def _part_by_code(all_series: list[Series]) -> None:
+    """A plug-in that was edited between two sweeps may measure something else under the same name."""
+    for own in grouped(all_series, lambda series: series.step.kind).values():
+        codes = {series.line.sweep: code_of(series.first) for series in own if series.manifests}
+        sweeps = grouped(codes, codes.__getitem__)
+        for series in own if len(sweeps) > 1 else ():
+            first = sweeps[codes[name]][0] if (name := series.line.sweep) in codes else name
+            series.step = replace(series.step, parts=[*series.step.parts, TitlePart("code", f"code of {first}")])
+
+
 def joined(sweeps: dict[str, OpenedSweep]) -> list[Series]:
     """The keys are what the sweeps are called in the report."""
     all_series = []
@@ -45,4 +57,5 @@ def joined(sweeps: dict[str, OpenedSweep]) -> list[Series]:
     if len(sweeps) > 1:
         _name_datasets(all_series)
         _word_evaluations(all_series)
+        _part_by_code(all_series)
     return all_series

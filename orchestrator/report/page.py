@@ -23,6 +23,7 @@ from orchestrator.store.files import Files, StoreError
 from orchestrator.store.provenance import version
 from orchestrator.store.states import FAILED
 from tasks.core.errors import InputError, some
+from tasks.core.hashing import digest_of
 
 PIXELS_AN_INCH = 130  # on the page
 
@@ -55,6 +56,11 @@ class _SavedSection(NamedTuple):
     notes: list[str]
 
 
+def _short(name: str) -> str:
+    """For labels and folders. Names in other scripts, and long ones, stay apart."""
+    return slug(name) if name.isascii() and len(name) <= 80 else f"{slug(name)}-{digest_of(name)[:6]}"
+
+
 @dataclass
 class _Writer:
     files: Files
@@ -70,7 +76,7 @@ class _Writer:
 
     def table(self, table: Table) -> _SavedTable:
         stem = self._stem("tables", table.name)
-        label = f"tab:{slug(self.report)}-{stem.removeprefix('tables/')}"
+        label = f"tab:{_short(self.report)}-{stem.removeprefix('tables/')}"
         for ending, text in (("tex", to_latex(table, label)), ("md", to_markdown(table)), ("csv", to_csv(table))):
             self.files.write(f"{self.folder}{stem}.{ending}", text.encode())
         return _SavedTable(table, stem)
@@ -112,7 +118,7 @@ def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, termina
     The store keeps a copy of one sweep's page for MLflow, if it can be written.
     """
     store, name = next(iter(sweeps.values())).store, ", ".join(sweeps)
-    in_store = layout.report_folder(name) if len(sweeps) == 1 else layout.comparison_folder(slug(name))
+    in_store = layout.report_folder(name) if len(sweeps) == 1 else layout.comparison_folder(_short(name))
     if options.folder is None and store.files.read_only:
         raise InputError(f"the store {store} is read-only. Write the report elsewhere with -o FOLDER.")
     states = [(called, state) for called, opened in sweeps.items() for state in opened.states]

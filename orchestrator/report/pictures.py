@@ -11,7 +11,7 @@ from PIL import Image
 from orchestrator.report.estimates import Line, Series, grouped, short_names
 from orchestrator.report.figures import PAGE, heat_maps
 from orchestrator.report.palette import Palette, best_of_each_hue
-from orchestrator.report.plots import MOST_PANELS, Plot, shown_of, spread_out
+from orchestrator.report.plots import MOST_PANELS, Plot, shown_of
 from orchestrator.report.sheets import Strip, sheet
 from orchestrator.report.table import in_digits, slug
 from orchestrator.store import layout
@@ -26,8 +26,6 @@ from tasks.evaluations.declarations import (
     Declarations,
     MaskMap,
 )
-
-MOST_MASK_MAPS = 2
 
 
 def _arrays(series: Series) -> Arrays:
@@ -59,9 +57,8 @@ def mask_map_plots(
     done = [
         series for series in all_series if declared.mask_maps and series.metrics and ARRAYS_FILE in series.first.files
     ]
-    conditions = grouped(done, lambda series: series.condition)
-    for condition in (shown := spread_out(list(conditions), MOST_MASK_MAPS)):
-        by_line = {series.line: series for series in conditions[condition]}
+    for condition, own in grouped(done, lambda series: series.condition).items():
+        by_line = {series.line: series for series in own}
         lines = best_of_each_hue(by_line, palette.hue, lambda line: merits.get(line, -np.inf), MOST_PANELS)
         if about := _map_in(by_line[lines[0]], declared):
             chosen = {
@@ -69,13 +66,11 @@ def mask_map_plots(
                 for line, name in short_names(lines).items()
                 if _map_in(by_line[line], declared) == about
             }
-            notes = (
-                shown_of(len(chosen), len(by_line), "lines"),
-                shown_of(len(shown), len(conditions), "evaluations, in all"),
-            )
             caption = f"{about.heading} at {condition}: {about.caption}."
             draw = partial(_draw_mask_maps, chosen, about)
-            yield Plot(slug(f"failures {condition}"), caption, draw, "failures", " ".join(filter(None, notes)))
+            yield Plot(
+                slug(f"failures {condition}"), caption, draw, "failures", shown_of(len(chosen), len(by_line), "lines")
+            )
 
 
 def _about_examples(series: Series, declared: Declarations, count: int) -> list[str]:

@@ -65,6 +65,6 @@ def ranks_models(all_series: list[Series]) -> bool:
 
 
 def rivals_among(column: list[Series], across_models: bool) -> list[list[Series]]:
-    """For series of one evaluation: the groups that saw the same images, and are to be ranked."""
+    """For series of one evaluation: the groups that saw the same images under the same threat, and are to be ranked."""
     done = [series for series in column if series.manifests]
-    return list(grouped(done, lambda series: (series.fingerprint, across_models or series.line.model)).values())
+    return list(grouped(done, lambda s: (s.fingerprint, s.patched_input, across_models or s.line.model)).values())

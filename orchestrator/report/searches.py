@@ -52,9 +52,8 @@ def _winners(searches: list[SearchResult]) -> Table:
 
 
 def _candidates(searches: list[SearchResult]) -> Table:
-    table = _table(
-        "search-candidates", "Every candidate of the searches.", ["Settings", "Outcome", "Epochs", "Holdout"]
-    )
+    caption = f"Every candidate, with its {titled(searches[0].metric)} on the holdout."
+    table = _table("search-candidates", caption, ["Settings", "Outcome", "Epochs", "Holdout"])
     for search in searches:
         for state in search.candidates:
             outcome = "diverged" if state.record.stop and state.record.stop.diverged else _outcome(state)

@@ -11,8 +11,16 @@ from tasks.core.values import Columns
 from tasks.evaluations.axes import settings_in
 
 _KEYS = ("sweep", "dataset", "model", "strategy")
-_OFF = {"warmup_epochs": 0, "label_smoothing": 0, "layer_decay": 1, "ema": 0, "clip_grad": 0, "freeze": "none"}
-"""The parts of a recipe that go without saying while no training uses them."""
+_OFF = {
+    "architecture's arguments": "none",
+    "warmup_epochs": 0,
+    "label_smoothing": 0,
+    "layer_decay": 1,
+    "ema": 0,
+    "clip_grad": 0,
+    "freeze": "none",
+}
+"""What goes without saying while no cell uses it."""
 MOST_VALUES, MOST_NAMES = 6, 4
 
 
@@ -22,11 +30,19 @@ def _text(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
+def _arguments(series: Series) -> str:
+    """Without them, a narrowed or windowed model would pass for the architecture that it is named after."""
+    saved = series.sweep.models.get(series.states[0].record.model_key)
+    given = saved["config"]["model_args"] if saved else {}
+    return "; ".join(f"{key.removeprefix('masksweep_')} {_text(given[key])}" for key in given if key != "img_size")
+
+
 def _settings(series: Series) -> Columns:
     record = series.states[0].record
     facts, train = record.facts, settings_in(record.train)
     model = {
         "architecture": ".".join(filter(None, (facts.get("arch"), facts.get("tag")))),
+        "architecture's arguments": _arguments(series) or "none",
         "starting weights": facts.get("parent") or facts.get("weights"),
         "input": facts.get("image_size") and f"{facts['image_size']} px, {facts['interpolation']}",
         **{key: facts.get(key) for key in ("resize", "crop", "mean", "std")},

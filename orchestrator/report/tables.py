@@ -134,6 +134,7 @@ class EvaluationTables:
         among = "in a column" if self.across_models or ("Model",) not in table.header else "of a model in a column"
         papers = {series.sweep.published for series in self.all_series if any(map(series.published, self.metrics))}
         cited = listed(sorted(PUBLISHED[paper].citation for paper in papers if paper))
+        sizes = max(len({series.patched_input for series in column.series}) for column in self.columns)
         parts = {
             f"Search passes an image: {search_passes}.": search_passes not in (None, "0"),
             "Brackets: 95% Wilson interval over images.": any(e.detail for e in entries),
@@ -143,6 +144,7 @@ class EvaluationTables:
             "Underlined: not told from the best by a paired test (Holm, 5%).": any(e.mark == "tied" for e in entries),
             "\u2013: not in the sweep.": any(e.state == "excluded" for e in entries),
             "Rows scored on different images are not compared.": unpaired,
+            "A patch is in pixels of the input, so models with other input sizes are not compared.": sizes > 1,
             f"Published figures are from {cited}, not measured here.": any(e.published for e in entries),
         }
         return (text for text, shown in parts.items() if shown)

@@ -42,7 +42,8 @@ def model_parts(
         return config, opened.store.read(state.training, layout.WEIGHTS)
     if state.record.training is not None:
         raise InputError(f"{state.record.label} has not finished training. Run the sweep first.")
-    return config, given_weights(config, GivenWeights.of(saved, state.record.names["seed"]))
+    given = GivenWeights.of(saved, state.record.names["seed"])
+    return config, given_weights(config, given.found_in(str(opened.store)))
 
 
 def write_model(

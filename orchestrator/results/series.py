@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from orchestrator.store.steps import Manifest
 from orchestrator.store.sweep_map import EvaluationRecord
+from tasks.core.hashing import digest_of
 from tasks.evaluations.axes import levels_in, settings_in
 
 
@@ -14,6 +16,11 @@ class Progression:
     """The other settings."""
     steps: dict[float, EvaluationRecord]
     """By rising level."""
+
+
+def code_of(evaluation: Manifest) -> str:
+    """Stands for the code that made its results. Those of other code belong to no common curve or column."""
+    return digest_of([evaluation.identity.get(key) for key in ("version", "plugin", "modules")])[:16]
 
 
 def _words(groups: list[list[EvaluationRecord]], varying: list[str]) -> list[tuple[str, ...]]:

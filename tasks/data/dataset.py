@@ -64,5 +64,8 @@ class Dataset(Component):
         if self.path is None:
             raise MissingInput("it needs path:, the folder that holds its images.")
         if not Path(self.path).exists():
-            raise MissingInput(f"the path {self.path} does not exist. Paths are relative to the sweep file.")
+            raise MissingInput(
+                f"the path {self.path} does not exist. Paths are relative to the sweep file, or for a shipped sweep "
+                "to this folder. Put the images there, or pass datasets.NAME.path=..."
+            )
         return Path(self.path)

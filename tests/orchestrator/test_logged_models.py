@@ -141,3 +141,20 @@ def test_a_finer_certificate_replaces_the_model_and_nothing_else_does(here):
         mirror = run_here(models=[CNN], evaluations=[{"kind": "certify", "masks": masks}]).sync(Tracking())
         found += mirror.client.search_logged_models([mirror.experiment])
     assert [model.params["masks"] for model in found] == ["2", "2", "3"] and found[0].model_id == found[1].model_id
+
+
+def test_a_model_with_an_earlier_sweeps_weights_follows_the_store(here, pointed_at):
+    run_here(name="first", models=[CNN])
+    child = run_here(models=[{"name": "again", "weights": {"sweep": "first"}}], strategies=["pretrained"])
+    child.sync(Tracking())
+    os.rename("results", moved := here / "moved")
+    _artifact_repos_cache.clear()
+    assert command("sync", "s", "--store", moved).code == 0
+    pointed_at(f"sqlite:///{moved}/mlflow.db")
+    (logged,) = mlflow.search_logged_models(["1"], output_format="list")
+    ours = mlflow.pyfunc.load_model(logged.model_uri).get_raw_model().model.state_dict()
+    for name in ("first", "s"):
+        assert all(
+            ours[key].equal(value)
+            for key, value in masksweep.load_model(name, store=str(moved)).model.state_dict().items()
+        )

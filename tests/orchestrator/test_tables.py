@@ -163,3 +163,32 @@ def test_compare_pairs_only_sweeps_that_share_their_images(here):
     for arguments, cause in ((["a"], "two sweeps"), (["a", "a"], "named twice"), (["a", "b", "x=1"], "no overrides")):
         refused = command("compare", *arguments)
         assert refused.code == 2 and cause in refused.text
+
+
+def test_compare_keeps_apart_other_preprocessing_and_other_code(here):
+    (here / "known.py").write_text(KNOWN)
+    full = {"name": "full", "kind": "digits", "limit": 50}
+    cropped = full | {"name": "cropped", "preprocess": {"crop": 0.5}}
+    sweep = {"plugins": ["known.py"], "strategies": None, "evaluations": ["known"]}
+    run_here(name="\u03b1", datasets=[full, cropped], **sweep)
+    run_here(name="\u03b2", datasets=[cropped], models=[of_width(4)], **sweep)
+    (here / "known.py").write_text(KNOWN.replace("< hits", ">= hits"))
+    run_here(name="\u03b3", datasets=[cropped], **sweep)
+    for others in ("\u03b2", "\u03b3"):
+        assert command("compare", "\u03b1", others, "--figures", 0).code == 0
+    (tests,) = here.glob("results/comparisons/*/tables/known-paired-tests.csv")
+    assert [(row["dataset"], row["against"]) for row in records(tests)] == [("cropped", "\u03b2 w4")]
+    texts = [path.read_text() for path in here.glob("results/comparisons/*/tables/known-accuracy.tex")]
+    assert sorted(r"code of $\gamma$" in text for text in texts) == [False, True] and all(map(str.isascii, texts))
+
+
+def test_one_patch_on_two_input_sizes_is_not_ranked(here):
+    models = [TINY, TINY | {"name": "larger", "image_size": 64}]
+    tables = tables_of(
+        run_here(models=models, strategies=None, evaluations=["corner", {"kind": "certify", "masks": 2}])
+    )
+    assert "other input sizes" in tables["certify"].note
+    assert "certify-paired-tests" not in tables and "corner-paired-tests" in tables
+    assert ["architecture's arguments", "all", "patch_size 8; embed_dim 16; depth 2; num_heads 2"] in texts(
+        tables["setup"]
+    )

@@ -61,6 +61,32 @@ def test_a_run_has_its_series_its_origins_and_its_devices_use(here, monkeypatch)
     )
 
 
+SCALED = """
+import masksweep
+
+@masksweep.register
+class Scaled(masksweep.Evaluation):
+    kind = "scaled"
+    gain: int = 1
+
+    def run(self, chunk, prepared):
+        return masksweep.Outcome({"ink": [%d * self.gain] * len(chunk)})
+
+    def metrics(self, rows):
+        return {"ink": rows["ink"]}
+"""
+
+
+def test_a_series_never_mixes_the_results_of_two_versions_of_a_plug_in(here):
+    for factor, gains in ((10, [1, 9]), (100, [1, 5])):
+        (here / "p.py").write_text(SCALED % factor)
+        opened = run_here(plugins=["p.py"], strategies=None, evaluations=[{"kind": "scaled", "gain": gains}])
+        mirror = opened.sync(Tracking())
+    (run,) = mirror.client.search_runs([mirror.experiment])
+    history = mirror.client.get_metric_history(run.info.run_id, "series/scaled/ink by gain")
+    assert sorted((point.step, point.value) for point in history) == [(1, 100), (5, 500)]
+
+
 def test_a_long_steps_readings_stay_few_and_keep_their_mean(monkeypatch):
     """A clock that moves one second a tick, with one of two threads busy."""
     clock = SimpleNamespace(now=0, time=lambda: clock.now, process_time=lambda: clock.now)

@@ -52,7 +52,8 @@ class LoggedModel:
     def __init__(self, data: Path) -> None:
         config, note = json.loads((data / CONFIG_FILE).read_bytes()), read_note(data)
         if isinstance(note, GivenWeights):
-            weights = Files(str(data)).read(layout.WEIGHTS) or given_weights(config, note)
+            given = note.found_in(os.environ.get("MASKSWEEP_STORE", ""))
+            weights = Files(str(data)).read(layout.WEIGHTS) or given_weights(config, given)
         else:
             weights = _trained(data, note)
         self.saved, self.device = SavedModel.from_parts(config, weights), best_device()

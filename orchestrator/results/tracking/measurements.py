@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Final, NamedTuple, cast
 
-from orchestrator.results.series import progressions
+from orchestrator.results.series import code_of, progressions
 from orchestrator.store.states import CellState
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
 from tasks.core.hashing import digest_of
@@ -81,6 +81,12 @@ def series(sweep: SweepMap, state: CellState) -> Iterator[Measurement]:
                 for name, value in _values(state, step).items():
                     key = metric_key("/".join(["series", kind, *one.words]), f"{name} by {against}")
                     yield Measurement(key, value, round(axis.scale * level * factor))
+
+
+def series_codes(state: CellState) -> dict[str, str]:
+    """For each kind of evaluation that has results."""
+    steps = (step for step in state.record.evaluations if step.id in state.manifests)
+    return {step.kind: code_of(state.manifests[step.id or ""]) for step in steps}
 
 
 def span(state: CellState) -> tuple[float | None, float | None]:

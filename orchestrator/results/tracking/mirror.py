@@ -1,6 +1,7 @@
 """One experiment for a sweep, with a run for each cell, each search and the report. Mirroring twice changes nothing."""
 
 import hashlib
+import json
 import os
 import tempfile
 import time
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 CELL_TAG, GROUP_TAG = "masksweep.cell", "masksweep.group"  # a run has one: its cell's id, its search's key or REPORT
 STATE_TAG, WEIGHTS_TAG, CREATED_TAG = "masksweep.state", "masksweep.weights_sha256", "masksweep.mirrored"
-SWEEP_TAG, SEARCH_TAG = "masksweep.sweep", "masksweep.search"
+SWEEP_TAG, SEARCH_TAG, CODES_TAG = "masksweep.sweep", "masksweep.search", "masksweep.evaluation_code"
 REPORT, REPORT_FILE = "report", "report.html"
 CONTENT_VERSION = 2  # raise it when runs gain something, and earlier ones are brought up to date
 _TRAINING_VIEW = "workflowType=machine_learning"  # or the UI's menus are those for traces
@@ -163,13 +164,20 @@ class Mirror:
                 self.client.update_run(run.info.run_id, name=record.label)
             self._close(record.id, run, status, summary, measurements.span(state)[1] if state.status == DONE else None)
 
+    def _is_outdated(self, run: "Run", state: CellState) -> bool:
+        """Logged points cannot be replaced, so a new training needs a fresh run, and so does a series by other code."""
+        tags, weights = run.data.tags, state.training.weights if state.training else None
+        charted = {key.split("/")[1] for key in run.data.metrics if key.startswith("series/")}
+        before, now = json.loads(tags.get(CODES_TAG, "{}")), measurements.series_codes(state)
+        edited = any(before[kind] != now[kind] for kind in charted & before.keys() & now.keys())
+        return edited or tags.get(WEIGHTS_TAG, weights) != weights
+
     def _run_for(self, state: CellState) -> "Run":
         record = state.record
         run, known = self._afresh(CELL_TAG, record.id), self._runs.get(record.id)
-        weights = state.training.weights if state.training else None
-        if run is not None and run.data.tags.get(WEIGHTS_TAG, weights) != weights:
+        if run is not None and self._is_outdated(run, state):
             delete_model(self.client, run)
-            self.client.delete_run(run.info.run_id)  # it is being trained again, and logged points cannot be replaced
+            self.client.delete_run(run.info.run_id)
             self._weights_have_gone, run = True, None
         if run is None:
             return self._create(CELL_TAG, record.id, record.label, measurements.span(state)[0])
@@ -180,6 +188,7 @@ class Mirror:
     def _tags(self, state: CellState, run: "Run") -> dict[str, str]:
         record, training = state.record, state.training
         tags = origins.source_tags(self.sweep) | origins.provenance_tags(state)
+        tags[CODES_TAG] = json.dumps(json.loads(run.data.tags.get(CODES_TAG, "{}")) | measurements.series_codes(state))
         if state.cause or "masksweep.cause" in run.data.tags:
             tags["masksweep.cause"] = state.cause[:4000]
         if record.candidate or record.selected:

@@ -38,6 +38,16 @@ class GivenWeights:
     def of(cls, saved: SavableModel, seed: int) -> "GivenWeights":
         return cls(saved["origin"], saved["digest"], seed, tuple(saved.get("kept_outputs", ())))
 
+    def found_in(self, store: str) -> "GivenWeights":
+        """Weights that an earlier sweep trained move with their store."""
+        if self.origin is None or self.origin.kind != "path":
+            return self
+        named = Path(self.origin.location)
+        name = layout.step_file(named.parent.name, layout.WEIGHTS)
+        if named.match(name) and (there := Path(store, name)).is_file():
+            return replace(self, origin=replace(self.origin, location=str(there.absolute())))
+        return self
+
 
 Weights = TrainedWeights | GivenWeights
 
@@ -61,7 +71,9 @@ def link_weights(data: Path, store: Store, weights: TrainedWeights) -> None:
 
 def tidy_weights(data: Path, store: Store, registered: bool) -> int:
     """After a move, a copy, a new training or a pruning. Returns the bytes that only the registry keeps."""
-    if not isinstance(weights := read_note(data), TrainedWeights):
+    if isinstance(weights := read_note(data), GivenWeights):
+        if (found := weights.found_in(str(store))) != weights:
+            write_note(data, found)
         return 0
     manifest, held = store.manifest(weights.step), data / layout.WEIGHTS
     if manifest and manifest.weights == weights.sha256:

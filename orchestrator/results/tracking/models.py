@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 NAME, LOADER = "model", "masksweep.pyfunc"
 ID_TAG, STAMP_TAG, WHERE_TAG = "masksweep.model_id", "masksweep.model_stamp", "masksweep.model_weights"
-WITH_IT = "with the model"
+WITH_IT = "with the model, or named by it"
 
 
 class CellModel:
@@ -43,6 +43,8 @@ class CellModel:
         self.stamp = digest_of(
             [json.dumps(self.config), state.training.weights if state.training else repr(self.weights)]
         )
+        if isinstance(self.weights, GivenWeights):
+            self.weights = self.weights.found_in(str(store))
 
     @classmethod
     def of(cls, store: Store, sweep: SweepMap, state: CellState) -> "CellModel | None":
