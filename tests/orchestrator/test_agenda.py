@@ -159,7 +159,7 @@ def test_progress_shows_the_epoch_the_loss_and_the_sweeps_time_left(here, monkey
     ]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.skipif(os.cpu_count() < 2, reason="needs two places")
 def test_killing_a_helping_replica_loses_only_its_chunk(here):
     sweep = sleeping_sweep(log := here / "chunks", short_cells=1, short_images=4, long_images=64, seconds=0.25)

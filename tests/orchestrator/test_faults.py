@@ -121,6 +121,7 @@ def test_mlflow_going_down_loses_nothing_and_sync_adds_no_duplicates(undisturbed
     assert not [path for path in scene.folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_replicas_that_are_stopped_or_killed_are_replaced(undisturbed, tmp_path):
     scene = Scene(tmp_path)
     with scene.launch("resources.stall_seconds=15") as launched:
@@ -134,6 +135,7 @@ def test_replicas_that_are_stopped_or_killed_are_replaced(undisturbed, tmp_path)
     scene.matches(undisturbed, 1)
 
 
+@pytest.mark.slow
 def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tmp_path, monkeypatch):
     port = free_port()
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
@@ -223,12 +225,15 @@ def test_the_documented_plug_ins_run_as_a_job(cluster, here):
     assert "2 replicas" in run("run", "s.yaml", "--address", cluster.dashboard, **cluster.variables)
     results = masksweep.results("s")
     assert (results["evaluation"].tolist(), results["search_passes"].tolist()) == (["darken", "loss"], [9, 9])
-    assert "Submitted job" in run(
-        "run", "s.yaml", "name=detached", "--address", cluster.dashboard, "--detach", **cluster.variables
-    )
-    wait_until(Path("results/sweeps/detached/results.parquet").exists)
 
 
+@pytest.mark.slow
+def test_a_detached_job_finishes(cluster, here):
+    assert "Submitted job" in run("run", write_sweep(), "--address", cluster.dashboard, "--detach", **cluster.variables)
+    wait_until(Path("results/sweeps/s/results.parquet").exists)
+
+
+@pytest.mark.slow
 def test_a_signal_stops_a_submitted_job_which_saves_first(cluster, tmp_path):
     scene = Scene(tmp_path)
     settings = ("resources.replicas=1", "resources.checkpoint_seconds=300", "train.epochs=99")

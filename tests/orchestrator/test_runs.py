@@ -113,6 +113,7 @@ class Stuck(masksweep.Strategy):
 """
 
 
+@pytest.mark.slow
 def test_a_plug_in_that_never_returns_is_reported_and_not_called_saved(here):
     """It also runs behind a proxy, and under `uv run` where there is a uv."""
     (here / "stuck.py").write_text(STUCK)
