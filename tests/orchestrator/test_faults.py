@@ -15,6 +15,7 @@ import pytest
 
 import masksweep
 from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.tracking.connection import Tracking
 from orchestrator.store.steps import Store
 from tests.helpers import ROOT, command, free_port, run_here, wait_until, write_sweep
 from tests.processes import launch, run, server, three_nodes, tracking_server
@@ -135,35 +136,40 @@ def test_replicas_that_are_stopped_or_killed_are_replaced(undisturbed, tmp_path)
     scene.matches(undisturbed, 1)
 
 
-@pytest.mark.slow
-def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, tmp_path, monkeypatch):
+@pytest.fixture
+def s3(monkeypatch):
     port = free_port()
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "testing")
     with server(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port, port=port):
         boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="bucket")
-        scene = Scene(
-            tmp_path, f"s3://key:hunter2@bucket/store?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1"
-        )
-        for moment in (scene.training, scene.certifying):
-            with scene.launch() as launched:
-                launched.until(moment)
-                launched.process.kill()
-                launched.ends_with(-signal.SIGKILL)
-        with scene.launch("resources.replicas=1") as launched:
-            assert "hunter2" not in launched.ends_with(0)
-        scene.matches(undisturbed, 1)
-        files = Store(scene.store).files
-        assert (
-            "mlflow.db" not in files.names("")
-            and (files.local_folder() / "mlflow.db").exists()
-            and not files.names("work")
-        )
-        monkeypatch.chdir(tmp_path)
-        child = {"name": "child", "models": [{"name": "m", "weights": {"sweep": "s", "cell": "recall"}}]}
-        run_here(location=scene.store, strategies=["pretrained"], datasets=[{"name": "digits", "limit": 4}], **child)
-        weights = [masksweep.load_model(name, store=scene.store).model.state_dict() for name in ("s", "child")]
-        assert all(weights[0][key].equal(value) for key, value in weights[1].items())
+        yield f"s3://key:hunter2@bucket/store?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1"
+
+
+def test_a_sweep_on_s3_starts_from_anothers_weights_and_shows_no_secret(s3, here, capsys):
+    run_here(location=s3)
+    child = {"name": "child", "models": [{"name": "m", "weights": {"sweep": "s"}}], "strategies": ["pretrained"]}
+    run_here(location=s3, **child).sync(Tracking())
+    weights = [masksweep.load_model(name, store=s3).model.state_dict() for name in ("s", "child")]
+    assert all(weights[0][key].equal(value) for key, value in weights[1].items())
+    files = Store(s3).files
+    assert "mlflow.db" not in files.names("") and (files.local_folder() / "mlflow.db").exists()
+    assert "hunter2" not in capsys.readouterr().out
+    assert not [path for path in files.local_folder().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_a_killed_driver_leaves_nothing_behind_and_resumes_on_s3(undisturbed, s3, tmp_path):
+    scene = Scene(tmp_path, s3)
+    for moment in (scene.training, scene.certifying):
+        with scene.launch() as launched:
+            launched.until(moment)
+            launched.process.kill()
+            launched.ends_with(-signal.SIGKILL)
+    with scene.launch("resources.replicas=1") as launched:
+        assert "hunter2" not in launched.ends_with(0)
+    scene.matches(undisturbed, 1)
+    assert not Store(s3).files.names("work")
 
 
 def test_signals_save_and_a_second_launcher_is_turned_away(undisturbed, tmp_path):
