@@ -15,7 +15,7 @@ def _name_datasets(all_series: list[Series]) -> None:
     images = {key: next((s.fingerprint for s in own if s.fingerprint), None) for key, own in sources.items()}
     by_name = {name: found for (_, name), found in reversed(images.items()) if found}
     names: dict[tuple[str, str], tuple[str, str]] = {}
-    named = {}
+    named: dict[tuple[str, str], tuple[str, str]] = {}
     # One without results goes by its name. So do images that a sweep has twice, preprocessed otherwise.
     for fingerprint, keys in grouped(sources, lambda key: images[key] or by_name.get(key[1], key[1])).items():
         twice = len({sweep for sweep, _ in keys}) < len(keys)
