@@ -26,7 +26,9 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 }
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi "
 _GREEK += "o pi rho varsigma sigma tau upsilon phi chi psi omega"
+# In Unicode's order, from alpha. LaTeX has no omicron.
 _LATEX |= {chr(0x3B1 + place): f"$\\{name}$" for place, name in enumerate(_GREEK.split()) if name != "o"}
+_LAST_LATIN_LETTER = "\u017f"
 _LATEX_MARKS = {"best": "textbf", "tied": "underline"}
 # In characters and lines of \small type, in a two-column article.
 COLUMN_WIDTH, PAGE_WIDTH, PAGE_LINES = 58, 135, 40
@@ -107,7 +109,8 @@ def to_latex(table: Table, label: str) -> str:
         lines += [rf"\label{{{label}{f'-part-{number}' * (number > 1)}}}", r"\small\setlength{\tabcolsep}{4pt}"]
         lines += [r"\begin{adjustbox}{max width=\linewidth}", *filter(None, _tabular(part)), r"\end{adjustbox}"]
         lines += [rf"\end{{{environment}}}", *[r"\clearpage"] * (number % 12 == 0)]  # LaTeX queues few floats
-    if max(text := "\n".join([*lines, ""])) > "\u017f":
+    text = "\n".join([*lines, ""])
+    if max(text) > _LAST_LATIN_LETTER:
         return f"% Some names are not in Latin letters: use XeLaTeX or LuaLaTeX, with a font that has them.\n{text}"
     return text
 

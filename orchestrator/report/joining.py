@@ -1,6 +1,9 @@
 """Several sweeps as one, for `compare`. Columns go by the images and the settings, whatever they are called."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from orchestrator.report.estimates import Series, collect, grouped
 from orchestrator.results.opened import OpenedSweep
@@ -9,21 +12,32 @@ from tasks.evaluations.axes import settings_in
 from tasks.evaluations.declarations import TitlePart
 
 
+class _Dataset(NamedTuple):
+    sweep: str
+    name: str
+
+
+def _alike(datasets: dict[_Dataset, list[Series]]) -> Iterator[list[_Dataset]]:
+    """The groups that have the same images. One without results is taken for the first of its name that has some."""
+    images = {one: next((s.fingerprint for s in own if s.fingerprint), None) for one, own in datasets.items()}
+    by_name = {one.name: found for one, found in reversed(images.items()) if found}
+    for same_images in grouped(datasets, lambda one: images[one] or by_name.get(one.name, one.name)).values():
+        if len({one.sweep for one in same_images}) == len(same_images):
+            yield same_images
+        else:  # a sweep has them twice, preprocessed otherwise, so only the names tell which is which
+            yield from grouped(same_images, lambda one: one.name).values()
+
+
 def _name_datasets(all_series: list[Series]) -> None:
     """The same images get the first name that they have, and a name with several meanings gets its sweep's too."""
-    sources = grouped(all_series, lambda series: (series.line.sweep, series.line.dataset))
-    images = {key: next((s.fingerprint for s in own if s.fingerprint), None) for key, own in sources.items()}
-    by_name = {name: found for (_, name), found in reversed(images.items()) if found}
-    names: dict[tuple[str, str], tuple[str, str]] = {}
-    named: dict[tuple[str, str], tuple[str, str]] = {}
-    # One without results goes by its name. So do images that a sweep has twice, preprocessed otherwise.
-    for fingerprint, keys in grouped(sources, lambda key: images[key] or by_name.get(key[1], key[1])).items():
-        twice = len({sweep for sweep, _ in keys}) < len(keys)
-        named |= {key: names.setdefault((fingerprint, key[1] * twice), key) for key in keys}
-    meanings = grouped(names.values(), lambda first: first[1])
-    for key, (sweep, name) in named.items():
-        for series in sources[key]:
-            series.line = replace(series.line, dataset=name if len(meanings[name]) == 1 else f"{name} of {sweep}")
+    datasets = grouped(all_series, lambda series: _Dataset(series.line.sweep, series.line.dataset))
+    groups = list(_alike(datasets))
+    meanings = Counter(group[0].name for group in groups)
+    for group in groups:
+        first = group[0]
+        name = first.name if meanings[first.name] == 1 else f"{first.name} of {first.sweep}"
+        for series in (series for one in group for series in datasets[one]):
+            series.line = replace(series.line, dataset=name)
 
 
 def _word_evaluations(all_series: list[Series]) -> None:
@@ -41,9 +55,10 @@ def _part_by_code(all_series: list[Series]) -> None:
     """A plug-in that was edited between two sweeps may measure something else under the same name."""
     for own in grouped(all_series, lambda series: series.step.kind).values():
         codes = {series.line.sweep: code_of(series.first) for series in own if series.manifests}
-        sweeps = grouped(codes, codes.__getitem__)
-        for series in own if len(sweeps) > 1 else ():
-            first = sweeps[codes[name]][0] if (name := series.line.sweep) in codes else name
+        alike = grouped(codes, codes.__getitem__).values()
+        first_with_its_code = {sweep: sweeps[0] for sweeps in alike for sweep in sweeps}
+        for series in own if len(alike) > 1 else ():
+            first = first_with_its_code.get(series.line.sweep, series.line.sweep)
             series.step = replace(series.step, parts=[*series.step.parts, TitlePart("code", f"code of {first}")])
 
 

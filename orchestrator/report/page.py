@@ -16,14 +16,13 @@ from orchestrator.report.contents import Section, sections_of
 from orchestrator.report.figures import save_figure
 from orchestrator.report.formats import to_csv, to_latex, to_markdown
 from orchestrator.report.plots import Plot, within
-from orchestrator.report.table import Table, slug
+from orchestrator.report.table import Table, distinct_slug
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.store import layout
 from orchestrator.store.files import Files, StoreError
 from orchestrator.store.provenance import version
 from orchestrator.store.states import FAILED
 from tasks.core.errors import InputError, some
-from tasks.core.hashing import digest_of
 
 PIXELS_AN_INCH = 130  # on the page
 
@@ -56,11 +55,6 @@ class _SavedSection(NamedTuple):
     notes: list[str]
 
 
-def _short(name: str) -> str:
-    """For labels and folders. Names in other scripts, and long ones, stay apart."""
-    return slug(name) if name.isascii() and len(name) <= 80 else f"{slug(name)}-{digest_of(name)[:6]}"
-
-
 @dataclass
 class _Writer:
     files: Files
@@ -76,7 +70,7 @@ class _Writer:
 
     def table(self, table: Table) -> _SavedTable:
         stem = self._stem("tables", table.name)
-        label = f"tab:{_short(self.report)}-{stem.removeprefix('tables/')}"
+        label = f"tab:{distinct_slug(self.report)}-{stem.removeprefix('tables/')}"
         for ending, text in (("tex", to_latex(table, label)), ("md", to_markdown(table)), ("csv", to_csv(table))):
             self.files.write(f"{self.folder}{stem}.{ending}", text.encode())
         return _SavedTable(table, stem)
@@ -118,7 +112,7 @@ def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, termina
     The store keeps a copy of one sweep's page for MLflow, if it can be written.
     """
     store, name = next(iter(sweeps.values())).store, ", ".join(sweeps)
-    in_store = layout.report_folder(name) if len(sweeps) == 1 else layout.comparison_folder(_short(name))
+    in_store = layout.report_folder(name) if len(sweeps) == 1 else layout.comparison_folder(distinct_slug(name))
     if options.folder is None and store.files.read_only:
         raise InputError(f"the store {store} is read-only. Write the report elsewhere with -o FOLDER.")
     states = [(called, state) for called, opened in sweeps.items() for state in opened.states]

@@ -5,10 +5,12 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from tasks.core.hashing import digest_of
 from tasks.core.values import Columns
 from tasks.evaluations.declarations import PERCENT, Axis, Metric
 
 NAME = "name"
+LONGEST_SLUG = 80
 
 
 @dataclass(frozen=True)
@@ -109,4 +111,9 @@ def listed(words: list[str]) -> str:
 
 
 def slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:80] or "x"
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:LONGEST_SLUG] or "x"
+
+
+def distinct_slug(text: str) -> str:
+    """Names in other scripts, and long ones, stay apart."""
+    return slug(text) if text.isascii() and len(text) <= LONGEST_SLUG else f"{slug(text)}-{digest_of(text)[:6]}"

@@ -34,7 +34,7 @@ def grid(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plots(grid):
-    return {plot.name: plot for section in reversed(sections_of({"s": grid}, True)) for plot in section.plots[::-1]}
+    return {plot.name: plot for section in sections_of({"s": grid}, True) for plot in section.plots}
 
 
 def legend(figure):

@@ -92,7 +92,8 @@ def test_a_long_steps_readings_stay_few_and_keep_their_mean(monkeypatch):
     clock = SimpleNamespace(now=0, time=lambda: clock.now, process_time=lambda: clock.now)
     monkeypatch.setattr(usage, "time", clock)
     meter = usage.UsageMeter(torch.device("cpu"), threads=2)
-    for clock.now in range(5000):
+    for second in range(5000):
+        clock.now = second
         meter.tick()
     taken = meter.take()
     busy = taken["readings"]["cpu_utilization_percentage"]

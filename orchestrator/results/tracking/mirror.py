@@ -42,6 +42,11 @@ def _milliseconds(seconds: float | None) -> int:
     return round(1000 * (time.time() if seconds is None else seconds))
 
 
+def _logged_codes(run: "Run") -> dict[str, str]:
+    """By kind of evaluation."""
+    return json.loads(run.data.tags.get(CODES_TAG, "{}"))
+
+
 class Mirror:
     def __init__(self, store: Store, sweep: SweepMap, tracking: Tracking) -> None:
         mlflow = import_mlflow()
@@ -166,11 +171,11 @@ class Mirror:
 
     def _is_outdated(self, run: "Run", state: CellState) -> bool:
         """Logged points cannot be replaced, so a new training needs a fresh run, and so does a series by other code."""
-        tags, weights = run.data.tags, state.training.weights if state.training else None
+        weights = state.training.weights if state.training else None
         charted = {key.split("/")[1] for key in run.data.metrics if key.startswith("series/")}
-        before, now = json.loads(tags.get(CODES_TAG, "{}")), measurements.series_codes(state)
+        before, now = _logged_codes(run), measurements.series_codes(state)
         edited = any(before[kind] != now[kind] for kind in charted & before.keys() & now.keys())
-        return edited or tags.get(WEIGHTS_TAG, weights) != weights
+        return edited or run.data.tags.get(WEIGHTS_TAG, weights) != weights
 
     def _run_for(self, state: CellState) -> "Run":
         record = state.record
@@ -188,7 +193,7 @@ class Mirror:
     def _tags(self, state: CellState, run: "Run") -> dict[str, str]:
         record, training = state.record, state.training
         tags = origins.source_tags(self.sweep) | origins.provenance_tags(state)
-        tags[CODES_TAG] = json.dumps(json.loads(run.data.tags.get(CODES_TAG, "{}")) | measurements.series_codes(state))
+        tags[CODES_TAG] = json.dumps(_logged_codes(run) | measurements.series_codes(state))
         if state.cause or "masksweep.cause" in run.data.tags:
             tags["masksweep.cause"] = state.cause[:4000]
         if record.candidate or record.selected:

@@ -43,7 +43,7 @@ class CellModel:
         self.stamp = digest_of(
             [json.dumps(self.config), state.training.weights if state.training else repr(self.weights)]
         )
-        if isinstance(self.weights, GivenWeights):
+        if isinstance(self.weights, GivenWeights):  # after the stamp, so that a move does not log the model again
             self.weights = self.weights.found_in(str(store))
 
     @classmethod
