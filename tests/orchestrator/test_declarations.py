@@ -46,13 +46,13 @@ def test_a_plug_ins_metrics_are_shown_as_it_declares_them_even_once_it_has_gone(
 @pytest.mark.heavy
 def test_a_map_without_declarations_gives_the_same_tables(here):
     run_here(evaluations=[{"kind": "certify", "masks": [2, 3]}, {"kind": "feature_drop", "site": [1, 2], "drop": 0.5}])
-    assert command("report", "s", "-o", "new", "--figures", 3).code == 0
+    assert command("report", "s", "-o", "new").code == 0
     saved = json.loads((path := here / "results/sweeps/s/sweep.json").read_text())
     del saved["declarations"]
     for step in saved["cells"][0]["evaluations"]:
         del step["parts"], step["defence"]
     path.write_text(json.dumps(saved))
-    assert command("report", "s", "-o", "old", "--figures", 3).code == 0
+    assert command("report", "s", "-o", "old").code == 0
     assert (here / "old/index.html").read_text() == (here / "new/index.html").read_text()
     assert "3x3 masks. Certified accuracy" in command("save-model", "s", "-o", "model").text
 

@@ -67,6 +67,10 @@ def test_a_strategy_keeps_its_hue_and_curves_mark_where_masking_starts(plots):
     assert "masking starts" in legend(figure) and figure.axes[0].lines[-1].get_xdata()[0] == 2
 
 
+def test_each_certificate_has_a_map_of_its_failures(plots):
+    assert {f"failures-{side}px-{masks}x{masks}" for side in PATCHES for masks in (2, 3)} <= plots.keys()
+
+
 def test_a_trainings_passes_are_three_for_each_view_trained_on(grid):
     plain, rand = (training_passes(grid.store, grid.states[number].training) for number in (0, 2))
     assert (plain, rand) == (3 * IMAGES * 5, 3 * IMAGES * (2 + 3 * STRATEGIES.find("rand").views))

@@ -156,9 +156,7 @@ def only_run(store, experiment="s"):
 def test_mlflow_follows_a_store_that_has_moved(here):
     run_here().sync(Tracking())
     os.rename("results", moved := here / "moved away")
-    run(
-        "report", "s", "--store", moved, "--figures", 0
-    )  # MLflow remembers a run's folder for as long as a process lives
+    run("report", "s", "--store", moved)  # MLflow remembers a run's folder for as long as a process lives
     assert not (here / "results").exists()
     _, cell = only_run(moved)
     assert cell.info.artifact_uri.startswith(moved.as_uri()) and os.path.exists(cell.data.tags["weights"])
@@ -194,7 +192,7 @@ def test_a_read_only_store_gives_a_report_and_a_ui(here):
     for path in (here / "results", *here.glob("results/**/*")):
         path.chmod(0o555 if path.is_dir() else 0o444)
     reader = ["setpriv", "--bounding-set=-dac_override", MASKSWEEP] if os.geteuid() == 0 else [MASKSWEEP]
-    with Launched(*reader, "report", "s.yaml", "-o", "paper", "--figures", 1) as launched:
+    with Launched(*reader, "report", "s.yaml", "-o", "paper") as launched:
         assert "Warning" not in launched.ends_with(0) and (here / "paper/index.html").exists()
     with Launched(*reader, "ui", "s.yaml", "--port", port := free_port()) as launched:
         launched.until(lambda: listening(port))

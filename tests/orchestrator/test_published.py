@@ -75,6 +75,6 @@ def test_published_figures_are_labelled(here):
         evaluations=["corner"],
         published="vit-occlusion",
     )
-    command("report", "s.yaml", "--figures", 0)
+    command("report", "s.yaml")
     text = (here / "results/sweeps/s/report/tables/corner-accuracy.md").read_text()
     assert "published 5.71" in text and "2105.10497" in text and OpenedSweep.open("s", [], "results").sweep.published

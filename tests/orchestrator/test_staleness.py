@@ -177,7 +177,7 @@ def test_the_split_is_shown_everywhere(here):
     opened, splits = run_here(datasets=data, strategies=None), {"digits": "test", "tuning": "holdout"}
     for table in (masksweep.results("s"), masksweep.rows("s"), pd.read_parquet("results/sweeps/s/results.parquet")):
         assert dict(zip(table["dataset"], table["split"], strict=True)) == splits
-    assert command("report", "s", "--figures", 0).code == 0
+    assert command("report", "s").code == 0
     for name in ("index.html", "tables/certify-certified-accuracy.tex"):
         assert (
             "digits (test split, 8 images) and tuning (holdout, 8 images)"
@@ -219,7 +219,7 @@ def test_every_level_of_an_axis_is_kept_and_named(here):
         "cap/top 0.25",
     ]  # metric keys are made of these
     assert len({step.title for step in steps}) == len(masksweep.results("s")) == 6
-    assert command("report", "s", "--figures", 2).code == 0
+    assert command("report", "s").code == 0
     table = (here / "results/sweeps/s/report/tables/cap-accuracy.md").read_text()
     assert all(f"top {level}" in table for level in ("none", 0.5, 0.25)) and "default" not in table
 

@@ -182,6 +182,15 @@ def test_compare_keeps_apart_other_preprocessing_and_other_code(here):
     assert sorted(r"code of $\gamma$" in text for text in texts) == [False, True] and all(map(str.isascii, texts))
 
 
+def test_compare_matches_a_data_set_without_results_by_its_name(here):
+    run_here(name="a", strategies=None)
+    unfinished = run_here(name="b", models=[CNN], strategies=None)
+    unfinished.store.forget(unfinished.states[0].record.evaluations[0].id)
+    assert command("compare", "a", "b", "-o", "out", "--figures", 0).code == 0
+    rows = records(here / "out/tables/certify-certified-accuracy.csv")
+    assert [(row["dataset"], row["status"]) for row in rows] == [("digits", "done"), ("digits", "unfinished")]
+
+
 def test_one_patch_on_two_input_sizes_is_not_ranked(here):
     models = [TINY, TINY | {"name": "larger", "image_size": 64}]
     tables = tables_of(
