@@ -42,6 +42,8 @@ class Dataset(Component):
     """Evaluate on this share of the training split, and train on the rest."""
     on_corrupt: Literal["error", "skip"] = "error"
     """skip leaves out unreadable images and counts them."""
+    max_skipped: Share = 0.05
+    """With on_corrupt: skip, the largest share of a split's images that may be left out."""
     exif: bool = False
     """Apply EXIF rotations. Published results do not."""
     class_order: Literal["alphabetical", "numeric"] | None = None

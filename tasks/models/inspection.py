@@ -134,6 +134,7 @@ def inspect_model(
     _check_runs(skeleton, architecture)
     preprocess = Preprocess.from_timm(config) if config.get("mean") or not custom else None
     info = ModelInfo(architecture, tag, preprocess, anatomy, head_keys, origin, outputs=wanted_outputs)
+    info = replace(info, allow_chance=model.allow_chance)
     if origin is None:
         return info
     info = replace(info, label_names=tuple(map(str, described.get("label_names") or ())))

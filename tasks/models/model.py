@@ -19,6 +19,7 @@ from tasks.core.values import Identity
 from tasks.data.preprocess import Preprocess
 from tasks.models import checkpoints, fitting
 from tasks.models.anatomy import Anatomy
+from tasks.models.outputs import returning_logits
 from tasks.models.weights import Origin
 from tasks.models.windows import windowed
 
@@ -34,6 +35,8 @@ class Model(Settings):
     """pretrained, random, a path, a URL or a Hugging Face repository."""
     use_ema: bool = True
     """Take a checkpoint's EMA weights, if it has any."""
+    allow_chance: bool = False
+    """Evaluate the given weights even if they score no better than guessing, which is otherwise an error."""
     args: dict[str, Any] = {}
     """Keyword arguments for the architecture."""
     image_size: Sides | None = None
@@ -80,7 +83,7 @@ class Architecture:
 
     def create(self, outputs: int) -> nn.Module:
         if self.code:
-            model = function_named(self.name)(num_classes=outputs, **self.args)
+            model = returning_logits(function_named(self.name)(num_classes=outputs, **self.args), self.size)
         else:
             sized: dict[str, Any] = {"img_size": self.size} if self.takes_size else {}
             model = timm.create_model(self.name, num_classes=outputs, **(sized | self.args))
@@ -127,6 +130,9 @@ class ModelInfo:
     """Why it cannot be certified, if a user's own model is not a function of one image."""
     mistraced: bool = False
     """A user's own model whose traced graph misleads. Steps that once trusted that graph are not served again."""
+    returns: str = "logits"
+    """What a user's own model gives before `returning_logits` has converted it."""
+    allow_chance: bool = False
     kept_outputs: tuple[int, ...] = ()
     """If the weights' head is cut down to some of its outputs: which."""
     wrapper_statistics: dict[str, list[float]] = field(default_factory=dict)
