@@ -121,6 +121,19 @@ class Cell:
         )
         return facts | ModelFacts(parent=self.parent.label, parent_id=self.parent.training) if self.parent else facts
 
+    def notes(self) -> list[str]:
+        """The notes on its data, its model and the model's head, as sentences that name what they are about."""
+        if (setup := self.setup) is None:
+            return []
+        dataset, model = self.names["dataset"], self.names["model"]
+        by_subject = {
+            f"Dataset {dataset}": setup.data.notes if setup.data else [],
+            f"Model {model}": list(setup.model.notes),
+            f"Model {model} on {dataset}": [setup.note] if setup.note else [],
+        }
+        sentences = (f"{subject}: {note.rstrip('.')}." for subject, notes in by_subject.items() for note in notes)
+        return list(dict.fromkeys(sentences))
+
     def record(self) -> CellRecord:
         training, columns = (self.training.id, self.training.columns) if self.training else (None, {})
         evaluations = [step.record() for step in self.evaluations]
@@ -178,6 +191,7 @@ class Plan:
             self.searches,
             classes,
             synset_words({name for names in classes.values() for name in names.values()}),
+            {cell.model_key: cell.notes() for cell in self.cells},
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from orchestrator.results.conditions import conditions_of
 from orchestrator.store import layout
 from orchestrator.store.parquet import parquet_bytes
 from orchestrator.store.states import DONE, NOT_APPLICABLE, STOPPED, CellState
@@ -57,7 +58,8 @@ def result_rows(sweep: SweepMap, states: list[CellState]) -> Iterator[Columns]:
             row = cell | _step_columns(sweep, state.record, step) | {"status": status}
             if status == DONE:
                 result = state.manifests[step.id or ""].result
-                yield from ({**row, **metric, "skipped": result["skipped"]} for metric in result["metrics"])
+                row |= {"skipped": result["skipped"], "note": " ".join(conditions_of(sweep, state, step)) or None}
+                yield from ({**row, **metric} for metric in result["metrics"])
             elif status in (NOT_APPLICABLE, STOPPED):
                 yield row | {"note": step.not_applicable or state.cause}
 

@@ -152,6 +152,12 @@ class SweepMap:
     """By the same key as `models`: the name of each output that has one."""
     synsets: dict[str, str] = field(default_factory=dict)
     """Words for those names that are ImageNet's synsets."""
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    """By the same key as `models`: what planning noted about the data and the model. Older maps have none."""
+
+    def notes_on(self, cell: CellRecord) -> list[str]:
+        """What a reader of the cell's results should know about its data and its model, as whole sentences."""
+        return list(self.notes.get(cell.model_key, ()))
 
     def class_names(self, cell: CellRecord) -> dict[int, str]:
         """By output. An older map has only the names that `save-model` writes."""
