@@ -3,10 +3,14 @@
 import re
 from collections.abc import Collection
 from functools import cache
+from typing import Literal
 
 from timm.data import ImageNetInfo
+from timm.utils import natural_key
 
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE
+
+ClassOrder = Literal["alphabetical", "numeric", "natural"] | tuple[str, ...] | None
 
 
 def are_indices(labels: Collection[str]) -> bool:
@@ -16,6 +20,11 @@ def are_indices(labels: Collection[str]) -> bool:
 def in_order(labels: Collection[str]) -> list[str]:
     """Whole numbers are indices from 0. Names are sorted as they are spelled, capitals first, as by ImageFolder."""
     return [str(number) for number in range(max(map(int, labels)) + 1)] if are_indices(labels) else sorted(labels)
+
+
+def natural_order(names: Collection[str]) -> list[str]:
+    """The order of timm's folder reader: letter case is ignored, and digits count as numbers (sign2 before sign10)."""
+    return sorted(sorted(names), key=natural_key)
 
 
 def split_named_in(path: str) -> str:

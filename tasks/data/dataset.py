@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, field_validator
 from tasks.core.errors import MissingInput
 from tasks.core.registry import DATASETS, Component
 from tasks.core.settings import Positive, Settings, Share
+from tasks.data.classes import ClassOrder
+from tasks.data.decoding import Background, Decoding, White
 from tasks.data.layouts import source_at
 from tasks.data.source import Source
 
@@ -44,10 +46,14 @@ class Dataset(Component):
     """skip leaves out unreadable images and counts them."""
     max_skipped: Share = 0.05
     """With on_corrupt: skip, the largest share of a split's images that may be left out."""
-    exif: bool = False
-    """Apply EXIF rotations. Published results do not."""
-    class_order: Literal["alphabetical", "numeric"] | None = None
-    """Says that a head's outputs are the classes in this order. For numbers: whether 10 comes before 2."""
+    exif: bool | None = None
+    """Apply EXIF rotations. Default: on for your own images, and off for the named data sets, as published."""
+    white: White | None = None
+    """The pixel value that means white in 16-bit or floating-point images, such as 4095 for 12 bits."""
+    background: Background | None = None
+    """The colour that shows through transparent pixels; ignore drops the alpha channel."""
+    class_order: ClassOrder = None
+    """The order of a head's outputs: alphabetical (ImageFolder's), natural (timm's), numeric, or a list of names."""
     only_own_classes: bool = False
     """Of a head with more classes, only the outputs of this data set's can win, as for ImageNet-A and ImageNet-R."""
 
@@ -57,6 +63,22 @@ class Dataset(Component):
         if share in (0, 1):
             raise ValueError("it must be above 0% and below 100%.")
         return share
+
+    @field_validator("class_order")
+    @classmethod
+    def _names_each_class_once(cls, order: ClassOrder) -> ClassOrder:
+        if isinstance(order, tuple) and (not order or len(set(order)) < len(order)):
+            raise ValueError("a list must name each class exactly once.")
+        return order
+
+    def is_published(self) -> bool:
+        """Whether this is a named data set, which is read as its published results were."""
+        return False
+
+    def decoding(self) -> Decoding:
+        """The rules by which this data set's images become 8-bit RGB."""
+        exif = not self.is_published() if self.exif is None else self.exif
+        return Decoding(exif=exif, white=self.white, background=self.background)
 
     def source(self, download: bool) -> Source:
         """Where the images come from. Raises `MissingInput` if they are not here and `download` is false."""

@@ -65,7 +65,7 @@ class Images:
         self.labels = index["label"].to_numpy()
         if outputs is not None:
             self.labels = np.array(outputs)[self.labels]
-        self._transform = preprocess.transform(size)
+        self._decoding, self._transform = dataset.decoding(), preprocess.transform(size)
         self._kept: dict[int, torch.Tensor | None] | None = {} if keep and is_kept(len(self), size) else None
         self.workers = workers or Workers()
         worth_it = self._kept is None and len(self) >= LEAST_FOR_PROCESSES  # each process would keep its own pixels
@@ -81,7 +81,7 @@ class Images:
         if kept is not None and index in kept:
             return kept[index]
         try:
-            image = self.source.read(self.split, self.keys[index].as_py(), self.dataset.exif)
+            image = self.source.read(self.split, self.keys[index].as_py(), self._decoding)
             image, is_input = augment(image, epoch, index) if augment else (image, False)
             pixels = pil_to_tensor(image) if is_input else self._transform(image)
         except CorruptImage:

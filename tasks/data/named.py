@@ -27,6 +27,10 @@ class Digits(Dataset):
     kind = "digits"
     default_patch = "2.4%"
 
+    def is_published(self) -> bool:
+        """These digits come with masksweep, so images at a `path` are the user's own."""
+        return self.path is None
+
     def source(self, download: bool) -> Source:
         if self.path is not None:
             return super().source(download)
@@ -50,6 +54,9 @@ class ImageNet(Dataset):
 
     kind = "imagenet"
 
+    def is_published(self) -> bool:
+        return True
+
     def source(self, download: bool) -> Source:
         if self.path is None or not Path(self.path).exists():
             raise MissingInput(
@@ -66,6 +73,9 @@ class _Downloaded(Dataset):
 
     marker: ClassVar[str]
     """What torchvision puts in its root folder."""
+
+    def is_published(self) -> bool:
+        return True
 
     def fetch(self, root: Path) -> None:
         raise NotImplementedError

@@ -105,7 +105,7 @@ def _select(dataset: Dataset, source: Source, split: str, index: Index, limit: i
     listing = hashlib.sha256("\n".join(map(composed, index.keys)).encode() + index.labels.astype("<i8").tobytes())
     digests = source.image_digests(split, index.keys)
     content = source.digest(split, index.keys) if digests is None else hashlib.sha256(b"".join(digests)).hexdigest()
-    parts = [source.classes_in_fingerprint(), listing.hexdigest(), content, dataset.exif]
+    parts = [source.classes_in_fingerprint(), listing.hexdigest(), content, bool(dataset.exif)]
     if "plugin" in dataset.code():
         parts.append(dataset.code())
     table = pa.table({"image": pa.array(index.keys, pa.string()), "label": index.labels})

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from tasks.core.errors import InputError
+from tasks.data.decoding import Decoding
 
 MAX_PIXELS = 100_000_000
 TRAIN_NAMES = ("train", "training")
 EVAL_NAMES = ("val", "valid", "validation", "test", "testing")
+DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
 WHOLE = ""  # the one split of a data set that has no splits
 
 
@@ -97,33 +99,34 @@ class Source:
         """The class of each pixel, where the data set has that."""
         return None
 
-    def read(self, split: str, key: str, exif: bool = False) -> Image.Image:
-        """The image in 8-bit RGB."""
+    def read(self, split: str, key: str, decoding: Decoding | None = None) -> Image.Image:
+        """The image in 8-bit RGB, by the default rules unless `decoding` gives others."""
         item = self.open(split, key)
         try:
-            return _decode(item, exif)
-        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+            return _decode(item, decoding or Decoding())
+        except DECODING_ERRORS as error:
             cause = "it is empty or not an image" if isinstance(error, Image.UnidentifiedImageError) else error
             raise CorruptImage(
                 f"cannot read {self.where(split, key)}: {cause}. Replace it, or set on_corrupt: skip on the dataset."
             ) from error
 
 
-def _decode(item: Any, exif: bool) -> Image.Image:
+def check_size(image: Image.Image) -> None:
+    """Raise ValueError for an image that is too large to decode."""
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"it has {image.width}x{image.height} pixels, over the limit of {MAX_PIXELS:,}")
+
+
+def _decode(item: Any, decoding: Decoding) -> Image.Image:
     if isinstance(item, np.ndarray):
         return Image.fromarray(item).convert("RGB")
     with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as opened:
-        if opened.width * opened.height > MAX_PIXELS:
-            raise ValueError(f"it has {opened.width}x{opened.height} pixels, over the limit of {MAX_PIXELS:,}")
-        return to_rgb(ImageOps.exif_transpose(opened) if exif else opened)
+        check_size(opened)
+        return decoding.rgb(opened)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values instead of scaling them
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("its pixels are floating-point numbers of unknown range")
-    return image.convert("RGB")
+    return Decoding(exif=False).rgb(image)
 
 
 class ArraySource(Source):
