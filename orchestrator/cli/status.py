@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 def status(file: File, overrides: Overrides = None, store: StoreAt = STORE) -> None:
     """Show each cell as done, running, failed (with the cause), stopped or waiting."""
+    from orchestrator.results.searches import search_results
     from orchestrator.store.steps import Store
 
     known = Store(store).sweep_names()
@@ -23,7 +24,11 @@ def status(file: File, overrides: Overrides = None, store: StoreAt = STORE) -> N
     if is_file and Document.read(file, overrides or []).name not in known:
         _show_planned(Terminal(), read_sweep(file, overrides), Store(store))
     else:
-        _show(Terminal(), open_sweep(file, overrides, store).states)
+        opened, terminal = open_sweep(file, overrides, store), Terminal()
+        _show(terminal, opened.states)
+        for search in search_results(opened.sweep, opened.states):
+            if search.failure:
+                terminal.warn(search.failure)
 
 
 def _show_planned(terminal: Terminal, document: Document, store: "Store") -> None:
@@ -49,9 +54,9 @@ def _show(terminal: Terminal, states: list["CellState"]) -> None:
         status, cause = ("stalled", state.stall) if state.stall else (state.status, state.cause)
         if state.record.not_applicable:
             status, cause = NOT_APPLICABLE, state.record.not_applicable
-        rows.append(
-            [state.record.label, status, steps, cause if status in (FAILED, NOT_APPLICABLE, STOPPED, "stalled") else ""]
-        )
+        if status not in (FAILED, NOT_APPLICABLE, STOPPED, "stalled"):
+            cause = f"it {state.flaw}" if state.flaw else ""
+        rows.append([state.record.label, status, steps, cause or ""])
     terminal.table(["cell", "status", "steps", "cause" if any(row[3] for row in rows) else ""], rows)
     totals = Counter(row[1] for row in rows)
     terminal.say(

@@ -51,7 +51,8 @@ def _suggestions(search: SearchRecord, known: list[tuple[Point, float]], turn: i
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     dimensions, worst = search.dimensions, -math.inf if search.higher_wins else math.inf
     sampler: optuna.samplers.BaseSampler
-    if is_early := len(known) < SPREAD_DRAWS:
+    is_early = len(known) < SPREAD_DRAWS or all(math.isnan(score) for _, score in known)
+    if is_early:
         # Sobol's sequence spreads a few draws evenly, where random ones can bunch. It takes its space from a point.
         sampler = optuna.samplers.QMCSampler(scramble=True, seed=search.seed, warn_independent_sampling=False)
         known = [({key: each.low for key, each in dimensions.items()}, 0.0)]

@@ -9,7 +9,7 @@ from orchestrator.console.redaction import redact
 from orchestrator.plan.packed import PackedCell
 from tasks.core.errors import Diverged, InputError
 from tasks.core.registry import UserCode
-from tasks.core.values import Columns, Curve
+from tasks.core.values import Columns, Curve, Merit
 
 T = TypeVar("T")
 
@@ -120,6 +120,7 @@ class Rung:
     score: float | None
     """None if it was not measured there."""
     curve: Curve
+    merit: Merit | None = None
 
 
 class Stage(StrEnum):

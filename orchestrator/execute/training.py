@@ -2,6 +2,7 @@
 
 import logging
 from functools import cached_property, partial
+from typing import cast
 
 import pyarrow as pa
 from torch import nn
@@ -35,6 +36,13 @@ def _curve_bytes(curve: Curve) -> bytes:
     return parquet_bytes(pa.table({key: [point.get(key) for point in curve] for key in keys}))
 
 
+def _curve_from(table: pa.Table) -> Curve:
+    """Without the nulls that stand for a validation which a point does not have."""
+    optional = Validation.__optional_keys__
+    points = ({k: v for k, v in row.items() if v is not None or k not in optional} for row in table.to_pylist())
+    return cast(Curve, list(points))
+
+
 class _StoreSupervisor(Supervisor):
     def __init__(self, cell: OpenCell, checkpoint_seconds: float, pause_after: int | None) -> None:
         step = cell.plan.training
@@ -53,7 +61,7 @@ class _StoreSupervisor(Supervisor):
         if not (self.unmasked and self.unmasked.id and (done := store.manifest(self.unmasked.id))):
             return None
         try:
-            return store.read(done, layout.WEIGHTS), store.table(done, layout.CURVES).to_pylist()
+            return store.read(done, layout.WEIGHTS), _curve_from(store.table(done, layout.CURVES))
         except Damaged as error:
             self.cell.notes.append(str(error))
             return None
@@ -109,7 +117,7 @@ def _rung(cell: OpenCell, training: Training, epoch: int) -> Rung:
     curve, validator = training.state.curve, cell.plan.validator
     point = next(point for point in curve if point["step"] == training.step_after(epoch))
     is_ours = validator is not None and point.get("scored_by") == validator.scored_by
-    return Rung(epoch, point.get("score") if is_ours else None, curve)
+    return Rung(epoch, point.get("score"), curve, point.get("merit")) if is_ours else Rung(epoch, None, curve)
 
 
 def _train(cell: OpenCell, checkpoint_seconds: float, until: int | None) -> Rung | None:

@@ -19,14 +19,19 @@ from orchestrator.plan.inputs import Inputs
 from orchestrator.plan.recipes import check_fits_model, notes_on
 from orchestrator.plan.steps import Cell, EvaluationStep, TrainingStep, UnmaskedStep
 from orchestrator.plan.titles import told_apart
+from orchestrator.store import layout
+from orchestrator.store.states import CellState
+from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Value
 from orchestrator.sweep.grid import Entry, Grid, GridCell
 from orchestrator.sweep.validating import located
 from tasks.core.errors import InputError, NotApplicable
 from tasks.core.settings import patch_size, pixels
-from tasks.core.values import Columns
+from tasks.core.values import Columns, Merit
 from tasks.evaluations.base import Evaluation
+from tasks.evaluations.criteria import Criterion
 from tasks.evaluations.declarations import check_declarations
+from tasks.evaluations.merit import merit_of
 from tasks.evaluations.validation import Validator, cheap_certificate
 from tasks.models.setup import ModelSetup
 from tasks.training.loop import UNMASKED, phases
@@ -124,18 +129,31 @@ class CellPlanner:
             step = replace(step, unmasked=UnmaskedStep(identity, costs[UNMASKED] * setup.data.train.count))
         return replace(step, identity=training_identity(step, setup, setup.data.train))
 
+    def setup(self, cell: GridCell, on_test_split: bool = False) -> ModelSetup | None:
+        return self._once(_pairing(cell, on_test_split), lambda: self.inputs.setup(cell, on_test_split))
+
+    def merit(self, store: Store, state: CellState, criterion: Criterion) -> Merit:
+        """Of a finished candidate, from its stored rows. They are read once, however often the plan is made again."""
+        step = state.manifests[state.record.evaluations[0].id or ""]
+
+        def read() -> Merit:
+            curve = store.table(state.training, layout.CURVES).to_pylist() if state.training else []
+            clean_accuracy = curve[-1].get("clean_accuracy") if curve else None
+            return merit_of(criterion.evaluation, criterion.metric, store.table(step, layout.ROWS), clean_accuracy)
+
+        return self._once((step.id, step.weights, criterion.metric), read)
+
     def _validator(self, cell: GridCell, setup: ModelSetup | None) -> Validator | None:
         if setup is None or setup.holdout is None:
             return None
-        by = [self.grid.tuning.by] if self.grid.tuning else []
+        by = [self.grid.tuning.criteria[0].evaluation] if self.grid.tuning else []
         if (certificate := cheap_certificate(by + [one for one, _ in self.grid.evaluations], setup)) is None:
             self.inputs.notes[f"{cell.model.name} cannot be certified between epochs, so that is not logged"] = None
         return Validator(certificate)
 
     def cell(self, cell: GridCell, on_test_split: bool = False, by: tuple[Evaluation, Value] | None = None) -> Cell:
         """A search's candidate has `by` in place of the sweep's evaluations, and its winners are `on_test_split`."""
-        pairing = (cell.dataset, cell.model, cell.strategy.settings.trains, on_test_split)
-        setup = self._once(pairing, lambda: self.inputs.setup(cell, on_test_split))
+        pairing, setup = _pairing(cell, on_test_split), self.setup(cell, on_test_split)
         training = validator = None
         if cell.strategy.settings.trains:
             key = (*pairing, cell.strategy, cell.recipe, cell.training_patch)
@@ -154,6 +172,11 @@ class CellPlanner:
         names = cell.names()
         own_id = cell_id(names, setup, training, weights)
         return Cell(" ".join(parts), names, setup, training, evaluations, own_id, validator, cell.model.parent)
+
+
+def _pairing(cell: GridCell, on_test_split: bool) -> tuple[Hashable, ...]:
+    """Cells with the same pairing have the same model set up for the same images."""
+    return cell.dataset, cell.model, cell.strategy.settings.trains, on_test_split
 
 
 def _varying_settings(cell: GridCell, training: TrainingStep) -> Columns:

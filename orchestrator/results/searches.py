@@ -22,6 +22,26 @@ class SearchResult:
     def stopped(self) -> int:
         return sum(state.record.stop is not None for state in self.candidates)
 
+    @property
+    def failure(self) -> str | None:
+        """Why it has ended without a winner, and what to do about it."""
+        entrants = [state.record.candidate for state in self.candidates if state.record.candidate]
+        barred = [one for one in entrants if one.is_barred]
+        if len(barred) + self.stopped < len(entrants):
+            return None
+        if not barred:
+            return f"every candidate of {self.record.label} diverged, so nothing is tested. Try lower rates."
+        return (
+            f"no candidate of {self.record.label} can win, so nothing is tested. Each one diverged, has no score, or "
+            f"nearly always answers one class under {self.scored_by} (candidate {barred[0].number} {barred[0].flaw}). "
+            "Try other rates, more epochs or unmasked_epochs, or an easier tune.by."
+        )
+
+    @property
+    def scored_by(self) -> str:
+        """The evaluation that scores its candidates, in words."""
+        return self.candidates[0].record.evaluations[0].shown
+
     def score(self, state: CellState) -> float | None:
         """On the whole holdout, for a candidate that has finished."""
         return state.metric(self.record.metric)

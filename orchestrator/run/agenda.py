@@ -89,9 +89,7 @@ class Agenda:
         may_draw = place_is_free or all(one.progress.devices for one in self._running.values())
         most_waiting = len(self.plan.sweep.searches) * (len(self._running) + 1)
         while may_draw and (undrawn := self._undrawn) and len(self.waiting) < most_waiting and not self._ready():
-            sweep = self.plan.sweep
-            states = read_states(self.store, sweep.cells)
-            self._move_on(partial(searching.draw, self.store, sweep, states, undrawn.search))
+            self._move_on(partial(searching.draw, self.store, self.plan.sweep, undrawn.search))
         if (cell := self._ready()) is not None:
             self.waiting = [other for other in self.waiting if other is not cell]
             self._begun.add(cell.record.id)
@@ -144,7 +142,7 @@ class Agenda:
             self._look_for(unmasked)
         if cause is None and number not in self._stopped:
             self.follower.finished(running.cell, given_up)
-            if record.candidate and not self.waiting:
+            if record.candidate and (self._undrawn or not self.waiting):  # a draw goes by the plan's merits
                 self._move_on()
             return
 

@@ -79,7 +79,8 @@ def carry_out(
         if agenda.problem is not None:
             terminal.error(agenda.problem)
         mirror.finish(states)
-    show_next(terminal, document, store, states, interruption.requested(), list(follower.unsaved.values()))
+    unsaved = list(follower.unsaved.values())
+    show_next(terminal, document, store, agenda.plan.sweep, states, interruption.requested(), unsaved)
     return interruption.exit_code or (0 if complete else 1)
 
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from orchestrator.store import layout
 from orchestrator.store.steps import Store
 from tasks.core.errors import InputError
-from tasks.core.values import Curve
+from tasks.core.values import Curve, Merit
 
 REDUCTION = 3  # ASHA lets one candidate in this many go on, for this many times the epochs
 Point = dict[str, float]
@@ -30,6 +30,8 @@ class RungScore:
     candidate: int
     epoch: int
     score: float
+    merit: Merit | None = None
+    """Older logs have none."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,12 @@ class Stop:
 
     @property
     def cause(self) -> str:
-        return self.diverged or f"it lagged after epoch {self.epochs:g}"
+        flaw = self.merit["flaw"] if self.merit else ""
+        return self.diverged or f"it lagged after epoch {self.epochs:g}" + (f", and {flaw}" if flaw else "")
 
     @property
-    def score(self) -> float | None:
-        return None if self.diverged or not self.curve else self.curve[-1].get("score")
+    def merit(self) -> Merit | None:
+        return None if self.diverged or not self.curve else self.curve[-1].get("merit")
 
 
 @dataclass
@@ -93,3 +96,15 @@ class Candidate:
     stop: Stop | None = None
     rungs: list[int] = field(default_factory=list)
     """Those that it has yet to pass."""
+    merit: Merit | None = None
+    """On the whole holdout, once it has finished. Older maps have none."""
+
+    @property
+    def flaw(self) -> str:
+        """Why it cannot win, or why it ranks below its score."""
+        return self.merit["flaw"] if self.merit else ""
+
+    @property
+    def is_barred(self) -> bool:
+        """It has finished, and must not win."""
+        return self.merit is not None and not self.merit["rank"]

@@ -42,6 +42,11 @@ class CellState:
         return self.record.stop.cause if self.record.stop else next(iter(self.failures.values()), "")
 
     @property
+    def flaw(self) -> str:
+        """Of a finished candidate: why it cannot win, or why it ranks below its score."""
+        return self.record.candidate.flaw if self.record.candidate else ""
+
+    @property
     def is_over(self) -> bool:
         return self.status in (DONE, STOPPED)
 

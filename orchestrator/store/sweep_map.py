@@ -156,8 +156,27 @@ class SweepMap:
     """By the same key as `models`: what planning noted about the data and the model. Older maps have none."""
 
     def notes_on(self, cell: CellRecord) -> list[str]:
-        """What a reader of the cell's results should know about its data and its model, as whole sentences."""
-        return list(self.notes.get(cell.model_key, ()))
+        """What a reader of the cell's results should know about its data, its model and its search, in sentences."""
+        return [*self.notes.get(cell.model_key, ()), *self._notes_on_search(cell)]
+
+    def _notes_on_search(self, cell: CellRecord) -> list[str]:
+        """Of a candidate, or of a cell that has a winner's recipe."""
+        candidate = cell.candidate
+        if candidate is None and cell.selected:
+            winners = (one for one in self.cells if one.selected and one.candidate)
+            candidate = next(
+                (one.candidate for one in winners if one.names | {"seed": 0} == cell.names | {"seed": 0}), None
+            )
+        if candidate is None:
+            return []
+        search = self.searches[candidate.search].label
+        if cell.selected and candidate.merit is None:
+            return [
+                f"Search {search}: an earlier release chose the winner, which may always answer one class. Run the "
+                "sweep again to choose afresh; no finished step is redone."
+            ]
+        who = "the winner" if cell.selected else cell.label.removeprefix(search).strip()
+        return [f"Search {search}: {who} {candidate.flaw}."] if candidate.flaw else []
 
     def class_names(self, cell: CellRecord) -> dict[int, str]:
         """By output. An older map has only the names that `save-model` writes."""

@@ -204,7 +204,9 @@ def expand(document: Document, store: Store | None = None) -> Grid:
     strategies = _entries(given("strategies", "pretrained"), _strategy)
     seeds = list(dict.fromkeys(validated(Scalars, {"seeds": seed}, seed).seeds for seed in given("seeds", 0).each()))
     evaluations, patch, train = read_evaluations(given("evaluations", "certify")), take_patch(top), _train(top)
-    tuning = read_tuning(top["tune"]) if given("tune", None).content is not None else None
+    tuning = None
+    if given("tune", None).content is not None:
+        tuning = read_tuning(top["tune"], [evaluation for evaluation, _ in evaluations])
     resources = validated(Resources, given("resources", None).mapping(), given("resources", None))
     if (published := given("published", None)).plain() not in (None, *PUBLISHED):
         published.refuse(

@@ -10,6 +10,7 @@ from orchestrator.sweep.validating import read_evaluations, validated
 from tasks.core.errors import suggest
 from tasks.core.settings import Positive, Settings
 from tasks.evaluations.base import Evaluation
+from tasks.evaluations.criteria import Criterion, default_criteria
 
 MAX_TRIALS = 1_000
 
@@ -24,19 +25,25 @@ class Tune(Settings):
 @dataclass(frozen=True)
 class Tuning:
     settings: Tune
-    by: Evaluation
-    metric: str
-    higher_wins: bool
+    criteria: list[Criterion]
+    """The one that `by` gives. Without `by` there are several, and each search takes the first that applies to it."""
     at: Value
-    """Where `by` is written."""
+    """Where `by` is written, or else `tune`."""
+    is_default: bool
 
 
-def read_tuning(tune: Value) -> Tuning:
+def read_tuning(tune: Value, evaluations: list[Evaluation]) -> Tuning:
+    """The sweep's `tune`. Without `by`, the candidates are scored by something like its `evaluations`."""
     pairs = tune.mapping()
-    at = pairs.pop("by", None) or Value(
-        {"kind": Value("certify", tune.where), "masks": Value(3, tune.where)}, tune.where
-    )
-    settings, by = validated(Tune, pairs, tune, ("by",)), at.mapping("kind")
+    by = pairs.pop("by", None)
+    settings = validated(Tune, pairs, tune, ("by",))
+    if by is None:
+        return Tuning(settings, default_criteria(evaluations), tune, is_default=True)
+    return Tuning(settings, [_read_criterion(by)], by, is_default=False)
+
+
+def _read_criterion(at: Value) -> Criterion:
+    by = at.mapping("kind")
     asked = by.pop("metric", None)
     (evaluation, _), *others = read_evaluations(Value(by, at.where))
     if others:
@@ -47,4 +54,4 @@ def read_tuning(tune: Value) -> Tuning:
     better = declared.metric(metric).better
     if better is None or (evaluation.is_built_in() and metric not in ranked):
         (asked or at).refuse(f"{evaluation.kind} has no metric '{metric}' to rank by. {suggest(metric, ranked)}")
-    return Tuning(settings, evaluation, metric, better == "higher", at)
+    return Criterion(evaluation, metric)

@@ -20,6 +20,15 @@ class MetricValue(TypedDict):
     ci_high: float | None
 
 
+class Merit(TypedDict):
+    """How a search's candidate ranks among its rivals."""
+
+    rank: list[float]
+    """Compared in order, and higher is better: the score, then what breaks ties. Empty if it must not win."""
+    flaw: str
+    """Why it must not win, or why it ranks below its score, in words that follow "it". Empty if neither is so."""
+
+
 class Validation(TypedDict, total=False):
     """On a fixed part of the holdout, after an epoch."""
 
@@ -30,6 +39,7 @@ class Validation(TypedDict, total=False):
     score: float
     scored_by: str
     """A search's evaluation and metric."""
+    merit: Merit
 
 
 class CurvePoint(Validation):

@@ -41,7 +41,13 @@ class Detect(WithThreats, Certifying):
             "certified_accuracy": replace(ACCURACY, label="certified detection accuracy"),
             "alert_rate": Metric("alert rate", PERCENT, better="lower", hits=True),
         }
-        return replace(declared, metrics=declared.metrics | metrics, against_cost=False, answer="undefended")
+        return replace(
+            declared,
+            metrics=declared.metrics | metrics,
+            against_cost=False,
+            side_by_side=declared.side_by_side | {"alert_rate": "Alert rate"},
+            answer="undefended",
+        )
 
     def is_random(self) -> bool:
         return False

@@ -13,7 +13,8 @@ from tasks.core.values import Validation
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.certify import Certify
 from tasks.evaluations.loaded import Chunk, LoadedModel
-from tasks.evaluations.tally import Part, run_chunk, tally
+from tasks.evaluations.merit import merit_of
+from tasks.evaluations.tally import Part, Result, run_chunk, tally
 from tasks.models.setup import ModelSetup
 
 MOST_IMAGES = 256
@@ -54,7 +55,8 @@ class Validator:
 
     def measure(self, loaded: LoadedModel) -> Validation:
         evaluations = [one for one in (self.certificate, self.by) if one is not None]
-        results, found = _metrics(evaluations, loaded), Validation()
+        tallied, found = _results(evaluations, loaded), Validation()
+        results = [{metric["metric"]: metric["value"] for metric in result.metrics} for result in tallied]
         if self.certificate is not None:
             found["clean_accuracy"] = results[0]["undefended_accuracy"]
             found["certified_accuracy"] = results[0]["certified_accuracy"]
@@ -63,6 +65,7 @@ class Validator:
             if self.metric not in results[-1]:
                 raise NoSuchMetric(f"tune.by gives no metric '{self.metric}'. {suggest(self.metric, results[-1])}")
             found["score"], found["scored_by"] = results[-1][self.metric], self.scored_by
+            found["merit"] = merit_of(self.by, self.metric, tallied[-1].rows, found.get("clean_accuracy"))
         return found
 
     @property
@@ -70,7 +73,7 @@ class Validator:
         return f"{self.by.title()}/{self.metric}" if self.by else ""
 
 
-def _metrics(evaluations: list[Evaluation], loaded: LoadedModel) -> list[dict[str, float]]:
+def _results(evaluations: list[Evaluation], loaded: LoadedModel) -> list[Result]:
     """The evaluations go through each chunk together, and so share their views."""
     prepared = [evaluation.prepare(loaded) for evaluation in evaluations]
     parts: list[list[Part]] = [[] for _ in evaluations]
@@ -78,5 +81,4 @@ def _metrics(evaluations: list[Evaluation], loaded: LoadedModel) -> list[dict[st
         chunk = Chunk(loaded, loaded.images.decode(np.arange(start, min(start + CHUNK_IMAGES, count))))
         for evaluation, arrays, own in zip(evaluations, prepared, parts, strict=True):
             own.append(run_chunk(evaluation, chunk, arrays))
-    results = (tally(*each) for each in zip(evaluations, parts, prepared, strict=True))
-    return [{metric["metric"]: metric["value"] for metric in result.metrics} for result in results]
+    return [tally(*each) for each in zip(evaluations, parts, prepared, strict=True)]

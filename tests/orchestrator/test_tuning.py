@@ -178,7 +178,7 @@ def test_the_order_of_the_keys_under_train_changes_no_candidate(here):
 @pytest.mark.parametrize("fills", [["drop", "mean"], ["mean", "drop"]])
 def test_a_choice_that_does_not_apply_is_no_candidate(here, fills):
     sweep = searching({"weight_decay": 0, "fill": fills, "epochs": 1}, models=[CNN]) | {"tune": {}}
-    assert [(s.record.train["fill"], s.status) for s in run_here(**sweep).states] == [("mean", "done")] * 2
+    assert [cell.training.recipe.fill for cell in plan_of(**sweep).cells] == ["mean"] * 2
 
 
 def test_a_test_split_that_cannot_be_read_loses_nothing_and_a_past_failure_is_forgotten(here, monkeypatch, trained):
