@@ -55,5 +55,13 @@ def init(file: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("sweep.y
 
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(STARTER)
-    file.with_name(SCHEMA).write_text(json.dumps(json_schema(), indent=1) + "\n")
-    Terminal().say(f"Wrote {file} and {file.with_name(SCHEMA)}.\nNext: masksweep plan {shlex.quote(str(file))}")
+    terminal, schema, text = Terminal(), file.with_name(SCHEMA), json.dumps(json_schema(), indent=1) + "\n"
+    if not schema.exists():
+        schema.write_text(text)
+        terminal.say(f"Wrote {file} and {schema}.")
+    else:
+        terminal.say(f"Wrote {file}.")
+        if schema.read_bytes() != text.encode():
+            renew = f"masksweep list --schema > {shlex.quote(str(schema))}"
+            terminal.say(f"{schema} differs from this release's schema, and was left as it is. To renew it: {renew}")
+    terminal.say(f"Next: masksweep plan {shlex.quote(str(file))}")

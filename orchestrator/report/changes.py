@@ -6,6 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from orchestrator.console.terminal import count
+from orchestrator.report.conditions import conditions_among, conditions_of_series
 from orchestrator.report.curves import Headline
 from orchestrator.report.estimates import Series, grouped, short_names
 from orchestrator.report.palette import best_of_each_hue
@@ -47,13 +48,15 @@ def _class_table(headline: Headline, own: list[Series]) -> Table | None:
     table = Table(
         slug(f"{headline.kind} by class {first.line.dataset} {first.condition}"), caption, header, folded=True
     )
+    table.conditions = conditions_among(own)
     for label in sorted(interest.sort_values(ascending=False, kind="stable").index[:MOST_CLASSES]):
         values = [TableEntry("" if pd.isna(value) else in_digits(value, headline.metric)) for value in shown.loc[label]]
         table.rows.append([*names(first.class_name(label)), TableEntry(f"{counts.loc[label].max():,}"), *values])
     for number, series in enumerate(own):
         about = series.line.columns | {"evaluation": series.step.title, "metric": headline.name}
+        note = {"note": " ".join(conditions_of_series(series))}
         table.records += [
-            about | {"label": label, "class_name": first.class_name(label), "value": value, "images": images}
+            about | {"label": label, "class_name": first.class_name(label), "value": value, "images": images} | note
             for label, value, images in zip(means.index, means[number], counts[number], strict=True)
             if images
         ]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from orchestrator.report.changes import class_tables, gallery_plots
+from orchestrator.report.conditions import conditions_among
 from orchestrator.report.costs import defence_plots, training_cost_plots
 from orchestrator.report.curves import Headline, curve_plots
 from orchestrator.report.estimates import Line, Series, grouped
@@ -47,11 +48,13 @@ def _evaluation(own: list[Series], declared: Declarations, headline: Headline | 
 
 def sections_of(sweeps: dict[str, OpenedSweep], intervals: bool) -> list[Section]:
     """The tables are whole, and no figure is drawn yet."""
-    sections, all_series = [], joined(sweeps)
+    all_series = joined(sweeps)
+    sections = [Section("notes", notes=conditions_among(all_series))]
     for name, opened in sweeps.items():
         if searches := search_results(opened.sweep, opened.states):
             title = "search" + f" of {name}" * (len(sweeps) > 1)
-            sections.append(Section(title, search_tables(searches), list(search_plots(opened.store, searches))))
+            tables = search_tables(opened.sweep, searches)
+            sections.append(Section(title, tables, list(search_plots(opened.store, searches))))
     palette, merits, defended = Palette([series.line for series in all_series]), dict[Line, float](), []
     for kind, own in grouped(all_series, lambda series: series.step.kind).items():
         declared = next(opened for opened in sweeps.values() if opened.sweep is own[-1].sweep).declarations(kind)
@@ -62,4 +65,4 @@ def sections_of(sweeps: dict[str, OpenedSweep], intervals: bool) -> list[Section
     sections.append(Section("defences", plots=list(defence_plots(defended, palette))))
     sections.append(Section("training", plots=list(training_plots(all_series, palette, merits))))
     sections.append(Section("set-up", [setup_table(all_series)] if all_series else []))
-    return [section for section in sections if section.tables or section.plots]
+    return [section for section in sections if section.tables or section.plots or section.notes]

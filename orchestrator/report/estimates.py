@@ -81,6 +81,8 @@ class Series:
     line: Line
     step: EvaluationRecord
     states: list[CellState] = field(default_factory=list)
+    steps: list[EvaluationRecord] = field(default_factory=list)
+    """Each state's own step."""
     statuses: list[str] = field(default_factory=list)
     manifests: dict[str, Manifest] = field(default_factory=dict)
     """By step id, so that seeds which share a step count once."""
@@ -202,6 +204,7 @@ def collect(store: Store, sweep: SweepMap, states: list[CellState]) -> list[Seri
         for step in state.record.evaluations:
             series = found.setdefault((line, step.title), Series(store, sweep, line, step))
             series.states.append(state)
+            series.steps.append(step)
             series.statuses.append(state.status_of(step))
             if step.id in state.manifests:
                 series.manifests[step.id] = state.manifests[step.id]

@@ -35,7 +35,7 @@ COLUMN_WIDTH, PAGE_WIDTH, PAGE_LINES = 58, 135, 40
 
 
 def _latex(text: str) -> str:
-    return "".join(_LATEX.get(char, char) for char in text)
+    return "".join(_LATEX.get(char, char if char.isprintable() else " ") for char in text)
 
 
 def _latex_entry(entry: TableEntry) -> str:
@@ -108,6 +108,9 @@ def to_latex(table: Table, label: str) -> str:
         ]
         lines += [rf"\label{{{label}{f'-part-{number}' * (number > 1)}}}", r"\small\setlength{\tabcolsep}{4pt}"]
         lines += [r"\begin{adjustbox}{max width=\linewidth}", *filter(None, _tabular(part)), r"\end{adjustbox}"]
+        if number == 1 and table.conditions:
+            notes = r"\par ".join(map(_latex, table.shown_conditions))
+            lines.append(rf"\par\smallskip{{\footnotesize\raggedright {notes}\par}}")
         lines += [rf"\end{{{environment}}}", *[r"\clearpage"] * (number % 12 == 0)]  # LaTeX queues few floats
     text = "\n".join([*lines, ""])
     if max(text) > _LAST_LATIN_LETTER:
@@ -128,9 +131,10 @@ def to_markdown(table: Table) -> str:
     rows = [[_markdown(", ".join(filter(None, column))) for column in table.header]]
     rows.append([":--" if entry.state == NAME else "--:" for entry in table.rows[0]])
     rows += [[cell(entry) for entry in row] for row in table.shown_rows]
-    return "\n".join(
-        [_markdown(table.caption), "", *(f"| {' | '.join(row)} |" for row in rows), "", _markdown(table.note), ""]
-    )
+    lines = [_markdown(table.caption), "", *(f"| {' | '.join(row)} |" for row in rows), "", _markdown(table.note), ""]
+    if table.conditions:
+        lines += [*(f"- {_markdown(note)}" for note in table.shown_conditions), ""]
+    return "\n".join(lines)
 
 
 def to_csv(table: Table) -> str:

@@ -13,13 +13,14 @@ import jinja2
 from orchestrator.console.progress import CellProgress
 from orchestrator.console.terminal import Terminal, count
 from orchestrator.report.contents import Section, sections_of
+from orchestrator.report.destination import Destination
 from orchestrator.report.figures import save_figure
 from orchestrator.report.formats import to_csv, to_latex, to_markdown
 from orchestrator.report.plots import Plot, within
 from orchestrator.report.table import Table, distinct_slug
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.store import layout
-from orchestrator.store.files import Files, StoreError
+from orchestrator.store.files import Files
 from orchestrator.store.provenance import version
 from orchestrator.store.states import FAILED
 from tasks.core.errors import InputError, some
@@ -57,10 +58,11 @@ class _SavedSection(NamedTuple):
 
 @dataclass
 class _Writer:
-    files: Files
-    folder: str
+    """Collects a report's files. None is written until all of them are known to be safe to write."""
+
     report: str
     """Its name, which keeps its labels apart from another report's in one paper."""
+    contents: dict[str, bytes] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
 
     def _stem(self, kind: str, name: str) -> str:
@@ -72,7 +74,7 @@ class _Writer:
         stem = self._stem("tables", table.name)
         label = f"tab:{distinct_slug(self.report)}-{stem.removeprefix('tables/')}"
         for ending, text in (("tex", to_latex(table, label)), ("md", to_markdown(table)), ("csv", to_csv(table))):
-            self.files.write(f"{self.folder}{stem}.{ending}", text.encode())
+            self.contents[f"{stem}.{ending}"] = text.encode(errors="replace")
         return _SavedTable(table, stem)
 
     def plot(self, plot: Plot) -> _SavedPlot:
@@ -80,7 +82,7 @@ class _Writer:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # of a letter that the font lacks
             rendered = {ending: save_figure(figure, ending) for ending in ("png", "pdf")}
         for ending, data in rendered.items():
-            self.files.write(f"{self.folder}{stem}.{ending}", data)
+            self.contents[f"{stem}.{ending}"] = data
         width = round(figure.get_figwidth() * PIXELS_AN_INCH)
         return _SavedPlot(plot, stem, width, base64.b64encode(rendered["png"]).decode())
 
@@ -109,20 +111,19 @@ def _save(sections: list[Section], writer: _Writer, most_figures: int, terminal:
 def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, terminal: Terminal) -> str:
     """Of one sweep or several, by what they are to be called. Returns the page's location.
 
-    The store keeps a copy of one sweep's page for MLflow, if it can be written.
+    The store keeps a copy of one sweep's page for MLflow, if it can be written and replaces nothing of the user's.
     """
     store, name = next(iter(sweeps.values())).store, ", ".join(sweeps)
     in_store = layout.report_folder(name) if len(sweeps) == 1 else layout.comparison_folder(distinct_slug(name))
     if options.folder is None and store.files.read_only:
         raise InputError(f"the store {store} is read-only. Write the report elsewhere with -o FOLDER.")
+    stores = [opened.store for opened in sweeps.values()]
+    files, prefix = (Files(str(options.folder)), "") if options.folder else (store.files, f"{in_store}/")
+    destination = Destination(files, prefix, name, stores)
+    destination.own_files()  # another sweep's folder is refused before anything is drawn
     states = [(called, state) for called, opened in sweeps.items() for state in opened.states]
     terminal.say(f"Making the tables of {count(len(states), 'cell')}.")
-    sections = sections_of(sweeps, options.intervals)
-    if options.folder is None:
-        store.files.delete(in_store)
-    writer = (
-        _Writer(Files(str(options.folder)), "", name) if options.folder else _Writer(store.files, f"{in_store}/", name)
-    )
+    sections, writer = sections_of(sweeps, options.intervals), _Writer(name)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
@@ -133,8 +134,9 @@ def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, termina
         failed=[(called * (len(sweeps) > 1), state) for called, state in states if state.status == FAILED],
         sections=_save(sections, writer, options.most_figures, terminal),
     )
-    writer.files.write(f"{writer.folder}{layout.REPORT_PAGE}", page.encode())
+    page_file = {layout.REPORT_PAGE: page.encode(errors="replace")}
+    destination.write(writer.contents | page_file)
     if options.folder and len(sweeps) == 1:
-        with suppress(StoreError):
-            store.files.write(layout.report_page(name), page.encode())
-    return f"{writer.files}/{writer.folder}{layout.REPORT_PAGE}"
+        with suppress(InputError):
+            Destination(store.files, f"{in_store}/", name, stores).write(page_file, keep_the_rest=True)
+    return f"{destination.folder}/{layout.REPORT_PAGE}"

@@ -11,14 +11,17 @@ from orchestrator.plan.loading import load_untrained
 from orchestrator.plan.planner import ready_plan
 from orchestrator.plan.steps import Cell
 from orchestrator.report.figures import save_figure
+from orchestrator.report.folder import SharedFolder, Written
 from orchestrator.report.sheets import gallery
 from orchestrator.report.table import slug
+from orchestrator.store.files import Files
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from tasks.api import Masker
 from tasks.core.boxes import make_views
 from tasks.core.devices import best_device, upload
+from tasks.core.hashing import digest_of
 from tasks.core.settings import pixels
 from tasks.evaluations.loaded import EXAMPLES, Chunk
 
@@ -63,10 +66,15 @@ def write_previews(document: Document, store: Store, folder: Path, terminal: Ter
     for cell in ready_plan(expand(document, store), terminal.say).cells:
         if not cell.candidate:
             pairings.setdefault((cell.names["dataset"], cell.names["model"]), []).append(cell)
-    folder.mkdir(parents=True, exist_ok=True)
+    pictures, lines = {}, []
     for number, ((dataset, model), cells) in enumerate(pairings.items(), 1):
         # First comes one that applies, with a head that fits the training's labels.
         cells.sort(key=lambda cell: (bool(cell.training and cell.training.not_applicable), cell.training is None))
-        path = folder / f"{number}-{slug(f'{dataset} {model}')}.png"
-        path.write_bytes(save_figure(gallery(list(_columns(cells))), "png"))
-        terminal.say(f"{dataset}, {model}: {path}")
+        name = f"{number}-{slug(f'{dataset} {model}')}.png"
+        pictures[name] = save_figure(gallery(list(_columns(cells))), "png")
+        lines.append(f"{dataset}, {model}: {folder / name}")
+    # Each sweep has a record of its own, so that several can share the default folder.
+    shared = SharedFolder(Files(str(folder)), "", f".masksweep-preview-{digest_of(document.name)[:8]}.json")
+    shared.update(shared.record() or Written(document.name), pictures)
+    for line in lines:
+        terminal.say(line)

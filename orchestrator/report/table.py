@@ -11,6 +11,7 @@ from tasks.evaluations.declarations import PERCENT, Axis, Metric
 
 NAME = "name"
 LONGEST_SLUG = 80
+MOST_CONDITIONS = 10  # under one table, so that it still fits a page
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class Table:
     note: str = ""
     folded: bool = False
     """The page shows only its caption at first."""
+    conditions: list[str] = field(default_factory=list)
+    """Notes on the data and the models behind its numbers, each a sentence."""
+
+    @property
+    def shown_conditions(self) -> list[str]:
+        shown, more = self.conditions[:MOST_CONDITIONS], len(self.conditions) - MOST_CONDITIONS
+        return [*shown, f"The report's page has {more:,} more of these notes."] if more > 0 else shown
 
     @property
     def name_columns(self) -> int:

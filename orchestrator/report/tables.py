@@ -1,12 +1,14 @@
 """An evaluation's tables: methods down, and settings and data sets across, as in the papers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from orchestrator.report.columns import Column, columns_of
+from orchestrator.report.conditions import conditions_among, conditions_of_series
 from orchestrator.report.estimates import Line, Series, grouped, short_names
 from orchestrator.report.ranking import Ranking, rank, ranks_models, rivals_among
 from orchestrator.report.table import NAME, Table, TableEntry, capital, in_digits, listed, names, slug, titled
+from orchestrator.results.conditions import drawbacks_of
 from orchestrator.store.states import NOT_APPLICABLE
 from tasks.core.values import Columns
 from tasks.evaluations.declarations import PERCENT, Declarations
@@ -47,6 +49,7 @@ class EvaluationTables:
             for name, sweep in sweeps.items()
             for cell in sweep.excluded
         }
+        self.conditions = conditions_among(all_series)
         self.rankings = {metric: list(self._rankings(metric)) for metric in self.metrics}
         self._unpaired = [metric for metric, found in self.rankings.items() if not all(one.tests for one in found)]
 
@@ -84,7 +87,8 @@ class EvaluationTables:
             detail = f"[{in_digits(estimate.low, about)}, {in_digits(estimate.high, about)}]"
         entry = TableEntry(text + "\u2020" * series.partial, detail=detail, published=published)
         entry = replace(entry, mark="best" if series in best else "tied" if series in tied else "")
-        return entry, record | vars(estimate) | {"best_or_tied": series in tied, "best": series in best}
+        note = {"note": " ".join(conditions_of_series(series))}
+        return entry, record | vars(estimate) | {"best_or_tied": series in tied, "best": series in best} | note
 
     def _absent(self, row: Line, own: list[Series], column: Column, metric: str) -> tuple[TableEntry, Columns]:
         line = replace(row, dataset=column.dataset)
@@ -93,13 +97,21 @@ class EvaluationTables:
         record = line.columns | {"evaluation": column.series[0].step.title, "metric": metric, "status": status}
         return TableEntry(_MARKS[status], slug(status)), record
 
+    def _drawbacks(self, shown: Collection[str]) -> Iterator[str]:
+        """How far each metric ranges that the shown ones must not be read without, such as a detector's alert rate."""
+        for metric in drawbacks_of(self.declared, shown):
+            about = self.declared.metric(metric)
+            if values := [found.value for series in self.all_series if (found := series.estimate(metric))]:
+                ends = dict.fromkeys(in_digits(value, about) for value in (min(values), max(values)))
+                yield f"{capital(titled(about))} of these results: {' to '.join(ends)}."
+
     def _table(self, name: str, what: str, metrics: dict[str, str]) -> Table:
         """`metrics` has a heading for each."""
         header: list[tuple[str, ...]] = [("Sweep",), ("Model",), ("Strategy",), (_SEARCH,)]
         for column in self.columns:
             alone = len(metrics) == 1 and column.headings
             header += [column.headings if alone else (*column.headings, heading) for heading in metrics.values()]
-        table = Table(slug(name), "", header)
+        table = Table(slug(name), "", header, conditions=[*self._drawbacks(metrics), *self.conditions])
         rankings = {metric: self.rankings.get(metric, []) for metric in metrics}
         best = {metric: {series for one in own for series in one.best} for metric, own in rankings.items()}
         tied = {metric: {series for one in own for series in one.best_or_tied} for metric, own in rankings.items()}
@@ -135,6 +147,7 @@ class EvaluationTables:
         papers = {series.sweep.published for series in self.all_series if any(map(series.published, self.metrics))}
         cited = listed(sorted(PUBLISHED[paper].citation for paper in papers if paper))
         sizes = max(len({series.patched_input for series in column.series}) for column in self.columns)
+        mixed = any(series.step.columns.get("precision") == "mixed" for series in self.all_series)
         parts = {
             f"Search passes an image: {search_passes}.": search_passes not in (None, "0"),
             "Brackets: 95% Wilson interval over images.": any(e.detail for e in entries),
@@ -143,6 +156,7 @@ class EvaluationTables:
             f"Bold: the best {among}.": any(e.mark == "best" for e in entries),
             "Underlined: not told from the best by a paired test (Holm, 5%).": any(e.mark == "tied" for e in entries),
             "\u2013: not in the sweep.": any(e.state == "excluded" for e in entries),
+            "Mixed: scored in half precision, with close calls scored again in float32.": mixed,
             "Rows scored on different images are not compared.": unpaired,
             "A patch is in pixels of the input, so models with other input sizes are not compared.": sizes > 1,
             f"Published figures are from {cited}, not measured here.": any(e.published for e in entries),
@@ -169,6 +183,7 @@ class EvaluationTables:
             "McNemar's exact test on the same images; a paired t-test on each image's mean where there are several "
             "seeds or repeats. The tests are about these trained models on new images, not about new seeds."
         )
+        table.conditions = self.conditions
         lines = {series.line for series in self.all_series}
         called = (
             short_names(lines, ("sweep", "model", "method"))

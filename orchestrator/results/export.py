@@ -1,14 +1,19 @@
 """Per-image rows as a Parquet or CSV file."""
 
+import itertools
 import json
 import re
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import csv
 
 from tasks.core.errors import InputError
+
+KEY_COLUMNS = 5  # dataset, model, strategy, seed and evaluation
 
 
 def spreadsheet_text(text: str) -> str:
@@ -25,14 +30,29 @@ def _for_csv(table: pa.Table) -> pa.Table:
     return table
 
 
+def _is_an_export(path: Path, columns: list[str]) -> bool:
+    """Whether a file begins and ends with the same columns as these rows. One that a user has added to does not."""
+    try:
+        found = (csv.open_csv(path).schema if path.suffix.lower() == ".csv" else pq.read_schema(path)).names
+    except (pa.ArrowInvalid, UnicodeDecodeError):
+        return False
+    return found[:KEY_COLUMNS] == columns[:KEY_COLUMNS] and found[-1] == columns[-1]
+
+
 def export_rows(tables: Iterator[pa.Table], path: Path) -> int:
     """Write Parquet or CSV by the file's ending, one evaluation in memory at a time. Returns the row count."""
-    from pyarrow import csv
 
     if (ending := path.suffix.lower()) not in (".parquet", ".csv"):
         raise InputError(f"cannot tell the format of {path}. End its name in .parquet or .csv.")
-    partial, writer, rows = path.with_name(f".{path.name}.partial"), None, 0
+    first = next(tables)
+    partial, writer, rows = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial"), None, 0
     try:
+        if path.is_file() and path.stat().st_size and not _is_an_export(path, first.column_names):
+            raise InputError(
+                f"{path} exists, and is not a file of rows as export writes them. Move or delete it, or choose "
+                "another name with -o."
+            )
+        tables = itertools.chain([first], tables)
         path.parent.mkdir(parents=True, exist_ok=True)
         for table in map(_for_csv, tables) if ending == ".csv" else tables:
             writer = writer or (csv.CSVWriter if ending == ".csv" else pq.ParquetWriter)(str(partial), table.schema)
