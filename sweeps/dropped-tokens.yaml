@@ -3,6 +3,8 @@
 datasets:
   - {name: imagenet, path: data/imagenet}
 models:
-  - {name: vit-b, arch: google/vit-base-patch16-224}
+  - name: vit-b
+    arch: google/vit-base-patch16-224
+    preprocess: {crop: 90%, resize: short_side, interpolation: bicubic}  # timm's transform for these weights
 evaluations:
   - {kind: certify, patch: 32px, masks: 3, fill: [mean, drop]}

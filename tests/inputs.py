@@ -64,11 +64,12 @@ def named(labels, names=NAMES):
     return {file: names[k] for file, k in labels.items()}
 
 
-def reader(outputs=(0, 1, 2), size=None):
-    """A test_resnet that gives colour k the output outputs[k], with mean and std of 0.5."""
+def reader(outputs=(0, 1, 2), size=None, examples=None, **options):
+    """A test_resnet that gives colour k (or examples[k]) the output outputs[k], with mean and std of 0.5."""
     torch.manual_seed(0)
-    model = timm.create_model("test_resnet", num_classes=size or len(outputs)).eval()
-    batch = torch.tensor(np.stack([pixels(k) for k in range(len(outputs))])).permute(0, 3, 1, 2) / 127.5 - 1
+    model = timm.create_model("test_resnet", num_classes=size or len(outputs), **options).eval()
+    examples = examples or [pixels(k) for k in range(len(outputs))]
+    batch = torch.tensor(np.stack(examples)).permute(0, 3, 1, 2) / 127.5 - 1
     with torch.no_grad():
         centres = model.forward_head(model.forward_features(batch), pre_logits=True)
         model.fc.weight.zero_(), model.fc.bias.fill_(-1e3)
@@ -161,7 +162,7 @@ def _vit(folder, **real):
 @case
 def vit_of_another_resolution(folder):
     model, keys = _vit(folder, img_size=384)
-    return {"sweep": keys, "size": 384, "logits": logits(model, 384), "expect": "384 px, or a note about resampling"}
+    return {"sweep": keys, "size": 384, "logits": logits(model, 384), "expect": "384 px"}
 
 
 @case

@@ -71,7 +71,7 @@ class Preprocess(Settings):
         names = {"mean": "mean", "std": "std", "crop": "crop_pct", "interpolation": "interpolation"}
         names["channels"] = "channels"
         values = {ours: config[theirs] for ours, theirs in names.items() if config.get(theirs) is not None}
-        values |= {key: tuple(map(float, values[key])) for key in ("mean", "std") if key in values}
+        values |= {key: tuple(map(float, _channels(values[key]))) for key in ("mean", "std") if key in values}
         return cls().model_copy(
             update=values | {"resize": "squash" if config.get("crop_mode") == "squash" else "short_side"}
         )

@@ -6,21 +6,21 @@ import re
 import sys
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from timm.models import VisionTransformer
+from timm.models import ResNet, VisionTransformer
 from torch import nn
 
 from tasks.core.errors import InputError, some
 from tasks.models import transformers_layout
-from tasks.models.checkpoints import State
+from tasks.models.checkpoints import State, names_an_ema
+from tasks.models.weights import other_format
 from tasks.models.windows import WindowedViT
 
 _STATISTIC = re.compile(r"(?:.*\.)?(?:new_)?(?:(?P<mean>mean|mu)|(?P<std>std|sigma))")
-_NOT_OF_THE_MODEL = re.compile(r"\w*(loss|criterion|metric|acc)\w*\.|(.*\.)?n_averaged$")
-_EMA = re.compile(r"(^|[._])ema([._]|$)")
+_NOT_OF_THE_MODEL = re.compile(r"\w*(loss|criterion|metric|acc)\w*\.|(.*\.)?n_averaged$|(initted|step)$")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _under(state: State, prefix: str) -> State:
 
 def _unwrapped(state: State, prefixes: list[str], model: nn.Module, use_ema: bool, where: str) -> Fitted:
     """The model was a part of something larger. What else that held must be known not to change its logits."""
-    averaged = [prefix for prefix in prefixes if _EMA.search(prefix)]
+    averaged = [prefix for prefix in prefixes if names_an_ema(prefix)]
     wanted = averaged if use_ema and averaged else [prefix for prefix in prefixes if prefix not in averaged]
     if not wanted:
         raise InputError(f"{where} holds only EMA weights. Remove use_ema: false.")
@@ -87,7 +87,38 @@ def _unwrapped(state: State, prefixes: list[str], model: nn.Module, use_ema: boo
     return Fitted(_converted(own, model, where), own, next(iter(averaged), None), normalisation)
 
 
-def fitted(state: State, model: nn.Module, where: str, use_ema: bool = True) -> Fitted:
+def _with_pruning_applied(state: State) -> State:
+    """torch.nn.utils.prune leaves weight_orig and weight_mask in the place of weight, which is their product."""
+    state = dict(state)
+    for name in [key.removesuffix("_orig") for key in state if key.endswith("_orig")]:
+        if f"{name}_mask" in state:
+            state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
+    return state
+
+
+def _with_plain_head(state: State, model: Any, where: str) -> State:
+    """Reads a head that was replaced by a Sequential around one Linear layer, where that is certain.
+
+    Layers without weights leave no trace in a checkpoint. A ResNet's features have just passed a ReLU, so that none
+    of the usual ones (dropout, ReLU, flattening) changes them. Other models' features can be negative.
+    """
+    head = (getattr(model, "pretrained_cfg", None) or {}).get("classifier")
+    if not isinstance(head, str) or f"{head}.weight" not in model.state_dict():
+        return state
+    inner = [key for key in state if re.match(rf"{re.escape(head)}\.\d+\.", key)]
+    layers = {key.rpartition(".")[0] for key in inner}
+    if not inner:
+        return state
+    if len(layers) > 1 or not isinstance(model, ResNet) or not isinstance(model.act1, nn.ReLU):
+        raise InputError(
+            f"in {where}, the head '{head}' has been replaced by a Sequential ({some(inner, 4)}), and a checkpoint "
+            "does not show all its layers. Build the model with arch: package.module:function. If they are only "
+            f"dropout and one Linear layer, you can instead rename that layer's keys to {head}.weight and {head}.bias."
+        )
+    return {f"{head}.{key.rpartition('.')[2]}" if key in inner else key: value for key, value in state.items()}
+
+
+def _found(state: State, model: nn.Module, where: str, use_ema: bool) -> Fitted:
     wanted = list(model.state_dict())
     if wanted and (prefixes := _prefixes(state, wanted)):
         with suppress(InputError):  # the prefix may be the model's own, or one that timm knows
@@ -95,6 +126,26 @@ def fitted(state: State, model: nn.Module, where: str, use_ema: bool = True) -> 
                 return Fitted(whole, state)
         return _unwrapped(state, prefixes, model, use_ema, where)
     return Fitted(_converted(state, model, where), state)
+
+
+def fitted(state: State, model: nn.Module, where: str, use_ema: bool = True) -> Fitted:
+    """Finds the model's tensors among a checkpoint's, and gives them the model's names."""
+    wanted = list(model.state_dict())
+    if any(".lora_A" in key for key in state) and not any(".lora_A" in key for key in wanted):
+        raise InputError(other_format(where, "adapter_config.json"))
+    if not any(key.endswith("_orig") for key in wanted):
+        state = _with_pruning_applied(state)
+    found = _found(state, model, where, use_ema)
+    return replace(found, state=_with_plain_head(found.state, model, where))
+
+
+def with_two_outputs(state: State, model: nn.Module) -> State:
+    """Widens a head with one logit for a model with two. Class 0 gets the logit 0, so class 1 wins above 0."""
+    widened = dict(state)
+    for key, wanted in model.state_dict().items():
+        if key in state and wanted.shape[:1] == (2,) and state[key].shape == (1, *wanted.shape[1:]):
+            widened[key] = torch.cat([torch.zeros_like(state[key]), state[key]])
+    return widened
 
 
 def other_patch_size(saved: State, model: Any) -> int | None:

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from timm.utils import natural_key
+
 from tasks.core.errors import InputError, some
 from tasks.core.settings import spelling
 from tasks.data.classes import are_indices, imagenet_indices, imagenet_words
@@ -16,15 +18,15 @@ class Matched(NamedTuple):
     note: str | None = None
 
 
-def _telling_names(model: ModelInfo) -> list[str]:
-    """None if they are only placeholders."""
+def telling_names(model: ModelInfo) -> list[str]:
+    """The names of the head's outputs, or none if they are only placeholders."""
     names = list(model.label_names)
     return [] if len(names) != model.outputs or all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
 
 def output_names(data: DataInfo, model: ModelInfo, outputs: int, class_outputs: list[int] | None) -> dict[int, str]:
     """The data's own name for each output that has a class there, and else the head's, if that is known."""
-    names = dict(enumerate(_telling_names(model))) if outputs == model.outputs else {}
+    names = dict(enumerate(telling_names(model))) if outputs == model.outputs else {}
     if not data.labelled:
         return names
     places = class_outputs or range(len(data.classes))
@@ -51,11 +53,27 @@ def _places(classes: list[str], names: list[str]) -> list[int | None]:
 
 
 def by_name(data: DataInfo, model: ModelInfo) -> Matched | None:
-    places = _places(data.classes, _telling_names(model))
+    places = _places(data.classes, telling_names(model))
     if data.counts_from_one and places[0] is None and set(places[1:]) == set(range(model.outputs or 1)):
         return Matched([place or 0 for place in places])  # no image has the label 0
     found = [place for place in places if place is not None]
     return Matched(found) if len(set(found)) == len(places) else None
+
+
+def in_timms_order(data: DataInfo) -> tuple[str, ...]:
+    """The classes as timm's folder reader numbers them. None if the data has an order that is not from its names."""
+    is_from_names = data.classes == sorted(data.classes) or data.numbered_folders
+    return tuple(sorted(data.classes, key=natural_key)) if is_from_names else ()
+
+
+def refuse_devkit_numbers(data: DataInfo, model: ModelInfo) -> None:
+    """Labels from 1 to 1,000 for an ImageNet head are usually the devkit's, which no head is trained in."""
+    if data.counts_from_one and model.outputs == 1000 and len(data.classes) == 1001:
+        raise InputError(
+            "the labels run from 1 to 1,000, as those of ImageNet's devkit do, and the devkit's order is not a head's: "
+            "its 1 is output 278. Label the images by synset (n01440764), as Kaggle's LOC_val_solution.csv does. If "
+            "label 1 really is the head's first output, say so with class_order: numeric on the dataset."
+        )
 
 
 def by_convention(data: DataInfo, model: ModelInfo) -> Matched | None:
@@ -77,20 +95,20 @@ def by_convention(data: DataInfo, model: ModelInfo) -> Matched | None:
 
 def refuse_other_places(data: DataInfo, model: ModelInfo, outputs: list[int]) -> None:
     """A convention does not count against the head's own names. Those that are numbers may be mere placeholders."""
-    names = _telling_names(model)
+    names = telling_names(model)
     pairs = zip(data.classes, _places(data.classes, names), outputs, strict=True)
     known = {name: place == output for name, place, output in pairs if place is not None and not name.isdecimal()}
     if 2 * sum(known.values()) < len(known):
         moved = [name for name, agrees in known.items() if not agrees]
         raise InputError(
             f"the head's names put {some(moved, 3)} elsewhere than ImageNet does, and do not name all of the data's "
-            "classes. Rename the data's classes as the head's config.json does."
+            "classes. Rename the data's classes as the head names them."
         )
 
 
 def refuse_other_names(data: DataInfo, model: ModelInfo) -> None:
     """For a head that is about to be taken in the classes' order. A few of many names may be worded otherwise."""
-    names = _telling_names(model)
+    names = telling_names(model)
     if not names or are_indices(names) or are_indices(data.classes):
         return
     if len(names) == 1000 and all(name in imagenet_indices() for name in data.classes):
@@ -103,5 +121,5 @@ def refuse_other_names(data: DataInfo, model: ModelInfo) -> None:
         raise InputError(
             f"the head's classes ({some(names, 4)}) are not the data's: it has no {some(strangers, 4)}. Rename the "
             "data's classes. If the head's outputs are the data's classes in their order, say so with class_order: "
-            "alphabetical on the dataset."
+            "alphabetical on the dataset; if they are in another order, list them in it under class_order."
         )

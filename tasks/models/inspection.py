@@ -2,25 +2,26 @@
 
 import inspect
 import warnings
-from collections.abc import Collection
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from pydantic import ValidationError
 from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import nn
 
 from tasks.core import user_code
 from tasks.core.errors import InputError, MissingInput, suggest
 from tasks.core.hashing import digest_of, file_digest
-from tasks.core.sizes import size_of
+from tasks.core.sizes import Size, size_of
 from tasks.data.preprocess import Preprocess
-from tasks.models import checkpoints, fitting, transformers_layout
+from tasks.models import checkpoints, fitting, greyscale, transformers_layout
+from tasks.models.adopting import with_recorded_classes, with_recorded_options, with_recorded_preprocessing
 from tasks.models.anatomy import anatomy_of
-from tasks.models.model import SAVED_WINDOWS, Architecture, Model, ModelInfo, function_named
+from tasks.models.checkpoints import Checkpoint
+from tasks.models.model import MAX_SIDE, SAVED_WINDOWS, Architecture, Model, ModelInfo, function_named
 from tasks.models.weights import Origin
 from tasks.models.windows import WindowedViT
 
@@ -52,24 +53,40 @@ def _timm_config(name: str) -> tuple[str, dict[str, Any]]:
 
 def _described(origin: Origin, download: bool) -> dict[str, Any]:
     """The folder's or repository's own account of its model, in timm's terms."""
-    config = origin.config("config.json", download)
+    config = {key: value for key, value in origin.config("config.json", download).items() if value is not None}
     if "model_type" in config and "architecture" not in config:
-        return transformers_layout.describe(config, origin.config("preprocessor_config.json", download), str(origin))
+        processor = origin.config("preprocessor_config.json", download)
+        try:
+            return transformers_layout.describe(
+                config, {k: v for k, v in processor.items() if v is not None}, str(origin)
+            )
+        except (KeyError, TypeError, ZeroDivisionError) as error:
+            raise InputError(f"{origin}'s config files are not as transformers writes them ({error!r}).") from error
     if "architecture" in config and "pretrained_cfg" not in config:  # timm's older layout, with all at the top
         config |= {"pretrained_cfg": dict(config), "label_names": config.get("label_names") or config.get("labels")}
-    names = config.get("label_names") or config.get("pretrained_cfg", {}).get("label_names")
+    names = config.get("label_names") or config.get("pretrained_cfg", {}).get("label_names") or config.get("id2label")
     if isinstance(names, dict):
         names = [names.get(str(number)) for number in range(len(names))]
     return config | {"label_names": names} if names else config
 
 
-def inspect_model(
-    model: Model, base: Path, download: bool = False, given: tuple[Origin, dict[str, Any]] | None = None
-) -> ModelInfo:
-    """Resolve names, fingerprint the weights, and check that they fit. Paths are relative to `base`.
+@dataclass(frozen=True)
+class _Named:
+    """What a model's settings and config files name, before any weights are read."""
 
-    `given` is weights with their config.json, which stand in for those that the settings name.
-    """
+    arch: str
+    code: str | None
+    """The digest of a user's own model's source."""
+    config: dict[str, Any]
+    """timm's own configuration of the architecture's weights."""
+    described: dict[str, Any]
+    """The config.json of the folder or repository."""
+    origin: Origin | None
+    is_timms: bool
+    """The weights are those that `config` was written for."""
+
+
+def _named(model: Model, base: Path, download: bool, given: tuple[Origin, dict[str, Any]] | None) -> _Named:
     assert model.arch is not None
     arch, weights = model.arch, {"random": "random", "pretrained": "pretrained"}.get(model.weights.lower())
     origin = None if weights else Origin.parse(model.weights, base)
@@ -111,37 +128,119 @@ def inspect_model(
             raise InputError(f"timm has no pretrained weights for {arch}. Give weights: a checkpoint, or random.")
     if weights == "pretrained" and origin is None:
         raise InputError(f"{arch} needs weights: a checkpoint, or random.")
-    tag = config.get("tag") if weights == "pretrained" and not described else None
-    config |= described.get("pretrained_cfg", {})
+    return _Named(arch, code, config, described, origin, weights == "pretrained" and not described)
+
+
+def inspect_model(
+    model: Model, base: Path, download: bool = False, given: tuple[Origin, dict[str, Any]] | None = None
+) -> ModelInfo:
+    """Resolve names, fingerprint the weights, and check that they fit. Paths are relative to `base`.
+
+    `given` is weights with their config.json, which stand in for those that the settings name.
+    """
+    named = _named(model, base, download, given)
+    if named.origin is None:
+        return _without_weights(model, named)[0]
+    try:
+        path = named.origin.weights_file(download)
+    except MissingInput as missing:
+        info = _without_weights(model, named)[0]
+        return replace(info, missing=missing, outputs=named.config.get("num_classes") if info.tag else None)
+    saved = checkpoints.read_checkpoint(path, model.use_ema, any_ema_key=model.use_ema)
+    named = _with_recorded_tag(model, named, saved)
+    size_is_open = _stated_size(model, named) is None and not named.is_timms
+    info, skeleton = _without_weights(model, named, saved, saved.record.size if size_is_open else None)
+    fit = fitting.fitted(saved.tensors, skeleton, str(named.origin), model.use_ema)
+    side = fitting.other_resolution(fit.as_saved, skeleton)  # a ViT's position embeddings show its size
+    if side and size_is_open and not fitting.other_patch_size(fit.as_saved, skeleton):
+        info, skeleton = _without_weights(model, named, saved, (side, side))
+        fit = fitting.fitted(saved.tensors, skeleton, str(named.origin), model.use_ema)
+    info = _with_file(_with_head_of(info, model, fit, skeleton), model, saved, fit, path)
+    info = with_recorded_classes(info, saved.record, [path.parent, base])
+    return with_recorded_preprocessing(info, saved.record, named.described, fit.normalisation)
+
+
+def _with_recorded_tag(model: Model, named: _Named, saved: Checkpoint) -> _Named:
+    """timm's train.py takes its default preprocessing from the tag in --model, and so do we if `arch` has none."""
+    if saved.record.timm_model and not named.code and not named.is_timms and "." not in str(model.arch):
+        with suppress(InputError):
+            arch, config = _timm_config(saved.record.timm_model)
+            return replace(named, config=config) if arch == named.arch else named
+    return named
+
+
+def _stated_size(model: Model, named: _Named) -> Size | None:
+    """The input's size, if the settings or a config.json give it."""
+    args = named.described.get("model_args", {}) | model.args
+    if model.image_size:
+        return size_of(model.image_size)
+    if not named.code and "img_size" in args:
+        return timm.layers.to_2tuple(args["img_size"])
+    configured = named.described.get("pretrained_cfg", {}).get("input_size")
+    return tuple(configured[1:]) if configured else None
+
+
+def _without_weights(
+    model: Model, named: _Named, saved: Checkpoint | None = None, own_size: Size | None = None
+) -> tuple[ModelInfo, nn.Module]:
+    """All that follows from the architecture, and its skeleton. `own_size` is the input that the weights are for."""
+    described, code = named.described, named.code
+    config = named.config | described.get("pretrained_cfg", {})
     args = described.get("model_args", {}) | model.args
-    wanted_outputs = args.pop("num_classes", None)
-    size = size_of(model.image_size) if model.image_size else tuple(config.get("input_size", (3, 224, 224))[1:])
-    if not custom and "img_size" in args:
-        side = args.pop("img_size")
-        size = size if model.image_size else timm.layers.to_2tuple(side)
+    outputs = args.pop("num_classes", None)
+    if not code:
+        args.pop("img_size", None)
+    usual_size = _stated_size(model, named) or tuple(config.get("input_size", (3, 224, 224))[1:])
+    size = own_size or usual_size
+    if own_size and max(own_size) > MAX_SIDE:
+        raise InputError(f"{named.origin} records an input of over {MAX_SIDE} px, the limit. Give image_size:.")
+    notes = [] if size == usual_size else [f"taken from the checkpoint: image_size {size[0]}x{size[1]}"]
     windows = _windows(model, args.pop(SAVED_WINDOWS, [None, None]))
-    architecture = Architecture(arch, args, size, described.get("norm_eps"), code, *windows)
+    architecture = Architecture(named.arch, args, size, described.get("norm_eps"), code, *windows)
+    if saved and not code and not named.is_timms:
+        architecture = with_recorded_options(architecture, saved, config.get("first_conv"), str(named.origin))
+        if added := [f"{key}={value}" for key, value in architecture.args.items() if key not in args]:
+            notes.append(f"taken from the checkpoint: {', '.join(added)}")
 
     skeleton, other = architecture.skeleton(7), architecture.skeleton(11).state_dict()
     if isinstance(skeleton, WindowedViT) and skeleton.all_local:
         architecture = replace(architecture, local_blocks=None)
-    if custom and (strays := user_code.stray_digests()):  # known only now that the model has been built
+    if code and (strays := user_code.stray_digests()):  # known only now that the model has been built
         architecture = replace(architecture, code=digest_of([code, strays]))
     head_keys = frozenset(key for key, value in skeleton.state_dict().items() if value.shape != other[key].shape)
-    if custom:
+    if code:
         config = (getattr(skeleton, "pretrained_cfg", None) or getattr(skeleton, "default_cfg", None) or {}) | config
     anatomy = anatomy_of(skeleton, size)
     _check_runs(skeleton, architecture)
-    preprocess = Preprocess.from_timm(config) if config.get("mean") or not custom else None
-    info = ModelInfo(architecture, tag, preprocess, anatomy, head_keys, origin, outputs=wanted_outputs)
-    info = replace(info, allow_chance=model.allow_chance)
-    if origin is None:
-        return info
-    info = replace(info, label_names=tuple(map(str, described.get("label_names") or ())))
-    try:
-        return _with_weights(info, model, skeleton, described.get("pretrained_cfg", {}), download)
-    except MissingInput as missing:
-        return replace(info, missing=missing, outputs=config.get("num_classes") if tag else None)
+    fixed_outputs = _fixed_outputs(architecture) if code and not head_keys else None
+    info = ModelInfo(
+        architecture,
+        named.config.get("tag") if named.is_timms else None,
+        Preprocess.from_timm(config) if config.get("mean") or not code else None,
+        anatomy,
+        head_keys,
+        named.origin,
+        outputs=fixed_outputs or outputs,
+        label_names=tuple(map(str, described.get("label_names") or ())) if named.origin else (),
+        notes=tuple(notes),
+        allow_chance=model.allow_chance,
+        takes_grey=greyscale.takes_grey(skeleton),
+        fixed_head=fixed_outputs is not None,
+    )
+    return info, skeleton
+
+
+def _fixed_outputs(architecture: Architecture) -> int | None:
+    """How many outputs a user's own model gives whatever its `num_classes`. None if that is not so, or not known."""
+    counts = set()
+    with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):  # it may run only on a GPU
+        for asked in (7, 11):
+            answers = architecture.create(asked).float().eval()(torch.zeros(2, 3, *architecture.size))
+            if answers.ndim > 2:
+                return None
+            counts.add(max(answers.numel() // 2, 2))  # one logit is read as two
+        return counts.pop() if len(counts) == 1 else None
+    return None
 
 
 def _windows(model: Model, saved: list[Any]) -> tuple[str | None, int | None]:
@@ -160,6 +259,10 @@ def _check_runs(skeleton: nn.Module, architecture: Architecture) -> None:
             skeleton(torch.empty(1, 3, *architecture.size, device=device))
     except Exception as error:
         if "meta" not in str(error).lower():
+            if (channels := architecture.args.get("in_chans", 3)) not in (1, 3):
+                raise InputError(
+                    f"the model has {channels} input channels, and images have 3, or 1 if grey."
+                ) from error
             height, width = architecture.size
             raise InputError(
                 f"{architecture.name} cannot take a 3x{height}x{width} input: {error}. Check image_size:."
@@ -182,58 +285,33 @@ def _checked_patches(saved: checkpoints.State, skeleton: nn.Module, origin: Orig
     return []
 
 
-def _own_preprocessing(info: ModelInfo, stated: dict[str, Any], origin: Origin) -> ModelInfo:
-    """What the file itself says, in timm's words."""
-    names = {"mean": "mean", "std": "std", "crop_pct": "crop", "interpolation": "interpolation"}
-    values = {}
-    for theirs, ours in names.items():
-        if _is_stated(theirs, value := stated.get(theirs)):
-            try:
-                values[ours] = getattr(Preprocess.model_validate({ours: value}), ours)
-            except ValidationError as error:
-                note = f"the {theirs} that {origin} states is ignored ({Preprocess.explain(error.errors()[0])})"
-                info = replace(info, notes=(*info.notes, note))
-    if info.preprocess is None and not {"mean", "std"} <= values.keys():
-        return info
-    preprocess = (info.preprocess or Preprocess()).model_copy(update=values)
-    notes = (*info.notes, f"taken from the checkpoint: {', '.join(values)}")
-    return info if preprocess == info.preprocess else replace(info, preprocess=preprocess, notes=notes)
-
-
-def _is_stated(key: str, value: object) -> bool:
-    """timm saves a mean or std as a list. A lone number is some other script's option, such as its noise."""
-    return isinstance(value, list | tuple if key in ("mean", "std") else str | int | float) and bool(value)
-
-
-def _with_weights(
-    info: ModelInfo, model: Model, skeleton: nn.Module, configured: Collection[str], download: bool
-) -> ModelInfo:
-    """`configured` is the preprocessing that a config.json gives, which comes before the file's own account."""
-    origin = info.origin
-    assert origin is not None
-    path = origin.weights_file(download)
-    saved = checkpoints.read_checkpoint(path, model.use_ema)
-    fit = fitting.fitted(saved.tensors, skeleton, str(origin), model.use_ema)
-    asked_for = model.weights.lower() == "pretrained" and "patch_size" in model.args
-    notes = _checked_patches(fit.as_saved, skeleton, origin, asked_for)
+def _with_head_of(info: ModelInfo, model: Model, fit: fitting.Fitted, skeleton: nn.Module) -> ModelInfo:
+    """Checks that the tensors fit the architecture, and learns the size of their head."""
+    assert info.origin is not None
+    where, asked_for = str(info.origin), model.weights.lower() == "pretrained" and "patch_size" in model.args
+    info = replace(info, notes=(*info.notes, *_checked_patches(fit.as_saved, skeleton, info.origin, asked_for)))
     heads = [key for key in sorted(info.head_keys) if key in fit.state]
-    outputs = len(fit.state[heads[0]]) if heads else None
-    if heads:
-        fitting.check_fit(fit.state, info.architecture.skeleton(outputs or 0), set(), str(origin))
-    else:
-        fitting.check_fit(fit.state, skeleton, set(info.head_keys), str(origin))
-    if (ema_under := saved.ema_under or fit.ema_under) and model.use_ema:
-        notes.append(f"using the EMA weights under '{ema_under}'; use_ema: false takes the others")
-    if saved.unused_ema and model.use_ema and not ema_under:
-        notes.append(f"the weights under '{saved.unused_ema}' are not used; save them alone to use them")
-    if (side := saved.trained_side) and not model.image_size and side != info.size[0]:
-        notes.append(f"the checkpoint was trained at {side} px, and the model gets {info.size[0]}; see image_size:")
+    if not heads:
+        fitting.check_fit(fit.state, skeleton, set(info.head_keys), where)
+        unread = transformers_layout.WIDE_HEAD if transformers_layout.has_wide_head(fit.as_saved) else None
+        return replace(info, outputs=info.outputs if info.fixed_head else None, unread_head=unread)
+    rows = len(fit.state[heads[0]])
+    outputs = 2 if rows == 1 else rows
+    sized = info.architecture.skeleton(outputs)
+    fitting.check_fit(fitting.with_two_outputs(fit.state, sized), sized, set(), where)
+    return replace(info, outputs=outputs, one_logit=rows == 1)
+
+
+def _with_file(info: ModelInfo, model: Model, saved: Checkpoint, fit: fitting.Fitted, path: Path) -> ModelInfo:
+    """With all that a worker needs to read the very same tensors: the file's digest, and which of its weights."""
+    assert info.origin is not None
+    notes, ema_under = info.notes, saved.ema_under or fit.ema_under
+    if ema_under and model.use_ema:
+        notes += (f"using the EMA weights under '{ema_under}'; use_ema: false takes the others",)
     norm_eps = info.architecture.norm_eps
     if norm_eps is None and any(".layernorm_before." in key for key in saved.tensors):
         norm_eps = 1e-12  # a transformers ViT without its config.json: that library's default
     digest, architecture = checkpoints.digest(path), replace(info.architecture, norm_eps=norm_eps)
-    origin = replace(origin.pinned(path, digest), use_ema=model.use_ema or not ema_under)
-    info = replace(info, architecture=architecture, origin=origin, digest=digest, outputs=outputs, notes=tuple(notes))
-    info = replace(info, wrapper_statistics=fit.normalisation)
-    stated = {key: value for key, value in saved.options.items() if key not in configured}
-    return _own_preprocessing(info, stated | fit.normalisation, origin)
+    origin = info.origin.pinned(path, digest)
+    origin = replace(origin, use_ema=model.use_ema or not ema_under, any_ema_key=saved.has_rare_ema_key)
+    return replace(info, architecture=architecture, origin=origin, digest=digest, notes=notes)

@@ -19,6 +19,7 @@ from tasks.core.values import Identity
 from tasks.data.preprocess import Preprocess
 from tasks.models import checkpoints, fitting
 from tasks.models.anatomy import Anatomy
+from tasks.models.greyscale import taking_colour
 from tasks.models.outputs import returning_logits
 from tasks.models.weights import Origin
 from tasks.models.windows import windowed
@@ -83,10 +84,12 @@ class Architecture:
 
     def create(self, outputs: int) -> nn.Module:
         if self.code:
-            model = returning_logits(function_named(self.name)(num_classes=outputs, **self.args), self.size)
+            model = function_named(self.name)(num_classes=outputs, **self.args)
+            model = returning_logits(taking_colour(model, self.size, is_users_own=True), self.size)
         else:
             sized: dict[str, Any] = {"img_size": self.size} if self.takes_size else {}
             model = timm.create_model(self.name, num_classes=outputs, **(sized | self.args))
+            model = taking_colour(model, self.size, is_users_own=False)
         for module in model.modules():
             if self.norm_eps is not None and isinstance(module, nn.LayerNorm):
                 module.eps = self.norm_eps
@@ -137,6 +140,24 @@ class ModelInfo:
     """If the weights' head is cut down to some of its outputs: which."""
     wrapper_statistics: dict[str, list[float]] = field(default_factory=dict)
     """The mean and std of a normalising layer that the checkpoint had around the model."""
+    unusable_preprocessing: dict[str, str] = field(default_factory=dict)
+    """For each setting of `Preprocess` that the checkpoint states in a form that cannot be used: why not."""
+    has_own_crop: bool = False
+    """The weights record the crop of their own training, which then holds for small images too."""
+    takes_grey: bool = False
+    """It has one input channel."""
+    one_logit: bool = False
+    """The weights' head has one output, which is read as two."""
+    fixed_head: bool = False
+    """A user's own model that has `outputs` outputs whatever `num_classes` it is given."""
+    unread_head: str | None = None
+    """Why the weights' head is left out, if it is."""
+    names_are_inferred: bool = False
+    """`label_names` come from inside the checkpoint or from timm's class map, and not from a config.json."""
+    sorts_naturally: bool = False
+    """timm's folder reader numbered the classes that the weights were trained on."""
+    missing_class_map: str | None = None
+    """The file of class names that the weights were trained with, if it has not been found."""
 
     @property
     def size(self) -> Size:
@@ -145,6 +166,8 @@ class ModelInfo:
     def identity(self) -> Identity:
         identity = {key: value for key, value in vars(self.architecture).items() if value is not None}
         identity |= {"use_ema": False} if self.origin and not self.origin.use_ema else {}
+        identity |= {"any_ema_key": True} if self.origin and self.origin.any_ema_key else {}
+        identity |= {"one_logit": True} if self.one_logit else {}
         identity |= {"kept_outputs": digest_of(self.kept_outputs)} if self.kept_outputs else {}
         return identity | {"weights": self.digest or "random"}
 
@@ -179,8 +202,8 @@ def build_model(
         path = replace(origin, digest=digest).weights_file(download=True)
         if checkpoints.digest(path) != digest:
             raise InputError(f"{origin} is not the file that the sweep was planned with. Run the sweep again.")
-        saved = checkpoints.read_checkpoint(path, origin.use_ema).tensors
-        state = fitting.fitted(saved, model, str(origin), origin.use_ema).state
+        saved = checkpoints.read_checkpoint(path, origin.use_ema, origin.any_ema_key).tensors
+        state = fitting.with_two_outputs(fitting.fitted(saved, model, str(origin), origin.use_ema).state, model)
         state = fitting.with_only_outputs(state, model, kept_outputs) if kept_outputs else state
         model.load_state_dict({key: value for key, value in state.items() if key not in dropped}, strict=False)
     return model.float().eval()

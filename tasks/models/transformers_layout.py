@@ -1,5 +1,6 @@
 """ViT and DINOv2 checkpoints in the layout of the transformers library, renamed into timm's modules."""
 
+import math
 import re
 from typing import Any
 
@@ -13,7 +14,11 @@ _RENAMES = (
     (r"^embeddings\.cls_token", "cls_token"),
     (r"^embeddings\.position_embeddings", "pos_embed"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
-    (r"^encoder\.layer\.", "blocks."),
+    (r"^(encoder\.layer|layers)\.", "blocks."),
+    (r"\.attention\.q_proj\.", ".attention.attention.query."),  # the names in memory since transformers 5
+    (r"\.attention\.k_proj\.", ".attention.attention.key."),
+    (r"\.attention\.v_proj\.", ".attention.attention.value."),
+    (r"\.attention\.o_proj\.", ".attn.proj."),
     (r"\.layernorm_before\.", ".norm1."),
     (r"\.layernorm_after\.", ".norm2."),
     (r"\.attention\.output\.dense\.", ".attn.proj."),
@@ -24,18 +29,31 @@ _RENAMES = (
     (r"^classifier\.", "head."),
 )
 _ARCHITECTURES = {"vit": "vit_base_patch16_224.orig_in21k_ft_in1k", "dinov2": "vit_small_patch14_dinov2.lvd142m"}
+_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "bilinear"}  # 5 is Hamming's
+WIDE_HEAD = (
+    "the weights' head is transformers' DINOv2 classifier, which takes both the class token and the patches' mean, "
+    "and is not read"
+)
 
 
 def matches(state: dict[str, torch.Tensor]) -> bool:
     return any(key.endswith("embeddings.patch_embeddings.projection.weight") for key in state)
 
 
+def has_wide_head(state: dict[str, torch.Tensor]) -> bool:
+    """Whether the head is twice as wide as a token, so that timm's model has no place for it."""
+    token, head = state.get("dinov2.embeddings.cls_token"), state.get("classifier.weight")
+    return token is not None and head is not None and head.shape[-1] == 2 * token.shape[-1]
+
+
 def rename(state: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
+    """The tensors under timm's names, without those that timm's model does not use."""
+    unused = ("pooler.", "embeddings.mask_token", *(["head."] if has_wide_head(state) else []))
     out = {}
     for key, value in state.items():
         for pattern, replacement in _RENAMES:
             key = re.sub(pattern, replacement, key)
-        if not key.startswith(("pooler.", "embeddings.mask_token")):
+        if not key.startswith(unused):
             out[key] = value
     for key in [key for key in out if ".attention.attention.query." in key]:
         parts = [out.pop(key.replace("query", part)) for part in ("query", "key", "value")]
@@ -43,6 +61,47 @@ def rename(state: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor
     # transformers resizes position embeddings without antialiasing, and timm with it.
     out["pos_embed"] = resample_abs_pos_embed(out["pos_embed"], model.patch_embed.grid_size, antialias=False)
     return out
+
+
+def _normalisation(processor: dict[str, Any]) -> dict[str, Any]:
+    """The processor's rescaling and normalisation as one mean and std for pixels from 0 to 1, where it states them."""
+    stated = {"mean": processor.get("image_mean"), "std": processor.get("image_std")}
+    if not processor.get("do_normalize", True):
+        stated = {"mean": 0, "std": 1}
+    values = {key: value if isinstance(value, list) else [value] for key, value in stated.items() if value is not None}
+    white = 255 * processor.get("rescale_factor", 1 / 255)
+    if not processor.get("do_rescale", True):
+        # Beside a mean like 0.5, that says that the processor was given pixels from 0 to 1.
+        is_scaled = processor.get("do_normalize", True) and max(values.get("mean", [0]) + values.get("std", [])) <= 1
+        white = 1 if is_scaled else 255
+    if math.isclose(white, 1, rel_tol=1e-4):
+        return values
+    return {key: [number / white for number in numbers] for key, numbers in values.items()}
+
+
+def _sides(size: int | list[int] | dict[str, int]) -> list[int]:
+    """[height, width], from any of the ways in which transformers writes a size."""
+    if isinstance(size, dict):
+        return [size["shortest_edge"]] * 2 if size.get("shortest_edge") else [size["height"], size["width"]]
+    return size if isinstance(size, list) else [size, size]
+
+
+def _geometry(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
+    """The processor's resizing and cropping, in timm's words. Without a processor, only the model's size is known."""
+    if not processor:
+        return {"input_size": [3, *_sides(config["image_size"])]}
+    is_vit = config["model_type"] == "vit"  # for what is left unsaid, its processor's defaults are not DINOv2's
+    size = processor.get("size") or config["image_size"]
+    resized = kept = _sides(size)
+    if processor.get("do_center_crop") and processor.get("crop_size"):
+        kept = _sides(processor["crop_size"])
+    squashes = not size.get("shortest_edge") if isinstance(size, dict) else is_vit
+    return {
+        "input_size": [3, *kept],
+        "crop_pct": kept[0] / resized[0],
+        "crop_mode": "squash" if squashes else "center",
+        "interpolation": _FILTERS[processor.get("resample", 2 if is_vit else 3)],
+    }
 
 
 def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> dict[str, Any]:
@@ -53,8 +112,6 @@ def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> d
             f"{where} is a transformers '{kind}' model, and only plain ViT and DINOv2 can be read in that layout. "
             "Use its timm counterpart, or bring it with arch: package.module:function."
         )
-    if "image_mean" not in processor and processor.get("do_normalize", True):
-        processor = {**processor, "image_mean": None, "image_std": None}
     width = config["hidden_size"]
     args = {
         "patch_size": config["patch_size"],
@@ -64,20 +121,11 @@ def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> d
         "mlp_ratio": config.get("mlp_ratio") or config["intermediate_size"] / width,
         "qkv_bias": config.get("qkv_bias", True),
     }
-    normalises = processor.get("do_normalize", True)
-    side = config["image_size"]
-    data = {
-        "mean": processor["image_mean"] if normalises else [0] * 3,
-        "std": processor["image_std"] if normalises else [1] * 3,
-    }
-    if processor.get("do_center_crop") and isinstance(processor.get("crop_size"), dict):
-        side = processor["crop_size"]["height"]
-        data["crop_pct"] = side / (processor["size"].get("shortest_edge") or processor["size"]["height"])
+    args |= {"in_chans": config["num_channels"]} if config.get("num_channels", 3) != 3 else {}
     return {
         "architecture": _ARCHITECTURES[kind],
         "model_args": args,
         "label_names": [name for _, name in sorted(config.get("id2label", {}).items(), key=lambda item: int(item[0]))],
         "norm_eps": config.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
-        "pretrained_cfg": {key: value for key, value in data.items() if value is not None}
-        | {"input_size": [3, side, side]},
+        "pretrained_cfg": _normalisation(processor) | _geometry(config, processor),
     }

@@ -14,6 +14,44 @@ from tasks.core.hashing import digest_of
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json")
 _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".json")
+_CONVERT = "Only PyTorch's weights are read: convert the model, and save its state_dict()."
+_OTHER_FORMATS = {
+    (".h5", ".hdf5", ".keras"): f"Keras or HDF5 weights. {_CONVERT}",
+    (".pb", ".tflite"): f"a TensorFlow model. {_CONVERT}",
+    (".npz", ".msgpack"): f"NumPy or Flax arrays. {_CONVERT}",
+    (".onnx",): f"an ONNX model. {_CONVERT}",
+    (".distcp",): (
+        "a distributed checkpoint, as FSDP saves it. Make one file of its folder with "
+        "torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, file)."
+    ),
+    ("adapter_config.json",): (
+        "a PEFT adapter, such as LoRA, and not a whole model. Merge it into its base model with merge_and_unload(), "
+        "and save the result."
+    ),
+    (
+        "MLmodel",
+    ): "an MLflow model. Save its weights: torch.save(mlflow.pytorch.load_model(folder).state_dict(), file).",
+}
+
+
+def other_format(where: object, *names: str) -> str | None:
+    """A message about weights in a format that is not read, if one of these files' names shows it."""
+    for endings, cause in _OTHER_FORMATS.items():
+        if any(name.endswith(endings) for name in names):
+            return f"{where} holds {cause}"
+    return None
+
+
+def _refuse_other_schemes(text: str) -> None:
+    """Such an address would otherwise be taken for a path that does not exist."""
+    if text.startswith(("models:/", "runs:/", "mlflow-artifacts:/")):
+        raise InputError(
+            f"{text} is an MLflow URI, and those are not read. Export the weights with "
+            "torch.save(mlflow.pytorch.load_model(uri).state_dict(), path), and give that path. For a model that "
+            "masksweep trained, write weights: {sweep: NAME}."
+        )
+    if scheme := re.match(r"[a-z][a-z0-9]+://", text):
+        raise InputError(f"weights are not read from {scheme[0]} addresses. Give a copy on disk, or an https URL.")
 
 
 def shard_names(path: Path) -> list[str]:
@@ -56,6 +94,8 @@ class Origin:
     revision: str | None = None
     """The commit of a repository that a sweep was planned with."""
     use_ema: bool = True
+    any_ema_key: bool = False
+    """The EMA weights to take lie under a key other than the usual ones. Planning finds that out."""
 
     @classmethod
     def parse(cls, text: str, base: Path) -> "Origin":
@@ -64,6 +104,7 @@ class Origin:
             return cls("url", text)
         if match := re.fullmatch(r"hf(?:[-_]hub)?:(?://)?([^/]+/[^/]+)(?:/(.+))?", text):
             return cls("hub", match[1], match[2])
+        _refuse_other_schemes(text)
         path = base / Path(text).expanduser()
         if (
             re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", text)
@@ -93,6 +134,10 @@ class Origin:
                     return found
         if self.kind == "hub" and not download:
             raise self._not_downloaded()
+        files = [file.name for file in Path(self.location).iterdir()] if self.kind == "path" else []
+        is_whole = any(name.endswith((".pth", ".pt", ".ckpt")) for name in files)
+        if not is_whole and (cause := other_format(self.location, *files)):
+            raise InputError(cause)
         raise InputError(f"{self.location} has no {' or '.join(names[:2])}. Name the weights file itself.")
 
     def _has_shards(self, path: Path, download: bool) -> bool:

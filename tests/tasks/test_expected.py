@@ -18,11 +18,13 @@ from tests.helpers import write_sweep
 pytestmark = pytest.mark.heavy
 
 VIT, DINO, R18, R50 = "google/vit-base-patch16-224", "facebook/dinov2-small", "resnet18.a1_in1k", "resnet50.a1_in1k"
+TIMMS_TRANSFORM = {"crop": 0.9, "resize": "short_side", "interpolation": "bicubic"}  # the ViT's references used it
 slow = pytest.mark.slow
 
 
 def loaded_of(shared, model, evaluation="certify"):
     data = [{"name": "imagenet", "path": shared / "data/imagenet-200"}]
+    model = {"name": VIT, "preprocess": TIMMS_TRANSFORM} if model == VIT else model
     file = write_sweep(datasets=data, models=[model], strategies=None, patch="3%", evaluations=[evaluation])
     return load_untrained(ready_plan(expand(Document.read(file)), print).cells[0], best_device())
 

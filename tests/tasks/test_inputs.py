@@ -21,7 +21,7 @@ REFUSED = {
     "hub_offline": "HF_HUB_OFFLINE",
 }
 NOTED = {
-    "vit_of_another_resolution": "for 384 px, so their position embeddings are resampled; image_size: 384",
+    "vit_of_another_resolution": "taken from the checkpoint: image_size 384x384",
     "stale_ema": "using the EMA weights under 'state_dict_ema'; use_ema: false",
     "imagenet_r_subset_of_logits": "1,000 outputs can win; only_own_classes: true",
     "head_with_background_class": "class 0 is taken to be background",
@@ -34,7 +34,6 @@ REMEDIES = {
     "one_folder_too_deep": ["datasets.0.path=data/images"],
     "vit_of_another_patch_size": ["models.0.args.patch_size=32"],
     "kaggle_unlabelled_test": ["datasets.0.holdout=50%"],
-    "vit_of_another_resolution": ["models.0.image_size=384"],
     "stale_ema": ["models.0.use_ema=false"],
     "imagenet_r_subset_of_logits": ["datasets.0.only_own_classes=true"],
 }

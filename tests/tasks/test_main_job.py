@@ -18,6 +18,7 @@ from tests.standin import StandIn
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
 VIT, R18 = "google/vit-base-patch16-224", "resnet18.a1_in1k"
+TIMMS_TRANSFORM = {"crop": 0.9, "resize": "short_side", "interpolation": "bicubic"}  # the ViT's references used it
 VERDICT = ["image", "label", "undefended", "defended", "certified"]
 
 
@@ -48,7 +49,7 @@ def test_greedy_training_and_then_certificates(shared, here, monkeypatch, caplog
     lay_out(here / "data", shared / "data/imagenet-200/val", set(expected["image"]), training)
     sweep = {
         "datasets": [{"name": "imagenet", "path": here / "data"}],
-        "models": [model],
+        "models": [{"name": VIT, "preprocess": TIMMS_TRANSFORM} if model == VIT else model],
         "strategies": ["pretrained", "greedy"],
         "patch": "3%",
         "train": {"epochs": 2, "batch_size": training, "lr": 1e-4, "precision": precision},

@@ -121,7 +121,7 @@ def test_each_training_option_is_taken_or_left_by_itself(here):
     state = lively("test_resnet").state_dict()
     torch.save({"model": state, "ema_state_dict": state, "args": argparse.Namespace(**options)}, "w.pth")
     assert load().preprocess == load(weights="random").preprocess.model_copy(update={"mean": (0.1,) * 3})
-    for said in ("the interpolation that", "trained at 48 px", "'ema_state_dict' are not used"):
+    for said in ("the interpolation that", "image_size 48x48", "using the EMA weights under 'ema_state_dict'"):
         assert said in str(load().notes)
 
 
