@@ -91,4 +91,8 @@ def _model_line(names: CellNames, facts: ModelFacts) -> str:
     mean, std = ("/".join(f"{value:g}" for value in values) for values in (facts["mean"], facts["std"]))
     arch = f"{facts['arch']}.{facts['tag']}" if facts["tag"] else facts["arch"]
     geometry = f"{facts['image_size']}, crop {facts['crop']:.3g}, {facts['interpolation']}"
+    if facts["resize"] == "squash":
+        geometry += ", squashed"
+    if "channels" in facts:
+        geometry += f", {facts['channels']}"
     return f"Model {names['model']}: {arch}, {geometry}, mean {mean}, std {std}"

@@ -119,6 +119,8 @@ class Cell:
             interpolation=preprocess.interpolation,
             split=None if self.pending and not self.candidate else setup.split,
         )
+        if preprocess.channels != "rgb":
+            facts["channels"] = preprocess.channels
         return facts | ModelFacts(parent=self.parent.label, parent_id=self.parent.training) if self.parent else facts
 
     def notes(self) -> list[str]:

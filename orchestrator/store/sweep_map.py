@@ -38,6 +38,8 @@ class ModelFacts(TypedDict, total=False):
     crop: float
     resize: str
     interpolation: str
+    channels: str
+    """Only where it is not rgb."""
     split: str | None
     """Of the images that are evaluated."""
     parent: str

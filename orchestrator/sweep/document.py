@@ -18,7 +18,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 100_000
 KEYS = (
     *("name", "datasets", "models", "strategies", "seeds", "patch", "train", "tune", "evaluations"),
-    *("exclude", "resources", "plugins", "published"),
+    *("preprocess", "exclude", "resources", "plugins", "published"),
 )
 _TAG = "tag:yaml.org,2002:"
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")

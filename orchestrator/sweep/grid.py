@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -91,12 +91,16 @@ def _train(pairs: Pairs) -> Pairs:
     return value.mapping()
 
 
+def _preprocess(pairs: Pairs) -> dict[str, Any]:
+    if "preprocess" not in pairs:
+        return {}
+    value = pairs.pop("preprocess")
+    valid = validated(Preprocess, value.mapping(), value)
+    return {key: getattr(valid, key) for key in valid.model_fields_set}
+
+
 def _overrides(pairs: Pairs) -> dict[str, Any]:
-    preprocess = {}
-    if value := pairs.pop("preprocess", None):
-        valid = validated(Preprocess, value.mapping(), value)
-        preprocess = {key: getattr(valid, key) for key in valid.model_fields_set}
-    return {"train": _train(pairs), "patch": take_patch(pairs), "preprocess": preprocess}
+    return {"preprocess": _preprocess(pairs), "train": _train(pairs), "patch": take_patch(pairs)}
 
 
 def _dataset(at: Value, base: Path) -> Entry[Dataset]:
@@ -201,6 +205,8 @@ def expand(document: Document, store: Store | None = None) -> Grid:
         return top.get(key) or Value(default, root.where)
 
     datasets = _entries(top["datasets"], lambda value: _dataset(value, Path(document.base)))
+    for_all = _preprocess(top)
+    datasets = [replace(dataset, preprocess=for_all | dataset.preprocess) for dataset in datasets]
     strategies = _entries(given("strategies", "pretrained"), _strategy)
     seeds = list(dict.fromkeys(validated(Scalars, {"seeds": seed}, seed).seeds for seed in given("seeds", 0).each()))
     evaluations, patch, train = read_evaluations(given("evaluations", "certify")), take_patch(top), _train(top)

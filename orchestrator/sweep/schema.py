@@ -74,6 +74,7 @@ def json_schema() -> Schema:
         "strategies": _one_or_list({"anyOf": [_names(STRATEGIES), strategy]}),
         "seeds": _one_or_list({"type": "integer", "minimum": 0}),
         "patch": patch,
+        "preprocess": shared["preprocess"],
         **train,
         "tune": _object(fields(Tune) | {"by": {"anyOf": [_names(EVALUATIONS), by]}}),
         "evaluations": _one_or_list({"anyOf": [_names(EVALUATIONS), evaluation]}),
