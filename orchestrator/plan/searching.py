@@ -151,6 +151,7 @@ class _Search:
                     return self.store.table(training, layout.CURVES).to_pylist()
             return []
 
+        assert holdout.index is not None
         labels = holdout.index["label"].to_numpy()[validation_rows(holdout.count)]
         flawed = {number for number, merit in finished.items() if merit["flaw"]}
         return doubtful_stops(

@@ -49,7 +49,8 @@ def _evaluation(own: list[Series], declared: Declarations, headline: Headline | 
 def sections_of(sweeps: dict[str, OpenedSweep], intervals: bool) -> list[Section]:
     """The tables are whole, and no figure is drawn yet."""
     all_series = joined(sweeps)
-    sections = [Section("notes", notes=conditions_among(all_series))]
+    warnings = [f"Warning about {name}: {note}" for name, opened in sweeps.items() for note in opened.notes]
+    sections = [Section("notes", notes=warnings + conditions_among(all_series))]
     for name, opened in sweeps.items():
         if searches := search_results(opened.sweep, opened.states):
             title = "search" + f" of {name}" * (len(sweeps) > 1)

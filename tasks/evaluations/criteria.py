@@ -35,8 +35,8 @@ def _certificates(evaluation: DefenceEvaluation) -> Iterator[Evaluation]:
     shared = cls.model_fields.keys() - _SAME_CERTIFICATE
     settings = evaluation.model_dump(include=shared, exclude_unset=True, exclude_none=True)
     if cls is Certify and settings.get("patches", 1) == 1:  # against more patches, so few masks certify nothing
-        yield cls(**settings | {"masks": QUICK_MASKS})
-    yield cls(**settings)
+        yield cls.model_validate(settings | {"masks": QUICK_MASKS})
+    yield cls.model_validate(settings)
 
 
 def _headline(evaluation: Evaluation) -> str | None:

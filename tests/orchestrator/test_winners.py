@@ -1,0 +1,213 @@
+"""Which candidate of a search wins: never a constant model, and never just the first of equals."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import masksweep
+from orchestrator.execute.messages import Rung
+from orchestrator.plan.steps import Plan
+from orchestrator.run.searching import goes_on
+from orchestrator.store.steps import Store
+from tasks.core.values import Merit
+from tasks.evaluations.base import Evaluation
+from tasks.evaluations.certify import Certify
+from tasks.evaluations.detect import Detect
+from tasks.evaluations.merit import merit_of
+from tasks.evaluations.occlusion import PatchDrop
+from tasks.evaluations.smooth import Smooth
+from tests.helpers import CNN, TINY, command, plan_of, run_here, without_ray, write_sweep
+
+# Its answers follow from the weight decay, so that each candidate's quality is known and its training can be short.
+SCRIPTED = """
+import masksweep, numpy as np
+
+@masksweep.register
+class Scripted(masksweep.Evaluation):
+    kind = "scripted"
+
+    def run(self, chunk, prepared):
+        size = float(chunk.loaded.model.norm.weight.mean())  # 1 at first, and a large decay shrinks it
+        wrong = (chunk.labels + 1) % 10
+        return masksweep.Outcome({"prediction": np.full(len(chunk), 3) if size > 0.99 else wrong})
+"""
+SCRIPTED_SEARCH = {
+    "datasets": [{"name": "digits", "limit": {"train": 16, "eval": 20}, "holdout": "10%"}],
+    "plugins": ["scripted.py"],
+    "train": {"epochs": 2, "batch_size": 16, "momentum": 0, "weight_decay": [100, 2]},
+    "tune": {"by": "scripted"},
+}
+
+
+@pytest.fixture
+def scripted(here):
+    """The first candidate is constant and scores 10%. The second is not, and scores 0."""
+    Path("scripted.py").write_text(SCRIPTED)
+    return SCRIPTED_SEARCH
+
+
+def winning(opened, setting):
+    return [state.record.train[setting] for state in opened.states if state.manifests and not state.record.candidate]
+
+
+def test_a_model_that_certifies_one_class_loses_to_one_that_certifies_less(here):
+    data = [{"name": "digits", "holdout": "10%", "limit": {"train": 400, "eval": 40}}]
+    train = {"unmasked_epochs": 8, "unmasked_lr": 0.01, "epochs": 1, "batch_size": 32, "optimizer": "adamw"}
+    opened = run_here(datasets=data, patch="12px", train=train | {"lr": [1e-3, 10]}, tune={})
+    scores = {s.record.train["lr"]: s.metric("certified_accuracy") for s in opened.states if s.record.candidate}
+    assert scores[10] > scores[1e-3]
+    assert winning(opened, "lr") == [1e-3]
+
+
+def test_a_constant_model_leads_no_rung_and_does_not_win(scripted):
+    opened = run_here(**scripted)
+    assert [state.record.train["weight_decay"] for state in opened.states[:2]] == [2, 100]
+    assert winning(opened, "weight_decay") == [100]
+    assert "it gives one class to 100% of the other classes' images" in command("status", "s").text
+
+
+def test_a_search_of_constant_models_fails_and_says_why(scripted):
+    sweep = write_sweep(**scripted | {"train": scripted["train"] | {"weight_decay": [0, 0.001]}})
+    with without_ray():
+        runs = [command("run", sweep) for _ in range(2)]
+    assert [run.code for run in runs] == [1, 1]
+    assert all("no candidate of digits tiny rand can win" in run.text for run in runs)
+    assert set(masksweep.results("s")["split"]) == {"holdout"}
+
+
+def test_an_older_logs_stop_behind_a_constant_model_is_undone_and_no_step_is_redone(scripted):
+    first = run_here(**scripted)
+    good = first.states[1].record
+    for step in {*good.step_ids, *first.states[2].record.step_ids}:
+        first.store.forget(step)
+    (path,) = Path("results/sweeps/s/search").iterdir()
+    scores = [{"candidate": 1, "epoch": 1, "score": 0.1}, {"candidate": 2, "epoch": 1, "score": 0.0}]
+    path.write_text(json.dumps({"scores": scores, "stops": {"2": {"epochs": 1, "curve": []}}}))
+    manifests = {path: path.stat().st_mtime_ns for path in Path("results/steps").glob("*/manifest.json")}
+    assert [cell.candidate.stop for cell in plan_of(**scripted).cells[:2]] == [None, None]
+    assert winning(run_here(**scripted), "weight_decay") == [100]
+    assert manifests == {path: path.stat().st_mtime_ns for path in manifests}
+
+
+def rows_of(labels, answers, certified=None, **more):
+    """Rows that every built-in evaluation of a classifier can read."""
+    labels, answers = np.asarray(labels), np.asarray(answers)
+    certified = answers == labels if certified is None else certified
+    columns = dict.fromkeys(("undefended", "defended", "prediction"), answers)
+    columns |= dict.fromkeys(("certified", "certified_by_margin"), certified)
+    return pa.table({"image": list(map(str, range(len(labels)))), "label": labels} | columns | more)
+
+
+def certified(rows, evaluation=None):
+    return merit_of(evaluation or Certify(), "certified_accuracy", rows)["rank"]
+
+
+class OnlyHits(Evaluation):
+    kind = "only_hits"
+
+    def metrics(self, rows):
+        return {"accuracy": rows["hit"]}
+
+
+CLASS_SIZES = st.lists(st.sampled_from([1, 3, 20, 400]), min_size=2, max_size=6)
+
+
+@given(CLASS_SIZES, st.integers(0, 1))
+def test_on_any_balance_of_classes_a_constant_model_is_barred_and_a_right_one_is_not(sizes, favourite):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    for answers, may_win in ((np.full(len(labels), favourite), False), (labels, True)):
+        rows = rows_of(labels, answers)
+        hits = rows.select(["image", "label"]).append_column("hit", pa.array(answers == labels))
+        ranks = [
+            certified(rows),
+            certified(rows, Smooth()),
+            certified(rows.append_column("alert", pa.array(labels < 0)), Detect()),
+            merit_of(PatchDrop(drop=0.5), "accuracy", rows)["rank"],
+            merit_of(OnlyHits(), "accuracy", hits)["rank"],
+        ]
+        assert list(map(bool, ranks)) == [may_win] * 5
+
+
+DIGITS = np.arange(100) % 10
+
+
+def test_a_model_that_mostly_answers_one_class_gets_no_credit_for_it():
+    nearly_always, mostly = (np.where(np.arange(100) < right, DIGITS, 0) for right in (5, 20))
+    modest = rows_of(DIGITS, DIGITS, np.arange(100) < 2)
+    assert certified(rows_of(DIGITS, nearly_always)) == []
+    assert [] < certified(rows_of(DIGITS, mostly, DIGITS == 0)) < certified(modest)
+
+
+def test_a_detector_that_always_alerts_ranks_below_one_that_certifies_less():
+    always = rows_of(DIGITS, DIGITS, alert=DIGITS >= 0)
+    sometimes = rows_of(DIGITS, DIGITS, DIGITS < 3, alert=DIGITS > 5)
+    assert [] < certified(always, Detect()) < certified(sometimes, Detect())
+
+
+def test_of_two_that_certify_nothing_the_one_with_more_right_views_is_ahead():
+    def with_right_views(right):
+        one_mask = [[label] * right + [(label + 1) % 10] * (9 - right) for label in DIGITS]
+        return certified(rows_of(DIGITS, DIGITS, DIGITS < 0, one_mask=one_mask))
+
+    assert with_right_views(5) < with_right_views(8)
+
+
+def search_plan(**changes) -> Plan:
+    data = [{"name": "digits", "limit": 16, "holdout": "10%"}]
+    return plan_of(**{"datasets": data, "train": {"epochs": 3, "lr": [0.1, 0.2, 0.3, 0.4]}, "tune": {}} | changes)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "decisions"),
+    [
+        ([[], [0.0, 0.1], [], [0.0, 0.2]], [True, True, False, True]),
+        ([[0.0, 0.5], [0.0, 0.1], [0.0, 0.6], [0.01, 0.0]], [True, False, True, True]),
+        ([[], [], [], []], [True] * 4),
+    ],
+)
+def test_a_rung_goes_by_merit_whatever_the_scores(here, ranks, decisions):
+    sweep = search_plan().sweep_map(store := Store("results"))
+    rungs = [Rung(1, 0.0 if rank else 0.1, [], Merit(rank=rank, flaw="")) for rank in ranks]
+    assert [goes_on(store, sweep, cell, rung) for cell, rung in zip(sweep.cells, rungs, strict=False)] == decisions
+
+
+def test_optuna_is_not_drawn_to_constant_models(scripted):
+    train = scripted["train"] | {"epochs": 1, "weight_decay": {"loguniform": [0.01, 100]}}
+    opened = run_here(**scripted | {"train": train, "tune": {"by": "scripted", "trials": 7}})
+    assert sum(state.record.candidate.is_barred for state in opened.states[:6]) == 5
+    assert not opened.states[6].record.candidate.is_barred
+
+
+@pytest.mark.parametrize(
+    ("evaluations", "by"),
+    [
+        ([{"kind": "certify", "masks": 6, "precision": "mixed", "exhaustive": True}], "certify/5px/3x3"),
+        ([{"kind": "certify", "patch": "8px"}], "certify/8px/3x3"),
+        ([{"kind": "certify", "masks": 4, "patches": 2}], "certify/5px/4x4/patches 2"),
+        ([{"kind": "certify", "fill": "drop"}], "certify/5px/3x3/fill drop"),
+        ([{"kind": "smooth", "band": 4, "stride": 2}], "smooth/5px/band 4/stride 2"),
+        ([{"kind": "detect", "masks": 3, "threshold": 0.6}], "detect/5px/3x3/rule minority_reports/threshold 0.6"),
+        ([{"kind": "attack", "defence": "smooth", "band": 4}], "smooth/5px/band 4/stride 1"),
+        (["patch_drop", {"kind": "smooth", "band": 4}], "smooth/5px/band 4/stride 1"),
+        (["attention", {"kind": "patch_drop", "grid": 4}], "patch_drop/50%/4x4"),
+        (["attention"], "certify/5px/3x3"),
+    ],
+)
+def test_the_default_by_follows_the_evaluations(here, evaluations, by):
+    assert search_plan(evaluations=evaluations).cells[0].evaluations[0].title == by
+
+
+def test_each_model_is_tuned_on_an_evaluation_that_applies_to_it(here):
+    plan = search_plan(models=[TINY, CNN], evaluations=[{"kind": "certify", "fill": ["drop", "black"]}])
+    fills = {cell.names["model"]: cell.evaluations[0].evaluation.fill for cell in plan.cells if cell.candidate}
+    assert fills == {"tiny": "drop", "cnn": "black"}
+
+
+def test_a_plain_certify_sweep_keeps_the_key_of_its_search(here):
+    explicit = {"by": {"kind": "certify", "masks": 3}}
+    assert search_plan(evaluations=["certify"]).searches == search_plan(tune=explicit).searches
