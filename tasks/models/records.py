@@ -24,7 +24,7 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 def _as_size(value: object) -> Size | None:
     """From a side, [H, W] or [C, H, W]."""
-    sides = list(value) if isinstance(value, list | tuple) else [value, value]
+    sides: list[Any] = list(value) if isinstance(value, list | tuple) else [value, value]
     if len(sides) in (2, 3) and all(type(side) is int for side in sides) and min(sides[-2:]) > 3:
         return sides[-2], sides[-1]
     return None

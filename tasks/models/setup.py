@@ -280,7 +280,7 @@ def _with_head(setup: ModelSetup, data: DataInfo, trains: bool) -> ModelSetup:
     if head == classes or (model.origin is None and head is None):
         return _in_the_classes_order(setup, data, trains)
     if keeps_a_larger_head and (matched := heads.by_convention(data, model)):
-        if setup.dataset.class_order is None:
+        if setup.dataset.class_order != "numeric":
             heads.refuse_devkit_numbers(data, model)
         heads.refuse_other_places(data, model, matched.outputs)
         return _with_outputs(setup, data, matched)

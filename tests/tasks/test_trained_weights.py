@@ -101,6 +101,12 @@ def test_a_trained_model_keeps_its_preprocessing_on_small_images(here):
     children = [{"name": "a", "weights": {"sweep": "first"}}, {"name": "b", "arch": "./saved"}]
     for cell in plan_of(models=[*children, CNN | {"weights": "saved/model.safetensors"}]).cells:
         assert cell.setup.preprocess.identity() == trained.identity()
+    image = Image.new("RGB", (32, 32), (255, 0, 0))
+    assert torch.equal(
+        masksweep.load_model("saved").transform(image), trained.normalise(trained.transform((32, 32))(image))
+    )
+    with pytest.raises(TypeError, match="channels"):  # it would feed the model RGB
+        timm.create_model("local-dir:saved")
 
 
 @pytest.mark.parametrize(
