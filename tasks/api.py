@@ -1,7 +1,7 @@
 """Certification and the strategies, for a model and a training loop of the user's own."""
 
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,9 +14,11 @@ from torch import nn
 from tasks.core.boxes import make_views
 from tasks.core.devices import upload
 from tasks.core.errors import InputError
+from tasks.core.locks import device_lock, device_of
 from tasks.core.registry import STRATEGIES
 from tasks.core.settings import patch_size, spelling
 from tasks.core.sizes import image_size
+from tasks.defences.arguments import checked_images, checked_labels, labelled_batches
 from tasks.defences.base import Verdict
 from tasks.defences.defended import DefendedModel, GivenFill, scorer_with
 from tasks.defences.detection import Detection
@@ -33,7 +35,7 @@ _VERDICTS: dict[str, type[Verdict]] = {"certify": Certificate, "detect": Detecti
 
 def certify(
     model: nn.Module,
-    images: torch.Tensor | Iterable[Any],
+    images: torch.Tensor | np.ndarray | Iterable[Any],
     labels: Any = None,
     *,
     patch: str,
@@ -48,16 +50,12 @@ def certify(
 
     The other arguments are `DefendedModel`'s.
     """
-    if isinstance(images, torch.Tensor) and labels is None:
-        raise InputError("certify needs the true labels of the images.")
-    defended, tables = (
-        DefendedModel(model, patch, masks, fill, drop_tokens=drop_tokens, defence=defence, **settings),
-        [],
-    )
-    for batch, truth in [(images, labels)] if isinstance(images, torch.Tensor) else images:
+    defended = DefendedModel(model, patch, masks, fill, drop_tokens=drop_tokens, defence=defence, **settings)
+    tables = []
+    for batch, truth in labelled_batches(images, labels):
         verdicts = defended.certify(batch, truth, exhaustive)
         columns = verdict_columns(verdicts, _VERDICTS[spelling(defence)].COLUMNS)
-        tables.append(pa.table({"label": pa.array(torch.as_tensor(truth).tolist(), pa.int64()), **columns}))
+        tables.append(pa.table({"label": checked_labels(truth, len(verdicts)), **columns}))
     if not tables:
         raise InputError("the loader gave no images.")
     return pa.concat_tables(tables).to_pandas()
@@ -85,36 +83,42 @@ class Masker:
         self.patch = patch
         self.memory: dict[int, np.ndarray] = {}
         """By image index, for strategies that remember. Save it with your checkpoint."""
-        self._make_scorer = partial(scorer_with, model, fill, drop_tokens)
+        self._model, self._make_scorer = model, partial(scorer_with, model, fill, drop_tokens)
+        self._scorer: ViewScorer | None = None
         self._rng = np.random.default_rng(seed)
 
-    @cached_property
-    def _scorer(self) -> ViewScorer:
-        """Made late, so that the model may still be moved after this object is."""
-        return self._make_scorer()
+    def _scorer_for(self, images: torch.Tensor) -> ViewScorer:
+        """The scorer is made at first use, so that the model may still be moved after this object is made."""
+        with device_lock(device_of(self._model)):
+            self._scorer = self._scorer or self._make_scorer(images)
+            return self._scorer
 
     def boxes(self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None) -> np.ndarray:
         """The masks [N, views, masks, 4] that the strategy picks. `recall` needs each image's index in the data set."""
         if self.strategy.memory_size and indices is None:
             raise InputError(f"{self.strategy.kind} remembers each image: pass indices, their numbers in the data set.")
+        images = checked_images(images).detach()
+        truth, patch = checked_labels(labels, len(images)), patch_size(self.patch, image_size(images))
         keys = range(len(images)) if indices is None else torch.as_tensor(indices).tolist()
-        memory = np.array([self.memory.get(key, np.full(self.strategy.memory_size, -1)) for key in keys])
-        patch = patch_size(self.patch, image_size(images))
-        self._scorer.refresh(images.detach())
-        batch = Batch(images.detach(), labels.cpu().numpy(), patch, self._scorer, self._rng.spawn(len(images)), memory)
-        boxes = self.strategy.checked_choice(batch)
-        if self.strategy.memory_size:
-            self.memory.update(zip(keys, memory, strict=True))
+        scorer = self._scorer_for(images)
+        with device_lock(scorer.device):
+            memory = np.array([self.memory.get(key, np.full(self.strategy.memory_size, -1)) for key in keys])
+            scorer.refresh(images)
+            batch = Batch(images, truth, patch, scorer, self._rng.spawn(len(images)), memory)
+            boxes = self.strategy.checked_choice(batch)
+            if self.strategy.memory_size:
+                self.memory.update(zip(keys, memory, strict=True))
         return boxes
 
     def __call__(
         self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Views [N * views, C, H, W] and their labels."""
-        if isinstance(self._scorer, TokenScorer):
+        scorer = self._scorer_for(images := checked_images(images))
+        if isinstance(scorer, TokenScorer):
             raise InputError("a view that lacks tokens is not an image. Train on masker.logits(images, labels).")
         boxes = upload(self.boxes(images, labels, indices), images.device)
-        views = make_views(images, boxes, self._scorer.fill.to(images.device))
+        views = make_views(images, boxes, scorer.fill.to(images.device))
         return views.contiguous(), labels.repeat_interleave(self.strategy.views)
 
     def logits(
@@ -122,5 +126,6 @@ class Masker:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The model's logits [N * views, classes] for those views, with gradients, and their labels."""
         boxes, image = self.boxes(images, labels, indices), np.arange(len(images)).repeat(self.strategy.views)
-        logits = self._scorer.with_gradients(upload(images, self._scorer.device), image, np.concatenate(boxes))
+        scorer = self._scorer_for(images := checked_images(images))
+        logits = scorer.with_gradients(upload(images, scorer.device), image, np.concatenate(boxes))
         return logits, labels.repeat_interleave(self.strategy.views)

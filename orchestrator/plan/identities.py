@@ -32,18 +32,31 @@ def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) 
         "model": setup.model.identity(),
         "data": images.fingerprint,
     }
-    return identity | (RESCORED if setup.model.mistraced and strategy.searches else {}) | setup.input_identity()
+    identity |= RESCORED if setup.model.mistraced and strategy.searches else {}
+    return identity | _as_logits(setup) | _unshared_windows(setup) | setup.input_identity()
 
 
 def unmasked_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
     """It still lacks the seed. It is no part of a training's id, which names all that it does."""
-    return {
+    identity = {
         "kind": "unmasked",
         "version": TRAINING_VERSION,
         "settings": step.recipe.unmasked_identity(step.strategy, setup.model.anatomy.batch_norm),
         "model": setup.model.identity(),
         "data": images.fingerprint,
-    } | setup.input_identity()
+    }
+    return identity | _as_logits(setup) | setup.input_identity()
+
+
+def _as_logits(setup: ModelSetup, needs_only_top_class: bool = False) -> Identity:
+    """Marks a step whose result depends on the model's outputs being turned into logits. A softmax keeps the order."""
+    returns = setup.model.returns
+    return {} if returns == "logits" or (returns == "softmax" and needs_only_top_class) else {"returns": returns}
+
+
+def _unshared_windows(setup: ModelSetup) -> Identity:
+    """Marks the steps of a windowed model whose views must not share their windows."""
+    return {"shared_windows": False} if setup.model.anatomy.mixes_windows else {}
 
 
 def patch_columns(strategy: Strategy, patch: Size) -> Columns:
@@ -60,7 +73,8 @@ def evaluation_identity(step: EvaluationStep, setup: ModelSetup, images: Selecti
     identity = evaluation.code() | {"settings": settings, "data": images.fingerprint} | setup.input_identity()
     if evaluation.learns and setup.separate_training:
         identity["training_data"] = setup.separate_training.fingerprint
-    return identity | (RESCORED if setup.model.mistraced else {})
+    identity |= RESCORED if setup.model.mistraced else {}
+    return identity | _as_logits(setup, evaluation.needs_only_top_class()) | _unshared_windows(setup)
 
 
 def _completed(step: Step, rest: Identity) -> Step:

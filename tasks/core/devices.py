@@ -1,8 +1,9 @@
 """Which device runs a model, and in what arithmetic."""
 
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -65,9 +66,30 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize()
 
 
+class _Float32Users:
+    """The switches belong to the whole process, so the first thread to come sets them and the last restores them."""
+
+    lock, count, restore = threading.Lock(), 0, ExitStack()
+
+
 @contextmanager
 def true_float32() -> Iterator[None]:
     """Switch off TF32, which CUDA convolutions use by default and which keeps only 10 bits of mantissa."""
+    with _Float32Users.lock:
+        if not _Float32Users.count:
+            _Float32Users.restore.enter_context(_without_tf32())
+        _Float32Users.count += 1
+    try:
+        yield
+    finally:
+        with _Float32Users.lock:
+            _Float32Users.count -= 1
+            if not _Float32Users.count:
+                _Float32Users.restore.close()
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
     backends: Any = torch.backends
     switches = [
         backends.cuda.matmul,

@@ -86,17 +86,17 @@ class Defence(Generic[V]):
         labels: np.ndarray,
         shared: SharedAnswers | None,
     ) -> list[T]:
-        scorer.require_pure_function(images)
-        if labels.min() < 0 or labels.max() >= scorer.classes:
-            raise InputError(f"labels must be from 0 to {scorer.classes - 1}, the model's outputs.")
-        results, at_once = [], max(MOST_OPEN_VIEWS // self.views.count, 1)
-        for start in range(0, len(images), at_once):
-            part = slice(start, start + at_once)
-            answers = shared.of(scorer, self.views)[part] if shared else [Answers(self.views) for _ in labels[part]]
-            rules = [
-                rule(Inquiry(own, self.views), int(label)) for own, label in zip(answers, labels[part], strict=True)
-            ]
-            results += follow(rules, scorer, images[part], labels[part], self.views, answers)
+        results, views, at_once = [], self.views, max(MOST_OPEN_VIEWS // self.views.count, 1)
+        with scorer.requiring_purity(images):
+            if labels.min() < 0 or labels.max() >= scorer.classes:
+                raise InputError(f"labels must be from 0 to {scorer.classes - 1}, the model's outputs.")
+            for start in range(0, len(images), at_once):
+                part = slice(start, start + at_once)
+                answers = shared.of(scorer, views)[part] if shared else [Answers(views) for _ in labels[part]]
+                rules = [
+                    rule(Inquiry(own, views), int(label)) for own, label in zip(answers, labels[part], strict=True)
+                ]
+                results += follow(rules, scorer, images[part], labels[part], views, answers)
         return results
 
 

@@ -73,6 +73,9 @@ class Attack(WithInference, Certifying):
     def defence_name(self) -> DefenceName:
         return self.defence
 
+    def needs_only_top_class(self) -> bool:
+        return False
+
     def resolve(self, setup: ModelSetup) -> list[Self]:
         (resolved,) = super().resolve(setup)
         settled = {key: getattr(resolved.options(), key) for key in SETTINGS_OF[self.defence]}

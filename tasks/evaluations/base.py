@@ -84,6 +84,10 @@ class Evaluation(Component):
         """Evaluations of one kind run in this order on each chunk, so that one can go on from another's work."""
         return 0
 
+    def needs_only_top_class(self) -> bool:
+        """Whether its results follow from each view's top class, with no confidence, loss or gradient."""
+        return False
+
     def is_random(self) -> bool:
         """Whether the seed bears on the result."""
         return True
@@ -132,8 +136,8 @@ class Evaluation(Component):
         )
 
     def certified_defence(self) -> CertifiedDefence | None:
-        """What `save-model` may save with the weights, once this evaluation has finished."""
-        return undeclared.defence_of(self.columns())
+        """The defence that this evaluation certifies, which `save-model` may save with the weights."""
+        return None
 
     def title(self) -> str:
         """Tells this evaluation from every other, as in certify/39px/6x6."""

@@ -193,6 +193,9 @@ class Certifying(DefenceEvaluation):
             answer="defended",
         )
 
+    def needs_only_top_class(self) -> bool:
+        return self.defence_name() != "detect"
+
     def certified_defence(self) -> CertifiedDefence:
         options = self.options()
         return CertifiedDefence(

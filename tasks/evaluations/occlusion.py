@@ -60,6 +60,9 @@ class Occlusion(Evaluation):
     def declarations(cls) -> Declarations:
         return replace(super().declarations(), answer="prediction")
 
+    def needs_only_top_class(self) -> bool:
+        return self.is_built_in()
+
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
         """The model's input [N, 3, H, W] under this condition, and any columns that describe it."""
         raise NotImplementedError

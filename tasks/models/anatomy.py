@@ -119,7 +119,9 @@ class Anatomy:
     dropped: MaskUnit | str
     """What `fill: drop` removes, or why the model cannot drop anything."""
     local_share: float | None
-    """Of a windowed model's blocks. None for any other."""
+    """The share of a windowed model's blocks that run once for all of an image's views. None for any other model."""
+    mixes_windows: bool = False
+    """It is a windowed model that mixes its tokens before it splits them, so that no two views can share a window."""
 
     @property
     def windowed(self) -> bool:
@@ -144,6 +146,10 @@ def anatomy_of(model: nn.Module, image: Size) -> Anatomy:
         dropped: MaskUnit | str = dropped_unit(model, image)
     except NotApplicable as cause:
         dropped = str(cause)
+    local_share, mixes_windows = None, False
+    if isinstance(model, WindowedViT):
+        mixes_windows = not model.keeps_windows_apart
+        local_share = 0.0 if mixes_windows else model.local_blocks / len(model.blocks)
     return Anatomy(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         batch_norm=has_batch_norm(model),
@@ -151,5 +157,6 @@ def anatomy_of(model: nn.Module, image: Size) -> Anatomy:
         heads=attentions[-1].num_heads if attentions else 0,
         distilled=hasattr(model, "dist_token"),
         dropped=dropped,
-        local_share=model.local_blocks / len(model.blocks) if isinstance(model, WindowedViT) else None,
+        local_share=local_share,
+        mixes_windows=mixes_windows,
     )

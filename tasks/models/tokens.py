@@ -13,7 +13,7 @@ from torch import nn
 from tasks.core.devices import upload
 from tasks.core.errors import NotApplicable
 from tasks.core.sizes import MaskUnit, Size
-from tasks.models.purity import is_altered
+from tasks.models.modes import is_altered
 
 
 def token_unit(model: Any, image: Size, classes: tuple[type, ...] = ()) -> MaskUnit:

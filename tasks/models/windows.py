@@ -11,6 +11,7 @@ from torch import nn
 from tasks.core.errors import InputError, NotApplicable
 from tasks.core.sizes import MaskUnit, Size, image_size, size_of
 from tasks.models.tokens import embedded, joined_by_count, rows_of, token_unit
+from tasks.models.tokenwise import keeps_tokens_apart
 
 
 class WindowedViT(VisionTransformer):
@@ -23,6 +24,11 @@ class WindowedViT(VisionTransformer):
     @property
     def all_local(self) -> bool:
         return self.local_blocks == len(self.blocks)
+
+    @property
+    def keeps_windows_apart(self) -> bool:
+        """Whether nothing mixes the tokens before they are split into windows, as a group norm would."""
+        return keeps_tokens_apart(self.patch_embed.norm) and keeps_tokens_apart(self.pos_drop)
 
     def window_tokens(self, image: Size) -> np.ndarray:
         """The numbers [windows, tokens] of each window's patch tokens."""

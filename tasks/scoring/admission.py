@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from tasks.models.purity import is_altered
+from tasks.models.modes import is_altered
 
 _LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "tasks.models.windows")
 

@@ -1,4 +1,4 @@
-"""The second line behind the fast paths: a fixed sample of the views that they serve goes through the plain model."""
+"""The second line behind the fast paths and the purity check: a fixed sample of views is scored again, plainly."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,12 @@ import torch
 
 from tasks.core.devices import half_precision, upload
 from tasks.core.errors import InputError
+from tasks.core.rounding import allowed_error
 from tasks.scoring.fast_paths import TOLERANCE
 
 EVERY = 257  # a prime, so that the sample does not keep to one mask or one place in a batch
 AT_ONCE = 8
-ROUNDING = 10 * TOLERANCE  # of the largest logit. Wider than the first check's, since a miss here ends the step
+ROUNDING = 10 * TOLERANCE  # of the logits' size. Wider than the first check's, since a miss here ends the step
 HALF_ROUNDING, HALF_ERROR_FACTOR = 0.1, 4.0
 
 
@@ -20,10 +21,14 @@ class AuditFailed(InputError):
 
 
 class Audit:
+    """Collects every 257th view that a scorer serves, and compares its logits with the plain model's."""
+
     def __init__(self, mixed: bool) -> None:
         self.mixed, self.views_checked = mixed, 0
         self._skip = 0
-        self._largest = 1e-3
+        self.spread: torch.Tensor | None = None
+        """How far each class's logit is known to move from image to image."""
+        self._allowed: torch.Tensor | None = None
         self._views: list[torch.Tensor] = []
         self._boxes: list[np.ndarray] = []
         self._logits: list[torch.Tensor] = []
@@ -55,12 +60,14 @@ class Audit:
         if self.mixed:
             with half_precision(views.device):
                 in_half = plain(views, boxes)
-        sizes = torch.stack([expected, used - expected, in_half - expected])  # whoever uses a NaN refuses it
-        largest, error, half_error = sizes.nan_to_num(0, 0, 0).abs().amax(dim=(1, 2)).tolist()
-        self._largest = max(self._largest, largest)
-        if error > self._largest * (HALF_ROUNDING if self.mixed else ROUNDING) + HALF_ERROR_FACTOR * half_error:
+        allowed = allowed_error(expected, HALF_ROUNDING if self.mixed else ROUNDING, self.spread).amax(dim=0)
+        self._allowed = allowed if self._allowed is None else torch.maximum(self._allowed, allowed)
+        # Whoever uses a NaN refuses it.
+        errors, half_errors = ((own - expected).nan_to_num(0, 0, 0).abs() for own in (used, in_half))
+        too_large = errors > self._allowed + HALF_ERROR_FACTOR * half_errors.max()
+        if error := float(torch.where(too_large, errors, 0).max()):
             raise AuditFailed(
                 f"AUDIT FAILED: a view that was scored again with the plain model differs by {error:.2g} in its "
                 "logits. Either the model is not a function of one image, or masksweep has a bug: please report it. "
-                "A model with a forward hook, even one that does nothing, is run exactly as it is."
+                "To tell which, add a forward hook that does nothing: such a model is run exactly as it is."
             )

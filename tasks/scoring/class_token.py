@@ -1,5 +1,6 @@
 """A ViT that classifies from its class token needs nothing else out of its last block."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
+from tasks.models.tokenwise import keeps_tokens_apart
 from tasks.models.windows import WindowedViT
 from tasks.scoring.layers import linear
 
@@ -36,7 +38,8 @@ class PrefixOnlyBlock(nn.Module):
         return x + block.ls2(block.mlp(block.norm2(x)))
 
 
-def _keeps_tokens_apart(module: nn.Module) -> bool:
+def looks_tokenwise(module: nn.Module) -> bool:
+    """Whether its layers merely derive from ones that keep tokens apart. That proves nothing, and admits no trick."""
     return all(isinstance(part, _TOKENWISE) or _is_activation(part) for part in module.modules())
 
 
@@ -44,7 +47,7 @@ def _is_activation(module: nn.Module) -> bool:
     return type(module).__module__.startswith("timm.layers.activations") or type(module) in (nn.GELU, nn.ReLU, nn.SiLU)
 
 
-def trim_last_block(model: Any) -> bool:
+def trim_last_block(model: Any, is_tokenwise: Callable[[nn.Module], bool] = keeps_tokens_apart) -> bool:
     """Swap the last block in place, if only its attention mixes tokens and the head reads only prefix tokens."""
     if type(model) not in (VisionTransformer, VisionTransformerDistilled, WindowedViT):
         return False
@@ -55,7 +58,7 @@ def trim_last_block(model: Any) -> bool:
         return False
     parts = [*attention.children(), *(part for part in last.children() if part is not attention), model.norm]
     usual = getattr(attention, "gate", None) is None and attention.scale == attention.head_dim**-0.5
-    if not usual or not all(map(_keeps_tokens_apart, parts)):
+    if not usual or not all(map(is_tokenwise, parts)):
         return False
     model.blocks[-1] = PrefixOnlyBlock(last, model.num_prefix_tokens)
     return True

@@ -45,9 +45,6 @@ class TokenScorer(ViewScorer):
     def remaining(self, images: torch.Tensor, boxes: np.ndarray) -> tuple[np.ndarray, bool]:
         return remaining_units(boxes, image_size(images), self.unit(image_size(images)))
 
-    def with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        return self._call(self.model, self._views(images, image, boxes).contiguous(), boxes)
-
     def _call(self, model: Any, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
         return logits_of_kept_tokens(model, views, self.remaining(views, boxes)[0])
 
@@ -71,7 +68,11 @@ def _by_size(kept: np.ndarray) -> np.ndarray:
 
 
 class WindowScorer(TokenScorer):
-    """Where masks remove whole windows, an image's local blocks run once, and each view reads its own windows."""
+    """Where masks remove whole windows, an image's local blocks run once, and each view reads its own windows.
+
+    Those blocks then see the unmasked image. So windows are shared only if the model's layers are known to keep them
+    apart, and a direct test agrees. Any other model has each view blanked and scored by itself.
+    """
 
     model: WindowedViT
 
@@ -79,6 +80,7 @@ class WindowScorer(TokenScorer):
         super().__init__(model, fill, **options)
         self.tape: Tape | None = None
         self._means = BatchSize(MEANS_AT_ONCE)
+        self._may_share = False
 
     @contextmanager
     def training_step(self, images: torch.Tensor) -> Iterator[None]:
@@ -87,11 +89,19 @@ class WindowScorer(TokenScorer):
         with nullcontext() if self.tape is None else self.tape.loaded(images):
             yield
 
-    def with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
+    def _with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
         kept, untouched = self.remaining(images, boxes)
-        if not untouched or not admission.is_stock(self.model):
-            return super().with_gradients(images, image, boxes)
+        if not untouched or not admission.is_stock(self.model) or not self.model.keeps_windows_apart:
+            return super()._with_gradients(images, image, boxes)
         return _logits_of_windows(self.model, images, image, kept, self.tape)
+
+    def _fastest_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
+        fast: Any = super()._fastest_twin(views, boxes, expected)
+        self._may_share = fast is not None and self.model.keeps_windows_apart
+        if self._may_share and _leaks(fast, views[:1], self.unit(image_size(views))):
+            self._drop(SHARED_WINDOWS, "the pixels of one window reach the features of another")
+            self._may_share = False
+        return fast
 
     def _call(self, model: Any, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
         return _logits_of_windows(model, views, np.arange(len(views)), self.remaining(views, boxes)[0])
@@ -122,7 +132,16 @@ class WindowScorer(TokenScorer):
                 parts = list(size.over(len(image), lambda part: fast.logits_of_kept(shared, kept[part], rows[part])))
             return rows_of(torch.cat(parts).float(), np.argsort(order))
 
-        return whole_views if fast is None or self.techniques.reuse is False else batches
+        return batches if fast is not None and self._may_share and self.techniques.reuse is not False else whole_views
+
+
+def _leaks(model: WindowedViT, image: torch.Tensor, window: MaskUnit) -> bool:
+    """Whether NaN in the middle window of an image [1, C, H, W] reaches any other window's features."""
+    (height, width), poisoned = window.size, image.clone()
+    rows, columns = image.shape[2] // height, image.shape[3] // width
+    top, left = rows // 2 * height, columns // 2 * width
+    poisoned[:, :, top : top + height, left : left + width] = torch.nan
+    return int(model.local(model.windows(poisoned)).flatten(1).isnan().any(dim=1).sum()) > 1
 
 
 def _window_rows(image: np.ndarray, windows: int) -> np.ndarray:

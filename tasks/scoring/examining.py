@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import torch
 
+from tasks.models import purity
 from tasks.models.model import ModelInfo
-from tasks.models.purity import impurity
+from tasks.models.outputs import WithLogits
 from tasks.scoring.fusing import is_mistraced
 
 RESCORED = {"scoring": 2}  # joins the id of a step that scores a model whose views were once scored wrongly
 
 
 def examined(info: ModelInfo) -> ModelInfo:
-    """With `impurity` and `mistraced` filled in."""
+    """The same info with `impurity`, `mistraced` and `returns` filled in."""
     if info.architecture.code is None:
         return info
     # It may run only on a GPU. The scorer examines it again, where it does run.
@@ -21,5 +22,7 @@ def examined(info: ModelInfo) -> ModelInfo:
         torch.manual_seed(0)
         model, images = info.architecture.create(7).float().eval(), torch.randn(2, 3, *info.size)
         if isinstance(logits := model(images.clone()), torch.Tensor) and logits.ndim == 2:  # or the scorer refuses it
-            return replace(info, impurity=impurity(model, images[:1]), mistraced=is_mistraced(model, images[:1]))
+            own, returns = (model.wrapped, model.returns) if isinstance(model, WithLogits) else (model, "logits")
+            impurity = purity.examine(model, images[:1]).fault
+            return replace(info, impurity=impurity, mistraced=is_mistraced(own, images[:1]), returns=returns)
     return info

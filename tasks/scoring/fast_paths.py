@@ -16,13 +16,14 @@ from torch import fx, nn
 from tasks.core.devices import synchronize
 from tasks.core.errors import one_line
 from tasks.core.memory import BatchSize, room_on_gpu
+from tasks.core.rounding import allowed_error
 from tasks.scoring.admission import is_stock
 from tasks.scoring.fusing import fuse, twin, with_fast_layers
 from tasks.scoring.reuse import Reuser
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 2e-4  # of the largest logit; folding and reuse stay some twenty times under it
+TOLERANCE = 2e-4  # of the logits' size; folding and reuse stay some twenty times under it
 MOST_WORK_SHARE = 0.7  # above this share of the multiply-adds, gathering costs what reuse saves
 LEAST_MULTIPLY_ADDS = 5e8  # below this for a view, indexing costs what reuse saves
 
@@ -52,12 +53,12 @@ class ReuseSizes:
 def fault(candidate: Callable[[], torch.Tensor], expected: torch.Tensor, allowed: float = 0.0) -> str | None:
     """Why a fast path does not give the plain model's logits, to rounding or to `allowed`. None if it does."""
     try:
-        error = float((candidate().float() - expected).abs().max())
+        errors = (candidate().float() - expected).abs()
+        within = errors <= allowed_error(expected, TOLERANCE).clamp(min=allowed)
+        error = float(torch.where(within, 0, errors).max())
     except Exception as failure:
         return one_line(f"{type(failure).__name__}: {failure}")[:600]
-    if error <= max(TOLERANCE * max(float(expected.abs().max()), 1e-3), allowed):
-        return None
-    return f"its logits differ from the plain model's by {error:.2g}"
+    return f"its logits differ from the plain model's by {error:.2g}" if error else None
 
 
 def agrees(name: str, candidate: Callable[[], torch.Tensor], expected: torch.Tensor) -> bool:

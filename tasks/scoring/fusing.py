@@ -10,7 +10,7 @@ from timm import layers as timm_layers
 from torch import fx, nn
 
 from tasks.scoring.admission import is_observed, is_stock
-from tasks.scoring.class_token import PrefixOnlyBlock, trim_last_block
+from tasks.scoring.class_token import PrefixOnlyBlock, looks_tokenwise, trim_last_block
 from tasks.scoring.layers import Conv, Linear
 from tasks.scoring.tracing import Mistraced, Untraceable, traced
 
@@ -129,7 +129,7 @@ def is_mistraced(model: nn.Module, images: torch.Tensor) -> bool:
         pass
     except Mistraced:
         return True
-    return not is_stock(model) and trim_last_block(twin(model))
+    return not is_stock(model) and trim_last_block(twin(model), looks_tokenwise)
 
 
 def tricks_of(fast: nn.Module | None) -> set[str]:

@@ -41,6 +41,13 @@ class Reuser:
         }
         self.largest_map = max(local.values for local in self.maps.values())
         self.pools: dict[fx.Node, torch.Tensor] = {}
+        self.holder: object = None
+        """Stands for the group whose activations are in the pools."""
+
+    def release(self) -> None:
+        """Give the pools' memory back."""
+        self.pools.clear()
+        self.holder = None
 
     def is_pointwise(self, node: fx.Node) -> bool:
         return self.maps[node].window in (None, Window((1, 1), (1, 1), (0, 0), (1, 1)))
@@ -117,22 +124,31 @@ class _Index:
 
 
 class ReusedViews:
-    """The views of a group of images. Opening another group on the same `Reuser` ends this one."""
+    """The views of a group of images. Only one group at a time has its activations in a `Reuser`'s pools."""
 
     def __init__(self, reuser: Reuser, images: torch.Tensor, boxes: np.ndarray, fill: torch.Tensor, batch: int) -> None:
         self.reuser, self.fill = reuser, fill.reshape(1, -1)
         self.pixels = images.permute(0, 2, 3, 1).reshape(len(images), -1, images.shape[1])
-        self.indexes = {reach: _Index(reach, boxes, len(images)) for reach in reuser.reaches}
-        self.known = np.zeros((len(images), len(boxes) + 1), bool)
+        self._boxes, self._batch, self._token = boxes, batch, object()
+        self.take_pools()
+
+    def take_pools(self) -> None:
+        """Fill the pools with the clean images' activations, unless they are there. Call it before scoring."""
+        reuser, count = self.reuser, len(self.pixels)
+        if reuser.holder is self._token:
+            return
+        reuser.holder = None
+        self.indexes = {reach: _Index(reach, self._boxes, count) for reach in reuser.reaches}
+        self.known = np.zeros((count, len(self._boxes) + 1), bool)
         reuser.reserve(
             {
-                reach: _FIRST_ROW + len(images) * index.rows_an_image + batch * index.area + _ROW_MULTIPLE
+                reach: _FIRST_ROW + count * index.rows_an_image + self._batch * index.area + _ROW_MULTIPLE
                 for reach, index in self.indexes.items()
             }
         )
-        everyone = np.arange(len(images))
-        parts = np.array_split(everyone, -(-len(images) // batch))
+        parts = np.array_split(np.arange(count), -(-count // self._batch))
         self.clean = torch.cat([self._compute(p, np.full(len(p), NO_MASK), np.full(len(p), NO_MASK)) for p in parts])
+        reuser.holder = self._token
 
     def __call__(self, image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
         logits = self.clean[upload(image, self.reuser.device)]

@@ -12,9 +12,12 @@ from torch import nn
 from tasks.core.boxes import NO_MASK, blank, boxes_of_views, grid_boxes
 from tasks.core.devices import half_precision, true_float32, upload
 from tasks.core.errors import InputError
+from tasks.core.locks import device_lock, device_of
 from tasks.core.memory import BatchSize, is_out_of_memory
 from tasks.core.sizes import PIXELS, MaskUnit, Size, cover_axis
 from tasks.models import purity
+from tasks.models.modes import evaluating
+from tasks.models.outputs import with_two_classes
 from tasks.scoring import admission, fast_paths, fusing
 from tasks.scoring.audit import Audit
 from tasks.scoring.compiling import NotCompiled, compiled_twin
@@ -35,6 +38,7 @@ class ViewScorer:
 
     `fill` is what a blanked pixel becomes in the model's input: a number, or one for each channel. With `mixed`,
     views are scored in half precision, and again in float32 if they overflow; with `guard`, close calls are too.
+    A model's single logit comes back as two. Threads may share a scorer: they take turns.
     """
 
     def __init__(
@@ -48,8 +52,8 @@ class ViewScorer:
     ) -> None:
         self.model, self.mixed, self.guard = model, mixed, guard and mixed
         self.techniques = techniques or Techniques()
+        self.device = device_of(model)
         tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
-        self.device = torch.device("cpu") if tensor is None else tensor.device
         if tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16, torch.float64):
             raise InputError(f"the model is in {tensor.dtype}. Call .float() on it and on the images.")
         self.fill = upload(torch.as_tensor(fill, dtype=torch.float32), self.device).reshape(-1, 1, 1)
@@ -67,7 +71,8 @@ class ViewScorer:
         self._compiled: dict[int, Callable[[torch.Tensor], torch.Tensor] | None] = {}  # by batch size
         self._reuser: Reuser | None = None
         self._reuse_sizes: dict[bytes, ReuseSizes] = {}  # by table of boxes
-        self._impurity: str | None = None
+        self._purity = purity.Purity(None)
+        self._own_code = True
         self._structure: list[Hashable] = []
         self._audits, self.audit = False, Audit(mixed)
 
@@ -81,7 +86,11 @@ class ViewScorer:
 
     def with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
         """The logits of images[image] under boxes [V, K, 4], by the model itself, in the mode that it is in."""
-        return self.model(self._views(images, image, boxes).contiguous())
+        with device_lock(self.device):
+            return with_two_classes(self._with_gradients(images, image, boxes))
+
+    def _with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
+        return self._call(self.model, self._views(images, image, boxes).contiguous(), boxes)
 
     @contextmanager
     def training_step(self, images: torch.Tensor) -> Iterator[None]:
@@ -94,42 +103,60 @@ class ViewScorer:
 
     def refresh(self, images: torch.Tensor | None = None) -> None:
         """Call after the model's weights have changed. Pass images if it may have changed in other ways too."""
-        if images is not None and admission.structure_of(self.model) != self._structure:
-            self._sample = self._fast = self._reuser = None
-        if self._fast is not None:
-            fusing.refresh(self._fast)
+        with device_lock(self.device):
+            if images is not None and admission.structure_of(self.model) != self._structure:
+                self._sample = self._fast = self._reuser = None
+            if self._fast is not None:
+                fusing.refresh(self._fast)
 
-    def require_pure_function(self, images: torch.Tensor) -> None:
-        """Refuse a model whose logits for an image can depend on anything else."""
+    @contextmanager
+    def requiring_purity(self, images: torch.Tensor) -> Iterator[None]:
+        """Refuse a model whose logits for an image can depend on anything else, before and after the work inside.
+
+        A user's own code may keep state where it cannot be seen, so it must end with the logits that it began with.
+        """
+
+        def first_logits() -> torch.Tensor:
+            with self._inference():
+                return self._as_given(upload(images[:1], self.device), np.zeros((1, 0, 4), int)).float().clone()
+
         self.prepare(images)
-        if self._impurity is not None:
-            raise purity.refusal(self._impurity)
+        if self._purity.fault is not None:
+            raise purity.refusal(self._purity.fault)
+        before = first_logits() if self._own_code else None
+        yield
+        if before is not None and purity.differ(first_logits(), before, self._purity.spread):
+            self._purity = purity.Purity(purity.CHANGES)
+            raise purity.refusal(purity.CHANGES)
 
     def logits(self, images: torch.Tensor, boxes: np.ndarray | None = None) -> torch.Tensor:
         """Logits [N, classes] of images [N, C, H, W], each with its own boxes [N, K, 4] blanked."""
-        self.prepare(images)
         images, own = upload(images, self.device), np.zeros((len(images), 0, 4), int) if boxes is None else boxes
-        with self._inference():
-            logits = self._guarded(self._whole_views(images), np.arange(len(images)), own)
-        self._audited(logits, images, np.arange(len(images)), own)
-        self._finish_audit()
-        return logits
+        with device_lock(self.device):
+            self.prepare(images)
+            with self._inference():
+                logits = self._guarded(self._whole_views(images), np.arange(len(images)), own)
+            self._audited(logits, images, np.arange(len(images)), own)
+            self._finish_audit()
+        return with_two_classes(logits)
 
     def groups(self, images: torch.Tensor, boxes: np.ndarray, reuse: bool = True) -> Iterator[Group]:
         """Split images [N, C, H, W] into groups that fit in memory, for views made from the table boxes [M, 4].
 
-        A group is valid until the next one is taken. Asking for one-mask views (`first == second`) before pairs
-        lets a CNN reuse them; pass `reuse=False` when only a few pairs an image will be scored.
+        Finish with a group before taking the next, or its activations are computed again. Asking for one-mask views
+        (`first == second`) before pairs lets a CNN reuse them; pass `reuse=False` when only a few pairs an image
+        will be scored.
         """
-        self.prepare(images)
-        images = upload(images, self.device)
-        sizes = self._sizes_for_reuse(images, boxes) if reuse else ReuseSizes(0, BatchSize(1))
-        done = 0
-        self.audit.restart()
+        images, done = upload(images, self.device), 0
+        with device_lock(self.device):
+            self.prepare(images)
+            reuser = self._reuser
+            sizes = self._sizes_for_reuse(images, boxes) if reuse else ReuseSizes(0, BatchSize(1))
+            self.audit.restart()
         while sizes.images and done < len(images):
             members = slice(done, min(done + sizes.images, len(images)))
             try:
-                score = self._reusing(images[members], boxes, sizes.views)
+                score = self._reusing(reuser, images[members], boxes, sizes.views)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -147,18 +174,27 @@ class ViewScorer:
 
     def prepare(self, images: torch.Tensor) -> None:
         """Choose and check the fast paths, and calibrate the guard. Happens by itself on the first images."""
-        if self._sample is not None and images.shape[1:] == self._sample.shape[1:]:
-            return
+        with device_lock(self.device):
+            if self._sample is None or images.shape[1:] != self._sample.shape[1:]:
+                try:
+                    self._prepare(images)
+                except BaseException:
+                    self._sample = None  # or the next call would go on with a model that was never checked
+                    raise
+
+    def _prepare(self, images: torch.Tensor) -> None:
         self._sample, self._reuse_sizes, self._compiled = upload(images[:4], self.device).detach().clone(), {}, {}
+        self.audit.restart()
         self._batch = BatchSize(self.techniques.batch_size or fast_paths.batch_size_for(self._sample))
         with self._inference():
             image, boxes = self._sample_views()
             own = boxes[[0, -1], :1]
             views = self._views(self._sample, image[[0, -1]], own)
             expected = self._as_given(views, own)
-            self._impurity, self._fast, self._reuser = purity.impurity(self.model, views[:1]), None, None
-            self._audits = self._impurity is None and not admission.is_observed(self.model)
-            if self._audits:
+            self._own_code, self._fast, self._reuser = not admission.is_stock(self.model), None, None
+            self._purity = purity.examine(self.model, views[:1], self._own_code, self.batch_size)
+            self._audits, self.audit.spread = self._purity.fault is None, self._purity.spread
+            if self._audits and not admission.is_observed(self.model):
                 views = views.contiguous(memory_format=torch.channels_last)
                 self._fast = self._fastest_twin(views, own, expected)
                 if self.techniques.reuse is not False and not self.mixed:
@@ -198,16 +234,19 @@ class ViewScorer:
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        with torch.inference_mode(), true_float32(), half_precision(self.device, enabled=False):
-            yield
+        with device_lock(self.device), torch.inference_mode(), true_float32():
+            with half_precision(self.device, enabled=False):
+                yield
 
     # The audit
 
     def _group(self, members: slice, score: Compute, images: torch.Tensor, boxes: np.ndarray) -> Group:
         def audited(image: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
-            logits = score(image, *masks)
-            self._audited(logits, images[members], image, boxes_of_views(boxes, *masks))
-            return logits
+            with device_lock(self.device):
+                self.prepare(images)  # another caller may have brought images of another size
+                logits = score(image, *masks)
+                self._audited(logits, images[members], image, boxes_of_views(boxes, *masks))
+            return with_two_classes(logits)
 
         return Group(members, audited, self._views_at_once)
 
@@ -236,12 +275,12 @@ class ViewScorer:
         return model(views)
 
     def _as_given(self, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
-        with purity.evaluating(self.model):
+        with evaluating(self.model):
             own = views.clone(memory_format=torch.contiguous_format)  # the model may write to its input
             logits = self._call(self.model, own, boxes)
         if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
             raise InputError("the model must return one tensor of logits, [images, classes]. Wrap it so that it does.")
-        self.classes = logits.shape[1]
+        self.classes = max(logits.shape[1], 2)
         return logits
 
     def _forward(self, views: torch.Tensor, boxes: np.ndarray, half: bool, may_compile: bool) -> torch.Tensor:
@@ -298,8 +337,8 @@ class ViewScorer:
         logits = batches(image, boxes, self.mixed)
         if self.mixed:
             clear = logits.isfinite().all(dim=1)
-            if self.guard and logits.shape[1] > 1:
-                top = logits.topk(2).values
+            if self.guard:
+                top = with_two_classes(logits).topk(2).values
                 clear &= top[:, 0] - top[:, 1] > self.margin
             if len(doubtful := np.flatnonzero(~clear.cpu().numpy())):
                 exact = batches(image[doubtful], boxes[doubtful], False)
@@ -324,13 +363,14 @@ class ViewScorer:
     # Reused activations
 
     def _release_pools(self) -> None:
-        if self._reuser is not None:
-            self._reuser.pools.clear()
+        with device_lock(self.device):
+            if self._reuser is not None:
+                self._reuser.release()
 
-    def _reusing(self, images: torch.Tensor, boxes: np.ndarray, batch: BatchSize) -> Compute:
-        assert self._reuser is not None
+    def _reusing(self, reuser: Reuser | None, images: torch.Tensor, boxes: np.ndarray, batch: BatchSize) -> Compute:
+        assert reuser is not None
         with self._inference():
-            views = ReusedViews(self._reuser, images, boxes, self.fill, batch.size)
+            views = ReusedViews(reuser, images, boxes, self.fill, batch.size)
 
         def computed(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
             return torch.cat(list(batch.over(len(image), lambda p: views(image[p], first[p], second[p]))))
@@ -340,6 +380,7 @@ class ViewScorer:
                 return self._under(boxes, self._whole_views(images))(image, *masks)
             self.passes += len(image)
             with self._inference():
+                views.take_pools()
                 if len(unkept := views.worth_keeping(image, *masks)):
                     computed(unkept[:, 0], unkept[:, 1], unkept[:, 1])
                 return computed(image, *masks)
@@ -362,7 +403,7 @@ class ViewScorer:
 
     def _reuse_holds(self, image: torch.Tensor, boxes: np.ndarray, batch: BatchSize, timed: bool) -> bool:
         def reusing(*requests: np.ndarray) -> torch.Tensor:
-            score = self._reusing(image, boxes, batch)
+            score = self._reusing(self._reuser, image, boxes, batch)
             return torch.cat([score(np.zeros(len(pairs), int), pairs[:, 0], pairs[:, 1]) for pairs in requests])
 
         middle, last = len(boxes) // 2, len(boxes) - 1

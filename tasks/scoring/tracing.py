@@ -11,6 +11,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from tasks.models.outputs import WithLogits
 from tasks.scoring.admission import is_stock
 
 _IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
@@ -72,9 +73,10 @@ class _Tracer(fx.Tracer):
 
     proxy_buffer_attributes = True  # or what is computed from a buffer would be frozen into the graph
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._thread = threading.get_ident()
+        self._sees_squashes = isinstance(model, WithLogits)  # it has to see the function that such a layer calls
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
@@ -90,6 +92,8 @@ class _Tracer(fx.Tracer):
         return super().getattr(attr, attr_val, parameter_proxy_cache)
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        if type(module) in (nn.Softmax, nn.Sigmoid) and self._sees_squashes:
+            return False
         from_timm = type(module).__module__.startswith("timm.layers")
         whole = from_timm and not isinstance(module, timm_layers.Mlp | timm_layers.ConvNormAct)
         return (whole or super().is_leaf_module(module, name)) and is_stock(module)
@@ -149,7 +153,7 @@ def traced(model: nn.Module, images: torch.Tensor) -> fx.GraphModule:
     try:
         expected = operations(model, images)
         with _TRACING:
-            graph = fx.GraphModule(model, _Tracer().trace(model))
+            graph = fx.GraphModule(model, _Tracer(model).trace(model))
     except Exception as error:  # tracing fails in many ways on control flow
         raise Untraceable(str(error)) from error
     try:

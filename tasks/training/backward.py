@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from tasks.core.devices import device_name, half_precision, has_bfloat16, true_float32, upload
 from tasks.core.errors import InputError, one_line
 from tasks.core.memory import BatchSize, is_out_of_memory, share_of_host
-from tasks.models.purity import evaluating
+from tasks.models.modes import evaluating
 from tasks.scoring.scorer import ViewScorer
 from tasks.training.gradients import Gradients
 from tasks.training.team import BUCKET_VALUES, Team, TeamBatchNorm

@@ -15,7 +15,7 @@ from tasks.core.errors import InputError
 from tasks.core.memory import BatchSize
 from tasks.core.sizes import image_size
 from tasks.models.anatomy import Stages, stages_of
-from tasks.models.purity import evaluating
+from tasks.models.modes import evaluating
 from tasks.models.tokens import by_count
 from tasks.models.windows import WindowedViT
 from tasks.scoring.dropping import TokenScorer

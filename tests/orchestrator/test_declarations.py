@@ -92,5 +92,5 @@ def test_a_plug_in_that_declares_nothing_is_read_by_its_settings(here):
     (here / "p.py").write_text(UNDECLARED)
     fade, mine = plan_of(plugins=["p.py"], evaluations=["fade", "mine"]).cells[0].evaluations
     assert fade.label == "fade/slowly/50%" and fade.parts[-1].setting == "drop" and not fade.record().defence
-    assert mine.record().defence.settings == {"patch": "5px", "masks": 3, "fill": "mean"}
+    assert mine.record().defence is None
     assert next(iter(mine.evaluation.declarations().metrics)) == "certified_accuracy"

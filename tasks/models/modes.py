@@ -1,0 +1,24 @@
+"""Running a model in evaluation mode, and noticing what has been attached to it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether the module has a forward hook, or a method that was replaced on this one instance."""
+    replaced = any(callable(getattr(type(module), name, None)) for name in vars(module))
+    return replaced or bool(module._forward_hooks or module._forward_pre_hooks)
