@@ -16,8 +16,10 @@ import pyarrow as pa
 
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.table import results_table
+from orchestrator.results.tracking.model_files import sweep_folders
 from orchestrator.store.provenance import CODE_ROOT
 from tasks.core.errors import InputError
+from tasks.core.saved_code import CONFIG_FILE, CodeSearch
 
 if TYPE_CHECKING:
     from tasks.defences.saved_model import SavedModel
@@ -102,17 +104,20 @@ def rows(file: Where, evaluation: str | None = None, *, store: Where | None = No
 
 
 def load_model(
-    file: Where, cell: str = "", *, evaluation: str | None = None, store: Where | None = None
+    file: Where, cell: str = "", *, evaluation: str | None = None, store: Where | None = None, trust_code: bool = False
 ) -> "SavedModel":
     """A cell's model from the store, by words of its label (`"greedy,seed=1"`); or a folder from `save-model`.
 
-    `evaluation` chooses its defence by words of a title.
+    `evaluation` chooses its defence by words of a title. A model from `arch: module:function` loads only if your
+    files are what the sweep ran. With `trust_code`, the copy that was saved with it runs where they are not.
     """
     from orchestrator.results.saving import model_parts
-    from tasks.defences.saved_model import CONFIG_FILE, SavedModel
+    from tasks.defences.saved_model import SavedModel
 
     if Path(_path(file), CONFIG_FILE).is_file():
         if evaluation is not None:
             raise InputError(f"{file} holds one defence. Choose it with masksweep save-model --evaluation.")
-        return SavedModel.read(Path(file))
-    return SavedModel.from_parts(*model_parts(_opened(file, store), cell, evaluation=evaluation))
+        return SavedModel.read(Path(file), trust_code)
+    opened = _opened(file, store)
+    search = CodeSearch(sweep_folders(opened.store, opened.sweep), trust_code=trust_code)
+    return SavedModel.from_parts(*model_parts(opened, cell, search, evaluation=evaluation), search)

@@ -7,17 +7,17 @@ from pathlib import Path
 import pyarrow as pa
 
 from orchestrator.console.redaction import redact
+from orchestrator.results.older_maps import doubts_about, upgraded
 from orchestrator.results.table import image_rows
 from orchestrator.results.tracking.connection import Tracking, default_uri
 from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
+from orchestrator.store.sweep_map import SweepMap
 from orchestrator.sweep.document import KEYS, Document, overridden_keys
 from orchestrator.sweep.source import HARMLESS_KEYS, differences, settings_of
 from tasks.core.errors import InputError, some, suggest
 from tasks.core.registry import EVALUATIONS
-from tasks.evaluations import undeclared
 from tasks.evaluations.declarations import Declarations
 
 
@@ -39,10 +39,7 @@ class OpenedSweep:
     @classmethod
     def named(cls, store: Store, name: str) -> "OpenedSweep":
         sweep = SweepMap.load(store, name)
-        if sweep.declarations is None:
-            cells = [replace(cell, evaluations=list(map(_completed, cell.evaluations))) for cell in sweep.cells]
-            sweep = replace(sweep, cells=cells)
-        return cls(store, sweep, read_states(store, sweep.cells))
+        return cls(store, *upgraded(sweep, read_states(store, sweep.cells)))
 
     @classmethod
     def open(cls, file: str | Path, overrides: Sequence[str], location: str) -> "OpenedSweep":
@@ -51,11 +48,12 @@ class OpenedSweep:
         by_name = not overrides and not Path(file).is_file() and str(file) in store.sweep_names()
         if by_name:
             opened = cls.named(store, str(file))
-            return replace(opened, notes=_doubts(opened.sweep))
+            return replace(opened, notes=doubts_about(opened.sweep))
         document = Document.read(file, overrides)
         opened = cls.named(store, document.name)
         source = opened.sweep.source
-        notes = differences(source, document, store) if source else _doubts(opened.sweep)
+        notes = differences(source, document, store) if source else []
+        notes += doubts_about(opened.sweep)
         return replace(opened, states=_selected(opened, document), notes=notes)
 
     @classmethod
@@ -86,23 +84,6 @@ class OpenedSweep:
                 f"cannot update MLflow at {redact(tracking.uri or default_uri(self.store))}: "
                 f"{redact(error):.200}. {remedy}, then try again."
             ) from error
-
-
-def _completed(step: EvaluationRecord) -> EvaluationRecord:
-    """Of an older map, which has only titles and columns."""
-    return replace(
-        step, parts=undeclared.parts_of(step.shown, step.columns), defence=undeclared.defence_of(step.columns)
-    )
-
-
-def _doubts(sweep: SweepMap) -> list[str]:
-    """A map without its source is from a release that could score a user's own model wrongly."""
-    if sweep.source is None and any(":" in cell.facts.get("arch", "") for cell in sweep.cells):
-        return [
-            "an earlier release made these results, and its certificates could be false for some arch: module:function "
-            "models. Run the sweep again: only the steps of such models are redone."
-        ]
-    return []
 
 
 def _selected(opened: OpenedSweep, document: Document) -> list[CellState]:

@@ -1,20 +1,20 @@
 """`save-model`: a cell's model out of the store."""
 
-import json
 from pathlib import Path
 
 from orchestrator.results.certificates import certificates_of
 from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking.model_files import GivenWeights
+from orchestrator.results.tracking.model_files import GivenWeights, sweep_folders
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from orchestrator.store.selecting import one_cell
 from tasks.core.errors import InputError
+from tasks.core.saved_code import CodeSearch, config_files
 from tasks.defences.saved_model import (
-    CONFIG_FILE,
     WEIGHTS_FILE,
     Config,
     architecture_of,
+    building,
     describe_defence,
     with_defence,
 )
@@ -22,28 +22,34 @@ from tasks.models.model import build_model
 from tasks.training.state import weights_bytes
 
 
-def given_weights(config: Config, given: GivenWeights) -> bytes:
-    architecture, outputs = architecture_of(config), config["num_classes"]
-    return weights_bytes(
-        build_model(architecture, outputs, given.seed, given.origin, given.digest, kept_outputs=given.kept_outputs)
-    )
+def given_weights(config: Config, given: GivenWeights, search: CodeSearch) -> bytes:
+    """model.safetensors for a cell that trains nothing."""
+    architecture, outputs, kept = architecture_of(config), config["num_classes"], given.kept_outputs
+    with building(config, search):
+        model = build_model(architecture, outputs, given.seed, given.origin, given.digest, kept_outputs=kept)
+    return weights_bytes(model)
 
 
 def model_parts(
-    opened: OpenedSweep, cell: str, patch: str | None = None, masks: int | None = None, evaluation: str | None = None
+    opened: OpenedSweep,
+    cell: str,
+    search: CodeSearch,
+    patch: str | None = None,
+    masks: int | None = None,
+    evaluation: str | None = None,
 ) -> tuple[Config, bytes]:
     """config.json and model.safetensors. The defence is that of the cell's finest certificate, unless one is given."""
     state = one_cell(opened.states, cell)
     if reason := state.record.not_applicable:
         raise InputError(f"{state.record.label} has no model: {reason}. Choose another cell.")
     saved = opened.sweep.models[state.record.model_key]
-    config = with_defence(saved["config"], certificates_of(state, evaluation), patch, masks)
+    config = with_defence(saved["config"], certificates_of(opened.sweep, state, evaluation), patch, masks, search)
     if state.training is not None:
         return config, opened.store.read(state.training, layout.WEIGHTS)
     if state.record.training is not None:
         raise InputError(f"{state.record.label} has not finished training. Run the sweep first.")
     given = GivenWeights.of(saved, state.record.names["seed"])
-    return config, given_weights(config, given.found_in(str(opened.store)))
+    return config, given_weights(config, given.found_in(str(opened.store)), search)
 
 
 def write_model(
@@ -52,11 +58,12 @@ def write_model(
     """Returns what to tell the user."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Choose a new or empty folder.")
-    config, weights = model_parts(opened, cell, patch, masks, evaluation)
-    files = Files(str(folder))
-    files.write(WEIGHTS_FILE, weights)
-    files.write(CONFIG_FILE, json.dumps(config, indent=1).encode())
-    other = (
-        "" if architecture_of(config).windows else f", or timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
-    )
-    return f"Saved to {folder}, {describe_defence(config)}\nLoad it with masksweep.load_model({str(folder)!r}){other}."
+    search = CodeSearch(sweep_folders(opened.store, opened.sweep))
+    config, weights = model_parts(opened, cell, search, patch, masks, evaluation)
+    described, architecture = describe_defence(config, search), architecture_of(config)
+    for name, data in ({WEIGHTS_FILE: weights} | config_files(config)).items():
+        Files(str(folder)).write(name, data)
+    loading = f"masksweep.load_model({str(folder)!r})"
+    if not architecture.windows and not architecture.code:
+        loading += f", or timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
+    return f"Saved to {folder}, {described}\nLoad it with {loading}."

@@ -12,10 +12,13 @@ from typing import Any, ClassVar, TypeVar
 from tasks.core import user_code
 from tasks.core.errors import InputError, suggest
 from tasks.core.hashing import digest_of
+from tasks.core.own_files import outside_digests
 from tasks.core.settings import Settings, spelling
 from tasks.core.values import Identity
 
 _PLUGIN_PREFIX = "masksweep_plugin_"
+_OUTSIDE: dict[str, dict[str, str]] = {}
+"""For each plug-in's module: the digests of the user's files that it imports from elsewhere than its sweep's folder."""
 
 
 class Registry:
@@ -81,8 +84,8 @@ class Component(Settings):
             code["plugin"] = cls.__module__.removeprefix(_PLUGIN_PREFIX)
         elif not cls.is_built_in() and (imported := user_code.digests([cls.__module__])):
             code["plugin"] = digest_of(imported)
-        if "plugin" in code and (strays := user_code.stray_digests()):
-            code["modules"] = digest_of(strays)
+        if "plugin" in code and (others := user_code.stray_digests() | _OUTSIDE.get(cls.__module__, {})):
+            code["modules"] = digest_of(others)
         return code
 
 
@@ -115,6 +118,7 @@ def load_plugin(filename: str, source: str) -> None:
     """Run a plug-in's source. It travels as text, so that workers need not see the file."""
     digest, imported = hashlib.sha256(source.encode()).hexdigest(), user_code.digests(user_code.imported_by(source))
     name = _PLUGIN_PREFIX + (digest_of([digest, imported]) if imported else digest)
+    _OUTSIDE[name] = outside_digests(user_code.imported_by(source))
     module = sys.modules[name] = types.ModuleType(name)
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     try:

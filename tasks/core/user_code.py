@@ -18,11 +18,16 @@ from tasks.core.errors import InputError
 
 Sources = dict[str, str]
 """Text by path under the sweep file's folder. Bytes that are not UTF-8 are kept as surrogates."""
-_OURS = ("masksweep", "orchestrator", "tasks")
+OURS = ("masksweep", "orchestrator", "tasks")
 
 
 def file_bytes(source: str) -> bytes:
     return source.encode(errors="surrogateescape")
+
+
+def read_source(path: Path) -> str:
+    """A file's text, from which `file_bytes` gives the same bytes back."""
+    return path.read_bytes().decode(errors="surrogateescape")
 
 
 def imported_by(source: str, package: str = "") -> Iterator[str]:
@@ -50,7 +55,8 @@ def _files_for(name: str) -> list[str]:
     return [file for stem in stems for file in (f"{stem}/__init__.py", f"{stem}.py")]
 
 
-def _reachable(names: Iterable[str], read: Any) -> Sources:
+def reachable(names: Iterable[str], read: Any) -> Sources:
+    """The files that importing `names` can run, of those for which `read(file)` gives a text."""
     found: Sources = {}
     waiting, seen = list(names), set[str]()
     while waiting:
@@ -64,7 +70,7 @@ def _reachable(names: Iterable[str], read: Any) -> Sources:
 
 def _comes_from(base: str, top: str) -> bool:
     """An installed module wins over one beside the sweep file."""
-    if top in _OURS or top in sys.stdlib_module_names:
+    if top in OURS or top in sys.stdlib_module_names:
         return False
     spec = PathFinder.find_spec(top, [*sys.path, base])
     places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
@@ -79,20 +85,19 @@ def gather(base: str, names: Iterable[str], known: Sources) -> Sources:
         if file in known or not path.is_file() or not _comes_from(base, file.partition("/")[0].removesuffix(".py")):
             return known.get(file)
         try:
-            return path.read_bytes().decode(errors="surrogateescape")
+            return read_source(path)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error
 
     importlib.invalidate_caches()
-    return _reachable(names, read)
+    return reachable(names, read)
 
 
-class _Server:
+class SourceFinder:
     """Imports modules from their text, so that what runs is what was hashed, whatever has become of the files."""
 
-    base, sources = "", Sources()
-    _added_path = False
-    older_modules: frozenset[str] = frozenset()
+    def __init__(self, own_builtins: dict[str, Any] | None = None) -> None:
+        self.base, self.sources, self._builtins = "", Sources(), own_builtins
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         stem = name.replace(".", "/")
@@ -113,17 +118,27 @@ class _Server:
             data = file_bytes(self.sources[spec.loader_state])
             lines = importlib.util.decode_source(data).splitlines(keepends=True)
             linecache.cache[spec.origin] = (len(data), None, lines, spec.origin)
+            if self._builtins is not None:
+                module.__dict__["__builtins__"] = self._builtins
             exec(compile(data, spec.origin, "exec", dont_inherit=True), module.__dict__)
+
+
+class _Server(SourceFinder):
+    """The finder of the modules beside the sweep file that this process last planned or ran."""
+
+    _added_path = False
+    older_modules: frozenset[str] = frozenset()
 
     def serve(self, base: str, sources: Sources) -> None:
         _strays.cache_clear()
         if base != self.base:
             self.older_modules = frozenset(sys.modules)
-        if base != self.base or not self.sources.items() <= sources.items():
-            for name, module in list(sys.modules.items()):
-                if vars(module).get("__loader__") is self if isinstance(module, ModuleType) else False:
-                    del sys.modules[name]
-                    self.older_modules -= {name}
+        outdated = base != self.base or not self.sources.items() <= sources.items()
+        for name, module in list(sys.modules.items()):
+            loader = vars(module).get("__loader__") if isinstance(module, ModuleType) else None
+            if isinstance(loader, SourceFinder) and (outdated or loader is not self):  # the other is a saved model's
+                del sys.modules[name]
+                self.older_modules -= {name}
         if self._added_path and self.base in sys.path:
             sys.path.remove(self.base)
         self.base, self.sources, self._added_path = base, dict(sources), base not in sys.path
@@ -137,9 +152,14 @@ _SERVER = _Server()
 serve = _SERVER.serve
 
 
+def served() -> Sources:
+    """The modules beside the sweep file, as they were read."""
+    return _SERVER.sources
+
+
 def digests(names: Iterable[str]) -> dict[str, str]:
     """The SHA-256 of each served file that importing `names` can reach. An empty file does nothing, and is left out."""
-    reached = _reachable(names, _SERVER.sources.get)
+    reached = reachable(names, _SERVER.sources.get)
     return {file: hashlib.sha256(file_bytes(source)).hexdigest() for file, source in reached.items() if source.strip()}
 
 
@@ -148,23 +168,32 @@ def stray_digests() -> dict[str, str]:
 
     Nobody knows whose they are, so they enter the id of all the user's code.
     """
-    return _strays(len(sys.modules))
+    return {name: digest for name, (_, digest) in _strays(len(sys.modules)).items()}
+
+
+def stray_files() -> dict[str, Path]:
+    """The files of `stray_digests`, by their paths under the sweep's folder."""
+    return {path.relative_to(_SERVER.base).as_posix(): path for path, _ in _strays(len(sys.modules)).values()}
 
 
 @cache
-def _strays(loaded_modules: int) -> dict[str, str]:
+def _strays(loaded_modules: int) -> dict[str, tuple[Path, str]]:
     found = {}
     for name, module in sorted(sys.modules.copy().items()):
         values = vars(module) if isinstance(module, ModuleType) else {}
-        if name in _SERVER.older_modules or name.partition(".")[0] in _OURS or values.get("__loader__") is _SERVER:
+        if name in _SERVER.older_modules or name.partition(".")[0] in OURS or values.get("__loader__") is _SERVER:
             continue
         if isinstance(file := values.get("__file__"), str) and _is_the_users(Path(file).absolute()):
-            found[name] = hashlib.sha256(Path(file).read_bytes()).hexdigest()
+            found[name] = Path(file).absolute(), hashlib.sha256(Path(file).read_bytes()).hexdigest()
     return found
 
 
-def _is_the_users(file: Path) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(
+def is_installed(path: Path) -> bool:
+    """Whether a file or folder belongs to Python itself or to an installed package."""
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(
         sysconfig.get_path("stdlib")
     )
-    return bool(_SERVER.base) and not installed and file.is_relative_to(_SERVER.base) and file.is_file()
+
+
+def _is_the_users(file: Path) -> bool:
+    return bool(_SERVER.base) and not is_installed(file) and file.is_relative_to(_SERVER.base) and file.is_file()

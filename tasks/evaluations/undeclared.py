@@ -1,7 +1,7 @@
-"""What titles and columns stand for where nothing is declared: in an older release's map, or by a plug-in."""
+"""What titles and columns stand for where nothing is declared: in an older release's map, or in a plug-in's title."""
 
 from tasks.core.settings import pixels
-from tasks.core.values import Columns
+from tasks.core.values import Columns, Identity
 from tasks.evaluations.declarations import CertifiedDefence, TitlePart
 
 
@@ -19,7 +19,16 @@ def parts_of(title: str, columns: Columns) -> list[TitlePart]:
     return parts
 
 
+def can_certify(kind: str, identity: Identity | None) -> bool:
+    """Whether a step, with the identity in its manifest if it has finished, is one of our own certificates.
+
+    Older maps took any plug-in with `masks`, `patch` and `fill` for double masking, whatever it measured.
+    """
+    return kind in ("certify", "attack", "detect", "smooth") and "plugin" not in (identity or {})
+
+
 def defence_of(columns: Columns) -> CertifiedDefence | None:
+    """The defence of a step in a map from before there was any other than double masking."""
     if not _is_defence(columns):
         return None
     patch = pixels((columns["patch_h"], columns["patch_w"]))

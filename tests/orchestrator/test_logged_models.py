@@ -4,20 +4,23 @@ import json
 import os
 import shutil
 import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlflow
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from PIL import Image
 from sklearn.datasets import load_digits
 
 import masksweep
 from orchestrator.results.tracking.connection import Tracking
-from tests.helpers import CNN, command, run_here
-from tests.processes import Launched, tracking_server
+from tests.helpers import CNN, command, free_port, lively, run_here, write_folders
+from tests.processes import Launched, server, tracking_server
 
 LOAD = """
 import json, sys, mlflow, numpy as np
@@ -73,10 +76,10 @@ def pointed_at(monkeypatch):
 def test_a_servers_model_gives_the_sweeps_labels_without_the_store(here, pointed_at):
     opened = photographs()
     (paths, trained), (_, given) = sweeps_labels("rand"), sweeps_labels("pretrained")
-    with tracking_server(here / "server") as server:
-        assert command("sync", "s", "--tracking-uri", server.uri, "--no-upload-weights").code == 0
+    with tracking_server(here / "server") as remote:
+        assert command("sync", "s", "--tracking-uri", remote.uri, "--no-upload-weights").code == 0
         assert not list(here.glob("server/**/*.safetensors"))
-        runs = runs_of(opened.sync(Tracking(pointed_at(server.uri), upload_weights=False)))
+        runs = runs_of(opened.sync(Tracking(pointed_at(remote.uri), upload_weights=False)))
         uris = [f"runs:/{runs[strategy].info.run_id}/model" for strategy in ("rand", "pretrained")]
         images = np.stack([np.asarray(Image.open(path)) for path in paths])
         assert mlflow.pyfunc.load_model(uris[0]).predict(images).tolist() == trained
@@ -89,10 +92,44 @@ def test_a_servers_model_gives_the_sweeps_labels_without_the_store(here, pointed
         mlflow.register_model(uris[0], "defended")
         shutil.rmtree("elsewhere")
         os.remove("own.safetensors")
-        assert in_a_new_process(server.uri, paths, *uris, "models:/defended/1") == [trained, given, trained]
+        assert in_a_new_process(remote.uri, paths, *uris, "models:/defended/1") == [trained, given, trained]
     assert {
         path.name for path in here.glob("server/**/artifacts/**/*") if path.is_file() and "models" in path.parts
     } == {*("MLmodel", "python_env.yaml", "requirements.txt", "config.json", "weights.json", "model.safetensors")}
+
+
+@pytest.mark.heavy
+def test_a_served_model_gives_eight_clients_the_labels_that_it_gives_one(here, pointed_at):
+    """The model is large enough to reuse activations, and its head is centred so that its labels vary."""
+    images = np.random.default_rng(0).integers(256, size=(16, 8, 8, 3), dtype=np.uint8)
+    pixels = torch.nn.functional.interpolate(torch.tensor(images).permute(0, 3, 1, 2) / 127.5 - 1, 160, mode="bicubic")
+    model = lively("resnet10t", num_classes=5)
+    model.fc.bias.data -= model(pixels).mean(0).data
+    safetensors.torch.save_file(model.state_dict(), "w.safetensors")
+    own = {"name": "resnet10t", "weights": "w.safetensors", "image_size": 160}
+    mirror = run_here(
+        datasets=[{"name": "d", "path": write_folders("d", ["val"], "abcde", each=1)}],
+        models=[own | {"preprocess": {"mean": 0.5, "std": 0.5, "crop": 1}}],
+        strategies=None,
+    ).sync(Tracking(uri := pointed_at(f"sqlite:///{here}/results/mlflow.db")))
+    (logged,), port = mirror.client.search_logged_models([mirror.experiment]), free_port()
+
+    def ask(image):
+        body, headers = json.dumps({"inputs": [image.tolist()]}).encode(), {"Content-Type": "application/json"}
+        with urllib.request.urlopen(
+            urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, headers)
+        ) as reply:
+            return json.load(reply)["predictions"][0]
+
+    serve = "-m", "mlflow", "models", "serve", "-m", logged.model_uri, "--env-manager", "local", "--port", port
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    with (
+        server(sys.executable, *serve, port=port, MLFLOW_TRACKING_URI=uri, PATH=path),
+        ThreadPoolExecutor(8) as clients,
+    ):
+        alone = list(map(ask, images))
+        assert len(set(alone)) > 2
+        assert list(clients.map(ask, images)) == alone
 
 
 def copies_of_weights(store):

@@ -12,11 +12,12 @@ import torch
 from PIL import Image
 
 from orchestrator.results.saving import given_weights
-from orchestrator.results.tracking.model_files import CONFIG_FILE, GivenWeights, TrainedWeights, read_note
+from orchestrator.results.tracking.model_files import GivenWeights, TrainedWeights, read_note
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from tasks.core.devices import best_device, upload
 from tasks.core.errors import InputError
+from tasks.core.saved_code import CONFIG_FILE, CodeSearch
 from tasks.defences.saved_model import SavedModel
 
 IMAGES_AT_ONCE = 64
@@ -51,12 +52,13 @@ class LoggedModel:
 
     def __init__(self, data: Path) -> None:
         config, note = json.loads((data / CONFIG_FILE).read_bytes()), read_note(data)
+        search = CodeSearch(folder=data, trust_code=os.environ.get("MASKSWEEP_TRUST_CODE") == "1")
         if isinstance(note, GivenWeights):
             given = note.found_in(os.environ.get("MASKSWEEP_STORE", ""))
-            weights = Files(str(data)).read(layout.WEIGHTS) or given_weights(config, given)
+            weights = Files(str(data)).read(layout.WEIGHTS) or given_weights(config, given, search)
         else:
             weights = _trained(data, note)
-        self.saved, self.device = SavedModel.from_parts(config, weights), best_device()
+        self.saved, self.device = SavedModel.from_parts(config, weights, search), best_device()
         self.saved.defended.to(self.device)
 
     def get_raw_model(self) -> SavedModel:

@@ -14,10 +14,10 @@ from pydantic import TypeAdapter
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import SavableModel
+from orchestrator.store.sweep_map import SavableModel, SweepMap
 from tasks.models.weights import Origin
 
-DATA_FOLDER, CONFIG_FILE, NOTE_FILE = "data", "config.json", "weights.json"
+DATA_FOLDER, NOTE_FILE = "data", "weights.json"
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,13 @@ class GivenWeights:
 
 
 Weights = TrainedWeights | GivenWeights
+
+
+def sweep_folders(store: Store, sweep: SweepMap) -> tuple[Path, ...]:
+    """Where the sweep file was when it ran, and where it is if it has moved with the store. Its modules lie there."""
+    if sweep.source is None:
+        return ()
+    return Path(sweep.source.origin).parent, Path(store.files.root, sweep.source.from_store).parent
 
 
 def write_note(data: Path, weights: Weights) -> None:

@@ -14,13 +14,15 @@ from orchestrator.results.certificates import certificates_of
 from orchestrator.results.tracking import model_files
 from orchestrator.results.tracking.model_files import GivenWeights, TrainedWeights, Weights
 from orchestrator.store import layout
+from orchestrator.store.files import Files
 from orchestrator.store.provenance import software
 from orchestrator.store.states import DONE, CellState
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
 from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
-from tasks.defences.preference import preference
+from tasks.core.saved_code import CodeSearch, config_files
+from tasks.defences.claims import best_first, with_claim
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -28,15 +30,16 @@ if TYPE_CHECKING:
 
 NAME, LOADER = "model", "masksweep.pyfunc"
 ID_TAG, STAMP_TAG, WHERE_TAG = "masksweep.model_id", "masksweep.model_stamp", "masksweep.model_weights"
+MOST_PARAMETER_LETTERS = 6000  # MLflow's limit
 WITH_IT = "with the model, or named by it"
 
 
 class CellModel:
     def __init__(self, store: Store, sweep: SweepMap, state: CellState) -> None:
         self.store, self.state, saved = store, state, sweep.models[state.record.model_key]
-        defences = sorted(certificates_of(state), key=lambda pair: preference(pair[0]))
-        defence, accuracy = defences[0] if defences else (saved["config"]["defence"], None)
-        self.config: dict[str, Any] = saved["config"] | {"defence": defence, "certified_accuracy": accuracy}
+        claims = best_first(certificates_of(sweep, state))
+        self.config: dict[str, Any] = with_claim(saved["config"], claims[0] if claims else None)
+        self._code = CodeSearch(model_files.sweep_folders(store, sweep))
         self.weights: Weights = GivenWeights.of(saved, state.record.names["seed"])
         if state.training:
             self.weights = TrainedWeights(str(store), state.training.id, state.training.weights or "")
@@ -67,7 +70,7 @@ class CellModel:
             from orchestrator.results.saving import given_weights
 
             with suppress(InputError):  # the file, or the model's module, is not on this machine
-                return given_weights(self.config, self.weights)
+                return given_weights(self.config, self.weights, self._code)
         return None
 
     def _write(self, folder: Path, run_id: str, model_id: str) -> None:
@@ -86,7 +89,8 @@ class CellModel:
         pins = [f"{name}=={versions[name].partition('+')[0]}\n" for name in ("torch", "torchvision", "timm", "pillow")]
         (folder / "requirements.txt").write_text("".join(pins))
         model_files.write_note(data := folder / model_files.DATA_FOLDER, self.weights)
-        (data / model_files.CONFIG_FILE).write_text(json.dumps(self.config, indent=1))
+        for name, content in config_files(self.config).items():
+            Files(str(data)).write(name, content)
 
     def log(self, client: "MlflowClient", run: "Run", upload: bool) -> None:
         """It takes the place of the run's earlier model. The run's tags say so last, so a broken try is made again."""
@@ -99,6 +103,8 @@ class CellModel:
             "cell": self.state.record.label,
             "certified_accuracy": str("not certified" if accuracy is None else accuracy),
         }
+        if self.config["certificate"]:
+            params["certificate"] = " ".join(self.config["certificate"])[:MOST_PARAMETER_LETTERS]
         logged = client.create_logged_model(run.info.experiment_id, NAME, run_id, params=params)
         client.log_batch(run_id, tags=[RunTag(ID_TAG, logged.model_id), RunTag(STAMP_TAG, "")])
         in_store = logged.artifact_location.startswith(
