@@ -21,6 +21,8 @@ from tasks.core.arrays import Arrays, from_npz, npz
 from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 from tasks.core.memory import give_back
+from tasks.data.skipping import check_skipped
+from tasks.evaluations.chance import refuse_chance
 from tasks.evaluations.draws import draw_ahead, worth_drawing_ahead
 from tasks.evaluations.loaded import Chunk, LoadedModel
 from tasks.evaluations.tally import Part, chunks, run_chunk, tally
@@ -129,6 +131,8 @@ class CellEvaluations:
     def prepare(self, ids: list[str]) -> Failures:
         failures: Failures = {}
         self.cell.share, weights = 0.0, self._weights()
+        if self.cell.plan.training is None and any(self._steps[step].evaluation.needs_labels for step in ids):
+            refuse_chance(self.loaded())
         for step in ids:
             with self._alone(step, ids, failures):
                 self._prepared(step, weights)
@@ -195,5 +199,6 @@ class CellEvaluations:
         result = tally(planned.evaluation, self._parts(step, weights, prepared), prepared)
         tables = {layout.ROWS: parquet_bytes(result.rows), layout.SCORES: parquet_bytes(result.scores)}
         skipped = self.cell.data.eval.count - result.readable
+        check_skipped(self.cell.setup.dataset, skipped, self.cell.data.eval.count, "evaluation")
         summary = StepResult(metrics=result.metrics, skipped=skipped, seconds=result.seconds)
         self.store.commit(planned.identity, result.files | tables, summary, self.cell.provenance(), weights)

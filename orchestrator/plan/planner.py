@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from orchestrator.plan.cells import CellPlanner
 from orchestrator.plan.inputs import Inputs
+from orchestrator.plan.rechecking import recheck_finished_steps
 from orchestrator.plan.searching import plan_searches
 from orchestrator.plan.steps import Plan
 from orchestrator.sweep.grid import Grid
@@ -35,4 +36,5 @@ def ready_plan(grid: Grid, announce: Callable[[str], None], may_be_elsewhere: bo
         plan = make_plan(grid, download=True, announce=announce)
     if plan.missing:
         raise plan.missing[0]
+    recheck_finished_steps(plan)
     return plan

@@ -23,6 +23,7 @@ from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import Validation
 from tasks.data.augment import Augmentation
 from tasks.data.loader import Decoded, Images
+from tasks.data.skipping import check_skipped
 from tasks.scoring.dropping import scorer_for
 from tasks.training.backward import Backward
 from tasks.training.base import Batch, Strategy
@@ -163,11 +164,10 @@ class Training:
         """Of a finished training."""
         curve, epochs = self.state.curve, sum(phase.epochs for phase in self.phases)
         readable = sum(point["images"] for point in curve) // epochs
-        if not readable:
-            raise InputError("none of the training images could be read. Check the dataset's files.")
+        skipped = self._skipped(readable)
         passes = sum(point["search_passes"] * point["images"] for point in curve) / readable / self.recipe.epochs
         seconds = sum(point["seconds"] for point in curve)
-        return {"seconds": seconds, "search_passes": passes, "skipped": len(self.images) - readable}
+        return {"seconds": seconds, "search_passes": passes, "skipped": skipped}
 
     def example_picks(self, count: int = 6) -> tuple[np.ndarray, np.ndarray]:
         """A few fixed images [N, C, H, W] as bytes, and the boxes [N, views, masks, 4] that are now chosen for them."""
@@ -202,7 +202,16 @@ class Training:
                 validation = supervisor.validate(self.model if average is None else average.module)
             clock = time.perf_counter()
             state.record(phase.name, totals._asdict() | {"seconds": seconds}, self.steps_an_epoch, rate, validation)
+            if state.step == self.steps_an_epoch:
+                self._skipped(sum(point["images"] for point in state.curve))
             yield bool(totals.stops)
+
+    def _skipped(self, readable: int) -> int:
+        """How many images an epoch leaves out. Raises `InputError` if that is too many."""
+        if not readable:
+            raise InputError("none of the training images could be read. Check the dataset's files.")
+        check_skipped(self.images.dataset, len(self.images) - readable, len(self.images), "training")
+        return len(self.images) - readable
 
     def _average(self) -> ModelEmaV3:
         """It begins at the weights that masking begins with. The state shares its tensors."""
