@@ -81,7 +81,7 @@ class Augmentation:
         if rng.random() < 0.5:
             image = ImageOps.mirror(image)
         if self.name not in PLAIN:
-            colour = tuple(round(255 * channel) for channel in self.preprocess.mean)
+            colour = self.preprocess.mean_colour
             image = self._timm.policy(self.name, min(image.size), colour)(image)
         return image, zoomed
 

@@ -8,7 +8,8 @@ from typing import Literal
 from timm.data import ImageNetInfo
 from timm.utils import natural_key
 
-from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE
+from tasks.core.errors import InputError, some
+from tasks.data.listing import composed
 
 ClassOrder = Literal["alphabetical", "numeric", "natural"] | tuple[str, ...] | None
 
@@ -27,10 +28,24 @@ def natural_order(names: Collection[str]) -> list[str]:
     return sorted(sorted(names), key=natural_key)
 
 
-def split_named_in(path: str) -> str:
-    """The last word of a file's path that is a split's name."""
-    words = [word for word in re.split(r"[^a-z]+", path.lower()) if word in (*TRAIN_NAMES, *EVAL_NAMES, "extra")]
-    return words[-1] if words else WHOLE
+def reordered(classes: list[str], order: ClassOrder) -> tuple[list[str], list[int]]:
+    """The classes in the order that `class_order` gives, and the new place of each. A source applies the other orders.
+
+    A list may name more classes than the data has. It may also leave out numbers, such as the 0 of labels that start at
+    1, whose place is then -1.
+    """
+    if order == "natural":
+        order = tuple(natural_order(classes))
+    if not isinstance(order, tuple):
+        return classes, list(range(len(classes)))
+    exact = {composed(name): place for place, name in enumerate(order)}
+    in_any_case = {name.casefold(): place for name, place in exact.items()}
+    places = [exact.get(composed(name), in_any_case.get(composed(name).casefold(), -1)) for name in classes]
+    names = dict(zip(places, classes, strict=True))
+    lacking = [name for name, place in zip(classes, places, strict=True) if place < 0 or names[place] != name]
+    if lacking and (not are_indices(classes) or len(lacking) == len(classes)):
+        raise InputError(f"class_order lacks the data's classes {some(lacking)}. List every class by its name.")
+    return [names.get(place, name) for place, name in enumerate(order)], places
 
 
 @cache

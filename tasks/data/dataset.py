@@ -10,6 +10,7 @@ from tasks.core.registry import DATASETS, Component
 from tasks.core.settings import Positive, Settings, Share
 from tasks.data.classes import ClassOrder
 from tasks.data.decoding import Background, Decoding, White
+from tasks.data.excluding import Exclusion
 from tasks.data.layouts import source_at
 from tasks.data.source import Source
 
@@ -21,6 +22,10 @@ class Limit(Settings):
 
 def _both(value: Any) -> Any:
     return value if isinstance(value, dict | Limit) else {"train": value, "eval": value}
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 class Dataset(Component):
@@ -38,10 +43,14 @@ class Dataset(Component):
     """The split to evaluate on. Default: val, else test."""
     labels: str | None = None
     """A CSV, list or JSON Lines file of image,label rows, for a folder without class folders."""
+    exclude: Annotated[tuple[str, ...], BeforeValidator(_listed, json_schema_input_type=list[str] | str)] = ()
+    """Files or folders to leave out: a pattern such as *_mask.png, or a list of patterns."""
     limit: Annotated[Limit, BeforeValidator(_both, json_schema_input_type=Limit | int)] = Limit()
     """A fixed, class-balanced subset: one number, or {train: N, eval: N}."""
     holdout: Share | None = None
     """Evaluate on this share of the training split, and train on the rest."""
+    on_copies: Literal["error", "skip"] = "error"
+    """skip leaves out the test images that are copies of training or holdout images, and counts them."""
     on_corrupt: Literal["error", "skip"] = "error"
     """skip leaves out unreadable images and counts them."""
     max_skipped: Share = 0.05
@@ -82,7 +91,8 @@ class Dataset(Component):
 
     def source(self, download: bool) -> Source:
         """Where the images come from. Raises `MissingInput` if they are not here and `download` is false."""
-        return source_at(self.existing_path(), Path(self.labels) if self.labels else None, self.class_order)
+        labels = Path(self.labels) if self.labels else None
+        return source_at(self.existing_path(), labels, self.class_order, Exclusion(self.exclude))
 
     def existing_path(self) -> Path:
         if self.path is None:

@@ -1,7 +1,7 @@
 """Image folders: one folder a class, or images with a labels file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -9,10 +9,12 @@ import numpy as np
 
 from tasks.core.errors import InputError, some
 from tasks.core.hashing import file_digests
-from tasks.data.classes import are_indices, in_order
+from tasks.data.classes import ClassOrder, are_indices, in_order
 from tasks.data.containers import refuse_containers
+from tasks.data.excluding import Exclusion
 from tasks.data.label_rows import folded
-from tasks.data.labels import Labels, folders_of_indices, read_labels
+from tasks.data.labels import Labels, folders_of_indices, names_of_images, read_labels
+from tasks.data.leftovers import count_leftovers, refuse_masks
 from tasks.data.listing import IMAGE_ENDINGS, composed, entries, files_under
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, Index, Source
 
@@ -24,13 +26,16 @@ LABEL_FILES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "val_annotation
 class FolderSource(Source):
     """Classes are those of all splits together, so that one missing from a split shifts no label."""
 
-    def __init__(self, root: Path, labels: Path | None = None, class_order: str | None = None) -> None:
+    def __init__(
+        self, root: Path, labels: Path | None = None, class_order: ClassOrder = None, exclusion: Exclusion | None = None
+    ) -> None:
         super().__init__()
         self.root, self._labels, self._class_order = root, labels, class_order
+        self._exclusion = exclusion or Exclusion()
 
     @cached_property
     def _split_folders(self) -> list[str]:
-        names = [e.name for e in entries(self.root) if e.is_dir()]
+        names = self._folders_in(WHOLE)
         return sorted(names) if any(name.lower() in TRAIN_NAMES + EVAL_NAMES for name in names) else [WHOLE]
 
     @cached_property
@@ -47,11 +52,34 @@ class FolderSource(Source):
         return self._split_folders
 
     def _class_folders(self, split: str) -> list[str]:
-        return [composed(entry.name) for entry in entries(self.root / split) if entry.is_dir()]
+        return list(map(composed, self._folders_in(split)))
+
+    def _folders_in(self, split: str) -> list[str]:
+        names = (entry.name for entry in entries(self.root / split) if entry.is_dir())
+        return [name for name in names if not self._exclusion.matches(split, name)]
+
+    def _files(self, split: str, others: bool = False) -> Iterator[str]:
+        """The images under a split's folder, excluded or not, and with `others` all its other files too."""
+        return files_under(self.root / split, IMAGE_ENDINGS, (os.path.realpath(self.root),) if split else (), others)
 
     def _keys(self, split: str) -> list[str]:
-        keys = files_under(self.root / split, IMAGE_ENDINGS, (os.path.realpath(self.root),) if split else ())
-        return sorted(keys, key=composed)
+        return sorted((key for key in self._files(split) if not self._exclusion.matches(split, key)), key=composed)
+
+    def keys(self, split: str) -> Iterable[str]:
+        return self._files(split) if self._home(split) == split else self.index(split).keys
+
+    def _checked_keys(self, split: str) -> list[str]:
+        """The same as `_keys`, with notes on the files that are left out. Refuses any that look like images."""
+        files = list(self._files(split, others=True))
+        kept = [name for name in files if not self._exclusion.matches(split, name)]
+        place = f" of split '{split}'" if split else ""
+        if self._exclusion.patterns:
+            self.notes.append(f"exclude leaves out {len(files) - len(kept):,} files{place}")
+        label_files = (*LABEL_FILES, KAGGLE_LABELS, self._labels and self._labels.name)
+        others = [name for name in kept if not name.lower().endswith(IMAGE_ENDINGS) and name not in label_files]
+        if counted := count_leftovers(self.root / split, others):
+            self.notes.append(f"files{place} that are not images are left out: {counted}")
+        return sorted((name for name in kept if name.lower().endswith(IMAGE_ENDINGS)), key=composed)
 
     @cached_property
     def _trained_folders(self) -> list[str]:
@@ -84,7 +112,22 @@ class FolderSource(Source):
                     f"the labels' split column puts {key} in '{split}', but it lies in {self.root / folder}. Correct "
                     "one of the two, or point path: at that folder to go by the column."
                 )
+        self._refuse_absent_images(listed.absent)
         return listed
+
+    def _refuse_absent_images(self, absent: dict[str, str]) -> None:
+        """Refuse rows whose image is in no split's folder, as after a download that was cut short."""
+        if not absent:
+            return
+        present = names_of_images({split: list(self._files(split)) for split in self._split_folders})
+        if missing := [name for name in absent if name not in present and not self._exclusion.matches(name)]:
+            for split in self._known_splits:
+                self._checked_keys(split)  # they may be there, in a format that is not read
+            raise InputError(
+                f"{absent[missing[0]]}: {len(missing):,} rows name images that are not under {self.root} "
+                f"({some(missing, 3)}). Fetch them or, to use a part on purpose, remove their rows or name them in "
+                "exclude:."
+            )
 
     def _found_labels(self, file: Path, split: str, is_flat: bool) -> Labels:
         """Empty if the file is about something else, or says only what the folders do."""
@@ -93,7 +136,9 @@ class FolderSource(Source):
         found = read_labels(file, keys, self._trained_folders, optional)
         if not found.of or (not is_flat and not found.split_of and _follows_the_folders(found.of[split])):
             return Labels()
-        self.notes.append(f"labels come from {file}")
+        self.notes.append(
+            f"labels come from {Path(split, file.name) if file.parent == self.root / split else file.name}"
+        )
         is_whole = len(found.of[split]) == len(keys[split])
         return found if is_whole else read_labels(file, keys, self._trained_folders)  # which names those left out
 
@@ -153,7 +198,8 @@ class FolderSource(Source):
     def index(self, split: str) -> Index:
         home, numbers = self._home(split), {name: number for number, name in enumerate(self._classes)}
         if (labels := self._listed.of.get(home)) is not None:
-            keys = [key for key in self._keys(home) if home == split or self._listed.split_of[home, key] == split]
+            keys = self._checked_keys(home)
+            keys = [key for key in keys if home == split or self._listed.split_of[home, key] == split]
             names = [self._class_of_label[labels[key]] for key in keys]
         else:
             keys = self._keys_in_class_folders(split)
@@ -172,7 +218,7 @@ class FolderSource(Source):
         return " If it has no labels, set holdout: 10% to evaluate on a part of the training split." * can_hold_out
 
     def _keys_in_class_folders(self, split: str) -> list[str]:
-        keys = self._keys(split)
+        keys = self._checked_keys(split)
         loose = [key for key in keys if "/" not in key]
         if keys and len(loose) == len(keys):
             if file := self._label_file(split, is_flat=False):
@@ -185,12 +231,17 @@ class FolderSource(Source):
                 f"or give labels: a CSV of image,label rows (Kaggle's {KAGGLE_LABELS} beside it is found by itself)."
                 f"{self._holdout(split)}"
             )
-        if loose:
-            self.notes.append(f"{len(loose)} images outside any class folder are left out ({some(loose, 2)})")
-            keys = [key for key in keys if "/" in key]
         numbered = self._class_order == "numeric" and all(map(str.isdecimal, self._class_folders(split)))
-        if self._class_order != "alphabetical" and not numbered and not self._is_foreign(split):
-            refuse_containers(self.root / split, keys)
+        vouched = self._class_order == "alphabetical" or isinstance(self._class_order, tuple)
+        if not vouched and not numbered and not self._is_foreign(split):
+            refuse_containers(self.root / split, [key for key in keys if "/" in key])
+        if loose:
+            pattern = Path("/", split, f"*{Path(loose[0]).suffix}").as_posix()
+            raise InputError(
+                f"{self.root / split} holds {len(loose):,} images outside any class folder ({some(loose, 2)}). "
+                f"Move them into their classes' folders, or leave them out with exclude: '{pattern}' on the dataset."
+            )
+        refuse_masks(self.root / split, keys)
         return keys
 
     def image_digests(self, split: str, keys: Sequence[str]) -> list[bytes]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tasks.core.errors import InputError
 from tasks.core.text import read_text
+from tasks.data.listing import IMAGE_ENDINGS
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES
 
 # The first tier that heads exactly one column decides.
@@ -81,7 +82,8 @@ def _image_column(path: Path, rows: list[Row], tied: list[int]) -> int:
     with_endings = [column for column in cells if re.search(r"\.[a-z]+$", cells[column][-1])]
     headed = [column for column in cells if any(re.match("image|file|path|img", cell) for cell in cells[column][:3])]
     if with_endings:
-        return with_endings[0]
+        exactly = [column for column in with_endings if {"image", "file_name", "filename"} & set(cells[column][:3])]
+        return (exactly or with_endings)[0]
     for columns in (tied, headed):
         if len(columns) == 1:
             return columns[0]
@@ -94,6 +96,8 @@ class LabelRows:
     """Those before the first that names an image: a header, and perhaps a title."""
     body: list[Row]
     image_column: int
+    others: list[Row]
+    """All that name no image: those above, remarks, and the rows of images that are not there."""
 
     @classmethod
     def read(cls, path: Path, names: Container[str]) -> "LabelRows | None":
@@ -111,7 +115,24 @@ class LabelRows:
         above = [row for row in rows if row.line < body[0].line]
         if len(above) != 1 or len(above[0].cells) != len(body[0].cells):  # numpy.savetxt puts a # before its header
             above = [row for row in above if not row[0].startswith("#")]
-        return cls(above, body, column)
+        return cls(above, body, column, [row for row in rows if row[column] not in names])
+
+    def of_absent_images(self) -> list[Row]:
+        """The rows that look like the body's, but whose image is none of those that were found."""
+        column, first = self.image_column, self.body[0]
+        rows = [row for row in self.others if row[column] and not row[0].startswith("#")]
+        if all(row[column].endswith(IMAGE_ENDINGS) for row in self.body):
+            return [row for row in rows if row[column].endswith(IMAGE_ENDINGS)]
+        # Without endings, a name has the form of the others, such as img_#, or its row has one of their labels.
+        forms = {re.sub(r"\d+", "#", row[column]) for row in self.body}
+        values = {(n, cell) for row in self.body for n, cell in enumerate(row.cells) if cell and n != column}
+        return [
+            row
+            for row in rows
+            if len(row.cells) == len(first.cells)
+            and (row.line > first.line or row is not self.others[0])
+            and (re.sub(r"\d+", "#", row[column]) in forms or values.intersection(enumerate(row.cells)))
+        ]
 
     def filled(self) -> set[int]:
         return {column for row in self.body for column, cell in enumerate(row.cells) if cell} - {self.image_column}

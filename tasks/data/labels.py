@@ -24,10 +24,13 @@ class Labels:
     split_of: dict[tuple[str, str], str] = field(default_factory=dict)
     """By the same two, if the file has a column of splits."""
     spellings: dict[str, Counter[str]] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)
+    """The images that have a row but were not found, each with the file and line that names it."""
 
     def add(self, other: "Labels") -> None:
         self.of |= other.of
         self.split_of |= other.split_of
+        self.absent |= other.absent
         for name, counts in other.spellings.items():
             self.spellings.setdefault(name, Counter()).update(counts)
 
@@ -36,7 +39,7 @@ class Labels:
         return max(self.spellings[name].items(), key=lambda item: (item[1], item[0]))[0]
 
 
-def _names_of_images(keys_by_split: Keys) -> dict[str, tuple[str, str] | None]:
+def names_of_images(keys_by_split: Keys) -> dict[str, tuple[str, str] | None]:
     """Each way to name an image, mapped to (split, key), or to None if it could mean several."""
     names: dict[str, tuple[str, str] | None] = {}
     for split, keys in keys_by_split.items():
@@ -79,7 +82,7 @@ def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), op
     An `optional` file may be about something else, such as captions. It counts only if it has a label header, and
     may leave images out.
     """
-    names, found = _names_of_images(keys_by_split), Labels()
+    names, found = names_of_images(keys_by_split), Labels()
     rows = LabelRows.read(path, names)
     headed = rows.headed_label_column() if rows else None
     if optional and headed is None:
@@ -112,7 +115,11 @@ def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), op
             raise InputError(f"{where}: {image[1]} must be in exactly one split. Correct the split column.")
     for split, labels in found.of.items():
         if not optional and (missing := [key for key in keys_by_split[split] if key not in labels]):
-            raise InputError(f"{path} has no row for {some(missing)}. Add rows, or take the images out of the folder.")
+            raise InputError(f"{path} has no row for {some(missing)}. Add rows, or leave the images out with exclude:.")
+    splits_here = set(found.split_of.values())
+    for row in rows.of_absent_images():
+        if split_column is None or row[split_column].strip(".") in splits_here:
+            found.absent[row[rows.image_column]] = f"{path}:{row.line}"
     return found
 
 

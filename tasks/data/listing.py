@@ -26,16 +26,23 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
         raise InputError(f"cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
 
 
-def files_under(folder: Path | str, endings: tuple[str, ...], above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Paths relative to `folder`. Links are followed, except back into a folder on the way here."""
+def files_under(
+    folder: Path | str, endings: tuple[str, ...], above: tuple[str, ...] = (), others: bool = False
+) -> Iterator[str]:
+    """The files with these endings, and with `others` all the rest too, as paths relative to `folder`.
+
+    Links are followed, except back into a folder on the way here.
+    """
     if (real := os.path.realpath(folder)) in above:
         return
     for entry in entries(folder):
         if entry.is_dir():
-            yield from (f"{entry.name}/{name}" for name in files_under(entry.path, endings, (*above, real)))
+            yield from (f"{entry.name}/{name}" for name in files_under(entry.path, endings, (*above, real), others))
         elif entry.name.lower().endswith(endings):
             if not entry.path.isascii() and any("\ud800" <= letter <= "\udfff" for letter in entry.path):
                 raise InputError(f"the name of {entry.path!a} is not UTF-8. Rename it.")
             yield entry.name
         elif entry.is_symlink() and not os.path.exists(entry.path):
             raise InputError(f"{entry.path} is a link to nothing. Mount what it points to, or remove it.")
+        elif others:
+            yield entry.name.encode(errors="replace").decode()

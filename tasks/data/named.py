@@ -14,6 +14,7 @@ from tasks.core.cache import cache_folder, download_once
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.registry import register
 from tasks.data.dataset import Dataset
+from tasks.data.excluding import Exclusion
 from tasks.data.folders import FolderSource
 from tasks.data.source import ArraySource, Source
 
@@ -118,7 +119,7 @@ class Imagenette(_Downloaded):
         (root / "imagenette2.tgz").unlink(missing_ok=True)
 
     def at(self, root: Path) -> Source:
-        return FolderSource(root / self.marker)
+        return FolderSource(root / self.marker, exclusion=Exclusion(self.exclude))
 
 
 @register

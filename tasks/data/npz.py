@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from tasks.core.errors import InputError, some
-from tasks.data.classes import in_order, split_named_in
+from tasks.data.classes import in_order
 from tasks.data.source import ArraySource
+from tasks.data.split_names import splits_of
 
 _ROLES = {"images": {"images", "image", "imgs", "x", "data"}, "labels": {"labels", "label", "y", "targets", "target"}}
 
@@ -50,12 +51,23 @@ def _labels(path: Path, key: str) -> np.ndarray:
     return labels.reshape(-1).astype(str)
 
 
-def npz_source(path: Path) -> ArraySource:
-    keys, found = _array(path).tolist(), dict[str, dict[str, list[str]]]()
+def _by_split_and_role(keys: list[str]) -> dict[str, dict[str, list[str]]]:
+    """Sort the arrays' names. Without the word for its role, a name gives the split: x_test_ood is of test_ood."""
+    named = []
     for key in keys:
-        for role, words in _ROLES.items():
-            if words & set(re.split(r"[^a-z]+", key.lower())):
-                found.setdefault(split_named_in(key), {}).setdefault(role, []).append(key)
+        words = re.findall(r"[a-z]+|\d+", key.lower())
+        for role, role_words in _ROLES.items():
+            if role_words.intersection(words):
+                named.append((key, role, "_".join(word for word in words if word not in role_words)))
+    splits, found = splits_of([rest for _, _, rest in named]), dict[str, dict[str, list[str]]]()
+    for key, role, rest in named:
+        found.setdefault(splits[rest], {}).setdefault(role, []).append(key)
+    return found
+
+
+def npz_source(path: Path) -> ArraySource:
+    """The splits of an npz file that have both images and labels."""
+    found = _by_split_and_role(keys := _array(path).tolist())
     pairs = {split: (*own["images"], *own["labels"]) for split, own in found.items() if len(own) == 2}
     if not pairs or any(len(pair) != 2 for pair in pairs.values()):
         raise InputError(

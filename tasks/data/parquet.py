@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +13,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tasks.core.errors import InputError, some
+from tasks.core.hashing import digest_of
 from tasks.data.classes import in_order
+from tasks.data.excluding import Exclusion
+from tasks.data.label_values import class_name
 from tasks.data.shards import ShardedSource
 from tasks.data.source import Index, short_hash
 
 WINDOW_BYTES = 128 << 20  # training shuffles within this many bytes of row groups; twice that stays in memory
+_IMAGE_COLUMNS = ("image", "img", "images", "image_bytes", "jpg", "jpeg", "png", "webp")
 _LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "target", "category", "cls", "class_id", "label_id")
 
 
@@ -68,17 +72,56 @@ class _ArrowFile(_ParquetFile):
         return self._table[column]
 
 
-def _bytes_of(cell: pa.Scalar) -> bytes:
+def _bytes_of(cell: pa.Scalar, file: Path) -> bytes:
+    """The encoded image in a cell of `file`."""
     value = cell.as_py()
-    return (value["bytes"] if isinstance(value, dict) else value) or b""
+    if not isinstance(value, dict):
+        return value or b""
+    if value["bytes"] is None and value.get("path"):
+        raise InputError(
+            f"{file} holds the paths of its images ({value['path']}), not the images. Embed them, as the datasets "
+            "library's save_to_disk does, or point path: at a folder of the images, with a labels: file."
+        )
+    return value["bytes"] or b""
+
+
+def _byte_columns(schema: pa.Schema) -> list[str]:
+    """The columns that could hold encoded images."""
+
+    def holds_bytes(kind: pa.DataType) -> bool:
+        if pa.types.is_struct(kind):
+            return kind.get_field_index("bytes") >= 0
+        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+    return [field.name for field in schema if holds_bytes(field.type)]
+
+
+def _image_column(path: Path, candidates: list[str]) -> str:
+    """The only column of bytes, or else the one that is named like an image."""
+    called_image = [name for name in candidates if name.lower() == "image"]
+    for names in (candidates, called_image, [name for name in candidates if name.lower() in _IMAGE_COLUMNS]):
+        if len(names) == 1:
+            return names[0]
+    raise InputError(f"cannot tell which column of {path} holds the images: {some(candidates)}. Name it 'image'.")
+
+
+def _label_column(path: Path, file: _ParquetFile, candidates: list[str]) -> str:
+    """The first of the candidates, if it is called label or all of them sort the images into the same classes."""
+    if len(candidates) > 1 and candidates[0].lower() not in ("label", "fine_label"):
+        columns = [list(map(str, file.column(name).to_pylist())) for name in candidates]
+        if {len(set(column)) for column in columns} != {len(set(zip(*columns, strict=True)))}:
+            raise InputError(
+                f"cannot tell which column of {path} holds the labels: {some(candidates)}. Name it 'label'."
+            )
+    return candidates[0]
 
 
 class ParquetSource(ShardedSource):
     ending = ".parquet"
     _reader = _ParquetFile
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, exclusion: Exclusion) -> None:
+        super().__init__(path, exclusion)
         self._groups: dict[str, tuple[list[_RowGroup], np.ndarray]] = {}
         self._held: OrderedDict[_RowGroup, pa.ChunkedArray] = OrderedDict()
         self._lock = threading.RLock()
@@ -91,25 +134,20 @@ class ParquetSource(ShardedSource):
                 f"cannot read {self.root / name} as {self._reader.form}: {error}. Fetch the file again."
             ) from error
 
+    @property
+    def _first_file(self) -> tuple[Path, _ParquetFile]:
+        name = next(iter(self._files.values()))[0]
+        return self.root / name, self._file(name)
+
     @cached_property
     def _columns(self) -> tuple[str, str]:
         """The image column and the label column."""
-        name = next(iter(self._files.values()))[0]
-        schema = self._file(name).schema
-
-        def holds_bytes(kind: pa.DataType) -> bool:
-            if pa.types.is_struct(kind):
-                return kind.get_field_index("bytes") >= 0
-            return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-
-        images = [field.name for field in schema if holds_bytes(field.type)]
-        labels = [column for wanted in _LABEL_COLUMNS for column in schema.names if column.lower() == wanted]
+        path, file = self._first_file
+        images, names = _byte_columns(file.schema), file.schema.names
+        labels = [column for wanted in _LABEL_COLUMNS for column in names if column.lower() == wanted]
         if not images or not labels:
-            raise InputError(
-                f"{self.root / name} needs a column of image bytes and one named 'label'. It has "
-                f"{some(schema.names, 10)}."
-            )
-        return images[0], labels[0]
+            raise InputError(f"{path} needs a column of image bytes and one named 'label'. It has {some(names, 10)}.")
+        return _image_column(path, images), _label_column(path, file, labels)
 
     def _class_names(self, file: _ParquetFile) -> list[str]:
         described = json.loads((file.schema.metadata or {}).get(b"huggingface", b"{}"))
@@ -124,11 +162,12 @@ class ParquetSource(ShardedSource):
         file, column = self._file(name), self._columns[1]
         if column not in file.schema.names:
             raise InputError(f"{self.root / name} has no '{column}' column, unlike the other files. Move it away.")
-        names = dict(enumerate(self._class_names(file) or self._recorded_classes))
-        return [
-            names.get(label) if names and isinstance(label, int) else None if label in (None, -1, "-1") else str(label)
-            for label in file.column(column).to_pylist()
-        ]
+        names = {str(number): own for number, own in enumerate(self._class_names(file) or self._recorded_classes)}
+        path, labels = self.root / name, []
+        for value in file.column(column).to_pylist():
+            label = class_name(value, path)
+            labels.append(names.get(label or "") if names and not isinstance(value, str) else label)
+        return labels
 
     @cached_property
     def _recorded_classes(self) -> list[str]:
@@ -154,13 +193,29 @@ class ParquetSource(ShardedSource):
             raise self._unlabelled(split, int((labels < 0).sum()))
         return Index([str(row) for row in range(len(labels))], labels)
 
+    def keys(self, split: str) -> Iterable[str]:
+        return map(str, range(sum(rows for name in self._files[split] for rows, _ in self._file(name).groups())))
+
+    def digest(self, split: str, keys: Sequence[str]) -> str:
+        """The files' digest. It names the image column too, unless that is the first column of bytes."""
+        digest, column = super().digest(split, keys), self._columns[0]
+        return digest if column == _byte_columns(self._first_file[1].schema)[0] else digest_of([digest, column])
+
     def _hashes_in(self, name: str) -> pa.Table:
-        file, column = self._file(name), self._columns[0]
-        cells = (cell for number in range(len(file.groups())) for cell in file.group(number, column))
-        return pa.table({"hash": pa.array((short_hash(_bytes_of(cell)) for cell in cells), pa.int64())})
+        file, path = self._file(name), self.root / name
+        cells = (cell for number in range(len(file.groups())) for cell in self._images_in(name, file, number))
+        return pa.table({"hash": pa.array([short_hash(_bytes_of(cell, path)) for cell in cells], pa.int64())})
+
+    def _images_in(self, name: str, file: _ParquetFile, group: int) -> pa.ChunkedArray:
+        try:
+            return file.group(group, self._columns[0])
+        except (OSError, KeyError, pa.ArrowException) as error:
+            raise InputError(
+                f"cannot read the column '{self._columns[0]}' of {self.root / name}: {error}. Fetch the file again."
+            ) from error
 
     def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray:
-        tables = [self._remembered(name, "hashes", self._hashes_in) for name in self._files[split]]
+        tables = [self._remembered(name, ["hashes", self._columns[0]], self._hashes_in) for name in self._files[split]]
         return pa.concat_tables(tables)["hash"].to_numpy()[np.array(keys, int)]
 
     def _row_groups(self, split: str) -> tuple[list[_RowGroup], np.ndarray]:
@@ -181,18 +236,18 @@ class ParquetSource(ShardedSource):
         return groups[np.searchsorted(starts, int(key), side="right") - 1]
 
     def open(self, split: str, key: str) -> bytes:
-        group, column = self._group_of(split, key), self._columns[0]
+        group = self._group_of(split, key)
         with self._lock:
             if group not in self._held:
                 while self._held and sum(held.size for held in self._held) + group.size > 2 * WINDOW_BYTES:
                     self._held.popitem(last=False)
                 try:
-                    rows = self._file(group.file).group(group.number, column)
+                    rows = self._images_in(group.file, self._file(group.file), group.number)
                 finally:
                     self._check_unchanged(group.file)
                 self._held[group] = rows
             self._held.move_to_end(group)
-            return _bytes_of(self._held[group][int(key) - group.first_row])
+            return _bytes_of(self._held[group][int(key) - group.first_row], self.root / group.file)
 
     def where(self, split: str, key: str) -> str:
         return f"row {key} of the split, in {self.root / self._group_of(split, key).file}"

@@ -1,32 +1,21 @@
 """The choice of a data set's training and evaluation images, and their fingerprints."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from tasks.core.errors import InputError, some, suggest
-from tasks.core.hashing import digest_of
+from tasks.data.choosing import Chooser
+from tasks.data.choosing import Selection as Selection
 from tasks.data.classes import are_indices
+from tasks.data.copies import are_as_few_as_published, are_copies, hashes_in
 from tasks.data.dataset import Dataset
-from tasks.data.listing import composed
-from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, CorruptImage, Index, Source
+from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, Index, Source, short_hashes
+from tasks.data.subsets import hold_out, take
 
-
-@dataclass(frozen=True)
-class Selection:
-    """The images of one role. `index` has the columns `image` and `label`, and for files their `digest`."""
-
-    split: str
-    fingerprint: str
-    count: int
-    index: pa.Table | None = field(compare=False, repr=False)
-    content: str = ""
-    """The source's part of the fingerprint."""
-    only_class: str | None = None
-    """If all the images that it was chosen from have the same."""
+_IMAGES_TRIED = 8  # read while planning, so that a folder of unreadable files is refused before any work starts
 
 
 @dataclass(frozen=True)
@@ -38,37 +27,15 @@ class DataInfo:
     train: Selection | None
     labelled: bool
     tiny: bool
-    """The images are at most 32 px, and so are resized without a crop."""
+    """All the images are at most 32 px, and so are resized without a crop. The training split decides, if any."""
     numbered_folders: bool
     notes: list[str]
+    """The conditions under which its numbers are measured, in words."""
     splits: list[str]
     counts_from_one: bool
     """Its classes are numbers, and no image has the 0."""
     tuned_on: Selection | None = None
     """The holdout, once a search has ended and `eval` has become the test split."""
-
-
-def _class_ranks(index: Index, purpose: str) -> tuple[np.ndarray, np.ndarray]:
-    """A fixed random number for each image, and its rank by that within its class."""
-    hashes = b"".join(hashlib.blake2b(f"{purpose}/{composed(k)}".encode(), digest_size=8).digest() for k in index.keys)
-    luck = np.frombuffer(hashes, "<u8")
-    order = np.lexsort((luck, index.labels))
-    ranks = np.empty(len(order), int)
-    ranks[order] = np.arange(len(order)) - np.searchsorted(index.labels[order], index.labels[order])
-    return luck, ranks
-
-
-def _take(index: Index, rows: np.ndarray) -> Index:
-    rows = np.sort(rows)
-    return Index([index.keys[row] for row in rows], index.labels[rows])
-
-
-def _hold_out(index: Index, share: float) -> tuple[Index, Index]:
-    """(the rest, the held-out share), with each class split in the same proportion."""
-    luck, ranks = _class_ranks(index, "holdout")
-    order = np.lexsort((luck, (ranks + 0.5) / np.bincount(index.labels + 1)[index.labels + 1]))
-    held = round(share * len(order))
-    return _take(index, order[held:]), _take(index, order[:held])
 
 
 def _named(splits: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -92,49 +59,77 @@ def _eval_split(dataset: Dataset, source: Source) -> str:
     return found[0]
 
 
-def _select(dataset: Dataset, source: Source, split: str, index: Index, limit: int | None) -> Selection:
-    if not len(index.keys):
-        raise InputError(
-            f"no images are left in {f'split {split!r}' if split else dataset.path}. Check path: and holdout:."
-        )
-    if source.labelled and not 0 <= index.labels.min() <= index.labels.max() < len(source.classes()):
-        raise InputError(f"split '{split}' has labels outside 0 to {len(source.classes()) - 1}, its classes.")
-    only_class = source.classes()[index.labels[0]] if source.labelled and not np.ptp(index.labels) else None
-    if limit is not None and limit < len(index.keys):
-        index = _take(index, np.lexsort(_class_ranks(index, "limit"))[:limit])
-    listing = hashlib.sha256("\n".join(map(composed, index.keys)).encode() + index.labels.astype("<i8").tobytes())
-    digests = source.image_digests(split, index.keys)
-    content = source.digest(split, index.keys) if digests is None else hashlib.sha256(b"".join(digests)).hexdigest()
-    parts = [source.classes_in_fingerprint(), listing.hexdigest(), content, bool(dataset.exif)]
-    if "plugin" in dataset.code():
-        parts.append(dataset.code())
-    table = pa.table({"image": pa.array(index.keys, pa.string()), "label": index.labels})
-    if digests is not None:
-        table = table.append_column("digest", pa.array(digests, pa.binary()))
-    return Selection(split, digest_of(parts), len(index.keys), table, content, only_class)
+def _without_copies(chooser: Chooser, test: Selection, seen: np.ndarray, what: str, own: bool = True) -> Selection:
+    """Deal with evaluation images whose hashes are in `seen`: refuse, skip or count them.
+
+    `what` describes the seen images, and `own` says that they are of the same data set.
+    """
+    dataset = chooser.dataset
+    assert test.index is not None
+    copies = are_copies(test.index, seen)
+    if not copies.any():
+        return test
+    found = f"{copies.sum():,} of the {test.count:,} evaluation images are copies of {what}"
+    if dataset.on_copies == "skip" and not copies.all():
+        chooser.note(f"{found}, and are left out")
+        rest = test.index.filter(~copies)
+        index = Index(rest["image"].to_pylist(), rest["label"].to_numpy())
+        return chooser.fingerprinted(test.split, index, "eval", test.only_class)
+    is_published_test = dataset.is_published() and test.split.lower() not in TRAIN_NAMES
+    if is_published_test and ((own and dataset.path is None) or are_as_few_as_published(copies.sum(), test.count)):
+        chooser.note(f"{found}, and are kept, as in published results")
+        return test
+    remedy = "Remove them" if own else "Give both sweeps the same holdout:, or evaluate on other images"
+    if not copies.all():
+        remedy += ", or set on_copies: skip on the dataset to leave them out of the evaluation"
+    examples = some(test.index["image"].filter(copies).to_pylist(), 2)
+    place = f", in split '{test.split}'" if test.split else ""
+    raise InputError(f"{found} ({examples}{place}), so a model would be scored on what it has seen. {remedy}.")
 
 
-def _hashes(source: Source, selection: Selection) -> np.ndarray | None:
-    assert selection.index is not None
-    if "digest" in selection.index.column_names:
-        return np.frombuffer(b"".join(digest[:8] for digest in selection.index["digest"].to_pylist()), np.int64)
-    return source.image_hashes(selection.split, selection.index["image"].to_pylist())
+def without_seen(dataset: Dataset, data: DataInfo, seen: np.ndarray, what: str) -> DataInfo:
+    """The data for weights that have been trained elsewhere, on images with the hashes `seen`."""
+    chooser = Chooser(dataset, dataset.source(download=False))
+    evaluation = _without_copies(chooser, data.eval, seen, what, own=False)
+    return replace(data, eval=evaluation, notes=list(dict.fromkeys([*data.notes, *chooser.notes()])))
 
 
-def _doubts(dataset: Dataset, source: Source, evaluation: Selection, train: Selection | None) -> Iterator[str]:
-    classes, limits = len(source.classes()), {"eval": dataset.limit.eval, "train": train and dataset.limit.train}
-    for role, limit in limits.items():
-        if isinstance(limit, int) and limit < classes:
-            yield f"limit.{role} is {limit}, so some of the {classes:,} classes have no image"
+def recovered_hashes(dataset: Dataset, fingerprint: str, index: pa.Table | None) -> np.ndarray | None:
+    """The hashes of an earlier training's images, from its fingerprint and its index, if that is still known.
+
+    Returns None unless they are images of this data set, or the index has their files' digests.
+    """
+    chooser = Chooser(dataset, dataset.source(download=False))
+    for split in _named(chooser.source.splits(), (*TRAIN_NAMES, WHOLE))[:1]:
+        images = chooser.index(split)
+        if index is not None:
+            images = take(images, np.flatnonzero(np.isin(images.keys, index["image"].to_pylist())))
+        if images.keys and (found := chooser.fingerprinted(split, images, "train", None)).fingerprint == fingerprint:
+            return hashes_in(found.index)
+    if index is not None and "digest" in index.column_names:
+        return short_hashes(index["digest"].to_pylist())
+    return None
+
+
+def _check_evaluation(chooser: Chooser, evaluation: Selection) -> None:
+    """Refuse images that cannot be read as they are meant."""
+    assert evaluation.index is not None
+    chooser.check_pixels()
+    if chooser.dataset.on_corrupt == "error":
+        for key in evaluation.index["image"][:_IMAGES_TRIED].to_pylist():
+            chooser.source.read(evaluation.split, key, chooser.dataset.decoding())
     if evaluation.only_class is not None:
-        yield f"all the evaluation images are of one class ({evaluation.only_class})"
-    if train is None or (train.split == evaluation.split and dataset.holdout is None):
-        return
-    trained, evaluated = _hashes(source, train), _hashes(source, evaluation)
-    if trained is not None and evaluated is not None and (twins := np.flatnonzero(np.isin(evaluated, trained))).size:
-        assert evaluation.index is not None
-        examples = some(evaluation.index["image"].take(twins).to_pylist(), 2)
-        yield f"{len(twins):,} of {evaluation.count:,} evaluation images are identical to training images ({examples})"
+        chooser.note(f"all the evaluation images are of one class ({evaluation.only_class})")
+
+
+def _is_tiny(chooser: Chooser, evaluated: str) -> bool:
+    """Judged on the whole training split, so that it is the same for any holdout, limit and test split.
+
+    A named data set's splits are alike, so its training split need not be loaded for this.
+    """
+    trains = [] if chooser.dataset.is_published() else _named(chooser.source.splits(), TRAIN_NAMES)[:1]
+    verdicts = (chooser.is_tiny(split) for split in (*trains, evaluated))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
 def _test_split(dataset: Dataset, source: Source) -> str:
@@ -158,41 +153,46 @@ def inspect_for_search(dataset: Dataset, download: bool) -> DataInfo:
 
 
 def with_test_split(dataset: Dataset, searched: DataInfo, download: bool) -> DataInfo:
-    """For a search's winners, which keep their training images."""
-    split = _test_split(dataset, source := dataset.source(download))
-    test = _select(dataset, source, split, source.index(split), dataset.limit.eval)
-    notes = [*source.notes, *_doubts(dataset, source, test, searched.train)]
+    """The data of a search's winners, which keep their training images and are evaluated on the test split."""
+    chooser = Chooser(dataset, dataset.source(download))
+    split = _test_split(dataset, chooser.source)
+    test = chooser.select(split, chooser.index(split), "eval")
+    seen = hashes_in(*(selection.index for selection in (searched.train, searched.eval) if selection))
+    test = _without_copies(chooser, test, seen, "training or holdout images")
+    _check_evaluation(chooser, test)
+    if searched.tiny:
+        chooser.note_larger_images()
+    still_true = [note for note in searched.notes if "evaluation images" not in note]
+    notes = list(dict.fromkeys([*still_true, *chooser.notes()]))
     return replace(searched, eval=test, tuned_on=searched.eval, notes=notes)
 
 
 def inspect_dataset(dataset: Dataset, download: bool = False, with_training: bool = True) -> DataInfo:
     """Index and fingerprint the evaluation images and, if asked and there are any, the training images."""
     source = dataset.source(download)
-    trains = _named(source.splits(), TRAIN_NAMES)
+    chooser, trains = Chooser(dataset, source), _named(source.splits(), TRAIN_NAMES)
     train = None
     if dataset.holdout is not None:
         if dataset.split is not None:
             raise InputError("split: and holdout: both choose the evaluation images. Keep one.")
         split = next(iter(trains), None) or _eval_split(dataset, source)
-        rest, held = _hold_out(whole := source.index(split), dataset.holdout)
-        evaluation = _select(dataset, source, split, held, dataset.limit.eval)
-        train = _select(dataset, source, split, rest, dataset.limit.train) if with_training else None
+        whole = chooser.index(split)
+        rest, held = hold_out(whole, dataset.holdout, chooser.traits(split, whole.keys)["pixel_hash"])
+        evaluation = chooser.select(split, held, "eval")
+        train = chooser.select(split, rest, "train") if with_training else None
     else:
         split = _eval_split(dataset, source)
-        evaluation = _select(dataset, source, split, whole := source.index(split), dataset.limit.eval)
+        evaluation = chooser.select(split, whole := chooser.index(split), "eval")
         if with_training and trains:
-            train = _select(dataset, source, trains[0], source.index(trains[0]), dataset.limit.train)
-    sides = []
-    assert evaluation.index is not None
-    for key in evaluation.index["image"][:8].to_pylist():
-        try:
-            sides.append(max(source.read(split, key).size))
-        except CorruptImage:
-            if dataset.on_corrupt == "error":
-                raise
-    tiny = bool(sides) and max(sides) <= 32
-    classes, notes = source.classes(), [*source.notes, *_doubts(dataset, source, evaluation, train)]
-    splits = list(filter(None, source.splits()))
+            train = chooser.select(trains[0], chooser.index(trains[0]), "train")
+            if train.split == split:
+                chooser.note("the evaluation images are those of the training split, as split: asks")
+            else:
+                evaluation = _without_copies(chooser, evaluation, hashes_in(train.index), "training images")
+    _check_evaluation(chooser, evaluation)
+    if tiny := _is_tiny(chooser, split):
+        chooser.note_larger_images()
+    classes, notes, splits = chooser.classes, chooser.notes(), list(filter(None, source.splits()))
     from_one = are_indices(classes) and classes[0] == "0" and 0 not in whole.labels
-    from_one = from_one and not any(0 in source.index(other).labels for other in trains[:1] if other != split)
+    from_one = from_one and not any(0 in chooser.index(other).labels for other in trains[:1] if other != split)
     return DataInfo(classes, evaluation, train, source.labelled, tiny, source.numbered_folders, notes, splits, from_one)

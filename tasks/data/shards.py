@@ -1,21 +1,19 @@
 """What the sources that keep many images in each file have in common."""
 
-import os
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from tasks.core.cache import cache_folder
 from tasks.core.errors import InputError, some
 from tasks.core.hashing import digest_of, file_digests, stamp_of
-from tasks.data.classes import split_named_in
+from tasks.data.excluding import Exclusion
 from tasks.data.listing import files_under
+from tasks.data.records import read_record, write_record
 from tasks.data.source import WHOLE, Source, changed
+from tasks.data.split_names import check_shards, splits_of
 
 
 class ShardedSource(Source):
@@ -23,26 +21,34 @@ class ShardedSource(Source):
 
     ending: str
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, exclusion: Exclusion) -> None:
         super().__init__()
-        self.root = path if path.is_dir() else path.parent
+        self._is_one_file, self._exclusion = not path.is_dir(), exclusion
+        self.root = path.parent if self._is_one_file else path
         self._files: dict[str, list[str]] = {}
-        for name in sorted(files_under(path, (self.ending,))) if path.is_dir() else [path.name]:
-            if not re.search(r"(^|/)cache-\w+\.arrow$", name):  # what datasets.map() leaves beside the data
-                self._files.setdefault(split_named_in(name) if path.is_dir() else WHOLE, []).append(name)
+        self._excluded: dict[str, list[str]] = {}
+        for name, split in ({path.name: WHOLE} if self._is_one_file else self._splits_of_files()).items():
+            (self._excluded if exclusion.matches(name) else self._files).setdefault(split, []).append(name)
         self._stamps: dict[str, str] = {}  # of the files, when they were first fingerprinted
+
+    def _splits_of_files(self) -> dict[str, str]:
+        names = sorted(files_under(self.root, (self.ending,)))
+        # datasets.map() leaves its cache files beside the data.
+        return splits_of([name for name in names if not re.search(r"(^|/)cache-\w+\.arrow$", name)])
 
     def splits(self) -> list[str]:
         return list(self._files)
 
     def _whole_split(self, split: str) -> list[str]:
-        """Its files, once they have been looked over."""
-        names = self._files[split]
-        shards = [match for name in names if (match := re.search(r"-\d+-of-(\d+)", name))]
-        if len({Path(name).parent for name in names}) > 1:
-            raise InputError(f"{self.root} has '{split}' files in several folders ({some(names, 3)}). Point at one.")
-        if shards and len(shards) != int(shards[0][1]):
-            self.notes.append(f"split '{split}' has {len(shards)} of its {int(shards[0][1])} shards")
+        """A split's files. Raises InputError if they are not one whole series of shards."""
+        names, excluded = self._files[split], self._excluded.get(split, [])
+        if self._is_one_file:
+            if (shard := re.search(r"\d-of-(\d+)", names[0])) and int(shard[1]) > 1:
+                self.notes.append(f"the images are those of {names[0]} alone, one of {int(shard[1])} shards")
+            return names
+        check_shards(self.root, split, self._files, excluded)
+        if excluded:
+            self.notes.append(f"exclude leaves out {len(excluded):,} files of split '{split}' ({some(excluded, 2)})")
         return names
 
     def _unlabelled(self, split: str, count: int) -> InputError:
@@ -61,19 +67,13 @@ class ShardedSource(Source):
         if name in self._stamps and (not path.exists() or stamp_of(path) != self._stamps[name]):
             raise changed(path)
 
-    def _remembered(self, name: str, what: str, scan: Callable[[str], pa.Table]) -> pa.Table:
-        """What `scan` finds in a file, which is gone through again only if it has changed."""
+    def _remembered(self, name: str, what: object, scan: Callable[[str], pa.Table]) -> pa.Table:
+        """What `scan` finds in a file, which is gone through again only if it has changed. `what` names the scan."""
         path = self.root / name
         try:
-            record = cache_folder() / "scans" / f"{digest_of([what, str(path.resolve()), stamp_of(path)])}.parquet"
+            record = [what, str(path.resolve()), stamp_of(path)]
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}. Restore or remove it.") from error
-        with suppress(OSError, pa.ArrowException):
-            return pq.read_table(record, page_checksum_verification=True)
-        table = scan(name)
-        with suppress(OSError):  # a read-only cache only costs time
-            record.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=record.parent, delete=False) as file:
-                pq.write_table(table, file, write_page_checksum=True)
-            os.replace(file.name, record)
+        if (table := read_record(record)) is None:
+            write_record(record, table := scan(name))
         return table

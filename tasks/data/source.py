@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,11 @@ def changed(what: object) -> InputError:
 
 def short_hash(content: bytes | memoryview) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def short_hashes(digests: Iterable[bytes]) -> np.ndarray:
+    """The `short_hash` [N] of the contents that have these SHA-256s."""
+    return np.frombuffer(b"".join(digest[:8] for digest in digests), ">i8").astype(np.int64)
 
 
 @dataclass
@@ -65,6 +70,10 @@ class Source:
     def index(self, split: str) -> Index:
         raise NotImplementedError
 
+    def keys(self, split: str) -> Iterable[str]:
+        """A split's images in any order, where that is quicker than `index` or needs no labels."""
+        return self.index(split).keys
+
     def digest(self, split: str, keys: Sequence[str]) -> str:
         """A fingerprint of these images' content, for a source without `image_digests`."""
         raise NotImplementedError
@@ -74,7 +83,7 @@ class Source:
         return None
 
     def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray | None:
-        """For a source without `image_digests`: a `short_hash` of each image, by which to find identical ones."""
+        """For a source without `image_digests`: the `short_hash` of each image's file, if it remembers them."""
         return None
 
     def files_of(self, split: str, key: str) -> list[Path]:
@@ -125,10 +134,6 @@ def _decode(item: Any, decoding: Decoding) -> Image.Image:
         return decoding.rgb(opened)
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    return Decoding(exif=False).rgb(image)
-
-
 class ArraySource(Source):
     """Images held in memory. `splits` maps a name to a function that gives images and labels [N].
 
@@ -167,9 +172,6 @@ class ArraySource(Source):
     def digest(self, split: str, keys: Sequence[str]) -> str:
         images = self._arrays(split)[0]
         return f"{images.shape}{hashlib.sha256(images.data).hexdigest()}"
-
-    def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray:
-        return np.array([short_hash(self.open(split, key).data) for key in keys])
 
     def open(self, split: str, key: str) -> np.ndarray:
         return self._arrays(split)[0][int(key)]

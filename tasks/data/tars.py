@@ -3,7 +3,7 @@
 import json
 import tarfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tasks.core.activity import mark_activity
-from tasks.core.errors import InputError
+from tasks.core.errors import InputError, some
 from tasks.data.classes import in_order
+from tasks.data.excluding import Exclusion
+from tasks.data.label_values import class_name
+from tasks.data.leftovers import has_an_unread_images_ending, unread_images
 from tasks.data.listing import IMAGE_ENDINGS
 from tasks.data.shards import ShardedSource
 from tasks.data.source import Index, short_hash
@@ -25,13 +28,13 @@ _LONGEST_LABEL_FILE = 1 << 20
 _SCAN = pa.schema({"image": pa.string(), "start": pa.int64(), "size": pa.int64(), "label": pa.string()})
 
 
-def _label_in(ending: str, content: bytes) -> str | None:
+def _label_in(ending: str, content: bytes, shard: Path) -> str | None:
+    """The class that a sample's label file or JSON file names, if any."""
     if ending != "json":
-        return content.decode().strip()
+        return class_name(content.decode().strip(), shard)
     record = json.loads(content)
-    return next(
-        (str(record[key]) for key in _LABEL_KEYS if isinstance(record, dict) and record.get(key) is not None), None
-    )
+    given = [record[key] for key in _LABEL_KEYS if isinstance(record, dict) and record.get(key) is not None]
+    return class_name(given[0], shard) if given else None
 
 
 def _check_end(path: Path, offset: int) -> None:
@@ -44,9 +47,10 @@ def _check_end(path: Path, offset: int) -> None:
             raise tarfile.ReadError(f"it is damaged, or another file is joined to it, after byte {offset:,}")
 
 
-def _scan(path: Path) -> pa.Table:
+def _scan(path: Path, exclusion: Exclusion) -> pa.Table:
     """Headers and labels only. A sample's files share their path up to the first dot of their name."""
     images, labels = dict[str, tuple[str, int, int]](), dict[str, dict[bool, str]]()
+    unread, spared = list[str](), set[str]()
     with tarfile.open(path, "r:") as tar:
         for member in tar:
             folder, _, name = member.name.removeprefix("./").rpartition("/")
@@ -54,16 +58,26 @@ def _scan(path: Path) -> pa.Table:
             sample, ending = f"{folder}/{stem}", ending.lower()
             if not member.isfile() or not stem:
                 continue
-            if f".{ending}".endswith(IMAGE_ENDINGS):
+            if exclusion.matches(member.name):
+                spared.add(sample)
+            elif has_an_unread_images_ending(name):
+                unread.append(member.name)
+            elif f".{ending}".endswith(IMAGE_ENDINGS):
                 if sample in images:
-                    raise InputError(f"{path} has two images in one sample ({images[sample][0]}, {name}). Keep one.")
+                    raise InputError(
+                        f"{path} has two images in one sample ({images[sample][0]}, {name}). Keep one, or use exclude:."
+                    )
                 images[sample] = member.name.removeprefix("./"), member.offset_data, member.size
             elif ending in (*_LABEL_ENDINGS, "json") and member.size <= _LONGEST_LABEL_FILE:
                 content = tar.extractfile(member)
-                if content and (label := _label_in(ending, content.read())):
+                if content and (label := _label_in(ending, content.read(), path)):
                     labels.setdefault(sample, {})[ending != "json"] = label
         _check_end(path, tar.offset)
     mark_activity()
+    if unread:
+        raise unread_images(path, unread)
+    if orphans := sorted(sample.lstrip("/") for sample in labels.keys() - images.keys() - spared):
+        raise InputError(f"{path} has labels without an image ({some(orphans, 3)}). Write the shard again.")
     chosen = {sample: found[max(found)] for sample, found in labels.items()}
     rows = [dict(zip(_SCAN.names, (*place, chosen.get(sample)), strict=True)) for sample, place in images.items()]
     return pa.Table.from_pylist(rows, _SCAN)
@@ -82,14 +96,15 @@ class _Split:
 class TarSource(ShardedSource):
     ending = ".tar"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, exclusion: Exclusion) -> None:
+        super().__init__(path, exclusion)
         self._splits: dict[str, _Split] = {}
         self._lock = threading.Lock()
 
     def _samples(self, name: str) -> pa.Table:
         try:
-            return self._remembered(name, "samples", lambda name: _scan(self.root / name))
+            scan = ["samples", self._exclusion.patterns]
+            return self._remembered(name, scan, lambda name: _scan(self.root / name, self._exclusion))
         except InputError:
             raise
         except (OSError, tarfile.TarError, ValueError) as error:
@@ -113,7 +128,7 @@ class TarSource(ShardedSource):
     @cached_property
     def _classes(self) -> list[str]:
         columns = (self._samples(name)["label"] for names in self._files.values() for name in names)
-        if not (seen := {label for column in columns for label in column.unique().to_pylist()} - {None, "-1"}):
+        if not (seen := {label for column in columns for label in column.unique().to_pylist()} - {None}):
             raise InputError(
                 f"the tar files in {self.root} hold no labels (NAME.cls beside NAME.jpg), so they are not WebDataset "
                 "shards. If they are archives of folders, unpack them."
@@ -129,6 +144,9 @@ class TarSource(ShardedSource):
         if labels.null_count:
             raise self._unlabelled(split, labels.null_count)
         return Index(table["image"].to_pylist(), labels.to_numpy().astype(np.int64))
+
+    def keys(self, split: str) -> Iterable[str]:
+        return (key.decode() for key in self._split(split).keys)
 
     def _split(self, split: str) -> _Split:
         with self._lock:
@@ -164,7 +182,8 @@ class TarSource(ShardedSource):
         return pa.table({"hash": pa.array(hashes, pa.int64())})
 
     def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray:
-        found, tables = self._split(split), [self._remembered(n, "hashes", self._hashes_in) for n in self._files[split]]
+        scan = ["hashes", self._exclusion.patterns]
+        found, tables = self._split(split), [self._remembered(n, scan, self._hashes_in) for n in self._files[split]]
         hashes = np.empty(len(found.keys), np.int64)
         hashes[np.lexsort((found.starts, found.shards))] = pa.concat_tables(tables)["hash"].to_numpy()
         return hashes[np.searchsorted(found.keys, np.array([key.encode() for key in keys], np.bytes_))]

@@ -24,6 +24,7 @@ from tasks.core.errors import InputError, MissingInput
 from tasks.core.registry import DATASETS
 from tasks.data import parquet, source
 from tasks.data.dataset import Dataset
+from tasks.data.decoding import Decoding
 from tasks.data.selecting import inspect_dataset
 from tests.helpers import TINY, command, plan_of, run_here, write_folders, write_image, write_sweep
 
@@ -59,7 +60,7 @@ def test_the_fingerprint_follows_content_alone(here):
     assert inspect(copy).eval == before.eval and inspect(copy).classes == before.classes
     seen = {before.eval.fingerprint}
     for change in (
-        lambda: write_image(root / "val/dog/9.png"),
+        lambda: write_image(root / "val/dog/9.png", 98),
         lambda: write_image(root / "val/dog/0.png", 99),
         (root / "val/dog/1.png").unlink,
     ):
@@ -79,7 +80,7 @@ def test_split_names_links_and_inner_folders(here, split):
 
 def test_val_wins_over_test_and_a_missing_class_shifts_nothing(here):
     write_folders("d", ("train", "test"), ("ant", "bee", "cow"))
-    write_folders("d", ("val",), ("cow",), each=1)
+    write_image("d/val/cow/0.png", 99)
     assert labels(inspect("d").eval) == {"cow/0.png": 2} and "not 'test'" in inspect("d").notes[0]
     assert inspect("d", split="TEST").eval.count == 6
     with pytest.raises(InputError, match="Did you mean 'test'"):
@@ -123,7 +124,7 @@ def test_exif_is_an_option_and_pixels_are_limited(here, monkeypatch):
     exif[0x0112] = 6
     write_image("d/a/x.png", size=(10, 20), exif=exif)
     reader = Dataset(path="d").source(False)
-    assert [reader.read("", "a/x.png", turn).size for turn in (False, True)] == [(20, 10), (10, 20)]
+    assert [reader.read("", "a/x.png", Decoding(exif=turn)).size for turn in (False, True)] == [(20, 10), (10, 20)]
     monkeypatch.setattr(source, "MAX_PIXELS", 100)
     with pytest.raises(InputError, match="over the limit"):
         reader.read("", "a/x.png")
@@ -131,8 +132,7 @@ def test_exif_is_an_option_and_pixels_are_limited(here, monkeypatch):
 
 @pytest.mark.parametrize("kept", [0, 200])
 def test_a_broken_image_is_named_or_counted(here, kept):
-    for split in ("train", "val"):
-        broken = write_folders("d", (split,), each=3) / split / "dog/1.png"
+    for broken in write_folders("d", each=3).glob("*/dog/1.png"):
         broken.write_bytes(broken.read_bytes()[:kept])
     refused = command("run", write_sweep(datasets=[{"name": "d", "path": "d"}]))
     assert refused.code == 2 and "val/dog/1.png" in refused.text and "on_corrupt: skip" in refused.text
@@ -350,7 +350,8 @@ def test_parquet_splits_that_number_their_classes_apart(here):
     write_parquet(here / "d/val.parquet", [0, 1], names=["dog", "fox"])
     write_parquet(here / "e/val.parquet", ["2", "10"], names=None)
     write_parquet(here / "f/val.parquet", [2, 0], names=["crane", "owl", "crane"])
-    assert [list(labels(inspect(name).eval).values()) for name in "def"] == [[1, 2], [2, 10], [2, 0]]
+    found = (inspect_dataset(Dataset(path=name), with_training=False) for name in "def")
+    assert [list(labels(data.eval).values()) for data in found] == [[1, 2], [2, 10], [2, 0]]
 
 
 def test_a_wrapper_folder_is_not_a_class(here):

@@ -127,7 +127,7 @@ def inspect(path, **more):
 
 def read_whole(folder, more, model):
     """The classes, and each split's images as (label, prediction, pixels), in an order of their own."""
-    dataset = Dataset(path=str(folder), **more)
+    dataset = Dataset(path=str(folder), on_copies="skip", **more)
     info, found = inspect_dataset(dataset), []
     for selection in (info.train, info.eval):
         images = Images(dataset, dataset.source(False), selection.split, selection.index, Preprocess(crop=1), (32, 32))
@@ -135,7 +135,7 @@ def read_whole(folder, more, model):
         predictions = [int(model(images.preprocess.normalise(one[None])).argmax()) for one in decoded.pixels]
         contents = (one.numpy().tobytes() for one in decoded.pixels)
         found.append(sorted(zip(decoded.labels.tolist(), predictions, contents, strict=True)))
-    return info.classes, found, [note.partition(" (")[0] for note in info.notes if "identical" in note]
+    return info.classes, found, [note.partition(" (")[0] for note in info.notes if "copies" in note]
 
 
 NAME_SETS = [["Bengal", "beagle", "Zebra", "caf\u00e9 noir", "sea_lion", "10th"], ["0", "1", "2", "3"]]
@@ -148,6 +148,7 @@ def test_every_layout_gives_the_same_classes_labels_and_predictions(names, count
     drawn = [("train", name) for name in names] + [("test", names[0])]
     drawn += [(random.choice(["train", "test"]), random.choice(names)) for _ in range(6)]
     rows = [(split, f"p{n}.png", name, (n % 4, n)) for n, (split, name) in enumerate(drawn)]
+    originals = list(rows)
     rows.append(("test", "twin.png", *rows[0][2:]))
     random.shuffle(rows)
     results, model = {}, lively("test_resnet")
@@ -156,9 +157,9 @@ def test_every_layout_gives_the_same_classes_labels_and_predictions(names, count
             results[name] = read_whole(folder, write_layout(Path(folder), rows) or {}, model)
     classes, (train, test), (note,) = results["class_folders"]
     assert [name for name in results if results[name] != results["class_folders"]] == []
-    truth = [(classes.index(name), pixels(*image).transpose(2, 0, 1).tobytes()) for _, _, name, image in rows]
+    truth = [(classes.index(name), pixels(*image).transpose(2, 0, 1).tobytes()) for _, _, name, image in originals]
     assert classes == sorted(names) and sorted((row[0], row[2]) for row in train + test) == sorted(truth)
-    assert note == f"1 of {len(test)} evaluation images are identical to training images"
+    assert note == f"1 of the {len(test) + 1} evaluation images are copies of training images, and are left out"
 
 
 FIXED = [
@@ -251,7 +252,8 @@ def test_a_limit_below_the_classes_is_noted(here):
 )
 def test_numbered_labels_meet_named_folders_only_if_one_reading_fits(here, folders, order, numbers, labels):
     write_folders("d", ["train"], folders, each=1)
-    write(here / "val.txt", "".join(f"{write_image(f'd/val/v{n}.png').name} {k}\n" for n, k in enumerate(numbers)))
+    files = [write_image(f"d/val/v{n}.png", 50 + n).name for n in range(len(numbers))]
+    write(here / "val.txt", "".join(f"{file} {k}\n" for file, k in zip(files, numbers, strict=True)))
     if labels is None:
         with pytest.raises(InputError, match="Use the folders' names"):
             inspect("d", labels="val.txt", class_order=order)

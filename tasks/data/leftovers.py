@@ -1,0 +1,100 @@
+"""Files that lie among a data set's images without being read, and images that are only masks of others."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tasks.core.errors import InputError, some
+
+_UNREAD_FORMATS = {
+    "HEIC": ".heic .heif .hif",
+    "DICOM": ".dcm .dicom .ima",
+    "camera RAW": ".raw .dng .cr2 .cr3 .crw .nef .nrw .arw .orf .rw2 .raf .pef .srw",
+    "JPEG 2000": ".jp2 .j2k .j2c .jpx .jpf",
+    "JPEG XL": ".jxl",
+    "NIfTI": ".nii .nii.gz",
+    "scientific images": ".mha .mhd .nrrd .svs .ndpi .czi .nd2 .lif .fits .exr .hdr .pfm",
+    "other images": ".svg .psd .xcf .tga .pcx .dds .qoi .jxr .pbm .pnm .jpe .jif .mpo .apng .dib",
+}
+_FORMAT_OF = {ending: name for name, endings in _UNREAD_FORMATS.items() for ending in endings.split()}
+_TEXT_ENDINGS = (".txt", ".xml", ".json", ".jsonl", ".csv", ".tsv", ".md", ".yaml", ".yml", ".cls")
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|P[56]\s+[\d#]"
+    rb"|....ftyp(hei|mif1|avif)|....(jP  |JXL )|.{128}DICM",
+    re.DOTALL,
+)
+_CLUTTER = re.compile(r"(readme|license|licence)(\.\w+)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_MASK_WORDS = "masks?|segs?|segmentations?|gt|groundtruth|annotations?"
+_MASK_NAME = re.compile(rf"(.+)[-_. ](?:{_MASK_WORDS})(?:[-_]?\d+)?", re.IGNORECASE)
+_MASK_FOLDER = re.compile(rf"(.+)/(?:{_MASK_WORDS})/([^/]+)", re.IGNORECASE)
+NO_ENDING = "without an ending"
+
+
+def ending_of(name: str) -> str:
+    """A file's ending in lower case, with its dot. Numbers, as in the names of DICOM files, are no ending."""
+    found = re.search(r"\.nii\.gz$|\.(?!\d+$)[^./]+$", name.lower())
+    return found[0] if found else NO_ENDING
+
+
+def has_an_unread_images_ending(name: str) -> bool:
+    return ending_of(name) in _FORMAT_OF
+
+
+def _looks_like_an_image(path: Path) -> bool:
+    """By its ending or, if that says nothing, by its first bytes."""
+    if has_an_unread_images_ending(path.name):
+        return True
+    if not path.name.lower().endswith(_TEXT_ENDINGS) and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return bool(_IMAGE_START.match(file.read(132)))
+    return False
+
+
+def _by_ending(names: Collection[str]) -> str:
+    """Such as '9 .heic (HEIC), 2 .txt'."""
+    counted = []
+    for ending, count in Counter(map(ending_of, sorted(names))).most_common():
+        counted.append(f"{count:,} {ending} ({_FORMAT_OF[ending]})" if ending in _FORMAT_OF else f"{count:,} {ending}")
+    return some(counted, 6)
+
+
+def unread_images(place: Path, names: Collection[str]) -> InputError:
+    """The error for files in a folder or shard that look like images, but have no ending that is read."""
+    example = min(names)
+    pattern = example.rpartition("/")[2] if ending_of(example) == NO_ENDING else f"*{ending_of(example)}"
+    return InputError(
+        f"{place} holds files that look like images but are not read: {_by_ending(names)}, such as {example}. Convert "
+        "them to PNG or JPEG, with that ending, or leave them out with exclude: "
+        f"'{pattern}' on the dataset."
+    )
+
+
+def count_leftovers(folder: Path, names: Sequence[str]) -> str:
+    """These unread files under `folder`, counted by ending. Raises InputError if any looks like an image."""
+    names = [name for name in names if not _CLUTTER.fullmatch(name.rpartition("/")[2])]
+    if images := [name for name in names if _looks_like_an_image(folder / name)]:
+        raise unread_images(folder, images)
+    return _by_ending(names)
+
+
+def refuse_masks(folder: Path, keys: Sequence[str]) -> None:
+    """Refuse class folders in which an image has a mask: NAME_mask.png beside it, or masks/NAME.png near it."""
+    stems = {key.rpartition(".")[0]: key for key in keys}
+    masks, patterns = [], []
+    for stem, key in stems.items():
+        if (named := _MASK_NAME.fullmatch(stem)) and named[1] in stems:
+            masks.append(key)
+            patterns.append(f"*{key[len(named[1]) :]}")
+        elif (filed := _MASK_FOLDER.fullmatch(stem)) and any(
+            f"{filed[1]}/{inner}{filed[2]}" in stems for inner in ("", "images/", "Images/", "image/", "imgs/")
+        ):
+            masks.append(key)
+            patterns.append(key.split("/")[-2])
+    if masks:
+        raise InputError(
+            f"{len(masks):,} files in {folder} look like masks of the images beside them ({some(masks, 2)}), and would "
+            f"be classified as images. Leave them out with exclude: '{min(patterns, key=len)}' on the dataset or, if "
+            "they are images in their own right, rename them."
+        )
