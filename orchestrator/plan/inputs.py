@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from orchestrator.plan.inheritance import ParentImages
 from orchestrator.sweep.document import Value
 from orchestrator.sweep.grid import Entry, Grid, GridCell
 from orchestrator.sweep.validating import located
@@ -37,6 +38,7 @@ class Inputs:
         self._tested: dict[Entry[Dataset], DataInfo | None] = {}
         self._searches = grid.tuning is not None
         self._models: dict[str, ModelInfo | None] = {}
+        self.parent_images = ParentImages(grid.store)
         learns = any(evaluation.learns for evaluation, _ in grid.evaluations)
         self._training_sets = {cell.dataset for cell in grid.cells if learns or cell.strategy.settings.trains}
 
@@ -89,6 +91,9 @@ class Inputs:
             return None
         about, overrides = f"{cell.model.name} on {cell.dataset.name}", cell.dataset.preprocess | cell.model.preprocess
         with located(cell.model.at, about):
+            if data and cell.model.parent:
+                whole, data = data, self.parent_images.kept_apart(cell.model.parent, cell.dataset.settings, data)
+                self.notes |= dict.fromkeys(f"{about}: {note}" for note in data.notes if note not in whole.notes)
             setup = set_up_model(
                 cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains
             )

@@ -32,6 +32,8 @@ class PackedPlan:
     code: UserCode
     indexes: dict[str, bytes]
     """Each selection of images as Parquet, by its fingerprint."""
+    seen: dict[str, bytes]
+    """The hashes of the images that its models and their parents train on, in the same way."""
     local_paths: list[str]
     """The data and weights that a worker must be able to read."""
     has_mps: bool

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from orchestrator.plan.inheritance import seen_file
 from orchestrator.plan.packed import PackedCell, PackedPlan
 from orchestrator.plan.planner import ready_plan
 from orchestrator.plan.steps import Cell, Plan
@@ -14,6 +15,7 @@ from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from tasks.core.registry import UserCode
+from tasks.data.copies import hashes_in
 from tasks.evaluations.tally import chunk_count
 
 
@@ -45,6 +47,9 @@ def pack(plan: Plan, store: Store) -> PackedPlan:
         for selection in (setup.data.eval, setup.data.train, setup.data.tuned_on)
         if selection
     }
+    trainings = (cell.setup.data.train for cell in plan.cells if cell.training and cell.setup and cell.setup.data)
+    trained_on = {selection.fingerprint: selection.index for selection in trainings if selection}
+    seen = plan.inherited | {fingerprint: hashes_in(index) for fingerprint, index in trained_on.items()}
     return PackedPlan(
         plan.sweep_map(store),
         [_packed_cell(cell, pickled[cell.model_key]) for cell in plan.cells],
@@ -52,6 +57,7 @@ def pack(plan: Plan, store: Store) -> PackedPlan:
         plan.grid.resources,
         UserCode(document.base, dict(document.plugin_sources()), document.modules),
         {fingerprint: parquet_bytes(selection.index) for fingerprint, selection in selections.items()},
+        {fingerprint: seen_file(hashes) for fingerprint, hashes in seen.items()},
         sorted({path for setup in setups.values() for path in setup.local_paths()}),
         torch.backends.mps.is_available(),
     )

@@ -18,9 +18,8 @@ def make_plan(grid: Grid, download: bool = False, announce: Callable[[str], None
     def plan() -> Plan:
         cells, searches = plan_searches(planner, grid.tuning) if grid.tuning else (map(planner.cell, grid.cells), {})
         distinct = {cell.id: cell for cell in cells}
-        return Plan(
-            grid, list(distinct.values()), list(inputs.notes), inputs.missing, inputs.data_lines(), searches, plan
-        )
+        notes, lines, inherited = list(inputs.notes), inputs.data_lines(), inputs.parent_images.hashes
+        return Plan(grid, list(distinct.values()), notes, inputs.missing, lines, searches, plan, inherited)
 
     return plan()
 

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from orchestrator.plan.columns import column_types
 from orchestrator.store.searches import Candidate, SearchRecord
 from orchestrator.store.steps import Store
@@ -168,6 +170,8 @@ class Plan:
     searches: dict[str, SearchRecord]
     again: Callable[[], "Plan"]
     """The plan once the searches have moved on. It reads no input twice."""
+    inherited: dict[str, np.ndarray]
+    """The hashes of the images that the models' parents were trained on, by their fingerprint."""
 
     def sweep_map(self, store: Store) -> SweepMap:
         grid, setups = self.grid, {cell.model_key: cell.setup for cell in self.cells if cell.setup}
@@ -194,6 +198,7 @@ class Plan:
             classes,
             synset_words({name for names in classes.values() for name in names.values()}),
             {cell.model_key: cell.notes() for cell in self.cells},
+            {cell.model_key: list(cell.parent.trained_on) for cell in self.cells if cell.parent},
         )
 
 

@@ -74,6 +74,13 @@ def looks_finished(document: Document, store: Store) -> bool:
     return False
 
 
+def save_seen(store: Store, plan: PackedPlan) -> None:
+    """Record which images the sweep's models are trained on, for later sweeps that start from their weights."""
+    for fingerprint, data in plan.seen.items():
+        if not store.files.is_file(layout.seen(fingerprint)):
+            store.files.write_sealed(layout.seen(fingerprint), data)
+
+
 def save_indexes(store: Store, plan: PackedPlan, but: PackedPlan | None = None) -> None:
     """Each data set is indexed once, by planning, and replicas read that index from the store."""
     for fingerprint, data in plan.indexes.items():

@@ -15,7 +15,7 @@ from orchestrator.results.tracking.connection import Tracking, import_ahead
 from orchestrator.run.agenda import Agenda
 from orchestrator.run.following import Follower
 from orchestrator.run.planning import Planning
-from orchestrator.run.preparing import looks_finished, ready_store, save_indexes, sole_launcher
+from orchestrator.run.preparing import looks_finished, ready_store, save_indexes, save_seen, sole_launcher
 from orchestrator.run.searching import forget_decisions
 from orchestrator.run.summary import show_next, show_results
 from orchestrator.run.work import demand_of
@@ -50,6 +50,7 @@ def carry_out(
                 forget_decisions(store, plan.sweep, to_redo)
                 if (now := replan()).sweep != plan.sweep:
                     plan, states = now, ready_store(store, now.sweep, set(), terminal)
+            save_seen(store, plan)
             missing = {step for state in states for step in state.missing}
             pending = sum(state.record.pending for state in states)
             later = f" now, and those of {count(pending, 'cell')} as the search goes on" if pending else ""

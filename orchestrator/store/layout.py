@@ -4,7 +4,7 @@ import uuid
 
 MARKER = "masksweep-store.json"
 STEPS, WORK, FAILURES, CLAIMS, SWEEPS = "steps", "work", "failures", "claims", "sweeps"
-INDEXES, SHARED = "indexes", "shared"
+INDEXES, SHARED, SEEN = "indexes", "shared", "seen"
 
 # In a step's folder. An evaluation adds files of its own.
 MANIFEST = "manifest.json"
@@ -77,6 +77,11 @@ def new_probe() -> str:
 
 def index(fingerprint: str) -> str:
     return f"{INDEXES}/{fingerprint}"
+
+
+def seen(fingerprint: str) -> str:
+    """The hashes of a training's images, which models that go on from it must not be evaluated on."""
+    return f"{SEEN}/{fingerprint}"
 
 
 def shared_arrays(key: str) -> str:

@@ -156,6 +156,8 @@ class SweepMap:
     """Words for those names that are ImageNet's synsets."""
     notes: dict[str, list[str]] = field(default_factory=dict)
     """By the same key as `models`: what planning noted about the data and the model. Older maps have none."""
+    inherited: dict[str, list[str]] = field(default_factory=dict)
+    """By the same key, for a model with a parent: the fingerprints of all that its ancestors were trained on."""
 
     def notes_on(self, cell: CellRecord) -> list[str]:
         """What a reader of the cell's results should know about its data, its model and its search, in sentences."""
