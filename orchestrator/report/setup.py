@@ -45,7 +45,7 @@ def _settings(series: Series) -> Columns:
         "architecture's arguments": _arguments(series) or "none",
         "starting weights": facts.get("parent") or facts.get("weights"),
         "input": facts.get("image_size") and f"{facts['image_size']} px, {facts['interpolation']}",
-        **{key: facts.get(key) for key in ("resize", "crop", "mean", "std")},
+        **{key: facts.get(key) for key in ("resize", "crop", "mean", "std", "channels")},
         "seeds": sorted({state.record.names["seed"] for state in series.states}),
     }
     train |= {"patch": f"{train['patch']} px"} if "patch" in train else {}

@@ -15,7 +15,7 @@ def upgraded(sweep: SweepMap, states: list[CellState]) -> tuple[SweepMap, list[C
             parts, defence = undeclared.parts_of(step.shown, step.columns), undeclared.defence_of(step.columns)
             step = replace(step, parts=parts, defence=defence)
         manifest = state.manifests.get(step.id or "")
-        if step.defence and not undeclared.can_certify(step.kind, manifest and manifest.identity):
+        if step.defence and not undeclared.can_certify(step.kind, manifest.identity if manifest else None):
             return replace(step, defence=None)
         return step
 

@@ -64,6 +64,6 @@ def write_model(
     for name, data in ({WEIGHTS_FILE: weights} | config_files(config)).items():
         Files(str(folder)).write(name, data)
     loading = f"masksweep.load_model({str(folder)!r})"
-    if not architecture.windows and not architecture.code:
+    if not (architecture.windows or architecture.code or "channels" in config["pretrained_cfg"]):
         loading += f", or timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
     return f"Saved to {folder}, {described}\nLoad it with {loading}."

@@ -34,7 +34,7 @@ class SearchResult:
         return (
             f"no candidate of {self.record.label} can win, so nothing is tested. Each one diverged, has no score, or "
             f"nearly always answers one class under {self.scored_by} (candidate {barred[0].number} {barred[0].flaw}). "
-            "Try other rates, more epochs or unmasked_epochs, or an easier tune.by."
+            "Try other rates, more epochs or unmasked_epochs, or an easier tune.by; or exclude those cells."
         )
 
     @property

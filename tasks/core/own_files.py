@@ -19,8 +19,8 @@ def import_roots(top: str) -> list[Path]:
     """The folders from which Python would import a top-level module or package. Nothing is imported."""
     with suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(top):
-            places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
-            return [Path(str(place)).absolute().parent for place in places]
+            places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+            return [Path(place).absolute().parent for place in places]
     return []
 
 

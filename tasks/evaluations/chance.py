@@ -1,7 +1,8 @@
 """The guard against given weights that score no better than guessing.
 
 There are too many ways to misread a checkpoint or a data set to know each one. Nearly all end at chance, so the
-weights are tried on a sample of the images first. Sound weights pass after a few images.
+weights are tried on a sample of the images first. Sound weights pass after a few images. Where the order of the classes
+is only a guess, the sample is larger, so that even two classes that have changed places show.
 """
 
 import json
@@ -24,6 +25,11 @@ LEAST_IMAGES, MOST_IMAGES = 20, 512
 BY_LUCK = 1e-4  # weights pass once guessing would do as well less often than this
 NEAR_CHANCE = 0.25  # they fail only if they are surely under this share of the way from chance to 100%
 MOST_LISTED_CLASSES = 200
+IMAGES_A_CLASS = 24  # enough to show that two classes have changed places
+USUAL_CAUSES = (
+    "The usual causes are another order of the classes (class_order: on the dataset), other preprocessing "
+    "(preprocess: with mean, std, crop or channels, and image_size: on the model), and weights for other classes."
+)
 
 
 def is_guarded(setup: ModelSetup) -> bool:
@@ -63,12 +69,13 @@ class _Sample:
             yield self.loaded.images.decode(order[done : done + size])
             done += size
 
-    def fill(self, until_it_passes: bool) -> "_Sample":
+    def fill(self, at_least: int) -> "_Sample":
+        """Try images until the weights pass, and `at_least` so many if there are."""
         size = self.loaded.batch_size("inference")
         for decoded in self._batches():
             parts = size.over(len(decoded.keys), lambda part: self._predict(decoded.pixels[part]))  # noqa: B023
             self.labels, self.predicted = np.append(self.labels, decoded.labels), np.hstack([self.predicted, *parts])
-            if until_it_passes and self.passes():
+            if len(self.labels) >= at_least and self.passes():
                 break
         return self
 
@@ -108,18 +115,22 @@ def _matched(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndar
 
 
 def _order_that_fits(sample: _Sample) -> str | None:
-    """The `class_order` under which the weights are right, if one that is fitted to half the sample fits the rest."""
+    """A `class_order` that does better beyond luck, fitted to each half of the sample and tried on the other."""
     setup, labels, predicted = sample.loaded.setup, sample.labels, sample.predicted
     assert setup.data is not None
     classes = setup.data.classes
     if setup.outputs != len(classes) or len(classes) > MOST_LISTED_CLASSES or predicted.max() >= len(classes):
         return None
+    if (labels != predicted).sum() < -np.log2(BY_LUCK):  # too few to mend, and SciPy need not be imported
+        return None
     halves = slice(0, None, 2), slice(1, None, 2)
     guesses = np.empty_like(labels)
     for fitted, tried in (halves, halves[::-1]):
         guesses[tried] = _matched(labels[fitted], predicted[fitted], len(classes))[labels[tried]]
+    fitted_hits, own_hits = guesses == predicted, labels == predicted
     by_luck = float((np.bincount(predicted, minlength=len(classes)) / len(labels))[guesses].mean())
-    if not beats_chance(int((guesses == predicted).sum()), len(labels), by_luck):
+    gained, changed = int((fitted_hits & ~own_hits).sum()), int((fitted_hits != own_hits).sum())
+    if not beats_chance(int(fitted_hits.sum()), len(labels), by_luck) or not beats_chance(gained, changed, 0.5):
         return None
     outputs = _matched(labels, predicted, len(classes))
     order = [classes[number] for number in np.argsort(outputs[setup.class_outputs or slice(None)])]
@@ -130,8 +141,10 @@ def _order_that_fits(sample: _Sample) -> str | None:
 
 def _swap_that_fits(sample: _Sample) -> str | None:
     """The `channels` under which the weights are right, if they are."""
+    if sample.loaded.setup.model.takes_grey:
+        return None
     channels = "bgr" if sample.preprocess.channels == "rgb" else "rgb"
-    swapped = _Sample(sample.loaded, sample.preprocess.model_copy(update={"channels": channels})).fill(False)
+    swapped = _Sample(sample.loaded, sample.preprocess.model_copy(update={"channels": channels})).fill(MOST_IMAGES)
     if not swapped.passes():
         return None
     return (
@@ -141,19 +154,19 @@ def _swap_that_fits(sample: _Sample) -> str | None:
 
 
 def refuse_chance(loaded: LoadedModel) -> None:
-    """Raise `InputError`, with the likely causes, if given weights score at chance on the evaluation images."""
+    """Raise `InputError`, with the likely causes, if given weights score at chance or have their classes mixed up."""
     if not is_guarded(loaded.setup):
         return
-    sample = _Sample(loaded, loaded.setup.preprocess).fill(until_it_passes=True)
-    if not sample.is_at_chance():
+    setup = loaded.setup
+    doubts_order = setup.order_is_guessed and setup.outputs <= MOST_LISTED_CLASSES
+    sample = _Sample(loaded, setup.preprocess).fill(IMAGES_A_CLASS * setup.outputs if doubts_order else 0)
+    score = f"the weights get {sample.hits} of {len(sample.labels)} images right"
+    if sample.is_at_chance():
+        score += f", where guessing would get about {sample.chance * len(sample.labels):.0f}"
+        advice = [_swap_that_fits(sample), _order_that_fits(sample), USUAL_CAUSES]
+    elif doubts_order and (order := _order_that_fits(sample)):
+        advice = [order]
+    else:
         return
-    fits = list(filter(None, [_swap_that_fits(sample), _order_that_fits(sample)]))
-    causes = (
-        "The usual causes are another order of the classes (class_order: on the dataset), other preprocessing "
-        "(preprocess: with mean, std, crop or channels, and image_size: on the model), and weights for other classes."
-    )
-    raise InputError(
-        f"the weights get {sample.hits} of {len(sample.labels)} images right, where guessing would get about "
-        f"{sample.chance * len(sample.labels):.0f}. {' '.join(fits)}{' ' if fits else ''}{causes} To evaluate them "
-        "anyway, write allow_chance: true on the model."
-    )
+    way_on = "To evaluate them anyway, write allow_chance: true on the model."
+    raise InputError(" ".join(filter(None, [f"{score}.", *advice, way_on])))

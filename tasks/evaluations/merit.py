@@ -91,12 +91,14 @@ def merit_of(evaluation: Evaluation, metric: str, table: pa.Table, clean_accurac
     if favourite.share >= NEARLY_ALWAYS:
         return Merit(rank=[], flaw=habit)
 
-    flaw, halfway_from_chance = "", (1 + 1 / max(labels.nunique(), 1)) / 2
+    uncounted = {}
+    halfway_from_chance = (1 + 1 / max(labels.nunique(), 1)) / 2
     if counts_hits and favourite.share >= halfway_from_chance:
-        score = mean(values[metric].mask(labels == favourite.label, 0))
-        flaw = f"{habit}, so it was ranked without that class"
-    elif counts_hits and alerts.mean() >= NEARLY_ALWAYS:
-        score = mean(values[metric].mask(alerts, 0))
-        flaw = f"raises an alert on {alerts.mean():.0%} of the images, so it was ranked without those"
+        uncounted[f"{habit}, so it was ranked without that class"] = labels == favourite.label
+    if counts_hits and alerts.mean() >= NEARLY_ALWAYS:
+        uncounted[f"raises an alert on {alerts.mean():.0%} of the images, so it was ranked without those"] = alerts
+    if uncounted:
+        score = mean(values[metric].mask(np.any(list(uncounted.values()), axis=0), 0))
     rank = [score, *_tie_breakers(evaluation, rows, means), clean_accuracy or 0.0]
-    return Merit(rank=[round(value, 12) for value in rank], flaw=flaw)  # the order of a sum must break no tie
+    # Rounded, so that the order of a sum breaks no tie.
+    return Merit(rank=[round(value, 12) for value in rank], flaw=", and ".join(uncounted))

@@ -59,7 +59,7 @@ def _saliency(chunk: Chunk, name: str) -> np.ndarray:
 
     if name not in chunk.memo:
         assert loaded.setup.data is not None
-        geometry = chunk.preprocess.model_dump(exclude={"mean", "std"})
+        geometry = chunk.preprocess.model_dump(exclude={"mean", "std", "channels"})
         key = ["saliency", info.identity_with_input(), geometry, loaded.setup.data.eval.fingerprint, chunk.keys]
         chunk.memo[name] = loaded.shared(key, compute)["attention"]
     return chunk.memo[name]

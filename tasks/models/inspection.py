@@ -15,6 +15,7 @@ from torch import nn
 from tasks.core import user_code
 from tasks.core.errors import InputError, MissingInput, suggest
 from tasks.core.hashing import digest_of, file_digest
+from tasks.core.own_files import outside_digests
 from tasks.core.sizes import Size, size_of
 from tasks.data.preprocess import Preprocess
 from tasks.models import checkpoints, fitting, greyscale, transformers_layout
@@ -27,11 +28,13 @@ from tasks.models.windows import WindowedViT
 
 
 def _code_digest(arch: str) -> str:
-    function = inspect.unwrap(function_named(arch))
-    own = user_code.digests([arch.partition(":")[0]])
-    if not user_code.digests([getattr(function, "__module__", None) or ""]):  # it is defined in an installed package
+    """Stands for the file that defines the function, and for all the user's files that its module can import."""
+    function, module = inspect.unwrap(function_named(arch)), arch.partition(":")[0]
+    own = user_code.digests([module])
+    if not user_code.digests([getattr(function, "__module__", None) or ""]):  # it does not lie beside the sweep file
         source = inspect.getsourcefile(function)
         own["installed"] = file_digest(Path(source)) if source else "compiled"
+    own |= {file: digest for file, digest in outside_digests([module]).items() if digest != own.get("installed")}
     return digest_of(own) if len(own) > 1 else next(iter(own.values()))
 
 

@@ -25,7 +25,7 @@ _KEEP_VALUES = ("clone", "contiguous", "detach", "flatten", "float", "reshape", 
 
 
 def with_two_classes(logits: torch.Tensor) -> torch.Tensor:
-    """A single logit [N, 1] as two, so that class 1 wins above 0 and their softmax is its sigmoid. Others as they are."""
+    """Turn a single logit [N, 1] into two, so that class 1 wins above 0 and their softmax is its sigmoid."""
     return F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
 

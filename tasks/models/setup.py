@@ -32,6 +32,8 @@ class ModelSetup:
     class_outputs: list[int] | None = None
     """The model's output for each class, where that is not the class's own number."""
     note: str | None = None
+    order_is_guessed: bool = False
+    """Nothing says which of the given head's outputs is which class, so they are taken in the classes' order."""
 
     @property
     def size(self) -> Size:
@@ -239,7 +241,8 @@ def _in_the_classes_order(setup: ModelSetup, data: DataInfo, trains: bool) -> Mo
             note = f"the head's outputs are taken to be the classes in this order: {some(data.classes, 3)}"
             if data.counts_from_one:
                 note += ". No image has the label 0"
-    return replace(setup, outputs=len(data.classes), note=note)
+    is_guessed = note is not None and setup.dataset.class_order is None
+    return replace(setup, outputs=len(data.classes), note=note, order_is_guessed=is_guessed)
 
 
 def _labels_are_outputs(setup: ModelSetup, data: DataInfo) -> bool:

@@ -234,9 +234,8 @@ class ViewScorer:
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        with device_lock(self.device), torch.inference_mode(), true_float32():
-            with half_precision(self.device, enabled=False):
-                yield
+        with device_lock(self.device), torch.inference_mode(), true_float32(), half_precision(self.device, False):
+            yield
 
     # The audit
 

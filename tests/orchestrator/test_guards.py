@@ -46,6 +46,13 @@ def test_weights_in_an_order_of_their_own_are_told_the_setting_that_fits(here, o
     assert accuracy() == 1
 
 
+def test_two_classes_that_have_changed_places_are_found_although_the_rest_are_right(here):
+    given_weights(here, inputs.reader((0, 1, 3, 2)), names=[*inputs.NAMES, "doe"])
+    text = run().text
+    assert "get 40 of 80 images right. They score 100%" in text
+    assert 'Write class_order: ["ant", "bee", "doe", "cow"]' in text
+
+
 def test_timms_order_is_named(here):
     given_weights(here, inputs.reader(), names=["ant", "Bee", "cow"])
     assert "Write class_order: natural on the dataset" in run().text

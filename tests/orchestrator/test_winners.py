@@ -147,6 +147,8 @@ def test_a_detector_that_always_alerts_ranks_below_one_that_certifies_less():
     always = rows_of(DIGITS, DIGITS, alert=DIGITS >= 0)
     sometimes = rows_of(DIGITS, DIGITS, DIGITS < 3, alert=DIGITS > 5)
     assert [] < certified(always, Detect()) < certified(sometimes, Detect())
+    also_lopsided = rows_of(DIGITS, np.where(np.arange(100) < 40, DIGITS, 0), alert=DIGITS >= 0)
+    assert certified(also_lopsided, Detect())[0] == 0
 
 
 def test_of_two_that_certify_nothing_the_one_with_more_right_views_is_ahead():
