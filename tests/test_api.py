@@ -10,7 +10,7 @@ import torch
 
 import masksweep
 from tasks.evaluations.loaded import Chunk
-from tests.helpers import CNN, ROOT, TINY, command, open_cell, plan_of, run_here, write_folders, write_sweep
+from tests.helpers import CNN, CNN, ROOT, TINY, command, open_cell, plan_of, run_here, write_folders, write_sweep
 from tests.processes import Launched
 
 
@@ -64,9 +64,10 @@ def test_the_documented_examples_run_beside_a_stray_tasks_module(here):
 @pytest.mark.parametrize("tune", [None, {"by": {"kind": "certify", "masks": 2}}])
 def test_the_documented_pivot_keeps_every_value(here, tune):
     run_here(
-        datasets=[{"name": "digits", "limit": 4, "holdout": "10%"}],
+        datasets=[{"name": "digits", "limit": {"train": 160, "eval": 10}, "holdout": "10%"}],
+        models=[CNN],
         strategies=["rand", "pretrained"],
-        train={"epochs": 1, "lr": [0.01, 0.02]},
+        train={"epochs": 4, "batch_size": 16, "optimizer": "adamw", "lr": [3e-3, 5e-3]},
         evaluations=[{"kind": "certify", "masks": [1, 2], "patch": ["3px", "5px"]}],
         tune=tune,
     )

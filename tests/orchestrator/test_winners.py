@@ -58,9 +58,9 @@ def winning(opened, setting):
 def test_a_model_that_certifies_one_class_loses_to_one_that_certifies_less(here):
     data = [{"name": "digits", "holdout": "10%", "limit": {"train": 400, "eval": 40}}]
     train = {"unmasked_epochs": 8, "unmasked_lr": 0.01, "epochs": 1, "batch_size": 32, "optimizer": "adamw"}
-    opened = run_here(datasets=data, patch="12px", train=train | {"lr": [1e-3, 10]}, tune={})
+    opened = run_here(datasets=data, patch="12px", train=train | {"lr": [1e-3, 3]}, tune={})
     scores = {s.record.train["lr"]: s.metric("certified_accuracy") for s in opened.states if s.record.candidate}
-    assert scores[10] > scores[1e-3]
+    assert scores[3] > scores[1e-3]
     assert winning(opened, "lr") == [1e-3]
 
 

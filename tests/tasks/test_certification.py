@@ -141,13 +141,14 @@ def test_rows_match_the_literal_loop_at_any_batch_size(batch_size):
 
 
 def test_a_6x6_certificate_is_666_views_and_the_clean_image():
+    """Its checks add a sample of 3 views, and the clean image before and after."""
     model, seen = nn.Sequential(nn.Flatten(), nn.Linear(32 * 32, 2)), []
     model[1].bias.data[0] = 100
     model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     (scorer := ViewScorer(model)).prepare(image := torch.rand(1, 1, 32, 32))
     seen.clear()
     (one,) = DoubleMasking(covering_set((32, 32), (5, 5), 6).boxes).certify(scorer, image, np.zeros(1, int))
-    assert one.certified and one.passes == 666 and sum(seen) == 667
+    assert (one.certified, one.passes, sum(seen)) == (True, 666, 667 + 3 + 2)
 
 
 def test_nan_logits_never_certify():

@@ -138,7 +138,7 @@ def test_a_head_of_another_size_and_overwritten_weights(here):
     source, models = lively("test_resnet", num_classes=5), [CNN | {"weights": "w.pth"}]
     torch.save(source.state_dict(), "w.pth")
     plan = plan_of(models=models)
-    assert "head of 5 outputs is replaced" in plan.notes[0]
+    assert "head of 5 outputs is replaced" in " ".join(plan.notes)
     assert torch.equal(plan.cells[0].setup.model.build(10).bn1.weight, source.bn1.weight)
     with pytest.raises(InputError, match="head of 5 outputs, but the dataset has 10"):
         plan_of(models=models, strategies=None)

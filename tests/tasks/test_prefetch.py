@@ -152,7 +152,7 @@ def test_measuring_sees_slow_decoding(here):
     (here / "slow.py").write_text(
         "import time, numpy as np, masksweep\n"
         "class Source(masksweep.ArraySource):\n"
-        "    def open(self, split, key): return time.sleep(0.005) or super().open(split, key)\n"
+        "    def read(self, *args): return time.sleep(0.005) or super().read(*args)\n"
         "@masksweep.register\n"
         "class Slow(masksweep.Dataset):\n"
         "    kind = 'slow'\n"

@@ -45,6 +45,7 @@ def test_views_counted_at_the_model(name, views):
         batch.scorer.prepare(batch.images)
         counts[-1] = 0  # the checks before any search
         strategy.checked_choice(batch)
+        counts[-1] -= batch.scorer.audit.views_checked
     assert (
         all(views - 2 <= count <= views for count in counts) if name in ("greedy", "recall") else set(counts) == {views}
     )
