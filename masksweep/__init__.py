@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from orchestrator.api import results as results
     from orchestrator.api import rows as rows
     from orchestrator.api import run as run
+    from orchestrator.store.errors import StoreError as StoreError
     from tasks.api import Masker as Masker
     from tasks.api import certify as certify
     from tasks.core.arrays import Arrays as Arrays
     from tasks.core.errors import InputError as InputError
+    from tasks.core.errors import MasksweepError as MasksweepError
     from tasks.core.errors import NotApplicable as NotApplicable
     from tasks.core.registry import register as register
     from tasks.core.sizes import Size as Size
@@ -53,9 +55,10 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "orchestrator.api": ("SweepFailed", "load_model", "results", "rows", "run"),
+    "orchestrator.store.errors": ("StoreError",),
     "tasks.api": ("Masker", "certify"),
     "tasks.core.arrays": ("Arrays",),
-    "tasks.core.errors": ("InputError", "NotApplicable"),
+    "tasks.core.errors": ("InputError", "MasksweepError", "NotApplicable"),
     "tasks.core.registry": ("register",),
     "tasks.core.sizes": ("Size",),
     "tasks.data.dataset": ("Dataset",),

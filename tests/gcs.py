@@ -86,6 +86,6 @@ def gcs_store():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             address = f"127.0.0.1:{server.server_address[1]}"
-            yield f"gs://anonymous@bucket/store?scheme=http&endpoint_override={address}&retry_limit_seconds=3"
+            yield f"gs://anonymous@bucket/store?scheme=http&endpoint_override={address}"
         finally:
             server.shutdown()

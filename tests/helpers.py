@@ -116,7 +116,10 @@ class _SchedulerInProcess:
     def get_ready(self, plan, demand, proof):
         # A search plans again in this process, whose plug-ins must then still be the ones that it first loaded.
         code = dataclasses.replace(plan.code, plugins={}) if plan.sweep.searches else plan.code
-        self.replicas = InProcess(ReplicaSettings(self.store.files.location, code=code), self.device)
+        wait = plan.resources.store_wait_seconds
+        self.replicas = InProcess(
+            ReplicaSettings(self.store.files.location, code=code, store_wait_seconds=wait), self.device
+        )
 
     def run(self, wanted, source, claim):
         while not source.is_over() and (assignment := source.take(place_is_free=True)):
@@ -168,6 +171,17 @@ def command(*arguments):
                 code = exit.code or 0
     torch.set_num_threads(threads)  # plan --measure takes a replica's
     return SimpleNamespace(code=code, text=out.getvalue())
+
+
+@contextlib.contextmanager
+def away(leaving):
+    """The store is renamed, and in its place is nothing, a file, or an empty folder as under a lost mount."""
+    os.rename("results", "away")
+    {"nothing": lambda: None, "file": Path("results").touch, "folder": Path("results").mkdir}[leaving]()
+    yield
+    {"nothing": lambda: None, "file": Path("results").unlink, "folder": Path("results").rmdir}[leaving]()
+    assert not Path("results").exists()
+    os.rename("away", "results")
 
 
 def free_port():

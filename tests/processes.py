@@ -41,6 +41,7 @@ class Launched:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 text=True,
+                process_group=None if terminal else 0,
             )
 
     @property

@@ -27,7 +27,7 @@ from orchestrator.cli import (
 )
 from orchestrator.console.terminal import Terminal
 from orchestrator.store.provenance import version
-from tasks.core.errors import InputError
+from tasks.core.errors import MasksweepError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -75,7 +75,7 @@ def main() -> None:
     atexit.register(gc.freeze)  # or the collections on leaving would take up to a second
     try:
         app(prog_name="masksweep")
-    except InputError as error:
+    except MasksweepError as error:
         Terminal().error(error)
         sys.exit(2)
     except BrokenPipeError:

@@ -41,9 +41,9 @@ def _stopwatch(planned: "Plan") -> "Stopwatch":
     """With the device and the threads that a replica would get on this machine."""
     import torch
 
-    from orchestrator.cluster.allotment import allotted_cpus
     from orchestrator.cluster.sizing import Demand, Node, choose_shape
     from orchestrator.plan.estimating import Stopwatch
+    from tasks.core.allotment import allotted_cpus
     from tasks.core.devices import best_device, take_gpu
 
     here, wanted = Node("here", allotted_cpus(), torch.cuda.device_count()), planned.grid.resources

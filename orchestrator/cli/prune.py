@@ -18,7 +18,7 @@ def prune(
 ) -> None:
     """List the steps that no sweep uses, and delete them once confirmed."""
     from orchestrator.results.opened import existing_store
-    from orchestrator.results.tracking.relocating import tidy_models
+    from orchestrator.results.tracking.relocating import free_pruned_weights
     from orchestrator.store.pruning import delete_unused, describe, unused
 
     opened, terminal = existing_store(store), Terminal()
@@ -30,7 +30,7 @@ def prune(
     terminal.table(["unused", "cell", "kind", "size"], sorted(rows, key=lambda row: row[1:3]))
     if yes or (sys.stdin.isatty() and typer.confirm(f"Delete these {size(sum(found.values()))}?")):
         terminal.say(f"Freed {size(sum(delete_unused(opened, set(found)).values()))}.")
-        if kept := tidy_models(opened):
+        if kept := free_pruned_weights(opened):
             terminal.say(f"MLflow's registered models still hold {size(kept)} of weights that no step has.")
     else:
         terminal.say("Nothing was deleted. Add --yes to delete them.")

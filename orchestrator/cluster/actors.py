@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import ray
 from ray.util.scheduling_strategies import SchedulingStrategyT
 
 from orchestrator.cluster.session import restore_home
+from orchestrator.console.interruption import leave_signals_to_the_launcher
 from orchestrator.execute.messages import Answer, Place, Pulse
 from orchestrator.execute.replica import Replica, Request
 
@@ -21,11 +23,18 @@ T = TypeVar("T")
 THREADS = 4  # one waits for the work, and the others answer polls
 
 
+def _let_children_be_terminated() -> None:
+    """A private Ray's workers begin with SIGTERM blocked, which the processes that users' code starts would inherit."""
+    if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+        leave_signals_to_the_launcher()
+
+
 class _Actor:
     def __init__(self, spare: bool) -> None:
         gc.set_threshold(100_000)  # the imports to come make many lasting objects
         restore_home()
-        self._replica, self._thread, self._adopted = Replica(), ThreadPoolExecutor(1), threading.Lock()
+        self._replica, self._adopted = Replica(), threading.Lock()
+        self._thread = ThreadPoolExecutor(1, initializer=_let_children_be_terminated)
         for module in ("training", "evaluation") if spare else ():
             importlib.import_module(f"orchestrator.execute.{module}")
 

@@ -20,5 +20,14 @@ class RayBoard:
     def is_taken(self, assignment: int, chunk: int) -> bool:
         return internal_kv._internal_kv_exists(f"{self.name}/{assignment}/{chunk}", namespace=_NAMESPACE)
 
+    def request_stop(self, seconds_to_save: float) -> None:
+        """Tell every trial to save and stop. This does not go through the store, which may be away."""
+        internal_kv._internal_kv_put(f"{self.name}/stop", str(seconds_to_save), namespace=_NAMESPACE)
+
+    def seconds_to_save(self) -> float | None:
+        """How long a trial has to save its work, or None if no stop has been requested."""
+        seconds = internal_kv._internal_kv_get(f"{self.name}/stop", namespace=_NAMESPACE)
+        return None if seconds is None else float(seconds)
+
     def clear(self) -> None:
         internal_kv._internal_kv_del(f"{self.name}/", del_by_prefix=True, namespace=_NAMESPACE)

@@ -10,9 +10,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orchestrator.cluster.autoscaling import possible_growth, shape_on_cluster
 from orchestrator.cluster.sizing import Demand, Node, Shape, choose_shape, refuse_shape
 from orchestrator.plan.packed import PackedPlan
+from orchestrator.store.outages import Patience
 from orchestrator.store.reach import what_is_unseen
+from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
-from tasks.core.errors import InputError
+from orchestrator.sweep.resources import resources_of
+from tasks.core.errors import InputError, MasksweepError
 
 T = TypeVar("T")
 CHECK_SECONDS = 120  # a healthy node answers in a few; this leaves time to unpack our code
@@ -74,9 +77,11 @@ class _PlanningActor:
         from orchestrator.plan.packing import Packer
 
         try:
-            self._packer = self._packer or Packer(self._document, self._store, lambda message: None, False)
+            if self._packer is None:
+                patience = Patience(resources_of(self._document).store_wait_seconds)
+                self._packer = Packer(self._document, Store(self._store, patience), lambda message: None, False)
             return self._packer.packed()
-        except InputError as error:
+        except MasksweepError as error:
             return str(error)
 
 

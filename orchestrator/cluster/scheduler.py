@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -16,7 +17,6 @@ from orchestrator.cluster.sizing import CPU_REPLICAS_A_NODE, Demand, Shape, choo
 from orchestrator.console.interruption import Interruption
 from orchestrator.execute.messages import ReplicaSettings, WorkSource
 from orchestrator.plan.packed import PackedPlan
-from orchestrator.store import layout
 from orchestrator.store.claims import Claim
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
@@ -47,7 +47,6 @@ class RayScheduler:
             self._started = self._session.enter_context(ray_session(self.address))
         except InputError as error:  # the sweep's own errors come first, and it may turn out to need no Ray
             self._started = error
-        self.interruption.install()  # Ray has put in handlers of its own
 
     def _scratch(self) -> Path:
         """Of the session, which is started now if it has not been."""
@@ -92,7 +91,7 @@ class RayScheduler:
     def get_ready(self, plan: PackedPlan, demand: Demand, proof: str) -> None:
         """Size the trials, and check the nodes. `proof` is a file that this launcher has just written to the store."""
         scratch, private = self._scratch(), self.address is None
-        self._keep_log(self.log)
+        self._log_start = self.store.files.outlast(self._open_log)
         from orchestrator.cluster import checks
 
         self._shape = shape = checks.settle_shape(plan, demand, private, self.terminal.say)
@@ -109,8 +108,14 @@ class RayScheduler:
             scratch=str(scratch) if private else None,
             code=plan.code,
             checkpoint_seconds=plan.resources.checkpoint_seconds,
+            store_wait_seconds=plan.resources.store_wait_seconds,
         )
         importlib.import_module("orchestrator.cluster.tune_run")  # before any other thread imports what it does
+
+    def _open_log(self) -> int:
+        """Send Ray's output to the log from now on, and return where this run's part of it begins."""
+        self._keep_log(self.log)
+        return self.log.stat().st_size
 
     def _places(self) -> int:
         from orchestrator.cluster.checks import alive_nodes
@@ -120,19 +125,20 @@ class RayScheduler:
         return self._counted[1]
 
     def run(self, wanted: Resources, source: WorkSource, claim: Claim) -> None:
-        """Until all is done or given up, or the run is interrupted, or the launcher's claim lapses."""
+        """Until all is done or given up, or the run is interrupted, or it loses its claim or its store."""
         from orchestrator.cluster.board import RayBoard
+        from orchestrator.cluster.giving_up import nccl_complaint
         from orchestrator.cluster.trial_replicas import TrialSettings
         from orchestrator.cluster.tune_run import Room, run_trials
 
         def stopping() -> bool:
-            return self.interruption.requested() or claim.lapsed
+            return self.interruption.requested() or claim.lapsed or self.store.files.patience.gave_up is not None
 
         most = self._places() + (0 if self.address is None else QUEUED_TRIALS)
         room = Room(self._places, min(most, wanted.max_concurrent or most))
-        stop_file, board = layout.stop_request(claim.token), RayBoard(contested=room.most * self._shape.replicas > 1)
-        settings = TrialSettings(self._replica, self._shape, wanted.stall_seconds, stop_file, self._spares, board)
+        board = RayBoard(contested=room.most * self._shape.replicas > 1)
+        settings = TrialSettings(self._replica, self._shape, wanted.stall_seconds, self._spares, board)
         if not stopping():
-            run_trials(settings, source, room, self._scratch(), self.log, stopping)
+            from_nccl = partial(nccl_complaint, self.log, self._log_start)
+            run_trials(settings, source, room, self._scratch(), from_nccl, stopping, self.interruption.seconds_to_save)
             board.clear()
-        self.store.files.delete(stop_file)

@@ -14,11 +14,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from orchestrator.cluster.allotment import allotted_cpus
 from orchestrator.console.environment import environment
 from orchestrator.console.redaction import redact
 from orchestrator.store.provenance import CODE, CODE_ROOT
+from tasks.core.allotment import allotted_cpus
 from tasks.core.errors import InputError
 
 QUIET = {
@@ -59,18 +60,26 @@ def _past_any_proxy() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _children_outlive_the_terminal() -> Iterator[None]:
-    """A hang-up goes to the whole process group, and the launcher needs Ray in order to save. A mask is inherited."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+def _children_outlive_signals() -> Iterator[None]:
+    """Start processes with SIGHUP and SIGTERM blocked, and keep this process's own handlers in place of Ray's.
+
+    A closed terminal, `timeout` and SLURM signal every process of a job, and the launcher needs Ray in order to save.
+    """
+    handler = signal.getsignal(signal.SIGTERM)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
     try:
         yield
+    except SystemExit as exit:  # Ray's handler has had a SIGTERM, through another thread
+        raise SystemExit(128 + signal.SIGTERM if exit.code in (1, signal.SIGTERM) else exit.code) from None
     finally:
+        signal.signal(signal.SIGTERM, handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _reaped(scratch: str) -> contextlib.AbstractContextManager[Any]:
     command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(os.getpid()), scratch]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    with _children_outlive_signals():
+        return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 @contextlib.contextmanager
@@ -104,7 +113,7 @@ def ray_session(address: str | None) -> Iterator[Path]:
             options["runtime_env"] = {"py_modules": [str(path) for path in CODE]}
         try:
             # Workers import from the folder that Ray starts in, where a stray tasks.py would shadow our package.
-            with contextlib.chdir(scratch / "empty"), environment(variables), _children_outlive_the_terminal():
+            with contextlib.chdir(scratch / "empty"), environment(variables), _children_outlive_signals():
                 _connect(options)
             yield scratch
         finally:
@@ -112,13 +121,16 @@ def ray_session(address: str | None) -> Iterator[Path]:
 
 
 def _shut_down() -> None:
-    """If another thread's collection frees one of Ray's references meanwhile, Ray ends the process with code 1."""
+    """Leave the cluster, or end the private Ray."""
     import ray
 
+    # If another thread's collection freed one of Ray's references meanwhile, Ray would end the process with code 1.
     gc.collect()
     gc.disable()
     try:
-        ray.shutdown()
+        # Ray's processes have SIGTERM blocked and nothing to save, and Ray would give each a second to answer it.
+        with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+            ray.shutdown()
     finally:
         gc.enable()
 

@@ -5,7 +5,6 @@ again, from what the store holds.
 """
 
 import time
-from contextlib import suppress
 from typing import Any, TypedDict
 
 from ray import tune
@@ -14,7 +13,7 @@ from orchestrator.cluster.session import restore_home
 from orchestrator.cluster.trial_replicas import POLL_SECONDS, TrialReplicas, TrialSettings
 from orchestrator.execute.messages import Assignment, Stage, TrialProgress
 from orchestrator.execute.sequence import StepSequence
-from orchestrator.store.files import StoreError
+from orchestrator.store.outages import Patience
 from orchestrator.store.steps import Store
 
 ASSIGNMENT = "assignment"  # in a trial's config, beside the cell's settings
@@ -38,7 +37,9 @@ class Trial(tune.Trainable):
     def setup(self, config: dict[str, Any], settings: TrialSettings | None = None) -> None:
         assert settings is not None
         restore_home()
-        self.settings, self.store, self.replicas = settings, Store(settings.replica.store), TrialReplicas(settings)
+        self.settings, self.replicas = settings, TrialReplicas(settings)
+        patience = Patience(settings.replica.store_wait_seconds, in_a_hurry=self._asked_to_stop)
+        self.store = Store(settings.replica.store, patience, must_exist=True)
         self._begin(config[ASSIGNMENT])
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -54,9 +55,10 @@ class Trial(tune.Trainable):
 
     def step(self) -> TrialResult:  # type: ignore[override]
         progress = self.sequence.progress
-        if self._asked_to_stop():
+        seconds_to_save = self.settings.board.seconds_to_save()
+        if seconds_to_save is not None:
             # Not left to `cleanup`, because Tune gives that only ten seconds.
-            progress.unsaved |= progress.working and not self.replicas.save()
+            progress.unsaved |= progress.working and not self.replicas.save(seconds_to_save)
             progress.stage = Stage.STOPPED
             self.cleanup()
             time.sleep(POLL_SECONDS / 4)  # it stays alive, or Tune would start the next cell
@@ -82,13 +84,11 @@ class Trial(tune.Trainable):
             return
         watch.poll()
         progress = self.sequence.progress
-        progress.notes, progress.stall = watch.notes(), watch.stall()
+        progress.notes, progress.stall, progress.outage = watch.notes(), watch.stall(), watch.outage()
         if progress.working and 0 in watch.pulses:  # before that, they still hold the last cell
             progress.share, progress.curve = watch.pulses[0].share, watch.pulses[0].curve
         if not done:
             self.sequence.claim.report_stall(progress.stall)
 
     def _asked_to_stop(self) -> bool:
-        with suppress(StoreError):
-            return self.store.files.read(self.settings.stop_file) is not None
-        return False
+        return self.settings.board.seconds_to_save() is not None

@@ -21,7 +21,6 @@ from orchestrator.execute.sequence import PeersLost, RequestFailed, Waiting, val
 
 T = TypeVar("T")
 POLL_SECONDS = 1.0
-SAVE_SECONDS = 80.0
 JOIN_SECONDS = 600.0
 CONNECTING = (
     "NCCL_DEBUG=INFO on the nodes says more, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME choose the network, and a "
@@ -36,8 +35,6 @@ class TrialSettings:
     replica: ReplicaSettings
     shape: Shape
     stall_seconds: float
-    stop_file: str
-    """Appears in the store when the run is to stop."""
     spares: list[ReplicaHandle]
     board: RayBoard
 
@@ -65,12 +62,12 @@ class TrialReplicas:
     def ask(self, request: Request[T], only_first: bool = False) -> Waiting[list[T]]:
         return self._values([replica.ask(request) for replica in self._replicas[: 1 if only_first else None]])
 
-    def save(self) -> bool:
-        """Ask them to stop, and return whether those that were working have saved."""
+    def save(self, seconds: float) -> bool:
+        """Ask them to stop, and return whether those that were working have saved within that time."""
         for replica in self._replicas:
             replica.stop()
         try:
-            answers = ray.get(self._running, timeout=min(SAVE_SECONDS, self.settings.stall_seconds))
+            answers = ray.get(self._running, timeout=min(seconds, self.settings.stall_seconds))
         except (ray.exceptions.RayError, TimeoutError):
             return False
         return all(isinstance(answer, Done | Saved) for answer in answers)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,11 +11,10 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from orchestrator.cluster.giving_up import RETRIES, nccl_complaint, why_given_up
+from orchestrator.cluster.giving_up import RETRIES, why_given_up
 from orchestrator.cluster.trial import ASSIGNMENT, Trial, TrialResult
-from orchestrator.cluster.trial_replicas import SAVE_SECONDS, TrialSettings
+from orchestrator.cluster.trial_replicas import TrialSettings
 from orchestrator.execute.messages import Stage, WorkSource
-from orchestrator.store.files import Files, StoreError
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,7 @@ class _Run:
     source: WorkSource
     room: Room
     stopping: Callable[[], bool]
+    seconds_to_save: Callable[[], float]
     unfinished: set[str] = field(default_factory=set)
     working: set[str] = field(default_factory=set)
     """The trials that have something to save."""
@@ -123,18 +122,22 @@ class _Stopper(_Part, tune.Stopper):
         if not run.stopping():
             return run.source.is_over()
         if self.deadline is None:
-            self.deadline = time.monotonic() + SAVE_SECONDS
-            try:
-                Files(run.settings.replica.store).write(run.settings.stop_file, b"")
-            except StoreError:
-                run.working.clear()  # nothing could be saved either
+            seconds = run.seconds_to_save()
+            self.deadline = time.monotonic() + seconds
+            run.settings.board.request_stop(seconds)
         return not run.working or time.monotonic() > self.deadline
 
 
 def run_trials(
-    settings: TrialSettings, source: WorkSource, room: Room, scratch: Path, log: Path, stopping: Callable[[], bool]
+    settings: TrialSettings,
+    source: WorkSource,
+    room: Room,
+    scratch: Path,
+    from_nccl: Callable[[], str],
+    stopping: Callable[[], bool],
+    seconds_to_save: Callable[[], float],
 ) -> None:
-    shape, run = settings.shape, _Run(settings, source, room, stopping)
+    shape, run = settings.shape, _Run(settings, source, room, stopping, seconds_to_save)
     bundle = {"CPU": shape.cpus} | ({"GPU": shape.gpus} if shape.gpus else {})
     # The empty first bundle is the trial's own, and Ray drops it. PACK keeps replicas on one node where they fit.
     placement = tune.PlacementGroupFactory(
@@ -153,6 +156,6 @@ def run_trials(
         storage_path=str(scratch / "tune"),
         trial_dirname_creator=lambda trial: trial.trial_id,  # not the user's names
         stop=_Stopper(run),
-        callbacks=[_Relay(run, partial(nccl_complaint, log, log.stat().st_size))],
+        callbacks=[_Relay(run, from_nccl)],
         verbose=0,
     )

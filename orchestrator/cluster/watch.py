@@ -51,6 +51,10 @@ class Watch:
     def notes(self) -> list[str]:
         return sorted({note for pulse in self.pulses.values() for note in pulse.notes})
 
+    def outage(self) -> str | None:
+        """Why a replica is waiting for the store, if one is."""
+        return next((pulse.outage for pulse in self.pulses.values() if pulse.outage), None)
+
     def stall(self) -> str | None:
         """Where the team is stuck, if none of its working members has finished a batch for too long."""
         working = [pulse for pulse in self.pulses.values() if pulse.where is not None]

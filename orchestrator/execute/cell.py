@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import nn
 
 from orchestrator.execute.messages import StopRequested
 from orchestrator.execute.usage import UsageMeter
 from orchestrator.plan.steps import Cell
 from orchestrator.store import layout
-from orchestrator.store.files import Damaged
+from orchestrator.store.errors import Damaged
 from orchestrator.store.parquet import parquet_table
 from orchestrator.store.provenance import Provenance, software
 from orchestrator.store.states import finished_steps
@@ -56,6 +57,10 @@ class OpenCell:
         except Damaged as error:
             self.notes.append(f"{error}, so that part of the work is redone.")
             return None
+
+    def starting_model(self) -> nn.Module:
+        """The model with its given weights. Those of a parent sweep are read from the store, which may be away."""
+        return self.store.files.outlast(lambda: self.setup.model.build(self.setup.outputs, self.plan.seed))
 
     def images(self, selection: Selection, keep: bool = False, rows: np.ndarray | None = None) -> Images:
         key = self.setup.dataset.kind + self.setup.dataset.model_dump_json()

@@ -78,7 +78,7 @@ class CellEvaluations:
     def _model(self) -> nn.Module:
         setup = self.cell.setup
         if self.cell.plan.training is None:
-            return setup.model.build(setup.outputs, self.cell.plan.seed)
+            return self.cell.starting_model()
         if (trained := self._trained()) is None:
             raise InputError("the trained weights have gone from the store. Run the same command again.")
         model = setup.model.architecture.create(setup.outputs)

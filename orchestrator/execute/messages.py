@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 from orchestrator.console.redaction import redact
 from orchestrator.plan.packed import PackedCell
-from tasks.core.errors import Diverged, InputError
+from tasks.core.errors import Diverged, MasksweepError
 from tasks.core.registry import UserCode
 from tasks.core.values import Columns, Curve, Merit
 
@@ -44,6 +44,7 @@ class ReplicaSettings:
     """A folder that all replicas see, if they are known to be on this machine."""
     code: UserCode = field(default_factory=UserCode)
     checkpoint_seconds: float = 300
+    store_wait_seconds: float = 600
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        if isinstance(error, InputError):
+        if isinstance(error, MasksweepError):
             return cls(redact(error), getattr(error, "files", {}), isinstance(error, Diverged))
         trace = redact("".join(traceback.format_exception(error)))
         return cls(redact(f"{type(error).__name__}: {error}").splitlines()[0][:500], {"traceback.txt": trace.encode()})
@@ -110,6 +111,8 @@ class Pulse:
     idle_seconds: float
     where: str | None
     """The line that its work is at, if it has any."""
+    outage: str | None = None
+    """Why it is waiting for the store, if it is."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,8 @@ class TrialProgress:
     devices: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stall: str | None = None
+    outage: str | None = None
+    """Why a replica is waiting for the store, if one is."""
     unsaved: bool = False
     """It was stopped, and its replicas did not save."""
     open_steps: list[str] = field(default_factory=list)

@@ -26,6 +26,7 @@ from orchestrator.execute.messages import (
     TeamLost,
 )
 from orchestrator.plan.packed import PackedCell
+from orchestrator.store.outages import Patience
 from orchestrator.store.steps import Store
 from tasks.core.activity import idle_seconds, mark_activity
 from tasks.core.errors import TeamBroken
@@ -83,6 +84,7 @@ class Replica:
         self._open: CellEvaluations | None = None
         self._busy_thread: int | None = None
         self._notes = _Notes()
+        self._patience = Patience(on_wait=lambda problem: mark_activity(), in_a_hurry=self._is_stopping)
 
     @property
     def evaluations(self) -> "CellEvaluations":
@@ -100,8 +102,9 @@ class Replica:
 
         self.close()
         if self.store is None:
+            self._patience.seconds = self.settings.store_wait_seconds
             self.settings.code.load()
-            self.store = Store(self.settings.store)
+            self.store = Store(self.settings.store, self._patience, must_exist=True)
         self._open = CellEvaluations(OpenCell(unpack(packed), self.store, self.resources))
 
     def close(self) -> None:
@@ -131,9 +134,15 @@ class Replica:
         where, notes = None, list(self._notes.lines)
         if (thread := self._busy_thread) is not None and (frame := sys._current_frames().get(thread)):
             where = _innermost_own_line(frame)
-        if (opened := self._open) is None:
-            return Pulse(0.0, [], notes, idle_seconds(), where)
-        return Pulse(opened.cell.share, list(opened.cell.curve), opened.cell.notes + notes, idle_seconds(), where)
+        opened, outage = self._open, self._patience.problem
+        if opened is None:
+            return Pulse(0.0, [], notes, idle_seconds(), where, outage)
+        cell = opened.cell
+        return Pulse(cell.share, list(cell.curve), cell.notes + notes, idle_seconds(), where, outage)
+
+    def _is_stopping(self) -> bool:
+        opened = self._open
+        return opened is not None and opened.cell.stopping
 
     def stop(self) -> None:
         if (opened := self._open) is not None:

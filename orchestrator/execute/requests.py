@@ -13,6 +13,13 @@ from orchestrator.execute.replica import Replica
 from orchestrator.plan.packed import PackedCell
 
 
+def _show_only(gpus: list[str]) -> None:
+    """Choose the GPUs that PyTorch will see. On AMD's, Ray sets HIP_VISIBLE_DEVICES, and PyTorch prefers that."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if "HIP_VISIBLE_DEVICES" in os.environ:
+        os.environ["HIP_VISIBLE_DEVICES"] = ",".join(gpus)
+
+
 @dataclass(frozen=True)
 class TakeDevice:
     """Answers with the device's name."""
@@ -26,7 +33,7 @@ class TakeDevice:
         replica.settings, replica.rank, replica.places = settings, self.rank, self.places
         # NCCL connects a node's GPUs directly only if each process sees them all.
         gpus = sorted({place.gpu for place in self.places if place.node == here.node and place.gpu is not None})
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        _show_only(gpus)
         import torch
 
         from orchestrator.execute.cell import ReplicaResources

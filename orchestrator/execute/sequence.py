@@ -25,7 +25,7 @@ from orchestrator.execute.replica import Request
 from orchestrator.execute.requests import Begin, Evaluate, Finish, Prepare, Survey, Train
 from orchestrator.store import layout
 from orchestrator.store.claims import Claim, live_claims
-from orchestrator.store.files import StoreError
+from orchestrator.store.errors import StoreError
 from orchestrator.store.steps import Store
 
 T = TypeVar("T")

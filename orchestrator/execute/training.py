@@ -10,7 +10,7 @@ from torch import nn
 from orchestrator.execute.cell import OpenCell
 from orchestrator.execute.messages import Failure, Rung, StopRequested
 from orchestrator.store import layout
-from orchestrator.store.files import Damaged
+from orchestrator.store.errors import Damaged, StoreError
 from orchestrator.store.parquet import parquet_bytes
 from orchestrator.store.steps import StepResult
 from tasks.core.activity import mark_activity
@@ -89,7 +89,7 @@ class _StoreSupervisor(Supervisor):
             loaded = LoadedModel(detached_copy(model), setup, self._holdout, cell.plan.seed, training, helpers)
             loaded.pulse, loaded.techniques = mark_activity, Techniques(compile=False)
             return validator.measure(loaded)
-        except NoSuchMetric:
+        except (NoSuchMetric, StoreError):  # a search must not go on without a score that it could have had
             raise
         except Exception as error:
             log.exception("validation failed")
@@ -123,8 +123,7 @@ def _rung(cell: OpenCell, training: Training, epoch: int) -> Rung:
 def _train(cell: OpenCell, checkpoint_seconds: float, until: int | None) -> Rung | None:
     step, seed, setup, team = cell.plan.training, cell.plan.seed, cell.setup, cell.resources.team
     assert step is not None and step.identity is not None and cell.data.train is not None
-    model = setup.model.build(setup.outputs, seed)
-    model = placed_for_training(model, cell.resources.device, setup.model.bears_channels_last)
+    model = placed_for_training(cell.starting_model(), cell.resources.device, setup.model.bears_channels_last)
     images = cell.images(cell.data.train, keep=True)
     training = Training(model, images, step.strategy, step.recipe, step.patch, seed, team)
     if not training.run(_StoreSupervisor(cell, checkpoint_seconds, until)):

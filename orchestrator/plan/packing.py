@@ -22,8 +22,10 @@ from tasks.evaluations.tally import chunk_count
 class Packer:
     """Plans a sweep when it is first asked to, and again whenever a search has moved on."""
 
-    def __init__(self, document: Document, store: str, announce: Callable[[str], None], may_be_elsewhere: bool) -> None:
-        self._document, self._store = document, Store(store)
+    def __init__(
+        self, document: Document, store: Store, announce: Callable[[str], None], may_be_elsewhere: bool
+    ) -> None:
+        self._document, self._store = document, store
         self._announce, self._may_be_elsewhere = announce, may_be_elsewhere
         self._plan: Plan | None = None
 
@@ -32,7 +34,9 @@ class Packer:
         if self._plan is None:
             self._plan = ready_plan(expand(self._document, self._store), self._announce, self._may_be_elsewhere)
             return self._document if self._plan.missing else pack(self._plan, self._store)
-        if (plan := self._plan.again()).missing:
+        self._store.files.is_store = True  # the run has created it by now
+        plan = self._store.files.outlast(self._plan.again)
+        if plan.missing:
             raise plan.missing[0]
         return pack(plan, self._store)
 

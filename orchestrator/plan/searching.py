@@ -15,7 +15,7 @@ from orchestrator.plan.columns import own_columns
 from orchestrator.plan.steps import Cell
 from orchestrator.plan.unchecked_rungs import doubtful_stops
 from orchestrator.store import layout
-from orchestrator.store.files import Damaged
+from orchestrator.store.errors import Damaged
 from orchestrator.store.searches import REDUCTION, Candidate, SearchLog, SearchRecord, Stop
 from orchestrator.store.states import DONE, CellState, read_states
 from orchestrator.sweep.grid import GridCell

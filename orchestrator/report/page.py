@@ -20,6 +20,7 @@ from orchestrator.report.plots import Plot, within
 from orchestrator.report.table import Table, distinct_slug
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.store import layout
+from orchestrator.store.errors import StoreError
 from orchestrator.store.files import Files
 from orchestrator.store.provenance import version
 from orchestrator.store.states import FAILED
@@ -137,6 +138,6 @@ def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, termina
     page_file = {layout.REPORT_PAGE: page.encode(errors="replace")}
     destination.write(writer.contents | page_file)
     if options.folder and len(sweeps) == 1:
-        with suppress(InputError):
+        with suppress(InputError, StoreError):
             Destination(store.files, f"{in_store}/", name, stores).write(page_file, keep_the_rest=True)
     return f"{destination.folder}/{layout.REPORT_PAGE}"

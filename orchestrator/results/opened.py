@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from orchestrator.console.redaction import redact
 from orchestrator.results.older_maps import doubts_about, upgraded
 from orchestrator.results.table import image_rows
-from orchestrator.results.tracking.connection import Tracking, default_uri
+from orchestrator.results.tracking.connection import Tracking, failures_explained
 from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
@@ -72,18 +71,13 @@ class OpenedSweep:
         return (EVALUATIONS.get(kind) or Evaluation).declarations()
 
     def sync(self, tracking: Tracking) -> Mirror:
-        try:
+        def mirror_everything() -> Mirror:
             mirror = Mirror(self.store, self.sweep, tracking)
             mirror.everything(self.states)
             return mirror
-        except InputError:
-            raise
-        except Exception as error:
-            remedy = "Check the server" if tracking.uri else "If mlflow.db is damaged, delete it"
-            raise InputError(
-                f"cannot update MLflow at {redact(tracking.uri or default_uri(self.store))}: "
-                f"{redact(error):.200}. {remedy}, then try again."
-            ) from error
+
+        with failures_explained(self.store, tracking.uri):
+            return self.store.files.outlast(mirror_everything)
 
 
 def _selected(opened: OpenedSweep, document: Document) -> list[CellState]:

@@ -13,11 +13,11 @@ from orchestrator.run.following import Follower
 from orchestrator.run.helping import Running, most_in_need
 from orchestrator.run.preparing import forget_failures, save_indexes
 from orchestrator.run.work import CellToRun, cells_to_run
-from orchestrator.store.files import StoreError
+from orchestrator.store.errors import StoreError
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
 from orchestrator.store.succession import take_over
-from tasks.core.errors import InputError
+from tasks.core.errors import MasksweepError
 
 
 class Agenda:
@@ -63,7 +63,7 @@ class Agenda:
             take_over(self.store, plan.sweep)
             forget_failures(self.store, plan.sweep.step_ids - self._steps_seen)
             self._adopt(plan, read_states(self.store, plan.sweep.cells))
-        except (InputError, OSError) as error:
+        except (MasksweepError, OSError) as error:
             self._give_up(error)
 
     def _give_up(self, problem: Exception) -> None:
@@ -114,7 +114,7 @@ class Agenda:
             try:
                 if not searching.goes_on(self.store, self.plan.sweep, running.cell.record, progress.rung):
                     self._stopped.add(number)
-            except InputError as error:
+            except MasksweepError as error:
                 self._give_up(error)
         return number not in self._stopped
 

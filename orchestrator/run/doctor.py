@@ -11,7 +11,8 @@ from orchestrator.cluster.session import ray_session
 from orchestrator.console.interruption import Interruption
 from orchestrator.console.terminal import Terminal, count
 from orchestrator.store import layout
-from orchestrator.store.files import Files, StoreError
+from orchestrator.store.errors import StoreError
+from orchestrator.store.files import Files
 from tasks.checks.findings import Finding
 from tasks.core.cache import cache_folder
 
@@ -41,7 +42,7 @@ def examine(store: str, address: str | None, terminal: Terminal) -> int:
         totals[finding.status] += 1
         terminal.say(f"  {finding}", STYLES[finding.status])
 
-    with Interruption(terminal) as interruption, ExitStack() as stack:
+    with Interruption(terminal), ExitStack() as stack:
         try:
             proof = stack.enter_context(_proof_in(files))
         except StoreError as error:
@@ -50,7 +51,6 @@ def examine(store: str, address: str | None, terminal: Terminal) -> int:
         terminal.say(f"Checking with small real jobs, which takes a few minutes. Ray's log: {log}")
         stack.enter_context(terminal.others_held())(log)
         scratch = stack.enter_context(ray_session(address))
-        interruption.install()  # Ray has put in handlers of its own
         from orchestrator.cluster.checks import alive_nodes
         from orchestrator.cluster.examining import Examination
 

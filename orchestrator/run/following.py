@@ -12,7 +12,7 @@ from orchestrator.results.table import write_results
 from orchestrator.results.tracking.background import BackgroundMirror
 from orchestrator.run.work import CellToRun, pending_cells
 from orchestrator.store.claims import Claim
-from orchestrator.store.files import StoreError
+from orchestrator.store.errors import StoreError
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
 
@@ -63,6 +63,8 @@ class Follower:
         self._tell(cell, progress, of_a_helper=True)
 
     def _tell(self, cell: CellToRun, progress: TrialProgress, of_a_helper: bool) -> None:
+        if progress.outage:
+            self.store.files.patience.on_wait(progress.outage)
         if progress.stall and not self._stalls.get((cell.record.id, of_a_helper)):
             who = f"{'a helper of ' * of_a_helper}{cell.record.label}"
             self.terminal.warn(f"{who} has stalled: {progress.stall}. It goes on waiting; Ctrl-C stops the run.")

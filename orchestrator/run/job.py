@@ -9,7 +9,7 @@ from orchestrator.console.terminal import Terminal
 from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.doctor import examine
 from orchestrator.run.launch import run_sweep
-from tasks.core.errors import InputError
+from tasks.core.errors import MasksweepError
 
 
 def main() -> int:
@@ -20,7 +20,7 @@ def main() -> int:
             return examine(store, "auto", terminal)
         tracking = Tracking(os.environ.get(TRACKING_VARIABLE), order.upload_weights)
         return run_sweep(order.document, store, "auto", tracking, order.redo, terminal)
-    except InputError as error:
+    except MasksweepError as error:
         terminal.error(error)
         return 2
 

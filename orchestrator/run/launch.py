@@ -6,6 +6,7 @@ from orchestrator.console.interruption import Interruption
 from orchestrator.console.terminal import Terminal
 from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.planning import Planning
+from orchestrator.store.errors import StoreError
 from orchestrator.sweep.document import Document
 
 
@@ -19,4 +20,10 @@ def run_sweep(
     ):
         from orchestrator.run.sweep import carry_out
 
-        return carry_out(planning, address, tracking, redo, interruption)
+        try:
+            return carry_out(planning, address, tracking, redo, interruption)
+        except StoreError as error:
+            if not interruption.requested():
+                raise
+            terminal.error(error)
+            return interruption.exit_code

@@ -8,7 +8,7 @@ from orchestrator.console.terminal import Terminal
 from orchestrator.plan.packed import PackedPlan
 from orchestrator.store import layout
 from orchestrator.store.claims import PRUNING, Claim, live_claims
-from orchestrator.store.files import Damaged
+from orchestrator.store.errors import Damaged
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
 from orchestrator.store.succession import take_over
@@ -83,6 +83,7 @@ def save_seen(store: Store, plan: PackedPlan) -> None:
 
 def save_indexes(store: Store, plan: PackedPlan, but: PackedPlan | None = None) -> None:
     """Each data set is indexed once, by planning, and replicas read that index from the store."""
+    store.create()
     for fingerprint, data in plan.indexes.items():
         if but is not None and fingerprint in but.indexes:
             continue

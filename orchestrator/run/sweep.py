@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-
-from pydantic import ValidationError
+from functools import partial
 
 from orchestrator.cluster.scheduler import RayScheduler
 from orchestrator.console.interruption import Interruption
@@ -20,26 +19,28 @@ from orchestrator.run.searching import forget_decisions
 from orchestrator.run.summary import show_next, show_results
 from orchestrator.run.work import demand_of
 from orchestrator.store import layout
-from orchestrator.store.files import StoreError
+from orchestrator.store.errors import StoreError
+from orchestrator.store.outages import OutageNotice, Patience
 from orchestrator.store.selecting import steps_to_redo
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
-from orchestrator.sweep.resources import Resources
+from orchestrator.sweep.resources import resources_of
 
 
 def carry_out(
     planning: Planning, address: str | None, tracking: Tracking, redo: list[str], interruption: Interruption
 ) -> int:
     """Returns the exit code."""
-    document, store, terminal = planning.document, Store(planning.store), interruption.terminal
-    name = document.name
+    document, terminal = planning.document, interruption.terminal
+    name, patience = document.name, _patience_of_a_run(document, interruption)
+    store = Store(planning.store, patience)
     with ExitStack() as ending:
         log = store.files.local_folder() / layout.ray_log(name)
         with closing(RayScheduler(address, store, log, interruption)) as scheduler:
             if planning.apart:
                 _start_what_is_likely_needed(document, store, bool(redo), scheduler)
-            replan: Callable[[], PackedPlan] = planning.again
-            if isinstance(plan := planning.result(), Document):
+            replan: Callable[[], PackedPlan] = partial(planning.again, patience)
+            if isinstance(plan := planning.result(patience), Document):
                 plan = (replan := scheduler.planner_on_a_worker(plan))()
             to_redo = {step for selector in redo for step in steps_to_redo(plan.sweep, selector)}
             for note in plan.notes:
@@ -77,12 +78,21 @@ def carry_out(
             terminal.error(error)
             complete = False
         show_results(terminal, agenda.plan.sweep, states)
-        if agenda.problem is not None:
-            terminal.error(agenda.problem)
+        problem = agenda.problem or (None if complete else patience.gave_up)
+        if problem is not None:
+            terminal.error(problem)
         mirror.finish(states)
     unsaved = list(follower.unsaved.values())
     show_next(terminal, document, store, agenda.plan.sweep, states, interruption.requested(), unsaved)
     return interruption.exit_code or (0 if complete else 1)
+
+
+def _patience_of_a_run(document: Document, interruption: Interruption) -> Patience:
+    """A run that has been interrupted, or that has given up on the store once, is ending and waits no more."""
+    seconds = resources_of(document).store_wait_seconds
+    patience = Patience(seconds, OutageNotice(interruption.terminal, seconds))
+    patience.in_a_hurry = lambda: interruption.requested() or patience.gave_up is not None
+    return patience
 
 
 def _start_what_is_likely_needed(document: Document, store: Store, redo: bool, scheduler: RayScheduler) -> None:
@@ -91,5 +101,4 @@ def _start_what_is_likely_needed(document: Document, store: Store, redo: bool, s
         with suppress(Exception):  # the mirror says what is wrong with it
             import_ahead()
         return
-    with suppress(ValidationError):  # planning says what is wrong with them
-        scheduler.start_early(Resources.model_validate(document.root.plain().get("resources") or {}))
+    scheduler.start_early(resources_of(document))

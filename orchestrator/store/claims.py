@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -23,10 +23,12 @@ from pathlib import Path
 import psutil
 
 from orchestrator.store import layout
-from orchestrator.store.files import Files, StoreError
+from orchestrator.store.errors import StoreError
+from orchestrator.store.files import Files
 
 HEARTBEAT_SECONDS = 10.0
 LEASE_SECONDS = 60.0
+FORGOTTEN_SECONDS = 7 * 24 * 3600.0
 PRUNING = "prune"
 
 
@@ -67,28 +69,44 @@ class Holder:
         return f"{self.user} on {self.machine.split()[0]} (process {self.pid}, since {self.since})"
 
 
-def live_claims(files: Files, own: str | None = None) -> list[Holder]:
-    """With `own`, time is told by that fresh file instead of this machine's clock, and dead claims are deleted."""
+def live_claims(files: Files, own: str | None = None, wanted: Collection[str] = ()) -> list[Holder]:
+    """The holders of all claims that are in force, apart from the caller's `own`.
+
+    With `own`, time is told by that fresh file instead of this machine's clock, and dead claims are deleted. A holder
+    elsewhere may only be cut off from the store, so its claim is deleted only if it holds one of the `wanted` keys.
+    """
     entries = [entry for entry in files.entries(layout.CLAIMS) if entry.base_name.endswith(".json")]
     now = next((entry.mtime_ns / 1e9 for entry in entries if entry.base_name == f"{own}.json"), time.time())
     holders = []
     for entry in entries:
-        try:
-            holder = Holder(
-                **json.loads(files.read(name := layout.claim(entry.base_name.removesuffix(".json"))) or b"null")
-            )
-        except (ValueError, TypeError):
+        token = entry.base_name.removesuffix(".json")
+        holder = None if token == own else _read_holder(files, token)
+        if holder is None:
             continue
-        if holder.is_here:
-            alive = (birth := _birth(holder.pid)) is not None and abs(birth - holder.birth) < 2
-        else:
-            alive = now - entry.mtime_ns / 1e9 < LEASE_SECONDS
-        if alive and holder.token != own:
+        age = now - entry.mtime_ns / 1e9
+        if _is_alive(holder, age, files):
             holders.append(holder)
-        elif own and not alive:
-            files.delete(name)
-            files.delete(layout.stall(holder.token))
+        elif own and (holder.is_here or age > FORGOTTEN_SECONDS or not set(wanted).isdisjoint(holder.keys)):
+            files.delete(layout.claim(token))
+            files.delete(layout.stall(token))
     return holders
+
+
+def _read_holder(files: Files, token: str) -> Holder | None:
+    """None if the claim has just been released, or if the file is not a claim."""
+    data = files.read(layout.claim(token))
+    try:
+        return Holder(**json.loads(data or b"null"))
+    except (ValueError, TypeError):
+        return None
+
+
+def _is_alive(holder: Holder, age: float, files: Files) -> bool:
+    """Nobody can renew a claim while the store is away, so after an outage every holder gets a new lease."""
+    if holder.is_here:
+        birth = _birth(holder.pid)
+        return birth is not None and abs(birth - holder.birth) < 2
+    return min(age, time.monotonic() - files.patience.last_outage) < LEASE_SECONDS
 
 
 def stalls_of(files: Files, holders: list[Holder]) -> Iterator[tuple[Holder, str]]:
@@ -139,13 +157,13 @@ class Claim:
             return False
         self._write(beat)
         late, self._renewed = time.time() - self._renewed > LEASE_SECONDS / 2, time.time()
-        if late and self._rival():  # it may have frozen between the read and the write
+        if late and self._rival():  # it may have been frozen or cut off between the read and the write
             self.files.delete(self.name)
             return False
         return True
 
     def _rival(self) -> Holder | None:
-        holders = live_claims(self.files, own=self.token)
+        holders = live_claims(self.files, self.token, self.keys)
         return next((holder for holder in holders if not set(holder.keys).isdisjoint(self.keys)), None)
 
     def report_stall(self, stall: str | None) -> None:
@@ -157,9 +175,15 @@ class Claim:
 
     def try_take(self) -> Holder | None:
         """None if the claim is now ours; otherwise who is in the way."""
-        self._write(0)
-        if holder := self._rival():
-            self.files.delete(self.name)
+        try:
+            self._write(0)
+            holder = self._rival()
+            if holder:
+                self.files.delete(self.name)
+        except StoreError:
+            self._withdraw()
+            raise
+        if holder:
             time.sleep(random.SystemRandom().uniform(0.05, 0.5))  # so that two who raced do not race again
             return holder
         self._renewed = time.time()
@@ -183,5 +207,13 @@ class Claim:
         if self._heart.is_alive():
             self._heart.join()
         self.report_stall(None)
-        with suppress(StoreError):
+        self._withdraw()
+
+    def _withdraw(self) -> None:
+        """Delete the claim's file, later if not now. On this host it would hold for as long as the process lives."""
+        try:
             self.files.delete(self.name)
+        except StoreError:
+            again = threading.Timer(HEARTBEAT_SECONDS, self._withdraw)
+            again.daemon = True
+            again.start()

@@ -1,11 +1,17 @@
-"""Whole-file reads and atomic writes, on a local or shared disk or at any URI that pyarrow.fs opens."""
+"""Whole-file reads and atomic writes, on a local or shared disk or at any URI that pyarrow.fs opens.
+
+A file counts as absent only when the file system says "not found" and the store itself is still there. Every other
+failure is retried or raised as a `StoreError`.
+"""
 
 import hashlib
 import os
 import re
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -13,17 +19,16 @@ import pyarrow as pa
 from pyarrow import fs
 
 from orchestrator.console.redaction import redact
+from orchestrator.store import layout
+from orchestrator.store.errors import Damaged, StoreAway, store_error
+from orchestrator.store.outages import Patience
 from tasks.core.cache import cache_folder
+from tasks.core.downloads import filesystem_at
 from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 
-
-class StoreError(InputError):
-    """The store cannot be read or written."""
-
-
-class StoreFull(StoreError):
-    """Its disk or its quota is used up."""
+T = TypeVar("T")
+SEAL_BYTES = 32
 
 
 def absolute(location: str) -> str:
@@ -34,16 +39,27 @@ def absolute(location: str) -> str:
 
 
 class Files:
-    def __init__(self, location: str) -> None:
+    """The files under one folder or URI, by their relative names.
+
+    Args:
+        location: A path, or a URI such as s3://bucket/prefix.
+        patience: How long to wait when an operation fails in a way that may pass.
+        is_store: Whether a store is known to be there. If its marker file then goes missing, as it does when a
+            mount is lost, the store counts as away and not as empty.
+    """
+
+    def __init__(self, location: str, patience: Patience | None = None, is_store: bool = False) -> None:
         self.location = absolute(location)
         self.local = "://" not in self.location
-        try:
-            self.fs, root = (
-                (fs.LocalFileSystem(), self.location) if self.local else fs.FileSystem.from_uri(self.location)
-            )
-        except (OSError, pa.ArrowException) as error:
-            raise StoreError(f"cannot open the store {self}: {redact(error)}. Use a path, s3:// or gs://.") from None
+        self.patience, self.is_store = patience or Patience(), is_store
+        self.fs, root = (fs.LocalFileSystem(), self.location) if self.local else self._connect()
         self.root = root.rstrip("/")
+
+    def _connect(self) -> tuple[fs.FileSystem, str]:
+        try:
+            return self.patience.call(lambda: self._once(f"open the store {self}", filesystem_at, self.location))
+        except pa.ArrowException as error:
+            raise InputError(f"cannot open the store {self}: {redact(error)}. Use a path, s3:// or gs://.") from None
 
     def __str__(self) -> str:
         return self.location if self.local else redact(self.location).partition("?")[0].rstrip("/")
@@ -58,61 +74,113 @@ class Files:
             return Path(self.root)
         return cache_folder() / "stores" / digest_of(str(self))[:16]
 
-    def _trouble(self, action: str, name: str, error: OSError) -> StoreError:
-        cause = os.strerror(error.errno) if error.errno else redact(error)
-        full = "space" in cause or "quota" in cause
-        kind, remedy = (StoreFull, "Free some space (masksweep prune may help)") if full else (StoreError, "Fix that")
-        return kind(f"cannot {action} {self}/{name}: {cause}. {remedy}, then run the same command again.")
+    # Waiting out failures
+
+    def _once(self, doing: str, operation: Callable[..., T], *arguments: object) -> T:
+        try:
+            return operation(*arguments)
+        except OSError as error:
+            raise store_error(error, doing, self.local, has_answered=self.is_store) from None
+
+    def _require_store(self) -> None:
+        """Raise `StoreAway` if the store's marker cannot be seen."""
+        if not self.is_store:
+            return
+        marker = f"{self.root}/{layout.MARKER}"
+        if not self.local:
+            self._once(f"reach the store {self}", self.fs.get_file_info, marker)
+            return
+        try:
+            os.stat(marker)
+        except OSError as error:
+            raise StoreAway(f"cannot reach the store {self}: {error.strerror}") from None
+
+    def outlast(self, work: Callable[[], T]) -> T:
+        """Do `work` while the store is there, and do it again if the store went away in the meantime.
+
+        This is also for work that opens the store's files by their paths, such as loading a parent's weights.
+        """
+
+        def attempt() -> T:
+            self._require_store()
+            try:
+                result = work()
+            except Exception:
+                self._require_store()
+                raise
+            self._require_store()
+            return result
+
+        return self.patience.call(attempt)
+
+    def _do(self, action: str, name: str, operation: Callable[..., T], *arguments: object) -> T:
+        """Run one operation on the file `name`. Only a folder can vanish: an object store's "not found" is true."""
+        patiently = self.outlast if self.local else self.patience.call
+        return patiently(lambda: self._once(f"{action} {self}/{name}", operation, name, *arguments))
+
+    def _list_folders_above(self, name: str) -> None:
+        """NFS remembers for up to a minute that a name was missing, unless its folder is opened again."""
+        for folder in reversed(Path(name).parents):
+            path = Path(self.root, folder)
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(path) as entries:
+                next(entries, None)
+
+    # Reading
 
     def read(self, name: str) -> bytes | None:
+        """The whole of one version of the file, or None if there is no such file."""
+        return self._do("read", name, self._read)
+
+    def _read(self, name: str) -> bytes | None:
+        data = self._read_whole(name)
+        if data is None and self.local:
+            self._list_folders_above(name)
+            data = self._read_whole(name)
+        return data
+
+    def _read_whole(self, name: str) -> bytes | None:
+        """Read in one request: as a stream on GCS, and as a file on S3, where a stream takes one per 256 KB."""
+        path, on_gcs = f"{self.root}/{name}", self.fs.type_name == "gcs"
         try:
-            with self.fs.open_input_stream(f"{self.root}/{name}", compression=None) as file:
-                return file.read()
+            file = self.fs.open_input_stream(path, compression=None) if on_gcs else self.fs.open_input_file(path)
         except FileNotFoundError:
             return None
-        except OSError as error:
-            raise self._trouble("read", name, error) from None
-
-    def write(self, name: str, data: bytes) -> None:
-        """Readers see the old content or the new, never a part."""
-        path = f"{self.root}/{name}"
-        temporary = f"{path}.{uuid.uuid4().hex}.tmp"
-        try:
-            if not self.local:  # an object appears only once its upload is whole
-                with self.fs.open_output_stream(path, compression=None) as stream:
-                    stream.write(data)
-                return
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(temporary, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        except OSError as error:
-            if self.local:
-                with suppress(OSError):
-                    os.unlink(temporary)
-            raise self._trouble("write", name, error) from None
-
-    def write_sealed(self, name: str, data: bytes) -> None:
-        """For files that no manifest vouches for: the content, then its SHA-256."""
-        self.write(name, data + hashlib.sha256(data).digest())
+        with file, suppress(FileNotFoundError):
+            data = file.read()
+            # Arrow asks for an object's size and then for that many bytes, so it cuts short one that grew in between.
+            if self.local or self.fs.get_file_info(path).size == len(data):
+                return data
+        raise StoreAway(f"cannot read {self}/{name}: it changed while it was being read")
 
     def read_sealed(self, name: str) -> bytes | None:
-        """A damaged file is deleted and raises `Damaged`."""
-        if (data := self.read(name)) is None:
+        """Read a file that `write_sealed` wrote. A damaged one is deleted, and raises `Damaged`."""
+        data = self.read(name)
+        if data is None:
             return None
-        if hashlib.sha256(memoryview(data)[:-32]).digest() != data[-32:]:
+        if hashlib.sha256(memoryview(data)[:-SEAL_BYTES]).digest() != data[-SEAL_BYTES:]:
             self.delete(name)
             raise Damaged(f"{self}/{name} is damaged")
-        return data[:-32]
+        return data[:-SEAL_BYTES]
+
+    def is_file(self, name: str) -> bool:
+        return self._do("read", name, self._kind) == fs.FileType.File
+
+    def _kind(self, name: str) -> fs.FileType:
+        kind = self.fs.get_file_info(f"{self.root}/{name}").type
+        if kind == fs.FileType.NotFound and self.local:
+            self._list_folders_above(name)
+            kind = self.fs.get_file_info(f"{self.root}/{name}").type
+        return kind
 
     def entries(self, folder: str, recursive: bool = False) -> list[fs.FileInfo]:
+        """What a folder holds. One that does not exist holds nothing."""
+        return self._do("list", folder, self._entries, recursive)
+
+    def _entries(self, folder: str, recursive: bool) -> list[fs.FileInfo]:
+        if self.local:
+            self._list_folders_above(folder)
         selector = fs.FileSelector(f"{self.root}/{folder}", allow_not_found=True, recursive=recursive)
-        try:
-            return self.fs.get_file_info(selector)
-        except OSError as error:
-            raise self._trouble("list", folder, error) from None
+        return self.fs.get_file_info(selector)
 
     def names(self, folder: str) -> list[str]:
         """Of files and folders. On gs:// a plain listing shows no folders, so they are read off the files' paths."""
@@ -123,24 +191,48 @@ class Files:
         )
         return [name for name in names if name and not name.endswith(".tmp")]
 
-    def is_file(self, name: str) -> bool:
+    # Writing
+
+    def write(self, name: str, data: bytes) -> None:
+        """Write a file so that readers see the old content or the new, and never a part."""
+        if self.local:  # all tries share one temporary file, since a failed try may be unable to delete it
+            self._do("write", name, self._write_and_rename, data, f"{self.root}/{name}.{uuid.uuid4().hex}.tmp")
+        else:
+            self._do("write", name, self._upload, data)
+
+    def _upload(self, name: str, data: bytes) -> None:
+        """An object appears only once its upload is whole."""
+        with self.fs.open_output_stream(f"{self.root}/{name}", compression=None) as stream:
+            stream.write(data)
+
+    def _write_and_rename(self, name: str, data: bytes, temporary: str) -> None:
+        if not self.is_store:  # a store that has gone missing must not be replaced by an empty one
+            os.makedirs(self.root, exist_ok=True)
+        for folder in reversed(Path(name).parents[:-1]):
+            Path(self.root, folder).mkdir(exist_ok=True)
         try:
-            return self.fs.get_file_info(f"{self.root}/{name}").is_file
-        except OSError as error:
-            raise self._trouble("read", name, error) from None
+            with open(temporary, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, f"{self.root}/{name}")
+        except OSError:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
+
+    def write_sealed(self, name: str, data: bytes) -> None:
+        """Write the content and then its SHA-256, for a file that no manifest vouches for."""
+        self.write(name, data + hashlib.sha256(data).digest())
 
     def delete(self, name: str) -> None:
-        """A file or a folder, if it is there."""
-        path = f"{self.root}/{name}"
-        try:
-            kind = self.fs.get_file_info(path).type
-            if kind != fs.FileType.NotFound:
-                (self.fs.delete_dir if kind == fs.FileType.Directory else self.fs.delete_file)(path)
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise self._trouble("delete", name, error) from None
+        """Delete a file or a folder, if it is there."""
+        self._do("delete", name, self._delete)
 
-
-class Damaged(StoreError):
-    """A file whose content is not what was written."""
+    def _delete(self, name: str) -> None:
+        kind = self._kind(name)
+        with suppress(FileNotFoundError):
+            if kind == fs.FileType.Directory:
+                self.fs.delete_dir(f"{self.root}/{name}")
+            elif kind != fs.FileType.NotFound:
+                self.fs.delete_file(f"{self.root}/{name}")

@@ -66,10 +66,6 @@ def stall(token: str) -> str:
     return f"{CLAIMS}/{token}.stall"
 
 
-def stop_request(token: str) -> str:
-    return f"{claim(token)}.stop"
-
-
 def new_probe() -> str:
     """For a file that tests the store, and is deleted at once."""
     return f"{CLAIMS}/{uuid.uuid4().hex}.tmp"

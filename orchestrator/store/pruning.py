@@ -6,10 +6,11 @@ from collections.abc import Collection
 
 from orchestrator.store import layout
 from orchestrator.store.claims import PRUNING, Claim, live_claims
-from orchestrator.store.files import StoreError, StoreFull
+from orchestrator.store.errors import StoreFull
 from orchestrator.store.keeping import all_kept
 from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import SweepMap
+from orchestrator.store.sweep_map import CellNames, SweepMap
+from tasks.core.errors import InputError
 
 _STEP_FOLDERS = (layout.STEPS, layout.WORK, layout.FAILURES)
 _OURS = re.compile("[0-9a-f]{64}")  # a store may lie in a folder that holds the user's own files
@@ -21,8 +22,11 @@ def unused(store: Store, own: str | None = None) -> dict[str, int]:
     used = {key for holder in live_claims(store.files, own) for key in holder.keys}
     idle = not used
     sweeps = store.sweep_names()
+    undecided: set[str] = set()
     for name in sweeps:
-        used.update(SweepMap.load(store, name).step_ids)
+        sweep = SweepMap.load(store, name)
+        used.update(sweep.step_ids)
+        undecided.update(_names_in_label(cell.names) for cell in sweep.cells if cell.pending)
         used.update(step for cell in all_kept(store, name) for step in (*cell.steps, *cell.sources))
     sizes: Counter[str] = Counter()
     for folder in _STEP_FOLDERS + (_CACHES if idle else ()):
@@ -31,11 +35,27 @@ def unused(store: Store, own: str | None = None) -> dict[str, int]:
             if entry.is_file and _OURS.fullmatch(name) and name not in used:
                 sizes[folder if folder in _CACHES else name] += entry.size
     if not sweeps and sizes.keys() - set(_CACHES):
-        raise StoreError(
+        raise InputError(
             f"{store} holds steps but no sweep that names any, so all would be deleted. Run your sweeps again, which "
             "redoes no finished step. To be rid of everything, delete the store itself."
         )
-    return dict(sizes)
+    wanted_later = _possible_winners(store, sizes.keys() - set(_CACHES), undecided)
+    return {key: size for key, size in sizes.items() if key not in wanted_later}
+
+
+def _names_in_label(names: CellNames) -> str:
+    return f"{names['dataset']} {names['model']} {names['strategy']} "
+
+
+def _possible_winners(store: Store, steps: set[str], undecided: set[str]) -> set[str]:
+    """The finished steps that a cell may turn out to have once its search is decided.
+
+    Until then the cell has no step ids, so it is known only by how its label begins. A step without a label is kept.
+    """
+    if not undecided:
+        return set()
+    labels = {step: manifest.provenance.get("cell") for step, manifest in store.manifests(steps).items()}
+    return {step for step, label in labels.items() if not label or f"{label} ".startswith(tuple(undecided))}
 
 
 def describe(store: Store, keys: Collection[str]) -> dict[str, tuple[str, str]]:
@@ -74,7 +94,7 @@ def delete_unused(store: Store, confirmed: set[str]) -> dict[str, int]:
             _delete(store, largest := max(rest, key=rest.__getitem__))
             deleted[largest] = rest[largest]
     if holder:
-        raise StoreError(f"{holder} is pruning this store. Wait for that to end.")
+        raise InputError(f"{holder} is pruning this store. Wait for that to end.")
     try:
         for key in (rest := doomed()):
             _delete(store, key)

@@ -3,7 +3,8 @@
 import os
 
 from orchestrator.store import layout
-from orchestrator.store.files import Files, StoreError
+from orchestrator.store.errors import StoreError
+from orchestrator.store.files import Files
 
 
 def what_is_unseen(store: str, proof: str, paths: list[str]) -> str | None:

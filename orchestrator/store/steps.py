@@ -11,9 +11,12 @@ import pyarrow as pa
 
 from orchestrator.console.redaction import redact
 from orchestrator.store import layout
-from orchestrator.store.files import Damaged, Files, StoreError
+from orchestrator.store.errors import Damaged
+from orchestrator.store.files import Files
+from orchestrator.store.outages import Patience
 from orchestrator.store.parquet import parquet_table
 from orchestrator.store.provenance import Provenance
+from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 from tasks.core.values import Identity, MetricValue
 
@@ -48,15 +51,25 @@ class Manifest:
 
 
 class Store:
-    def __init__(self, location: str) -> None:
-        self.files = Files(location)
+    """The finished steps at one path or URI.
+
+    Args:
+        location: A path, or a URI such as s3://bucket/prefix.
+        patience: How long to wait when the store fails. The default suits a command that only reads.
+        must_exist: Whether a run has created the store, so that it can only be away and never absent.
+    """
+
+    def __init__(self, location: str, patience: Patience | None = None, must_exist: bool = False) -> None:
+        self.files = Files(location, patience, is_store=must_exist)
+        marker = self.files.read(layout.MARKER)
         try:
-            version = json.loads(self.files.read(layout.MARKER) or b"{}").get("format")
+            version = json.loads(marker or b"{}").get("format")
         except (ValueError, AttributeError):
             version = None
         if isinstance(version, int) and version > FORMAT:
-            raise StoreError(f"the store {self} has format {version}, and this masksweep reads {FORMAT}. Upgrade it.")
+            raise InputError(f"the store {self} has format {version}, and this masksweep reads {FORMAT}. Upgrade it.")
         self.exists = version is not None
+        self.files.is_store |= self.exists
 
     def __str__(self) -> str:
         return str(self.files)
@@ -64,15 +77,16 @@ class Store:
     def create(self) -> None:
         if not self.exists:
             self.files.write(layout.MARKER, json.dumps({"format": FORMAT}).encode())
-            self.exists = True
+            self.exists = self.files.is_store = True
 
     def sweep_names(self) -> list[str]:
         return sorted(name for name in self.files.names(layout.SWEEPS) if self.files.is_file(layout.sweep_map(name)))
 
     def manifest(self, step: str) -> Manifest | None:
         """None if the step is not done, or its manifest fails its own checksum."""
+        data = self.files.read(layout.step_file(step))
         try:
-            saved = json.loads(self.files.read(layout.step_file(step)) or b"null")
+            saved = json.loads(data or b"null")
             return Manifest(**saved) if saved.pop("checksum") == digest_of(saved) and saved["id"] == step else None
         except (ValueError, AttributeError, KeyError, TypeError):
             return None

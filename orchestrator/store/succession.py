@@ -35,17 +35,20 @@ def take_over(store: Store, sweep: SweepMap) -> list[str]:
             "kept. Give each file a name: of its own to see both."
         )
     kept = read_kept(store, sweep.name, key := key_of(source.from_store))
-    write_kept(store, sweep.name, key, _to_keep(kept, cells, source))
-    if not source.overridden and any(cell.id in present for cell in read_kept(store, sweep.name, EARLIER).cells):
+    undecided = {str(cell.names) for cell in sweep.cells if cell.pending}
+    write_kept(store, sweep.name, key, _to_keep(kept, cells, source, bool(undecided)))
+    is_whole = not source.overridden and not undecided
+    if is_whole and any(cell.id in present for cell in read_kept(store, sweep.name, EARLIER).cells):
         store.files.delete(layout.kept_file(sweep.name, EARLIER))  # that was this file, which has now run whole
     sweep.save(store)
-    return notes + _left_out(store, [cell for cell in _joined(before, kept.cells) if cell.id not in present])
+    absent = [cell for cell in _joined(before, kept.cells) if cell.id not in present and cell.names not in undecided]
+    return notes + _left_out(store, absent)
 
 
-def _to_keep(kept: Kept, cells: list[KeptCell], source: SweepSource) -> Kept:
+def _to_keep(kept: Kept, cells: list[KeptCell], source: SweepSource, undecided: bool) -> Kept:
     whole = digest_of(source.written)
-    if not source.overridden:
-        return Kept(cells, whole)
+    if not source.overridden:  # while a search is undecided, the cells to be tested may be any that ran before
+        return Kept(_joined(kept.cells, cells) if undecided else cells, whole)
     if kept.whole_of != whole:  # what the file names by itself is not known, so all that it has run stays
         return Kept(_joined(kept.cells, cells))
     # A cell that the file names has other steps once its data or code has changed.

@@ -1,7 +1,8 @@
 """What a trial asks of the cluster. None of it bears on a step's id."""
 
-from pydantic import field_validator
+from pydantic import ValidationError, field_validator
 
+from orchestrator.sweep.document import Document
 from tasks.core.settings import Positive, Rate, Settings
 
 
@@ -18,6 +19,8 @@ class Resources(Settings):
     """The time between a training's checkpoints, and so about the most that a crash can cost."""
     stall_seconds: Positive = 120
     """After this long without progress a cell is reported as stalled, and a team with a silent member restarts."""
+    store_wait_seconds: Rate = 600
+    """How long a run waits for a store that has stopped answering, before it gives up."""
     wait: bool = False
     """Wait for missing nodes even if the cluster is not seen to autoscale."""
 
@@ -27,3 +30,11 @@ class Resources(Settings):
         if gpus is not None and (gpus > 1 or 0 < gpus < 0.01):
             raise ValueError("it must be 0, or from 0.01 to 1. A replica uses one GPU; raise replicas to use more.")
         return gpus
+
+
+def resources_of(document: Document) -> Resources:
+    """A sweep file's resources, ahead of planning. Wrong ones give the defaults, and planning then reports them."""
+    try:
+        return Resources.model_validate(document.root.plain().get("resources") or {})
+    except ValidationError:
+        return Resources()

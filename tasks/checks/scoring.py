@@ -28,7 +28,7 @@ def _plain_logits(case: Specimen) -> torch.Tensor:
     return case.model(views).unflatten(0, shape)
 
 
-def _require(scorer: ViewScorer, paths: set[str]) -> None:
+def require_paths(scorer: ViewScorer, paths: set[str]) -> None:
     for path in sorted(paths - scorer.fast_paths()):
         raise CheckFailed(
             f"scoring dropped {path}: {scorer.dropped.get(path, 'it did not agree with the plain model')}"
@@ -62,7 +62,7 @@ def check_certificates(family: str, device: torch.device, mixed: bool, compiled:
         error = max(float((group.score(*views).cpu() - plain[group.members].flatten(0, 2)).abs().max()) / scale, error)
     if not error <= (HALF_TOLERANCE if mixed else TOLERANCE):
         raise CheckFailed(f"the {family}'s logits differ from the plain CPU's by {error:.1e} of the largest")
-    _require(scorer, {COMPILED} if compiled else _paths(family, device, mixed))
+    require_paths(scorer, {COMPILED} if compiled else _paths(family, device, mixed))
     return f"{family} logits within {error:.0e} ({', '.join(sorted(scorer.fast_paths()))})"
 
 
@@ -82,7 +82,7 @@ def check_search(family: str, device: torch.device, mixed: bool) -> str:
     shortfall = (losses.max(axis=(1, 2)) - losses[everyone, picks[:, 0], picks[:, 1]]).max()
     if shortfall > 2 * (HALF_TOLERANCE if mixed else TOLERANCE) * float(plain.abs().max()):
         raise CheckFailed(f"the {family}'s search picks masks whose loss is {shortfall:.2g} below the worst pair's")
-    _require(scorer, _paths(family, device, mixed))
+    require_paths(scorer, _paths(family, device, mixed))
     return f"{family} within {shortfall:.0e} of the worst loss"
 
 

@@ -11,12 +11,13 @@ from torch import nn
 from tasks.defences.mask_sets import MaskSet, covering_set
 
 CLASSES = 10
-SIZE = (48, 48)
+SIZE, PATCH = (48, 48), (8, 8)
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "ViT": ("vit_tiny_patch16_224", {"img_size": SIZE, "embed_dim": 32, "depth": 2, "num_heads": 2}),
     "CNN": ("resnet18", {"layers": (1, 1, 1, 1), "channels": (8, 16, 16, 32), "output_stride": 16}),
 }
 FAMILIES = tuple(_MODELS)
+_MODELS["tokens"] = (_MODELS["ViT"][0], _MODELS["ViT"][1] | {"patch_size": 4})  # enough of them to drop some
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ def specimen(family: str, images: int = 4, smooth: bool = False) -> Specimen:
     for key, tensor in model.state_dict().items():  # nothing is left at zero or one, so that every layer matters
         if tensor.ndim == 1 and tensor.is_floating_point():
             tensor.uniform_(-0.2, 0.2) if key.endswith(("bias", "mean")) else tensor.uniform_(0.5, 1.0)
-        elif family == "ViT":
+        elif family != "CNN":
             tensor.normal_(std=tensor[0].numel() ** -0.5)
-    return Specimen(model, torch.randn(images, 3, *SIZE), np.arange(images) % CLASSES, covering_set(SIZE, (8, 8), 3))
+    return Specimen(model, torch.randn(images, 3, *SIZE), np.arange(images) % CLASSES, covering_set(SIZE, PATCH, 3))
 
 
 def plainly_masked(images: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:

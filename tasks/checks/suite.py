@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from tasks.checks.dropping import check_dropping
 from tasks.checks.findings import Finding, finding_of
 from tasks.checks.scoring import check_certificates, check_compiling, check_search
 from tasks.checks.specimens import FAMILIES
@@ -39,6 +40,8 @@ def device_checks(device: torch.device) -> list[Check]:
         ):
             parts = [partial(check, family, device, mixed) for family in FAMILIES]
             checks.append(Check(f"{name}, {precision}", parts, remedy))
+        parts = [partial(check_dropping, device, mixed, windows) for windows in (None, "12x1")]
+        checks.append(Check(f"tokens and windows, {precision}", parts, remedy))
     checks.append(Check("micro-batches", [partial(check_training, "ViT", device, micro_batch=5)], DISTRUST))
     # Sweeps compile only for CUDA. One case on a CPU shows that the compiler works.
     compiled = {"cuda": [("ViT", False), ("ViT", True), ("CNN", False)], "cpu": [("ViT", False)]}.get(device.type, [])

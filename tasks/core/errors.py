@@ -4,7 +4,11 @@ import difflib
 from collections.abc import Iterable
 
 
-class InputError(ValueError):
+class MasksweepError(Exception):
+    """The base of every error that masksweep explains in words. The command shows these without a traceback."""
+
+
+class InputError(MasksweepError, ValueError):
     """Bad input. The message says what is wrong, where, and the remedy."""
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from tasks.core.activity import mark_activity
+from tasks.core.allotment import allotted_cpus, memory_limit
 
 T = TypeVar("T")
 # cuBLAS and cuDNN have words of their own; cuDNN finds no engine when no workspace fits.
@@ -56,9 +57,16 @@ def room_on_gpu(device: torch.device) -> int:
 
 
 def share_of_host(device: torch.device) -> int:
-    """Bytes of the machine's memory that go with this process's threads. Apple's GPU draws on all of it."""
-    share = min(torch.get_num_threads() / (os.cpu_count() or 1), 1) if device.type == "cpu" else 1
-    return int(share * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    """The bytes of main memory that go with this process's threads. Apple's GPU draws on all of it.
+
+    That is their share of the machine's memory, or of the container's or job's limit if that gives less.
+    """
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = memory_limit() or machine
+    if device.type != "cpu":
+        return min(machine, limit)
+    threads = torch.get_num_threads()
+    return int(min(machine * threads / (os.cpu_count() or 1), limit * threads / allotted_cpus(), machine, limit))
 
 
 def give_back(device: torch.device) -> None:

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 from torchvision import datasets
 
-from tasks.core.cache import cache_folder, download_once
+from tasks.core.cache import cache_folder
+from tasks.core.downloads import download_once
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.registry import register
 from tasks.data.dataset import Dataset

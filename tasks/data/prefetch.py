@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -55,11 +56,19 @@ def _start_process(work: Callable[..., Any], parent: int) -> None:
     gc.freeze()  # collecting the parent's garbage could free its GPU tensors, which a forked process must not touch
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=_end_when_terminated_by, args=(parent,), daemon=True).start()
     # It holds copies of its parent's sockets, so if it lived on, nobody would notice that the parent had died.
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def _end_when_terminated_by(parent: int) -> None:
+    """A SIGTERM to the whole job is ignored, because the training needs this step's images before it can save."""
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+        pass
+    os._exit(1)
 
 
 def _run_inherited(*args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Running a timm ViT on some of an image's tokens."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -57,10 +58,25 @@ def by_count(kept: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield views, np.nonzero(kept[views])[1].reshape(len(views), count)
 
 
+@contextmanager
+def attention_for_any_shape() -> Iterator[None]:
+    """Keep PyTorch from choosing cuDNN's attention, as it does on an H100.
+
+    That builds a plan for every new shape, and dropped tokens make hundreds. The other kernels need no plan.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def joined_by_count(kept: np.ndarray, logits_of: Callable[[np.ndarray, np.ndarray], torch.Tensor]) -> torch.Tensor:
     """`logits_of` each batch of `by_count`, in the views' order. Padding would cost what dropping saves."""
     batches = list(by_count(kept))
-    logits = torch.cat([logits_of(views, units) for views, units in batches])
+    with attention_for_any_shape():
+        logits = torch.cat([logits_of(views, units) for views, units in batches])
     if len(batches) == 1:
         return logits
     return rows_of(logits, np.argsort(np.concatenate([views for views, _ in batches])))

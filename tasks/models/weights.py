@@ -5,10 +5,12 @@ import re
 import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from tasks.core.cache import cache_folder, download_once
+from tasks.core.cache import cache_folder
+from tasks.core.downloads import download_once, filesystem_at, with_retries
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.hashing import digest_of
 
@@ -192,7 +194,9 @@ class Origin:
             if not download:
                 cached = self._cached(name)
                 return Path(cached) if isinstance(cached, str) else None
-            return Path(huggingface_hub.hf_hub_download(repository, name, revision=self.revision or revision or None))
+            revision = self.revision or revision
+            fetch = partial(huggingface_hub.hf_hub_download, repository, name, revision=revision or None)
+            return Path(with_retries(fetch, may_pass=lambda error: not _why_offline()))
         except Exception as error:
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
@@ -211,7 +215,7 @@ class Origin:
         from pyarrow import fs
 
         def fetch(into: Path) -> None:
-            files, root = fs.FileSystem.from_uri(self.location)
+            files, root = filesystem_at(self.location)
             fs.copy_files(f"{root.rstrip('/')}/{self.file}", str(into / "weights"), source_filesystem=files)
 
         folder = cache_folder() / "weights" / str(self.digest)

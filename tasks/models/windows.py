@@ -10,7 +10,7 @@ from torch import nn
 
 from tasks.core.errors import InputError, NotApplicable
 from tasks.core.sizes import MaskUnit, Size, image_size, size_of
-from tasks.models.tokens import embedded, joined_by_count, rows_of, token_unit
+from tasks.models.tokens import attention_for_any_shape, embedded, joined_by_count, rows_of, token_unit
 from tasks.models.tokenwise import keeps_tokens_apart
 
 
@@ -47,7 +47,8 @@ class WindowedViT(VisionTransformer):
 
     def local(self, windows: torch.Tensor) -> torch.Tensor:
         """Each window's features: its tokens after the local blocks or, if all blocks are local, its logits."""
-        tokens = self.blocks[: self.local_blocks](windows)
+        with attention_for_any_shape():
+            tokens = self.blocks[: self.local_blocks](windows)
         if not self.all_local:
             return tokens
         read = tokens[:, :1] if self.global_pool == "token" else tokens[:, self.num_prefix_tokens :]

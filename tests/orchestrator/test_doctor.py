@@ -11,7 +11,9 @@ from tests.processes import run, three_nodes
 pytestmark = pytest.mark.heavy
 
 NODE_CHECKS = {"device", "micro-batches", "torch.compile, float32", "decoding", "store"} | {
-    f"{job}, {precision}" for job in ("training", "search", "certificate") for precision in ("float32", "mixed")
+    f"{job}, {precision}"
+    for job in ("training", "search", "certificate", "tokens and windows")
+    for precision in ("float32", "mixed")
 }
 
 

@@ -1,5 +1,6 @@
 """Real processes are killed in the middle of their work, and the outcome is compared with an undisturbed run's."""
 
+import contextlib
 import os
 import random
 import re
@@ -11,13 +12,14 @@ from pathlib import Path
 import boto3
 import mlflow
 import pandas as pd
+import psutil
 import pytest
 
 import masksweep
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.tracking.connection import Tracking
 from orchestrator.store.steps import Store
-from tests.helpers import ROOT, command, free_port, run_here, wait_until, write_sweep
+from tests.helpers import ROOT, away, command, free_port, run_here, wait_until, write_sweep
 from tests.processes import launch, run, server, three_nodes, tracking_server
 
 pytestmark = pytest.mark.heavy
@@ -192,10 +194,66 @@ def test_signals_save_and_a_second_launcher_is_turned_away(undisturbed, tmp_path
         assert second.code == 2 and f"process {launched.process.pid}" in second.text
         launched.until(scene.certifying)
         assert "1 running" in command("status", "s", "--store", scene.store).text
-        launched.process.terminate()
+        os.killpg(launched.process.pid, signal.SIGTERM)
         launched.ends_with(143)
     run_here(file=tmp_path / "s.yaml", location=scene.store)
     scene.matches(undisturbed, 0)
+
+
+ENDS_ITS_CHILDREN = """
+import multiprocessing, subprocess
+if ray.is_initialized():
+    child = subprocess.Popen(["sleep", "600"])
+    child.terminate()
+    child.wait()
+    fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+    fork.start()
+    time.sleep(0.5)
+    fork.terminate()
+    fork.join()
+"""
+
+
+def test_sigterm_to_every_process_saves_and_leaves_none(tmp_path):
+    """SLURM signals each process of a job. A model's code can still terminate the processes that it starts."""
+    scene = Scene(tmp_path)
+    (tmp_path / "watched.py").write_text(MODEL + ENDS_ITS_CHILDREN)
+    with scene.launch("resources.checkpoint_seconds=300", "train.epochs=99") as launched:
+        launched.until(lambda: scene.training(2))
+        for process in launched.survivors():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        assert "with the work so far saved" in launched.ends_with(143)
+    assert list(tmp_path.glob("results/work/*/checkpoint"))
+
+
+def rows_of_a_search(scene):
+    return masksweep.rows("s", store=scene.store).to_json(), masksweep.results("s", store=scene.store)["value"].tolist()
+
+
+@pytest.mark.parametrize("seconds", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_search_outlasts_a_store_that_is_away_twice(here, seconds):
+    scene, calm = Scene(here), Scene(here, "calm")
+    search = [
+        "datasets=[{name: digits, limit: {train: 96, eval: 8}, holdout: 10%}]",
+        "strategies=[rand]",
+        "train.lr=[0.02, 0.01]",
+        "evaluations=[{kind: certify, masks: 2}]",
+        "tune={scheduler: none}",
+        "resources={gpus_per_replica: 0, replicas: 1, max_concurrent: 1, checkpoint_seconds: 0.2}",
+    ]
+    with scene.launch(*search) as launched:
+        for moment in (lambda: len(scene.calls()) > 2, lambda: "[1/" in launched.text):
+            launched.until(moment)
+            with away("file"):
+                steps = len(scene.calls())
+                time.sleep(seconds)
+                assert len(scene.calls()) > steps or steps >= STEPS, "training did not go on"
+        text = launched.ends_with(0)
+    assert 1 <= text.count("Waiting up to 10 min") == text.count("Warning") <= 2
+    assert len(scene.calls()) == 2 * STEPS, "work was redone"
+    run_here(file="s.yaml", overrides=search, location=calm.store)
+    assert rows_of_a_search(scene) == rows_of_a_search(calm)
 
 
 @pytest.fixture(scope="module")

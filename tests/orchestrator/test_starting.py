@@ -8,10 +8,10 @@ from packaging.requirements import Requirement
 from ray.autoscaler._private.kuberay import node_provider
 from ruamel.yaml import YAML
 
-from orchestrator.cluster import allotment
 from orchestrator.cluster.autoscaling import growth_of, possible_growth, shape_on_cluster
 from orchestrator.cluster.sizing import Demand, Node, Shape
 from orchestrator.sweep.resources import Resources
+from tasks.core import allotment
 from tasks.core.errors import InputError
 from tests.helpers import ROOT, command, free_port, write_folders, write_sweep
 from tests.processes import Launched, run

@@ -18,7 +18,8 @@ from orchestrator.execute import evaluation
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.store import claims
 from orchestrator.store.claims import Claim
-from orchestrator.store.files import Files, StoreError
+from orchestrator.store.errors import StoreError
+from orchestrator.store.files import Files
 from tests.helpers import ROOT, command, environment, open_cell, plan_of, run_here
 
 

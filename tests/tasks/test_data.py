@@ -7,6 +7,7 @@ import pickle
 import shutil
 import tarfile
 import threading
+import time
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
+from tasks.core import downloads
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.registry import DATASETS
 from tasks.data import parquet, source
@@ -238,9 +240,18 @@ def test_sharded_parquet_is_read_lazily_and_in_order(here, monkeypatch):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    state = SimpleNamespace(folder=tmp_path / "served", hits=[], cut=False)
+    state = SimpleNamespace(folder=tmp_path / "served", hits=[], cut=False, faults=[])
 
     class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            fault = state.faults.pop(0) if state.faults else None
+            if fault == "silence":
+                time.sleep(1)
+            elif fault:
+                self.send_error(fault)
+            else:
+                super().do_GET()
+
         def copyfile(self, file, output):
             if "Method" not in self.headers:  # torchvision first asks whether the address redirects
                 state.hits.append(self.path)
@@ -250,6 +261,7 @@ def server(tmp_path, monkeypatch):
             pass
 
     state.folder.mkdir()
+    monkeypatch.setattr(downloads, "FIRST_PAUSE", 0)
     monkeypatch.setenv("MASKSWEEP_CACHE", str(tmp_path / "cache"))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=state.folder)) as web:
         threading.Thread(target=web.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
@@ -316,6 +328,20 @@ def test_named_data_sets_download_once_and_whole(name, server, monkeypatch):
     assert (np.array([dataset.source(False).read(info.eval.split, key) for key in labels(info.eval)]) == pixels).all()
     assert inspect_dataset(type(dataset)(path=str(server.folder))).eval == info.eval
     assert dataset.default_patch == ("3%" if name == "imagenette" else "2.4%")
+
+
+def test_a_download_is_tried_again_only_if_its_failure_may_pass(server, monkeypatch):
+    monkeypatch.setattr(downloads, "SILENCE_SECONDS", 0.2)
+    publish("cifar10", server, monkeypatch)
+    server.faults = [404, 404]
+    with pytest.raises(InputError, match="could not download.*404"):
+        inspect_dataset(DATASETS.find("cifar10")(), download=True)
+    assert server.faults == [404]
+    server.faults = ["silence"] * downloads.TRIES
+    with pytest.raises(InputError, match="could not download.*timed out"):
+        inspect_dataset(DATASETS.find("cifar10")(), download=True)
+    server.faults = [503, "silence"]
+    assert inspect_dataset(DATASETS.find("cifar10")(), download=True).eval.count == 3
 
 
 def test_weights_from_a_url(server, here):

@@ -223,7 +223,7 @@ def test_the_device_checks_name_the_path_that_is_broken(monkeypatch):
         found = findings(card.device)
     assert "dropped reused activations: its logits differ" in found["certificate, float32"].detail
     assert "weights differ" in found["micro-batches"].detail and "bfloat16" in found["training, mixed"].detail
-    assert [finding.status for finding in found.values()] == [*["FAILED"] * 3, "warning", "ok", "ok", "FAILED"]
+    assert [finding.status for finding in found.values()] == [*["FAILED"] * 3, "ok", "warning", *["ok"] * 3, "FAILED"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() and not torch.backends.mps.is_available(), reason="needs a GPU")

@@ -83,6 +83,22 @@ def test_what_lies_under_a_mask_never_reaches_the_logits(name):
         assert scorer.with_gradients(poisoned, image, boxes[pairs]).isfinite().all()
 
 
+@pytest.mark.parametrize("name", ["class token", "columns", "squares, one local"])
+def test_cudnns_attention_is_not_used_on_shapes_that_keep_changing(name, monkeypatch):
+    def attention(*args, real=F.scaled_dot_product_attention, **kwargs):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return real(*args, **kwargs)
+
+    (scorer, _), images, allowed = case(name), torch.randn(2, 3, *SIZE), []
+    boxes = covering_set(SIZE, (5, 5), 4, scorer.unit(SIZE)).boxes
+    scored(scorer, images, boxes, np.arange(2), np.eye(2, dtype=int))  # the first call also runs the whole model
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+    scored(scorer, images, boxes, np.arange(2), np.eye(2, dtype=int))
+    scorer.with_gradients(images, np.arange(2), boxes[np.eye(2, dtype=int)])
+    assert set(allowed) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @given(st.lists(st.tuples(*[st.integers(-2, 14)] * 4), max_size=4), st.sampled_from([(1, 1), (4, 3), (12, 2)]))
 def test_a_unit_goes_exactly_when_all_its_pixels_are_masked(boxes, unit):
     boxes = np.array(boxes, int).reshape(1, -1, 4)

@@ -11,9 +11,10 @@ from torch import nn
 
 from orchestrator.execute.training import train
 from orchestrator.plan.loading import load_untrained
+from tasks.core import allotment
 from tasks.core.devices import take_gpu
 from tasks.core.errors import InputError
-from tasks.core.memory import BatchSize
+from tasks.core.memory import BatchSize, share_of_host
 from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
 from tasks.evaluations.loaded import Chunk
@@ -134,7 +135,8 @@ def test_reuse_stays_within_its_budget_of_its_share_of_the_card(share):
         scorer, images, masks = reusing(card, reuse=True)
         before, budget = card.used, fast_paths.reuse_budget(card.device)
         DoubleMasking(masks.boxes).certify(scorer, images, np.zeros(6, int), exhaustive=True)
-    assert REUSE in scorer.fast_paths() and not card.refusals and card.used == before
+    assert REUSE in scorer.fast_paths() and not card.refusals
+    assert card.used == before + 4 * scorer.classes  # the audit keeps a tolerance for each class
     assert budget / 3 < card.peak - before <= budget <= share * card.capacity / 3
 
 
@@ -177,3 +179,26 @@ def test_a_finished_cell_leaves_nothing_on_the_card(here):
             assert card.used == 0
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "variables", "megabytes"),
+    [
+        ("0::/job/step", {"job/memory.max": 400 << 20, "job/step/memory.max": "max"}, {}, 100),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": 200 << 20}, {}, 50),
+        ("0::/", {}, {"SLURM_MEM_PER_NODE": "80"}, 20),
+        ("0::/", {}, {"SLURM_MEM_PER_CPU": "30"}, 30),
+    ],
+)
+def test_a_replicas_memory_is_its_share_of_the_jobs(here, monkeypatch, own, files, variables, megabytes):
+    """It has one of the job's four CPUs."""
+    for name, text in (files | {"own": own}).items():
+        (here / name).parent.mkdir(parents=True, exist_ok=True)
+        (here / name).write_text(f"{text}\n")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(allotment, "CGROUPS", here)
+    monkeypatch.setattr(allotment, "OWN_CGROUPS", here / "own")
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(4)), raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert share_of_host(torch.device("cpu")) == megabytes << 20

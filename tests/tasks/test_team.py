@@ -71,6 +71,16 @@ def replica_at(rank, places, share, scratch=None):
     return replica
 
 
+def test_a_team_on_amd_cards_sees_all_of_its_nodes(monkeypatch):
+    """Ray gives each replica one card in HIP_VISIBLE_DEVICES, and PyTorch's own parser says what it then sees."""
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "5")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with StandIn():
+        replica_at(0, [("a", "5"), ("a", "2")], 1)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert torch.cuda._parse_visible_devices() == [2, 5]
+
+
 def member(rank, scratch):
     with StandIn() as card:
         with mock.patch("torch.cuda.set_device") as set_device:

@@ -27,6 +27,7 @@ class BackgroundMirror:
     def __init__(self, store: Store, sweep: SweepMap, tracking: Tracking, terminal: Terminal) -> None:
         self._open = lambda: Mirror(store, sweep, tracking)
         self._uri, self._terminal = tracking.uri or default_uri(store), terminal
+        self._files = store.files
         self._mirror: Mirror | None = None
         self._pending: dict[str, tuple[CellState, Curve | None]] = {}
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -40,14 +41,17 @@ class BackgroundMirror:
         self._pending[state.record.id] = state, curve
 
     def _attempt(self, action: Callable[[Mirror], None]) -> bool:
+        def act() -> None:
+            mirror, self._mirror = self._mirror or self._open(), None  # after a failure, what was logged is read back
+            action(mirror)
+            self._mirror = mirror
+
         try:
-            self._mirror = self._mirror or self._open()
-            action(self._mirror)
+            self._files.outlast(act)  # the store's own database comes and goes with the store
             return True
         except Exception as error:
-            self._mirror = None  # what was logged is read back before anything more is
             if not self._warned:
-                cause = redact(error).strip().splitlines()[0][:160] if str(error).strip() else type(error).__name__
+                cause = redact(error).strip().splitlines()[0][:300] if str(error).strip() else type(error).__name__
                 self._terminal.warn(
                     f"MLflow at {self._uri} cannot be updated ({cause}). The store has every result, and "
                     "masksweep sync fills the gap later."

@@ -15,10 +15,16 @@ from filelock import FileLock
 from orchestrator.console.redaction import redact
 from orchestrator.results.searches import SearchResult, search_results
 from orchestrator.results.tracking import measurements, origins
-from orchestrator.results.tracking.connection import EXPERIMENT_VARIABLE, Tracking, default_uri, import_mlflow
+from orchestrator.results.tracking.connection import (
+    EXPERIMENT_VARIABLE,
+    Tracking,
+    default_uri,
+    import_mlflow,
+    time_to_upload,
+)
 from orchestrator.results.tracking.measurements import Measurement, metric_key
 from orchestrator.results.tracking.models import CellModel, delete_model
-from orchestrator.results.tracking.relocating import follow_the_store, tidy_models
+from orchestrator.results.tracking.relocating import all_pages, open_own_database, tidy_models
 from orchestrator.store import layout
 from orchestrator.store.states import DONE, FAILED, RUNNING, STOPPED, CellState
 from orchestrator.store.steps import Store
@@ -59,9 +65,7 @@ class Mirror:
             FileLock(folder / layout.MLFLOW_LOCK) if own_database else nullcontext()
         )
         with self._turn:
-            self.client = mlflow.MlflowClient(uri)
-            if self._is_the_stores:
-                follow_the_store(store)
+            self.client = open_own_database(store) if self._is_the_stores else mlflow.MlflowClient(uri)
             self.experiment = self._experiment((folder / layout.MLFLOW_ARTIFACTS).as_uri() if own_database else None)
             self._runs = self._find_runs()
         self._logged: dict[str, dict[str, dict[int, float]]] = {}
@@ -79,11 +83,7 @@ class Mirror:
 
     def _find_runs(self, query: str = "") -> dict[str, "Run"]:
         """The newest of each. Restoring an experiment revives the runs of earlier trainings, which go again."""
-        found, token = [], None
-        while True:
-            found += (page := self.client.search_runs([self.experiment], query, page_token=token))
-            if not (token := page.token):
-                break
+        found = all_pages(self.client.search_runs, experiment_ids=[self.experiment], filter_string=query)
         runs: dict[str, Run] = {}
         for run in sorted(found, key=lambda run: -int(run.data.tags.get(CREATED_TAG, run.info.start_time))):
             key = run.data.tags.get(CELL_TAG) or run.data.tags.get(GROUP_TAG)
@@ -220,7 +220,8 @@ class Mirror:
                         self.store.read(manifest, name)
                     )
             if os.listdir(folder):
-                self.client.log_artifacts(run_id, folder, "pictures")
+                with time_to_upload(0):
+                    self.client.log_artifacts(run_id, folder, "pictures")
 
     def model(self, state: CellState) -> None:
         """Once `cell` has mirrored that state."""
@@ -272,7 +273,8 @@ class Mirror:
         with self._turn:
             run = self._afresh(GROUP_TAG, REPORT) or self._create(GROUP_TAG, REPORT, f"report of {self.sweep.name}")
             self._runs[REPORT] = run
-            self.client.log_text(run.info.run_id, page.decode(), REPORT_FILE)
+            with time_to_upload(len(page)):
+                self.client.log_text(run.info.run_id, page.decode(), REPORT_FILE)
             link = f"[The sweep's report]({self.report_page})"
             self.client.set_tag(run.info.run_id, "mlflow.note.content", link)
             if not os.environ.get(EXPERIMENT_VARIABLE):  # that experiment's description is the user's
@@ -290,4 +292,4 @@ class Mirror:
             self.model(state)
         if self._weights_have_gone and self._is_the_stores:
             with self._turn:
-                tidy_models(self.store)
+                tidy_models(self.store, self.client)

@@ -12,6 +12,7 @@ import numpy as np
 
 from orchestrator.results.certificates import certificates_of
 from orchestrator.results.tracking import model_files
+from orchestrator.results.tracking.connection import time_to_upload
 from orchestrator.results.tracking.model_files import GivenWeights, TrainedWeights, Weights
 from orchestrator.store import layout
 from orchestrator.store.files import Files
@@ -112,9 +113,11 @@ class CellModel:
         )
         with tempfile.TemporaryDirectory() as folder:
             self._write(Path(folder), run_id, logged.model_id)
-            if upload and not in_store and (weights := self._weights_to_upload()):
+            weights = self._weights_to_upload() if upload and not in_store else None
+            if weights:
                 Path(folder, model_files.DATA_FOLDER, layout.WEIGHTS).write_bytes(weights)
-            client.log_model_artifacts(logged.model_id, folder)
+            with time_to_upload(len(weights or b"")):
+                client.log_model_artifacts(logged.model_id, folder)
         if in_store and isinstance(self.weights, TrainedWeights):
             there = Path(url2pathname(urlsplit(logged.artifact_location).path), model_files.DATA_FOLDER)
             model_files.link_weights(there, self.store, self.weights)

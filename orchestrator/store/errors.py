@@ -1,0 +1,81 @@
+"""The errors of a store, and which failures of a file system are worth waiting out.
+
+None of these is an `InputError`, a `ValueError` or an `OSError`. A handler that is meant for a missing or malformed
+file therefore cannot mistake a failed read for one.
+"""
+
+import errno
+import os
+import re
+
+from orchestrator.console.redaction import redact
+from tasks.core.errors import MasksweepError, one_line
+
+
+class StoreError(MasksweepError):
+    """The store could not be read or written. The message names the file and the cause."""
+
+
+class StoreFull(StoreError):
+    """The store's disk or quota is used up."""
+
+
+class StoreAway(StoreError):
+    """The store failed in a way that may pass, such as a lost mount or a busy server."""
+
+    def __init__(self, problem: str, remedy: str = "Once it is back, run the same command again.") -> None:
+        super().__init__(problem, remedy)
+        self.problem, self.remedy = problem, remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem}. {self.remedy}"
+
+
+class Damaged(StoreError):
+    """A file in the store was read whole, but its content is not what was written."""
+
+
+# A disk's errors that no waiting will cure. Any other may come from a network file system that has lost its server.
+_LASTING_ON_DISK = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+    errno.EINVAL,
+    errno.EFBIG,
+    None,
+}
+# Arrow reports an object store's answer only in words: first those of S3, then those of GCS.
+_BUSY = re.compile(
+    r"SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING|INTERNAL_FAILURE|REQUEST_TIMEOUT|HTTP status (408|429|5\d\d)"
+    r"|Status\((UNAVAILABLE|INTERNAL|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED|ABORTED)"
+)
+_REFUSED = re.compile(
+    r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE|HTTP status (30\d|40[0-5])|[Bb]ucket .* not found"
+    r"|Status\((PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|NOT_FOUND)"
+)
+_FULL = re.compile(r"StorageFull|QuotaExceeded")
+_NO_CONNECTION = re.compile(r"NETWORK_CONNECTION|CURL error")
+
+
+def store_error(error: OSError, doing: str, local: bool, has_answered: bool) -> StoreError:
+    """Turn a file system's error into the `StoreError` that says whether to wait.
+
+    `doing` completes "cannot ...". `has_answered` says that the store is known to work. Until then a server that
+    cannot be reached is taken for a wrong address, and is not waited for.
+    """
+    cause = os.strerror(error.errno) if local and error.errno else one_line(redact(error)).rstrip(".")
+    problem = f"cannot {doing}: {cause}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT) or _FULL.search(cause):
+        return StoreFull(f"{problem}. Free some space (masksweep prune may help), then run the same command again.")
+    if local:
+        may_pass = error.errno not in _LASTING_ON_DISK and (has_answered or error.errno != errno.ENOENT)
+    elif has_answered:
+        may_pass = not _REFUSED.search(cause)
+    else:
+        may_pass = bool(_BUSY.search(cause)) and not _NO_CONNECTION.search(cause)
+    return StoreAway(problem) if may_pass else StoreError(f"{problem}. Fix that, then run the same command again.")

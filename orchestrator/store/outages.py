@@ -1,0 +1,96 @@
+"""The one place where a failing store is waited for."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+from orchestrator.console.terminal import Terminal, duration
+from orchestrator.store.errors import StoreAway
+
+T = TypeVar("T")
+READER_SECONDS = 30.0  # for every command but `run`: nothing is lost if they fail, and someone is waiting
+LONGEST_PAUSE = 2.0
+LEAST_TRIES = 3  # a failure that these cure is not announced, and even a run that is stopping makes them
+SAME_OUTAGE_SECONDS = 15.0
+
+
+class Patience:
+    """Retries a store's operations through an outage, with growing pauses. All threads of a process share one.
+
+    Args:
+        seconds: How long to wait for the store before giving up.
+        on_wait: Called with the problem before each pause, once the outage has outlasted the first few tries.
+        in_a_hurry: Says whether to give up early, as when the run has been told to stop.
+    """
+
+    def __init__(
+        self,
+        seconds: float | None = None,
+        on_wait: Callable[[str], None] = lambda problem: None,
+        in_a_hurry: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.seconds = READER_SECONDS if seconds is None else seconds
+        self.on_wait, self.in_a_hurry = on_wait, in_a_hurry
+        self.problem: str | None = None
+        """What is being waited for now, if anything."""
+        self.gave_up: StoreAway | None = None
+        """The error of the last outage that outlasted `seconds`."""
+        self.last_outage = -math.inf
+        """When the store was last waited for, by `time.monotonic`."""
+        self._failing_since = math.inf
+
+    def call(self, operation: Callable[[], T]) -> T:
+        """Return what `operation` returns, calling it again for as long as it raises `StoreAway`."""
+        result = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(StoreAway),
+            wait=tenacity.wait_exponential(0.1, max=LONGEST_PAUSE),
+            stop=self._should_stop,
+            before_sleep=self._announce,
+            retry_error_callback=self._give_up,
+        )(operation)
+        self.problem, self._failing_since = None, math.inf
+        return result
+
+    def _waited(self, state: tenacity.RetryCallState) -> float:
+        """Seconds since the outage began. Operations that begin during an outage do not each get the whole time."""
+        return time.monotonic() - min(self._failing_since, state.start_time)
+
+    def _should_stop(self, state: tenacity.RetryCallState) -> bool:
+        self._failing_since = min(self._failing_since, time.monotonic())
+        return state.attempt_number >= LEAST_TRIES and (self._waited(state) >= self.seconds or self.in_a_hurry())
+
+    def _announce(self, state: tenacity.RetryCallState) -> None:
+        if state.attempt_number >= LEAST_TRIES:
+            self.problem, self.last_outage = _error_of(state).problem, time.monotonic()
+            self.on_wait(self.problem)
+
+    def _give_up(self, state: tenacity.RetryCallState) -> None:
+        error, waited = _error_of(state), self._waited(state)
+        self.problem = None
+        if waited >= self.seconds:
+            remedy = f"Gave up after waiting {duration(waited)}. Once the store is back, run the same command again."
+            error = self.gave_up = StoreAway(error.problem, remedy)
+        raise error from None
+
+
+def _error_of(state: tenacity.RetryCallState) -> StoreAway:
+    error = state.outcome.exception() if state.outcome else None
+    assert isinstance(error, StoreAway)
+    return error
+
+
+class OutageNotice:
+    """Warns once per outage, however many threads and trials report it and however often."""
+
+    def __init__(self, terminal: Terminal, seconds: float) -> None:
+        self._terminal, self._seconds = terminal, seconds
+        self._last_report = -math.inf
+
+    def __call__(self, problem: str) -> None:
+        now = time.monotonic()
+        is_new, self._last_report = now - self._last_report > SAME_OUTAGE_SECONDS, now
+        if is_new:
+            self._terminal.warn(f"{problem}. Waiting up to {duration(self._seconds)} for the store to come back.")

@@ -1,0 +1,144 @@
+"""An MLflow server that falters, and a database that another version of MLflow wrote."""
+
+import os
+import shutil
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+import mlflow
+import pytest
+import sqlalchemy
+from alembic import command as alembic
+from mlflow.store.db import utils as mlflow_db
+
+from orchestrator.results.tracking import connection, database, relocating
+from orchestrator.results.tracking.background import BackgroundMirror
+from orchestrator.results.tracking.connection import Tracking
+from tests.helpers import command, free_port, run_here
+from tests.processes import tracking_server
+from tests.proxy import proxy_to
+
+SCHEMA_OF_MLFLOW_3_8 = "1bd49d398cd23"
+
+
+@pytest.fixture(scope="module")
+def server_port(tmp_path_factory):
+    with tracking_server(tmp_path_factory.mktemp("mlflow"), port := free_port()):
+        yield port
+
+
+def models_at(uri, name):
+    client = mlflow.MlflowClient(uri)
+    found = client.search_logged_models([client.get_experiment_by_name(name).experiment_id])
+    return [str(model.status) for model in found]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("how", ["sync", "the last mirror"])
+def test_one_refusal_leaves_nothing_out(here, server_port, how):
+    opened = run_here(name=(name := how.split()[0]), seeds=[0, 1])
+    with proxy_to(server_port) as proxy:
+        refusals, uri = iter([503]), f"http://{proxy.address}"
+        proxy.meddle = lambda method, path: next(refusals, None) if "log-batch" in path else None
+        if how == "sync":
+            assert command("sync", name, "--tracking-uri", uri).code == 0
+        else:
+            BackgroundMirror(opened.store, opened.sweep, Tracking(uri), None).finish(opened.states)
+        assert models_at(uri, name) == ["READY", "READY"]
+
+
+@pytest.mark.heavy
+def test_an_upload_may_take_longer_than_a_request(here, server_port, monkeypatch):
+    monkeypatch.setenv(connection.TIMEOUT_VARIABLE, "2")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    run_here(name="slow")
+    with proxy_to(server_port) as proxy:
+        proxy.meddle = lambda method, path: time.sleep(2.5) if path.endswith(".safetensors") else None
+        assert command("sync", "slow", "--tracking-uri", f"http://{proxy.address}").code == 0
+        assert models_at(f"http://{proxy.address}", "slow") == ["READY"]
+
+
+def upgrade(path, schema):
+    engine = sqlalchemy.create_engine(uri := f"sqlite:///{path}")
+    if not Path(path).exists():
+        mlflow_db.InitialBase.metadata.create_all(engine)
+    with engine.begin() as opened:
+        config = mlflow_db._get_alembic_config(uri)
+        config.attributes["connection"] = opened
+        alembic.upgrade(config, schema)
+    engine.dispose()
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path)) as opened, opened:
+        return opened.execute(statement).fetchall()
+
+
+@pytest.fixture(scope="module")
+def old_database(tmp_path_factory):
+    """As MLflow 3.8 leaves it, with a registered model."""
+    upgrade(path := tmp_path_factory.mktemp("old") / "mlflow.db", SCHEMA_OF_MLFLOW_3_8)
+    sql(path, "INSERT INTO registered_models (name, creation_time, last_updated_time) VALUES ('kept', 1, 1)")
+    sql(
+        path,
+        "INSERT INTO model_versions (name, version, current_stage, source, storage_location, status) "
+        "VALUES ('kept', 1, 'None', 'file:///0/mlartifacts/m', 'file:///0/mlartifacts/m', 'READY')",
+    )
+    return path
+
+
+@pytest.mark.heavy
+def test_an_old_database_is_backed_up_and_migrated(here, old_database):
+    run_here()
+    shutil.copy(old_database, "results/mlflow.db")
+    assert command("sync", "s").code == 0
+    uri = f"sqlite:///{here}/results/mlflow.db"
+    assert mlflow.MlflowClient(uri, uri).get_model_version("kept", "1").source == "file:///0/mlartifacts/m"
+    assert models_at(uri, "s") == ["READY"]
+    (backup,) = Path("results").glob("mlflow.db.*")
+    assert sql(backup, "SELECT version_num, name FROM alembic_version, registered_models") == [
+        (SCHEMA_OF_MLFLOW_3_8, "kept")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("UPDATE alembic_version SET version_num = 'future'", "written by a newer MLflow"),
+        pytest.param(
+            "UPDATE alembic_version SET version_num = '451aebb31d03'", "could not migrate", marks=pytest.mark.heavy
+        ),
+    ],
+)
+def test_a_database_that_cannot_be_migrated_is_left_as_it_is(here, old_database, statement, message):
+    run_here()
+    sql(shutil.copy(old_database, "results/mlflow.db"), statement)
+    before, done = Path("results/mlflow.db").read_bytes(), command("sync", "s")
+    assert done.code == 2
+    assert message in done.text
+    assert "delete" not in done.text
+    assert Path("results/mlflow.db").read_bytes() == before
+
+
+def test_locations_are_replaced_in_every_schema_that_is_allowed(here, old_database):
+    schemas = database.known_schemas()
+    assert relocating.NEWEST_TESTED_SCHEMA not in schemas[1:]
+    path = Path(shutil.copy(old_database, "mlflow.db"))
+    for number, schema in enumerate(schemas[schemas.index(SCHEMA_OF_MLFLOW_3_8) :: -1]):
+        upgrade(path, schema)
+        relocating.replace_location(path, f"file:///{number}/mlartifacts", moved := f"file:///{number + 1}/mlartifacts")
+        assert sql(path, "SELECT source, storage_location FROM model_versions") == [(f"{moved}/m", f"{moved}/m")]
+
+
+def test_no_sql_is_run_on_a_schema_that_was_not_tested(here, monkeypatch):
+    run_here().sync(Tracking())
+    os.rename("results", "moved")
+    monkeypatch.setattr(relocating, "NEWEST_TESTED_SCHEMA", database.known_schemas()[1])
+    done = command("sync", "s", "--store", "moved")
+    assert done.code == 2
+    assert "move the store back" in done.text
+    assert sql("moved/mlflow.db", "SELECT artifact_location FROM experiments WHERE name = 's'") == [
+        ((here / "results/mlartifacts").as_uri(),)
+    ]

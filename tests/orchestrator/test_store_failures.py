@@ -1,0 +1,360 @@
+"""A store that fails is waited for or reported. It is never taken to be empty."""
+
+import contextlib
+import errno
+import json
+import os
+import random
+import shutil
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+from pyarrow import fs
+
+import masksweep
+from orchestrator.store import claims, outages
+from orchestrator.store.claims import Claim
+from orchestrator.store.steps import Store
+from tasks.models.model import ModelInfo
+from tests.helpers import away, command, run_here, wait_until, without_ray, write_sweep
+
+SEARCH = {
+    "datasets": [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}],
+    "train": {"epochs": 2, "batch_size": 16, "lr": [0.01, 0.02]},
+    "tune": {"by": {"kind": "patch_drop", "drop": "25%", "grid": "4x4"}},
+    "evaluations": [{"kind": "certify", "masks": 2}],
+    "resources": {"store_wait_seconds": 0.01},
+}
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(outages, "READER_SECONDS", 0.01)
+    monkeypatch.setattr(outages, "LONGEST_PAUSE", 0.001)
+    monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 3600)
+
+
+class FaultyDisk:
+    """Counts the operations on the folder `results`, and calls `fault(path)` before each. It raises to fail one."""
+
+    def __init__(self, monkeypatch):
+        self.fault, self.count = lambda path: None, 0
+        disk, real_class, real_replace = self, fs.LocalFileSystem, os.replace
+
+        class Watched:
+            def __getattr__(self, name):
+                method = getattr(real_class(), name)
+                return disk.watched(method) if callable(method) else method
+
+        monkeypatch.setattr("orchestrator.store.files.fs", SimpleNamespace(**vars(fs) | {"LocalFileSystem": Watched}))
+        monkeypatch.setattr(os, "replace", lambda old, new: self.watched(lambda _: real_replace(old, new))(new))
+
+    def watched(self, operation):
+        def call(target, **options):
+            path = str(getattr(target, "base_dir", target))
+            if "/results/" in path:
+                self.count += 1
+                self.fault(path)
+            return operation(target, **options)
+
+        return call
+
+    def fail(self, code, part):
+        def fault(path):
+            if part in path:
+                raise OSError(code, os.strerror(code))
+
+        self.fault = fault
+
+    def fail_nth(self, number, code, for_good):
+        """`for_good` goes on failing for the same path."""
+        self.count, broken = 0, set()
+
+        def fault(path):
+            if self.count == number or path in broken:
+                broken.update([path] if for_good else [])
+                raise OSError(code, os.strerror(code))
+
+        self.fault = fault
+
+    def mend(self):
+        self.fault, self.count = lambda path: None, 0
+
+
+@pytest.fixture
+def disk(here, monkeypatch):
+    return FaultyDisk(monkeypatch)
+
+
+def step_files():
+    return {path: path.read_bytes() for path in Path("results/steps").glob("*/*")}
+
+
+def masksweep_without_ray(*arguments):
+    with without_ray():
+        return command(*arguments)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
+def test_no_verb_takes_an_unreadable_manifest_for_an_unfinished_step(disk, code):
+    opened = run_here(seeds=[0, 1], resources={"store_wait_seconds": 0.01})
+    before = step_files()
+    disk.fail(code, f"{opened.states[1].record.training}/manifest.json")
+    for verb in ("status", "export -o r.csv", "report", "sync", "save-model seed=1 -o m", "plan", "run"):
+        name, *options = verb.split()
+        done = masksweep_without_ray(name, "s.yaml", *options)
+        assert done.code == 2, verb
+        assert f"manifest.json: {os.strerror(code)}" in done.text, verb
+    with pytest.raises(masksweep.StoreError):
+        masksweep.results("s")
+    assert step_files() == before
+    assert not Path("r.csv").exists()
+
+
+def test_an_unreadable_manifest_is_never_overwritten(disk):
+    opened = run_here()
+    trained, before = opened.states[0].training, step_files()
+    disk.fail(errno.EIO, "manifest.json")
+    with pytest.raises(masksweep.StoreError):
+        opened.store.commit(trained.identity, {"model.safetensors": b"late"}, {}, {})
+    assert step_files() == before
+
+
+def test_an_unreadable_claim_is_not_taken(disk):
+    files = run_here().store.files
+    holder = Claim(files, ["step"])
+    holder.try_take()
+    disk.fail(errno.EIO, holder.token)
+    with pytest.raises(masksweep.StoreError):
+        Claim(files, ["step"]).try_take()
+    disk.mend()
+    assert files.names("claims") == [f"{holder.token}.json"]
+    holder.release()
+
+
+@pytest.mark.parametrize("part", ["/search/", "/kept/", "sweep.json", "masksweep-store.json"])
+def test_an_unreadable_record_is_not_called_damaged(disk, part):
+    run_here(**SEARCH)
+    disk.fail(errno.EIO, part)
+    done = masksweep_without_ray("run", "s.yaml")
+    assert done.code == 2
+    assert "Input/output error" in done.text
+    assert "damaged" not in done.text
+
+
+FAULTS = [(errno.EIO, False), (errno.EIO, True), (errno.EACCES, False), (errno.EACCES, True), (errno.ENOSPC, False)]
+
+
+def failing_in_turn(disk, prepare, arguments, samples):
+    """Run a command undisturbed, and then with each kind of fault at a sample of its operations on the store."""
+    prepare()
+    disk.mend()
+    assert masksweep_without_ray(*arguments).code == 0
+    operations, rng = disk.count, random.Random(0)
+    yield 0
+    for code, for_good in FAULTS:
+        for number in rng.sample(range(1, operations + 1), samples):
+            prepare()
+            disk.fail_nth(number, code, for_good)
+            done = masksweep_without_ray(*arguments)
+            disk.mend()
+            print(errno.errorcode[code], for_good, number, done.text)
+            if (code, for_good) == (errno.EIO, False):
+                assert done.code == 0
+            if done.code:
+                assert os.strerror(code) in done.text
+                assert "damaged" not in done.text
+            yield done.code
+
+
+def restored_from(copy):
+    def restore():
+        for name in ("results", "paper"):
+            shutil.rmtree(name, ignore_errors=True)
+        Path("r.parquet").unlink(missing_ok=True)
+        if copy:
+            shutil.copytree(copy, "results")
+
+    return restore
+
+
+@pytest.mark.heavy
+def test_a_run_with_a_fault_anywhere_ends_right_or_resumes(disk, monkeypatch):
+    monkeypatch.setattr(Claim, "_beat", lambda self: None)  # so that the operations come in one order
+    monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.05)
+    write_sweep(**SEARCH)
+    expected = None
+    for code in failing_in_turn(disk, restored_from(None), ["run", "s.yaml"], samples=3):
+        finished = {path: path.read_bytes() for path in Path("results/steps").glob("*/manifest.json")}
+        if code:
+            assert masksweep_without_ray("run", "s.yaml").code == 0
+        assert finished.items() <= step_files().items()
+        expected = masksweep.rows("s", "certify") if expected is None else expected
+        pd.testing.assert_frame_equal(masksweep.rows("s", "certify"), expected)
+
+
+def test_an_export_with_a_fault_anywhere_is_whole_or_absent(disk):
+    run_here(seeds=[0, 1, 2])
+    shutil.move("results", "copy")
+    for code in failing_in_turn(disk, restored_from("copy"), ["export", "s", "-o", "r.parquet"], samples=8):
+        assert not Path("r.parquet").exists() if code else len(pd.read_parquet("r.parquet")) == 36
+        assert len(masksweep.rows("s")) == 36
+
+
+@pytest.mark.heavy
+def test_a_report_with_a_fault_anywhere_is_whole_or_absent(disk, monkeypatch):
+    monkeypatch.setattr("orchestrator.results.tracking.background.BackgroundMirror.finish", lambda *args: None)
+    run_here(seeds=[0, 1])
+    shutil.move("results", "copy")
+    expected = None
+    for code in failing_in_turn(disk, restored_from("copy"), ["report", "s", "-o", "paper", "--figures", 0], samples=4):
+        tables = {path: path.read_bytes() for path in Path("paper/tables").glob("*")}
+        expected = expected or tables
+        assert tables == ({} if code else expected)
+        assert len(masksweep.rows("s")) == 24
+
+
+def test_a_prune_with_a_fault_anywhere_deletes_nothing_that_is_wanted(disk):
+    run_here(seeds=[0, 1, 2])
+    run_here(name="other", seeds=[1])
+    run_here()
+    shutil.move("results", "copy")
+    for code in failing_in_turn(disk, restored_from("copy"), ["prune", "--yes"], samples=8):
+        assert [len(masksweep.rows(name)) for name in ("s", "other")] == [12, 12]
+        assert code or len(os.listdir("results/steps")) == 4
+
+
+@pytest.mark.parametrize("leaving", ["nothing", "file", "folder"])
+def test_a_store_that_is_away_is_neither_empty_nor_made_again(here, leaving):
+    opened = run_here()
+    store, step = opened.store, opened.states[0].record.training
+    with away(leaving):
+        for operation in (
+            lambda: store.manifest(step),
+            lambda: store.sweep_names(),
+            lambda: store.files.is_file("x"),
+            lambda: store.files.write("work/x", b""),
+            lambda: store.forget(step),
+        ):
+            with pytest.raises(masksweep.StoreError, match="cannot reach the store.*Gave up after waiting"):
+                operation()
+    assert store.manifest(step) == opened.states[0].training
+
+
+def away_until_waited_for(monkeypatch, owner, method):
+    """The store goes away just before the method's first call, and comes back a moment later."""
+    real, outage = getattr(owner, method), contextlib.ExitStack()
+
+    def leaving(*args, **kwargs):
+        monkeypatch.setattr(owner, method, real)
+        outage.enter_context(away("file"))
+        threading.Timer(0.2, outage.close).start()
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, leaving)
+
+
+def test_a_parents_weights_are_waited_for(here, monkeypatch):
+    run_here()
+    child = {"name": "child", "models": [{"name": "m", "weights": {"sweep": "s"}}]}
+    monkeypatch.setattr(
+        "orchestrator.run.sweep.demand_of", lambda *args: away_until_waited_for(monkeypatch, ModelInfo, "build")
+    )
+    assert run_here(**child).states[0].status == "done"
+
+
+def test_a_run_gives_up_after_the_time_that_it_was_given(here, monkeypatch):
+    outage = contextlib.ExitStack()
+    monkeypatch.setattr("orchestrator.run.sweep.write_results", lambda *args: outage.enter_context(away("file")))
+    monkeypatch.setattr("orchestrator.run.sweep.demand_of", lambda *args: None)
+    done = masksweep_without_ray("run", write_sweep(resources={"store_wait_seconds": 0.05}))
+    assert done.code == 2
+    assert done.text.count("Waiting up to") == 1
+    assert "Gave up after waiting" in done.text
+
+
+def test_a_file_in_place_of_the_store_fails_at_once(here):
+    Path("results").touch()
+    done = masksweep_without_ray("run", write_sweep())
+    assert done.code == 2
+    assert "Not a directory" in done.text
+    assert "Waiting" not in done.text
+
+
+def as_if_elsewhere(claim, seconds_ago):
+    path, then = Path("results", claim.name), time.time() - seconds_ago
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"machine": "far-away"}))
+    os.utime(path, (then, then))
+
+
+def test_claims_outlive_an_outage_that_is_longer_than_their_lease(here):
+    files = run_here().store.files
+    holder = Claim(Store("results").files, ["step"])
+    holder.try_take()
+    as_if_elsewhere(holder, seconds_ago=300)
+    stranger = Claim(Store("results").files, ["another step"])
+    assert stranger.try_take() is None
+    with away("file"), pytest.raises(masksweep.StoreError):
+        files.patience.seconds = 0.05
+        files.read("x")
+    assert Claim(files, ["step"]).try_take().token == holder.token
+    for claim in (holder, stranger):
+        claim.release()
+
+
+def test_a_claim_that_was_taken_during_an_outage_has_lapsed(here, monkeypatch):
+    monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.05)
+    run_here()
+    holder = Claim(Store("results", outages.Patience(60)).files, ["step"])
+    holder.try_take()
+    with away("file"):
+        wait_until(lambda: holder.files.patience.problem, 5)
+        Path("away", holder.name).unlink()
+    wait_until(lambda: holder.lapsed, 5)
+
+
+def test_a_manifest_that_nfs_remembers_as_missing_is_found(disk, monkeypatch):
+    """A client forgets that a name was missing when it opens the name's folder again."""
+    step = run_here().states[0].record.training
+    stale, real = {f"/steps/{step}", f"/steps/{step}/manifest.json"}, os.scandir
+
+    def fault(path):
+        if any(name in path for name in stale):
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory")
+
+    def scandir(folder):
+        stale.difference_update([name for name in stale if str(folder).endswith(os.path.dirname(name))])
+        return real(folder)
+
+    disk.fault = fault
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert Store("results").manifest(step) is not None
+
+
+def interrupted_in_its_search(monkeypatch, **sweep):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("orchestrator.run.sweep.demand_of", interrupt)
+        run_here(**sweep)
+
+
+@pytest.mark.parametrize("record_is_lost", [False, True])
+def test_prune_keeps_the_winners_while_another_search_is_undecided(here, monkeypatch, record_is_lost):
+    """A release before this one left no record of the winners in that state."""
+    run_here(name="s", seeds=[5], strategies=["cutout"])
+    tuned = SEARCH | {"seeds": [0, 1]}
+    wanted = run_here(**tuned).sweep.step_ids
+    interrupted_in_its_search(monkeypatch, **tuned, strategies=["rand", "plain"])
+    if record_is_lost:
+        shutil.rmtree("results/sweeps/s/kept")
+    assert "cutout" in command("prune", "--yes").text
+    assert set(os.listdir("results/steps")) == wanted
+    run_here(**tuned | {"strategies": ["plain"]})
+    assert "digits tiny rand" in command("prune", "--yes").text
+    assert wanted.isdisjoint(os.listdir("results/steps"))
