@@ -10,7 +10,7 @@ import torch
 
 import masksweep
 from tasks.evaluations.loaded import Chunk
-from tests.helpers import CNN, CNN, ROOT, TINY, command, open_cell, plan_of, run_here, write_folders, write_sweep
+from tests.helpers import CNN, ROOT, TINY, command, open_cell, plan_of, run_here, write_folders, write_sweep
 from tests.processes import Launched
 
 
