@@ -18,6 +18,9 @@ def reap(launcher: int, scratch: str) -> None:
         parent = psutil.Process(launcher)
         while not select.select([sys.stdin], [], [], 1)[0]:
             started = {process for process in started if process.is_running()} | set(parent.children(recursive=True))
+    # Workers that began in the last second are known by the folder that Ray runs in.
+    folder = os.path.realpath(os.path.join(scratch, "empty"))
+    started |= {process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == folder}
     for process in started:
         with suppress(psutil.Error):  # psutil refuses if the pid has since gone to another process
             if process.pid != os.getpid():
