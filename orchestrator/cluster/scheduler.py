@@ -98,7 +98,8 @@ class RayScheduler:
         if private:
             self._keep_spares(shape, replicas_at_once(shape, plan.resources, checks.alive_nodes(), demand.cells))
         else:
-            checks.check_visibility(plan.local_paths, shape, self.store.files.location, proof)
+            files = self.store.files
+            files.outlast(lambda: checks.check_visibility(plan.local_paths, shape, files.location, proof))
         self.terminal.say(f"Each cell gets {shape}. Ray's log: {self.log}")
         self._replica = ReplicaSettings(
             self.store.files.location,

@@ -20,18 +20,22 @@ class Interruption:
 
     def __init__(self, terminal: Terminal) -> None:
         self.terminal, self.exit_code, self._deferred = terminal, 0, False
-        self._deadline = threading.Timer(EXIT_SECONDS_ON_SIGTERM, self._leave_now)
-        self._deadline.daemon = True
+        self._terminated, self._ended = False, threading.Event()
 
     def __enter__(self) -> Self:
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup means go on
         self._before = {
             number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)
         }
+        heard, told = os.pipe()
+        os.set_blocking(told, False)
+        self._wakeup_before = signal.set_wakeup_fd(told)
+        threading.Thread(target=self._keep_deadline, args=(heard,), daemon=True).start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._deadline.cancel()
+        self._ended.set()
+        os.close(signal.set_wakeup_fd(self._wakeup_before))
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
@@ -44,14 +48,13 @@ class Interruption:
 
     def seconds_to_save(self) -> float:
         """How long the running cells may take to save their work."""
-        return SAVE_SECONDS_ON_SIGTERM if self.exit_code == 128 + signal.SIGTERM else SAVE_SECONDS
+        return SAVE_SECONDS_ON_SIGTERM if self._terminated else SAVE_SECONDS
 
     def _handle(self, number: int, frame: Any) -> None:
         is_first = not self.requested()
         if is_first:
             self.exit_code = 128 + number
-        if is_first and number == signal.SIGTERM:
-            self._deadline.start()
+        self._terminated |= number == signal.SIGTERM
         if not is_first and number == signal.SIGINT:
             os._exit(self.exit_code)
         if is_first and not self._deferred:
@@ -59,10 +62,16 @@ class Interruption:
         if is_first:
             self._say("\nSaving and stopping. Press Ctrl-C again to stop at once.")
 
-    def _leave_now(self) -> None:
-        """Ray's processes end with this one, and the store is whole at any moment."""
-        self._say("Stopped. To resume from the last checkpoint, run the same command again.")
-        os._exit(self.exit_code)
+    def _keep_deadline(self, heard: int) -> None:
+        """End the process in time after a SIGTERM, even if its main thread hangs in a library and runs no handler.
+
+        Ray's processes end with this one, and the store is whole at any moment.
+        """
+        with open(heard, "rb", buffering=0) as numbers:
+            while number := numbers.read(1):
+                if number[0] == signal.SIGTERM and not self._ended.wait(EXIT_SECONDS_ON_SIGTERM):
+                    self._say("Stopped. To resume from the last checkpoint, run the same command again.")
+                    os._exit(self.exit_code or 128 + signal.SIGTERM)
 
     def _say(self, text: str) -> None:
         """Without the terminal's lock, which the interrupted code may hold."""

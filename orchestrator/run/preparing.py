@@ -29,9 +29,11 @@ def sole_launcher(store: Store, name: str, terminal: Terminal) -> Iterator[Claim
         raise InputError(
             f"the sweep '{name}' is being run by {holder}. Follow it with masksweep status, or stop it first."
         )
+    store.files.claim = claim.name
     try:
         yield claim
     finally:
+        store.files.claim = None
         claim.release()
 
 

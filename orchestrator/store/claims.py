@@ -60,6 +60,7 @@ class Holder:
     birth: float
     since: str
     beat: int
+    """Counts the renewals. It is 0 while the claim is only being tried for."""
 
     @property
     def is_here(self) -> bool:
@@ -133,7 +134,8 @@ class Claim:
         self._stall: str | None = None
         self._released, self._heart = threading.Event(), threading.Thread(target=self._beat, daemon=True)
 
-    def _write(self, beat: int) -> None:
+    def _write(self, beat: int) -> bool:
+        """Whoever finds a claim expired deletes it. So a renewal is not written, and gives False, if it has gone."""
         try:
             user = getpass.getuser()
         except (KeyError, OSError):
@@ -141,10 +143,11 @@ class Claim:
         holder = Holder(
             self.token, self.keys, user, _machine(), os.getpid(), _birth(os.getpid()) or 0, self._since, beat
         )
-        self.files.write(self.name, json.dumps(vars(holder)).encode())
+        data = json.dumps(vars(holder)).encode()
+        return self.files.write(self.name, data, unless=lambda: beat > 0 and not self.files.is_file(self.name))
 
     def _beat(self) -> None:
-        beat = 0
+        beat = 1
         while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(StoreError):
                 if not self._renew(beat := beat + 1):
@@ -152,19 +155,18 @@ class Claim:
                     return
 
     def _renew(self, beat: int) -> bool:
-        """Whoever finds a claim expired deletes it, and it must not come back when its frozen holder wakes."""
-        if self.files.read(self.name) is None:
+        """Return whether the claim still holds."""
+        if not self._write(beat):
             return False
-        self._write(beat)
         late, self._renewed = time.time() - self._renewed > LEASE_SECONDS / 2, time.time()
-        if late and self._rival():  # it may have been frozen or cut off between the read and the write
+        if late and any(rival.beat for rival in self._rivals()):  # it may have frozen just before the write
             self.files.delete(self.name)
             return False
         return True
 
-    def _rival(self) -> Holder | None:
+    def _rivals(self) -> list[Holder]:
         holders = live_claims(self.files, self.token, self.keys)
-        return next((holder for holder in holders if not set(holder.keys).isdisjoint(self.keys)), None)
+        return [holder for holder in holders if not set(holder.keys).isdisjoint(self.keys)]
 
     def report_stall(self, stall: str | None) -> None:
         """For `status` to show."""
@@ -177,9 +179,11 @@ class Claim:
         """None if the claim is now ours; otherwise who is in the way."""
         try:
             self._write(0)
-            holder = self._rival()
+            holder = next(iter(self._rivals()), None)
             if holder:
                 self.files.delete(self.name)
+            else:
+                self._write(1)
         except StoreError:
             self._withdraw()
             raise

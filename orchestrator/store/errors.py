@@ -62,18 +62,19 @@ _FULL = re.compile(r"StorageFull|QuotaExceeded")
 _NO_CONNECTION = re.compile(r"NETWORK_CONNECTION|CURL error")
 
 
-def store_error(error: OSError, doing: str, local: bool, has_answered: bool) -> StoreError:
+def store_error(error: Exception, doing: str, local: bool, has_answered: bool) -> StoreError:
     """Turn a file system's error into the `StoreError` that says whether to wait.
 
     `doing` completes "cannot ...". `has_answered` says that the store is known to work. Until then a server that
     cannot be reached is taken for a wrong address, and is not waited for.
     """
-    cause = os.strerror(error.errno) if local and error.errno else one_line(redact(error)).rstrip(".")
+    number = getattr(error, "errno", None)
+    cause = os.strerror(number) if local and number else one_line(redact(error)).rstrip(".")
     problem = f"cannot {doing}: {cause}"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT) or _FULL.search(cause):
+    if number in (errno.ENOSPC, errno.EDQUOT) or _FULL.search(cause):
         return StoreFull(f"{problem}. Free some space (masksweep prune may help), then run the same command again.")
     if local:
-        may_pass = error.errno not in _LASTING_ON_DISK and (has_answered or error.errno != errno.ENOENT)
+        may_pass = number not in _LASTING_ON_DISK and (has_answered or number != errno.ENOENT)
     elif has_answered:
         may_pass = not _REFUSED.search(cause)
     else:

@@ -5,6 +5,7 @@ failure is retried or raised as a `StoreError`.
 """
 
 import hashlib
+import math
 import os
 import re
 import uuid
@@ -20,7 +21,7 @@ from pyarrow import fs
 
 from orchestrator.console.redaction import redact
 from orchestrator.store import layout
-from orchestrator.store.errors import Damaged, StoreAway, store_error
+from orchestrator.store.errors import Damaged, StoreAway, StoreError, store_error
 from orchestrator.store.outages import Patience
 from tasks.core.cache import cache_folder
 from tasks.core.downloads import filesystem_at
@@ -52,12 +53,17 @@ class Files:
         self.location = absolute(location)
         self.local = "://" not in self.location
         self.patience, self.is_store = patience or Patience(), is_store
-        self.fs, root = (fs.LocalFileSystem(), self.location) if self.local else self._connect()
+        self.claim: str | None = None
+        """The file of the claim under which this process writes. After an outage, it writes only if that stands."""
+        if self.local:
+            self.fs, root = fs.LocalFileSystem(), self.location
+        else:
+            self.fs, root = self.patience.call(lambda: self._once(f"open the store {self}", self._connect))
         self.root = root.rstrip("/")
 
     def _connect(self) -> tuple[fs.FileSystem, str]:
         try:
-            return self.patience.call(lambda: self._once(f"open the store {self}", filesystem_at, self.location))
+            return filesystem_at(self.location)
         except pa.ArrowException as error:
             raise InputError(f"cannot open the store {self}: {redact(error)}. Use a path, s3:// or gs://.") from None
 
@@ -79,7 +85,7 @@ class Files:
     def _once(self, doing: str, operation: Callable[..., T], *arguments: object) -> T:
         try:
             return operation(*arguments)
-        except OSError as error:
+        except (OSError, pa.ArrowException) as error:  # Arrow makes a ValueError of some of GCS's answers
             raise store_error(error, doing, self.local, has_answered=self.is_store) from None
 
     def _require_store(self) -> None:
@@ -94,6 +100,10 @@ class Files:
             os.stat(marker)
         except OSError as error:
             raise StoreAway(f"cannot reach the store {self}: {error.strerror}") from None
+
+    def wait_until_there(self) -> None:
+        """Return once the store can be seen. Call this before anything that would create a missing folder in it."""
+        self.patience.call(self._require_store)
 
     def outlast(self, work: Callable[[], T]) -> T:
         """Do `work` while the store is there, and do it again if the store went away in the meantime.
@@ -193,17 +203,31 @@ class Files:
 
     # Writing
 
-    def write(self, name: str, data: bytes) -> None:
-        """Write a file so that readers see the old content or the new, and never a part."""
-        if self.local:  # all tries share one temporary file, since a failed try may be unable to delete it
-            self._do("write", name, self._write_and_rename, data, f"{self.root}/{name}.{uuid.uuid4().hex}.tmp")
-        else:
-            self._do("write", name, self._upload, data)
+    def write(self, name: str, data: bytes, unless: Callable[[], object] = lambda: False) -> bool:
+        """Write a file so that readers see the old content or the new, and never a part. Return whether it did.
 
-    def _upload(self, name: str, data: bytes) -> None:
-        """An object appears only once its upload is whole."""
-        with self.fs.open_output_stream(f"{self.root}/{name}", compression=None) as stream:
-            stream.write(data)
+        `unless` is asked before every try, since others may have moved on while this process was cut off.
+        """
+        temporary = f"{self.root}/{name}.{uuid.uuid4().hex}.tmp"  # one for all tries, which may be unable to delete it
+
+        def one_try(name: str) -> bool:
+            if unless():
+                return False
+            self._check_claim()
+            if self.local:
+                self._write_and_rename(name, data, temporary)
+            else:  # an object appears only once its upload is whole
+                with self.fs.open_output_stream(f"{self.root}/{name}", compression=None) as stream:
+                    stream.write(data)
+            return True
+
+        return self._do("write", name, one_try)
+
+    def _check_claim(self) -> None:
+        if self.claim is not None and self.patience.last_outage > -math.inf and not self.is_file(self.claim):
+            raise StoreError(
+                f"another launcher took over while this one was cut off from {self}. See masksweep status."
+            )
 
     def _write_and_rename(self, name: str, data: bytes, temporary: str) -> None:
         if not self.is_store:  # a store that has gone missing must not be replaced by an empty one

@@ -34,8 +34,9 @@ def key_of(file: str) -> str:
 
 def read_kept(store: Store, sweep: str, key: str) -> Kept:
     name = layout.kept_file(sweep, key)
+    data = store.files.read(name)
     try:
-        saved = json.loads(store.files.read(name) or b'{"cells": []}')
+        saved = json.loads(data or b'{"cells": []}')
         return Kept([KeptCell(**cell) for cell in saved["cells"]], saved.get("whole_of"))
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"{store}/{name} is damaged. Delete it, and run the sweep again without overrides.") from error

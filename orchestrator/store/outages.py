@@ -44,31 +44,31 @@ class Patience:
 
     def call(self, operation: Callable[[], T]) -> T:
         """Return what `operation` returns, calling it again for as long as it raises `StoreAway`."""
+        began = math.inf
+
+        def should_stop(state: tenacity.RetryCallState) -> bool:
+            # The time counts from the outage's first failure, so that each operation does not get all of it anew.
+            nonlocal began
+            began = self._failing_since = min(began, self._failing_since, time.monotonic())
+            is_time = time.monotonic() - began >= self.seconds or self.in_a_hurry()
+            return is_time and state.attempt_number >= LEAST_TRIES
+
         result = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(StoreAway),
             wait=tenacity.wait_exponential(0.1, max=LONGEST_PAUSE),
-            stop=self._should_stop,
+            stop=should_stop,
             before_sleep=self._announce,
-            retry_error_callback=self._give_up,
+            retry_error_callback=lambda state: self._give_up(_error_of(state), time.monotonic() - began),
         )(operation)
         self.problem, self._failing_since = None, math.inf
         return result
-
-    def _waited(self, state: tenacity.RetryCallState) -> float:
-        """Seconds since the outage began. Operations that begin during an outage do not each get the whole time."""
-        return time.monotonic() - min(self._failing_since, state.start_time)
-
-    def _should_stop(self, state: tenacity.RetryCallState) -> bool:
-        self._failing_since = min(self._failing_since, time.monotonic())
-        return state.attempt_number >= LEAST_TRIES and (self._waited(state) >= self.seconds or self.in_a_hurry())
 
     def _announce(self, state: tenacity.RetryCallState) -> None:
         if state.attempt_number >= LEAST_TRIES:
             self.problem, self.last_outage = _error_of(state).problem, time.monotonic()
             self.on_wait(self.problem)
 
-    def _give_up(self, state: tenacity.RetryCallState) -> None:
-        error, waited = _error_of(state), self._waited(state)
+    def _give_up(self, error: StoreAway, waited: float) -> None:
         self.problem = None
         if waited >= self.seconds:
             remedy = f"Gave up after waiting {duration(waited)}. Once the store is back, run the same command again."

@@ -64,8 +64,9 @@ class SearchLog:
     @classmethod
     def load(cls, store: Store, sweep: str, key: str) -> "SearchLog":
         name = layout.search_log(sweep, key)
+        data = store.files.read(name)
         try:
-            return TypeAdapter(cls).validate_python(json.loads(store.files.read(name) or b"{}"))
+            return TypeAdapter(cls).validate_python(json.loads(data or b"{}"))
         except ValueError as error:
             raise InputError(f"{store}/{name} is damaged. Delete it, and that search begins again.") from error
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import NotRequired, TypedDict
 
 import pyarrow as pa
@@ -37,6 +38,8 @@ class StepResult(TypedDict):
     """Of a training."""
     metrics: NotRequired[list[MetricValue]]
     """Of an evaluation."""
+    probe: NotRequired[list[float]]
+    """Of a certification of a user's own code: the model's `probe_logits`."""
 
 
 @dataclass(frozen=True)
@@ -119,11 +122,11 @@ class Store:
         )
         saved = json.loads(json.dumps(vars(made)))
         signed = json.dumps(saved | {"checksum": digest_of(saved)}, indent=1).encode()
+        standing = partial(self._standing, made, trains=layout.WEIGHTS in files)
         for name, data in (files | {layout.MANIFEST: signed}).items():
-            if standing := self._standing(made, trains=layout.WEIGHTS in files):
-                made = standing
+            if not self.files.write(layout.step_file(step, name), data, unless=standing):
+                made = standing() or made
                 break
-            self.files.write(layout.step_file(step, name), data)
         self.files.delete(layout.work_folder(step))
         self.files.delete(layout.failure_folder(step))
         return made

@@ -118,3 +118,11 @@ def test_a_wrong_address_is_not_waited_for(here):
     with pytest.raises(masksweep.StoreError, match="Fix that"):
         Store(s3_at(f"127.0.0.1:{free_port()}", "bucket"), outages.Patience(20, problems.append))
     assert not problems
+
+
+def test_an_answer_that_arrow_takes_for_a_bad_value_is_a_store_error(gcs):
+    Store(gcs.direct).create()
+    store = Store(gcs.location)
+    gcs.meddle = lambda method, path: 400
+    with pytest.raises(masksweep.StoreError, match="INVALID_ARGUMENT"):
+        store.manifest("a" * 64)

@@ -6,6 +6,8 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -16,11 +18,14 @@ import pytest
 from pyarrow import fs
 
 import masksweep
+from orchestrator.results.tracking import mirror
+from orchestrator.results.tracking.connection import Tracking
+from orchestrator.run.preparing import sole_launcher
 from orchestrator.store import claims, outages
 from orchestrator.store.claims import Claim
 from orchestrator.store.steps import Store
 from tasks.models.model import ModelInfo
-from tests.helpers import away, command, run_here, wait_until, without_ray, write_sweep
+from tests.helpers import away, command, environment, run_here, wait_until, without_ray, write_sweep
 
 SEARCH = {
     "datasets": [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}],
@@ -358,3 +363,67 @@ def test_prune_keeps_the_winners_while_another_search_is_undecided(here, monkeyp
     run_here(**tuned | {"strategies": ["plain"]})
     assert "digits tiny rand" in command("prune", "--yes").text
     assert wanted.isdisjoint(os.listdir("results/steps"))
+
+
+def test_a_commit_that_was_cut_off_does_not_replace_a_step_that_finished_meanwhile(disk):
+    opened = run_here()
+    trained = opened.states[0].training
+    files = {name: opened.store.read(trained, name) for name in trained.files}
+    opened.store.forget(trained.id)
+
+    def finish_elsewhere(problem):
+        disk.mend()
+        Store("results").commit(trained.identity, files, trained.result, trained.provenance)
+
+    disk.fail(errno.EIO, "model.safetensors")
+    cut_off = Store("results", outages.Patience(60, finish_elsewhere))
+    assert cut_off.commit(trained.identity, {"model.safetensors": b"late"}, {}, {}) == trained
+    assert not cut_off.verify([trained.id])
+
+
+def test_a_launcher_that_was_replaced_while_it_was_cut_off_writes_nothing(disk):
+    run_here()
+
+    def take_over(problem):
+        disk.mend()
+        shutil.rmtree("results/claims")
+
+    store = Store("results", outages.Patience(60, take_over))
+    with sole_launcher(store, "s", None), pytest.raises(masksweep.StoreError, match="another launcher took over"):
+        disk.fail(errno.EIO, "sweep.json")
+        store.files.write("sweeps/s/sweep.json", b"stale")
+    assert len(masksweep.rows("s")) == 12
+
+
+def test_a_late_renewal_does_not_yield_to_one_who_is_only_trying(here):
+    files = run_here().store.files
+    holder, waiter = Claim(files, ["step"]), Claim(files, ["step"])
+    holder.try_take()
+    waiter._write(0)
+    holder._renewed = 0
+    assert holder._renew(2)
+    waiter._write(1)
+    holder._renewed = 0
+    assert not holder._renew(3)
+
+
+def test_the_mirror_does_not_make_a_store_that_is_away(here, monkeypatch):
+    opened, outage, real = run_here(), contextlib.ExitStack(), mirror.import_mlflow
+    monkeypatch.setattr(mirror, "import_mlflow", lambda: outage.enter_context(away("nothing")) or real())
+    with outage, pytest.raises(masksweep.StoreError):
+        opened.sync(Tracking())
+
+
+HANGS = """
+import ctypes, os, signal, threading
+from orchestrator.console import interruption, terminal
+interruption.EXIT_SECONDS_ON_SIGTERM = 0.1
+with interruption.Interruption(terminal.Terminal()):
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    lock, library = ctypes.create_string_buffer(64), ctypes.CDLL(None)
+    library.pthread_mutex_lock(lock), library.pthread_mutex_lock(lock)
+"""
+
+
+def test_sigterm_ends_a_launcher_that_hangs_in_a_library():
+    assert subprocess.run([sys.executable, "-c", HANGS], env=environment(), timeout=60).returncode == 143

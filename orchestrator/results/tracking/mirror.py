@@ -58,19 +58,21 @@ class Mirror:
         mlflow = import_mlflow()
         self.store, self.sweep, self.entities, self.upload = store, sweep, mlflow.entities, tracking.upload_weights
         folder = store.files.local_folder()
-        folder.mkdir(parents=True, exist_ok=True)
         uri = tracking.uri or default_uri(store)
         own_database, self._is_the_stores = uri.startswith("sqlite:"), uri == default_uri(store)
-        self._turn: AbstractContextManager[object] = (
-            FileLock(folder / layout.MLFLOW_LOCK) if own_database else nullcontext()
-        )
-        with self._turn:
+        self._lock = FileLock(folder / layout.MLFLOW_LOCK) if own_database else nullcontext()
+        with self._turn():
             self.client = open_own_database(store) if self._is_the_stores else mlflow.MlflowClient(uri)
             self.experiment = self._experiment((folder / layout.MLFLOW_ARTIFACTS).as_uri() if own_database else None)
             self._runs = self._find_runs()
         self._logged: dict[str, dict[str, dict[int, float]]] = {}
         """For a run that is being followed: each metric's value at each step."""
         self._weights_have_gone = False
+
+    def _turn(self) -> AbstractContextManager[object]:
+        """The lock for writing to MLflow. Both it and MLflow would create the folder of a store that is away."""
+        self.store.files.wait_until_there()
+        return self._lock
 
     def _experiment(self, artifacts: str | None) -> str:
         name = os.environ.get(EXPERIMENT_VARIABLE) or self.sweep.name
@@ -152,7 +154,7 @@ class Mirror:
             record.id, summary := digest_of([about, status, stamps, state.cause, len(live_curve or ())])
         ):
             return
-        with self._turn:
+        with self._turn():
             run = self._run_for(state)
             curve = self.store.table(state.training, layout.CURVES).to_pylist() if state.training else live_curve or []
             measured = [
@@ -228,7 +230,7 @@ class Mirror:
         model, key = CellModel.of(self.store, self.sweep, state), state.record.id
         if model is None or model.is_logged(self._runs[key], self.upload):
             return
-        with self._turn:
+        with self._turn():
             run = self.client.get_run(run_id := self._runs[key].info.run_id)
             if not model.is_logged(run, self.upload):
                 model.log(self.client, run, self.upload)
@@ -250,7 +252,7 @@ class Mirror:
         if not self._is_current(key, summary := digest_of([status, tags, score])):
             measured = [] if score is None else [Measurement(metric_key("winner", search.record.metric), score)]
             ends = [end for state in search.candidates if (end := measurements.span(state)[1])]
-            with self._turn:
+            with self._turn():
                 self._log(self._runs[key], measured, first.names, tags)
                 self._close(key, self._runs[key], status, summary, max(ends, default=None))
 
@@ -270,7 +272,7 @@ class Mirror:
         page = self.store.files.read(layout.report_page(self.sweep.name))
         if page is None or self._is_current(REPORT, summary := hashlib.sha256(page).hexdigest()):
             return
-        with self._turn:
+        with self._turn():
             run = self._afresh(GROUP_TAG, REPORT) or self._create(GROUP_TAG, REPORT, f"report of {self.sweep.name}")
             self._runs[REPORT] = run
             with time_to_upload(len(page)):
@@ -291,5 +293,5 @@ class Mirror:
         for state in states:
             self.model(state)
         if self._weights_have_gone and self._is_the_stores:
-            with self._turn:
+            with self._turn():
                 tidy_models(self.store, self.client)
