@@ -26,6 +26,7 @@ from tasks.evaluations.chance import refuse_chance
 from tasks.evaluations.draws import draw_ahead, worth_drawing_ahead
 from tasks.evaluations.loaded import Chunk, LoadedModel
 from tasks.evaluations.tally import Part, chunks, run_chunk, tally
+from tasks.models.probe import probe_logits
 from tasks.scoring.audit import AuditFailed
 from tasks.scoring.fast_paths import Techniques
 
@@ -201,4 +202,6 @@ class CellEvaluations:
         skipped = self.cell.data.eval.count - result.readable
         check_skipped(self.cell.setup.dataset, skipped, self.cell.data.eval.count, "evaluation")
         summary = StepResult(metrics=result.metrics, skipped=skipped, seconds=result.seconds)
+        if self.cell.setup.model.architecture.code and planned.record().defence:
+            summary["probe"] = probe_logits(self.loaded().model, self.cell.setup.size)
         self.store.commit(planned.identity, result.files | tables, summary, self.cell.provenance(), weights)

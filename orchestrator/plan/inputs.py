@@ -91,8 +91,12 @@ class Inputs:
             return None
         about, overrides = f"{cell.model.name} on {cell.dataset.name}", cell.dataset.preprocess | cell.model.preprocess
         with located(cell.model.at, about):
-            if data and cell.model.parent:
-                whole, data = data, self.parent_images.kept_apart(cell.model.parent, cell.dataset.settings, data)
+            if data:
+                whole, dataset = data, cell.dataset.settings
+                if cell.model.parent:
+                    data = self.parent_images.kept_apart(cell.model.parent, dataset, whole)
+                else:
+                    data = self.parent_images.kept_apart_from_saved(model, dataset, whole)
                 self.notes |= dict.fromkeys(f"{about}: {note}" for note in data.notes if note not in whole.notes)
             setup = set_up_model(
                 cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains

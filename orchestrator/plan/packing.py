@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from orchestrator.plan.inheritance import seen_file
 from orchestrator.plan.packed import PackedCell, PackedPlan
 from orchestrator.plan.planner import ready_plan
 from orchestrator.plan.steps import Cell, Plan
 from orchestrator.store.parquet import parquet_bytes
+from orchestrator.store.seen import seen_file
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand

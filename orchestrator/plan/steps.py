@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from orchestrator.plan.columns import column_types
+from orchestrator.plan.inheritance import inherited_by
 from orchestrator.store.searches import Candidate, SearchRecord
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellNames, CellRecord, EvaluationRecord, ModelFacts, SavableModel, SweepMap
@@ -177,6 +178,8 @@ class Plan:
         grid, setups = self.grid, {cell.model_key: cell.setup for cell in self.cells if cell.setup}
         kinds = dict.fromkeys(type(step.evaluation) for cell in self.cells for step in cell.evaluations)
         classes = {key: setup.output_names() for key, setup in setups.items()}
+        parents = {cell.model_key: cell.parent for cell in self.cells}
+        inherited = {key: inherited_by(setup.model, parents[key]) for key, setup in setups.items()}
         return SweepMap(
             grid.name,
             [cell.record() for cell in self.cells],
@@ -198,7 +201,7 @@ class Plan:
             classes,
             synset_words({name for names in classes.values() for name in names.values()}),
             {cell.model_key: cell.notes() for cell in self.cells},
-            {cell.model_key: list(cell.parent.trained_on) for cell in self.cells if cell.parent},
+            {key: fingerprints for key, fingerprints in inherited.items() if fingerprints},
         )
 
 

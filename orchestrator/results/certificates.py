@@ -1,5 +1,6 @@
 """The defences that a cell has certified, each with the conditions of its number."""
 
+from orchestrator.results.older_maps import doubts_about, may_be_falsely_certified
 from orchestrator.store.selecting import one_evaluation
 from orchestrator.store.states import CellState
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
@@ -8,11 +9,14 @@ from tasks.evaluations.declarations import PERCENT, Declarations
 
 HALF_PRECISION = "That is empirical: it was measured in mixed precision, and the saved model runs in float32."
 CHOSEN_ON_THEM = "A search chose among its candidates on those very images, so the figure may be too high."
+NOT_CHECKED_AGAIN = "An earlier release measured it, and the sweep has not been run since to check that it holds."
 
 
 def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = None) -> list[Claim]:
     """One claim for each certification that has finished, or only for the one that `evaluation` names."""
     steps = [step for step in state.record.evaluations if step.defence and step.id in state.manifests]
+    if may_be_falsely_certified(sweep, state.record):
+        steps = []
     claims = {step.id: claim for step in steps if (claim := _claim(sweep, state, step))}
     steps = [step for step in steps if step.id in claims]
     return [claims[step.id] for step in (steps if evaluation is None else [one_evaluation(steps, evaluation)])]
@@ -43,4 +47,7 @@ def _claim(sweep: SweepMap, state: CellState, step: EvaluationRecord) -> Claim |
         sentences.append(CHOSEN_ON_THEM)
     if result["skipped"]:
         sentences.append(f"Unreadable images that were left out: {result['skipped']:,}.")
-    return Claim(step.defence.settings, headline["value"], sentences + sweep.notes_on(state.record), empirical)
+    if doubts_about(sweep):
+        sentences.append(NOT_CHECKED_AGAIN)
+    sentences += sweep.notes_on(state.record)
+    return Claim(step.defence.settings, headline["value"], sentences, empirical, result.get("probe"))

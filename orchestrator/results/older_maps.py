@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from orchestrator.store.states import CellState
-from orchestrator.store.sweep_map import EvaluationRecord, SavableModel, SweepMap
+from orchestrator.store.sweep_map import CellRecord, EvaluationRecord, SavableModel, SweepMap
 from tasks.evaluations import undeclared
 
 
@@ -44,3 +44,13 @@ def doubts_about(sweep: SweepMap) -> list[str]:
         "an earlier release made these results, and some could be wrong, as CHANGELOG.md lists. Run the sweep again: "
         "only the steps that were affected are redone."
     ]
+
+
+def may_be_falsely_certified(sweep: SweepMap, cell: CellRecord) -> bool:
+    """Whether an earlier release certified a kind of model whose certificates it could get wrong."""
+    if cell.model_key not in sweep.models or not doubts_about(sweep):
+        return False
+    config = sweep.models[cell.model_key]["config"]
+    has_own_layers = any(key.endswith("_layer") for key in config["model_args"])
+    has_windows = config["defence"]["fill"] == "drop"
+    return ":" in config["architecture"] or config["num_classes"] == 1 or (has_windows and has_own_layers)

@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from orchestrator.results.certificates import certificates_of
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.tracking.model_files import GivenWeights, sweep_folders
 from orchestrator.store import layout
 from orchestrator.store.files import Files
+from orchestrator.store.seen import read_seen, seen_file
 from orchestrator.store.selecting import one_cell
+from orchestrator.store.states import CellState
 from tasks.core.errors import InputError
 from tasks.core.saved_code import CodeSearch, config_files
 from tasks.defences.saved_model import (
@@ -52,6 +56,16 @@ def model_parts(
     return config, given_weights(config, given.found_in(str(opened.store)), search)
 
 
+def _record_of_training(opened: OpenedSweep, state: CellState) -> dict[str, bytes]:
+    """The file by which later sweeps keep the model's training images out of their evaluations, if any are known."""
+    fingerprints = list(opened.sweep.inherited.get(state.record.model_key, ()))
+    if state.training:
+        fingerprints.append(state.training.identity["data"])
+    found = [read_seen(opened.store, fingerprint) for fingerprint in fingerprints]
+    known = [hashes for hashes in found if hashes is not None]
+    return {layout.TRAINED_ON: seen_file(np.unique(np.concatenate(known)))} if known else {}
+
+
 def write_model(
     opened: OpenedSweep, cell: str, folder: Path, patch: str | None, masks: int | None, evaluation: str | None
 ) -> str:
@@ -61,7 +75,8 @@ def write_model(
     search = CodeSearch(sweep_folders(opened.store, opened.sweep))
     config, weights = model_parts(opened, cell, search, patch, masks, evaluation)
     described, architecture = describe_defence(config, search), architecture_of(config)
-    for name, data in ({WEIGHTS_FILE: weights} | config_files(config)).items():
+    files = {WEIGHTS_FILE: weights} | _record_of_training(opened, one_cell(opened.states, cell)) | config_files(config)
+    for name, data in files.items():
         Files(str(folder)).write(name, data)
     loading = f"masksweep.load_model({str(folder)!r})"
     if not (architecture.windows or architecture.code or "channels" in config["pretrained_cfg"]):

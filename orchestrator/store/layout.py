@@ -15,6 +15,9 @@ ROWS, SCORES = "rows.parquet", "scores.parquet"
 MLFLOW_DATABASE, MLFLOW_LOCK, MLFLOW_ARTIFACTS = "mlflow.db", "mlflow.lock", "mlartifacts"
 REPORT_PAGE = "index.html"
 
+# In a folder from save-model: the hashes of all that its weights were trained on, in the format of `seen`.
+TRAINED_ON = "trained_on.parquet"
+
 
 def step_folder(step: str) -> str:
     return f"{STEPS}/{step}"

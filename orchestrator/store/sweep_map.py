@@ -157,7 +157,7 @@ class SweepMap:
     notes: dict[str, list[str]] = field(default_factory=dict)
     """By the same key as `models`: what planning noted about the data and the model. Older maps have none."""
     inherited: dict[str, list[str]] = field(default_factory=dict)
-    """By the same key, for a model with a parent: the fingerprints of all that its ancestors were trained on."""
+    """By the same key: the fingerprints of all that its given weights are known to have been trained on."""
 
     def notes_on(self, cell: CellRecord) -> list[str]:
         """What a reader of the cell's results should know about its data, its model and its search, in sentences."""

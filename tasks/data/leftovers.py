@@ -73,10 +73,19 @@ def unread_images(place: Path, names: Collection[str]) -> InputError:
 
 def count_leftovers(folder: Path, names: Sequence[str]) -> str:
     """These unread files under `folder`, counted by ending. Raises InputError if any looks like an image."""
-    names = [name for name in names if not _CLUTTER.fullmatch(name.rpartition("/")[2])]
+    names = [name for name in names if not _is_clutter(name)]
     if images := [name for name in names if _looks_like_an_image(folder / name)]:
         raise unread_images(folder, images)
     return _by_ending(names)
+
+
+def count_beside_shards(names: Sequence[str]) -> str:
+    """The files beside a data set's shards, counted by ending, but for those that describe it."""
+    return _by_ending([name for name in names if not name.lower().endswith(_TEXT_ENDINGS) and not _is_clutter(name)])
+
+
+def _is_clutter(name: str) -> bool:
+    return bool(_CLUTTER.fullmatch(name.rpartition("/")[2]))
 
 
 def refuse_masks(folder: Path, keys: Sequence[str]) -> None:

@@ -10,10 +10,11 @@ import pyarrow as pa
 from tasks.core.errors import InputError, some
 from tasks.core.hashing import digest_of, file_digests, stamp_of
 from tasks.data.excluding import Exclusion
+from tasks.data.leftovers import count_beside_shards
 from tasks.data.listing import files_under
 from tasks.data.records import read_record, write_record
 from tasks.data.source import WHOLE, Source, changed
-from tasks.data.split_names import check_shards, splits_of
+from tasks.data.split_names import check_shards, is_of_a_series, splits_of
 
 
 class ShardedSource(Source):
@@ -32,9 +33,24 @@ class ShardedSource(Source):
         self._stamps: dict[str, str] = {}  # of the files, when they were first fingerprinted
 
     def _splits_of_files(self) -> dict[str, str]:
-        names = sorted(files_under(self.root, (self.ending,)))
+        found = sorted(files_under(self.root, (self.ending,), others=True))
+        names = [name for name in found if name.lower().endswith(self.ending)]
+        self._check_others([name for name in found if not name.lower().endswith(self.ending)], set(names))
         # datasets.map() leaves its cache files beside the data.
         return splits_of([name for name in names if not re.search(r"(^|/)cache-\w+\.arrow$", name)])
+
+    def _check_others(self, others: list[str], shards: set[str]) -> None:
+        """Refuse a shard that cannot be read under its present name, such as test-2.tar.part, and count the rest."""
+        others = [name for name in others if not self._exclusion.matches(name)]
+        for name in others if shards else ():
+            meant = re.sub(rf"(?i)({re.escape(self.ending)})\.[^/]+$", r"\1", re.sub(r"\.tgz$", ".tar.gz", name))
+            if meant.lower().endswith(self.ending) and meant not in shards and is_of_a_series(meant, shards):
+                raise InputError(
+                    f"{self.root / name} looks like a shard that is compressed or unfinished, and would be left out. "
+                    f"Unpack it or fetch it again, or name it in exclude: on the dataset."
+                )
+        if counted := count_beside_shards(others):
+            self.notes.append(f"files beside the shards that are not read: {counted}")
 
     def splits(self) -> list[str]:
         return list(self._files)
@@ -47,6 +63,8 @@ class ShardedSource(Source):
                 self.notes.append(f"the images are those of {names[0]} alone, one of {int(shard[1])} shards")
             return names
         check_shards(self.root, split, self._files, excluded)
+        if not all(is_of_a_series(name, names[:1]) for name in names):
+            self.notes.append(f"these files are read as one split, since they share a folder: {some(names, 4)}")
         if excluded:
             self.notes.append(f"exclude leaves out {len(excluded):,} files of split '{split}' ({some(excluded, 2)})")
         return names

@@ -51,6 +51,11 @@ def _series(name: str) -> str:
     return re.sub(r"\d+", "#", _stem(PurePosixPath(name).name))
 
 
+def is_of_a_series(name: str, others: Collection[str]) -> bool:
+    """Whether a file's name differs from one of these only in its numbers and its folder."""
+    return _series(name) in map(_series, others)
+
+
 def _last_number(name: str) -> str | None:
     found = re.search(r"\d+$", _stem(name))
     return found[0] if found else None
@@ -65,7 +70,9 @@ def check_shards(root: Path, split: str, files: dict[str, list[str]], excluded: 
     # A folder of their own says that files belong together, whatever they are called.
     has_own_folder = len(names) == len(all_names) if split == WHOLE else _split_part(Path(names[0]).name)[0] == WHOLE
     examples = {_series(name): name for name in names}
-    if len(examples) > 1 and not has_own_folder:
+    words = [set(_words(PurePosixPath(name).name)) for name in examples.values()]
+    has_a_variant = any(one and one < other for one in words for other in words)  # as data_ood is of data
+    if len(examples) > 1 and (has_a_variant or not has_own_folder):
         raise InputError(
             f"{about} would be made of files that are not one series of shards ({some(examples.values(), 3)}). "
             "Rename them, leave some out with exclude:, or point path: at one."

@@ -19,8 +19,7 @@ from tasks.data.decoding import exif_turn, is_deep
 from tasks.data.records import read_record, write_record
 from tasks.data.source import DECODING_ERRORS, ArraySource, Source, check_size, short_hash, short_hashes
 
-MOST_HASHED_PIXELS = 256 * 256  # a larger image is compared by its file alone, since decoding them all would be slow
-_VERSION = 1  # of what `_traits_of` finds
+_VERSION = 2  # of what `_traits_of` finds
 _BATCH = 256
 
 
@@ -29,7 +28,7 @@ class _Traits(NamedTuple):
 
     file_hash: int = 0
     pixel_hash: int = 0
-    """The same in every lossless format. For a large image, it is the file's hash."""
+    """The same in every lossless format."""
     side: int = 0
     """The longer one, in pixels."""
     rotated: bool = False
@@ -64,7 +63,7 @@ def _is_ink(rgba: np.ndarray) -> bool:
 
 
 def _traits_of(content: bytes) -> _Traits:
-    """Of an image file. It is decoded only if it is small, deep or has an alpha channel."""
+    """Decode an image file, and find its traits."""
     file_hash = short_hash(content)
     with Image.open(io.BytesIO(content)) as image:
         check_size(image)
@@ -73,17 +72,16 @@ def _traits_of(content: bytes) -> _Traits:
         # Pillow decodes a whole PNG to look for its EXIF data, so first see whether it can have any.
         if image.format != "PNG" or any(mark in content for mark in (b"eXIf", b"Raw profile type", b"adobe.xmp")):
             traits = traits._replace(rotated=exif_turn(image) is not None)
-        is_small, pixels = image.width * image.height <= MOST_HASHED_PIXELS, None
         if traits.deep:
             pixels = np.asarray(image, np.float64)
             traits = traits._replace(lowest=pixels.min(), highest=pixels.max())
         elif image.has_transparency_data and (rgba := np.asarray(image.convert("RGBA")))[..., 3].min() < 255:
             pixels, traits = rgba, traits._replace(transparent=True, ink=_is_ink(rgba))
-        elif is_small or traits.deep_colour:
+        else:
             pixels = np.asarray(image.convert("RGB"))
-        if traits.deep_colour and pixels is not None:
+        if traits.deep_colour:
             traits = traits._replace(highest=257 * int(pixels[..., :3].max()))
-        return traits._replace(pixel_hash=_pixel_hash(pixels)) if is_small and pixels is not None else traits
+        return traits._replace(pixel_hash=_pixel_hash(pixels))
 
 
 def _examine(source: Source, split: str, keys: Sequence[str]) -> np.ndarray:

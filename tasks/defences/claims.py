@@ -18,6 +18,8 @@ class Claim:
     """The number in words, and then each condition that it holds under."""
     empirical: bool = False
     """It was measured in half precision."""
+    probe: list[float] | None = None
+    """For a user's own code: the logits that the certified model gave a fixed image."""
 
 
 def best_first(claims: list[Claim]) -> list[Claim]:
@@ -35,4 +37,6 @@ def with_claim(config: dict[str, Any], claim: Claim | None) -> dict[str, Any]:
     """A saved model's config.json with this defence and its number, or with its own defence and no number."""
     if claim is None:
         return config | {"certified_accuracy": None, "certificate": None}
+    if claim.probe is not None:
+        config = config | {"probe": claim.probe}
     return config | {"defence": claim.defence, "certified_accuracy": claim.accuracy, "certificate": claim.sentences}

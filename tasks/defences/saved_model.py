@@ -4,7 +4,7 @@ import json
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from tasks.defences.claims import Claim, best_first, with_claim
 from tasks.defences.defended import DefendedModel
 from tasks.defences.options import DefenceOptions
 from tasks.models.model import SAVED_WINDOWS, Architecture
+from tasks.models.probe import gives_probe
 from tasks.models.setup import ModelSetup
 from tasks.models.windows import dropped_unit
 
@@ -128,6 +129,19 @@ def _vouched_for(config: Config) -> Config:
     return with_claim(config, None)
 
 
+def _check_probe(model: nn.Module, config: Config) -> None:
+    """Refuse a model that does not compute what it did when it was certified. One that needs a GPU is not tried."""
+    is_the_same = True
+    with suppress(RuntimeError):
+        is_the_same = "probe" not in config or gives_probe(model, architecture_of(config).size, config["probe"])
+    if not is_the_same:
+        raise InputError(
+            f"{config['architecture']} now gives other logits than when it was certified, so something that its code "
+            "reads has changed, such as a file, a variable or a package. Restore that, or run the sweep with "
+            "--redo all and save the model anew."
+        )
+
+
 @dataclass(frozen=True)
 class SavedModel:
     """A model from a sweep, ready to use: the classifier, its defence and its preprocessing."""
@@ -146,6 +160,7 @@ class SavedModel:
         with building(config, search):
             model = architecture.create(config["num_classes"]).eval()
         model.load_state_dict(safetensors.torch.load(weights))
+        _check_probe(model, config)
         preprocess, defence = Preprocess.from_timm(config["pretrained_cfg"]), config["defence"]
         colour = preprocess.fill_value("black" if defence.get("defence") == "smooth" else defence["fill"])
         defended = DefendedModel(model, **defence | {"fill": colour}, drop_tokens=defence["fill"] == "drop")

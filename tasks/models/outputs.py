@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from tasks.core.devices import upload
 from tasks.core.locks import device_of
 from tasks.core.sizes import Size
 from tasks.models.modes import evaluating, is_altered
@@ -22,6 +24,9 @@ Returns = Literal["logits", "one logit", "flat logit", "softmax", "sigmoid"]
 _SQUASHES: dict[str, Returns] = {"softmax": "softmax", "special_softmax": "softmax"}
 _SQUASHES |= dict.fromkeys(("sigmoid", "sigmoid_", "special_expit"), "sigmoid")
 _KEEP_VALUES = ("clone", "contiguous", "detach", "flatten", "float", "reshape", "squeeze", "to", "unsqueeze", "view")
+# PyTorch's innermost operators: those of a layer with weights, and those that a probability can be made of.
+_PRODUCTS = ("addmm", "addmv", "baddbmm", "bmm", "convolution", "linear", "matmul", "mm", "mv")
+_CURVES = ("sigmoid", "hardsigmoid", "log_sigmoid_forward", "softmax", "log_softmax", "exp", "tanh", "erf", "clamp")
 
 
 def with_two_classes(logits: torch.Tensor) -> torch.Tensor:
@@ -54,8 +59,36 @@ class _LastSquash(TorchFunctionMode):
         return result
 
 
+class _AfterTheHead(TorchDispatchMode):
+    """Notes whether a squashing function ran after the last layer with weights. It sees into TorchScript too."""
+
+    squashed = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__.strip("_")
+        if name in (*_PRODUCTS, *_CURVES):
+            self.squashed = name in _CURVES
+        return func(*args, **(kwargs or {}))
+
+
+def _lie_from_0_to_1(values: torch.Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def _are_probabilities(model: nn.Module, images: torch.Tensor, values: torch.Tensor) -> bool:
+    """Whether the model squashes its head's outputs, and they stay from 0 to 1 even on extreme images."""
+    if values.is_meta or not values.is_floating_point() or not _lie_from_0_to_1(values):
+        return False
+    noise = upload(torch.randn(images.shape, generator=torch.Generator().manual_seed(0)), images.device)
+    with evaluating(model), torch.no_grad():
+        with _AfterTheHead() as ending:
+            values = model(noise.clone())
+        others = (model(noise * scale + shift) for scale, shift in ((10, 0), (1, 10), (1, -10)))
+        return ending.squashed and _lie_from_0_to_1(values) and all(map(_lie_from_0_to_1, others))
+
+
 def _sum_to_one(values: torch.Tensor) -> bool:
-    return values.shape[1] > 1 and bool((values >= 0).all() and ((values.sum(dim=1) - 1).abs() < 1e-4).all())
+    return bool((values >= 0).all() and ((values.sum(dim=1) - 1).abs() < 1e-4).all())
 
 
 def what_it_returns(model: nn.Module, images: torch.Tensor) -> Returns:
@@ -66,12 +99,14 @@ def what_it_returns(model: nn.Module, images: torch.Tensor) -> Returns:
         return "logits"
     if values is last.result and last.kind == "sigmoid":
         return "sigmoid"
-    if values.ndim < 2:
-        return "flat logit"
-    if values.shape[1] == 1:
-        return "one logit"
-    is_softmax = values is last.result if values.is_meta else _sum_to_one(values)
-    return "softmax" if is_softmax else "logits"
+    has_several = values.ndim == 2 and values.shape[1] > 1
+    if has_several and (values is last.result if values.is_meta else _sum_to_one(values)):
+        return "softmax"
+    if _are_probabilities(model, images, values):
+        return "sigmoid"
+    if has_several:
+        return "logits"
+    return "one logit" if values.ndim == 2 else "flat logit"
 
 
 class WithLogits(nn.Module):
@@ -85,7 +120,7 @@ class WithLogits(nn.Module):
         self.returns, self.training = returns, model.training
         self._wrapped = (model,)  # a tuple, so that it does not become a layer
         for shared in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[shared] = vars(model)[shared]
+            vars(self)[shared] = getattr(model, shared)
 
     @property
     def wrapped(self) -> nn.Module:
@@ -113,7 +148,8 @@ class WithLogits(nn.Module):
     def _undone(self, values: torch.Tensor) -> torch.Tensor:
         """Logits from probabilities whose own logits were not seen. Those that had rounded to 0 or 1 stay tied."""
         if self.returns == "sigmoid":
-            return torch.logit(values, eps=1e-7)
+            # A value that is no probability after all becomes NaN, which the scorer refuses.
+            return torch.where((values < 0) | (values > 1), torch.nan, torch.logit(values, eps=1e-7))
         return values.clamp(min=torch.finfo(values.dtype).tiny).log()
 
 

@@ -100,7 +100,7 @@ def _kept_state(model: nn.Module) -> dict[str, Hashable]:
     state = {}
     for prefix, module in model.named_modules():
         plain = {name: value for name, value in vars(module).items() if not isinstance(value, torch.Tensor)}
-        for name, value in (plain | module._buffers | module._parameters).items():
+        for name, value in (*plain.items(), *module._buffers.items(), *module._parameters.items()):
             state[f"{prefix}.{name}".removeprefix(".")] = _state_of(value)
     return state
 

@@ -155,3 +155,25 @@ def test_an_older_parents_images_are_recovered_or_recorded_without_training_agai
     run_here(**first)
     assert {path: path.stat().st_mtime_ns for path in Path("results/steps").glob("*/*")} == stamps
     assert plan_of(**child("first", DIGITS)).cells
+
+
+def test_large_copies_are_known_by_their_pixels(here):
+    write_folders("d")
+    Image.open(write_image("d/train/cat/big.png", 7, (300, 300))).save("d/val/cat/big.png", compress_level=1)
+    with pytest.raises(InputError, match="1 of the 5 evaluation images are copies"):
+        inspect_dataset(Dataset(path="d"))
+
+
+def test_a_saved_folder_and_its_descendants_are_not_scored_on_its_training_images(here):
+    write_folders("d", each=4)
+    write_folders("other", ["more"])
+    for number, path in enumerate(Path("other").rglob("*.png")):
+        write_image(f"e/{('train', 'val')[number % 2]}/{path.parent.name}/{number}.png", 100 + number)
+    run_here(datasets=[WHOLE], **QUICK)
+    assert command("save-model", "s", "-o", "saved").code == 0
+    saved = {"name": "m", "arch": "./saved"}
+    with pytest.raises(InputError, match="copies of images that .*saved was trained on"):
+        plan_of(datasets=[HELD], models=[saved], **QUICK)
+    run_here(name="child", datasets=[{"name": "e", "path": "e"}], models=[saved], **QUICK)
+    with pytest.raises(InputError, match="copies of images that .* or its own parents trained on"):
+        plan_of(datasets=[HELD], models=[{"name": "m", "weights": {"sweep": "child"}}], **QUICK)

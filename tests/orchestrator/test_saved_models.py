@@ -220,3 +220,34 @@ def test_a_logged_model_checks_its_code_too(here, own_code, monkeypatch):
         mlflow.pyfunc.load_model(logged.model_uri)
     monkeypatch.setenv("MASKSWEEP_TRUST_CODE", "1")
     assert np.array_equal(mlflow.pyfunc.load_model(logged.model_uri).predict(images), labels)
+
+
+READS_A_VARIABLE = """
+import os
+from torch import nn
+
+def net(num_classes):
+    activation = getattr(nn, os.environ["ACTIVATION"])()
+    return nn.Sequential(nn.Flatten(), nn.Linear(3072, 8), activation, nn.Linear(8, num_classes))
+"""
+
+
+@pytest.fixture
+def reads_a_variable(here, monkeypatch):
+    monkeypatch.setenv("ACTIVATION", "ReLU")
+    (here / "variable.py").write_text(READS_A_VARIABLE)
+    run_here(models=[CNN | {"arch": "variable:net"}], strategies=None)
+
+
+def test_a_model_that_computes_something_else_is_refused_though_its_code_is_the_same(reads_a_variable, monkeypatch):
+    saved()
+    assert masksweep.load_model("m").config["certificate"]
+    monkeypatch.setenv("ACTIVATION", "Tanh")
+    for source in ("m", "s"):
+        with pytest.raises(masksweep.InputError, match="other logits than when it was certified"):
+            masksweep.load_model(source)
+
+
+def test_an_earlier_releases_certificate_of_a_users_own_model_is_not_saved(reads_a_variable):
+    edit_map(lambda sweep: [model["config"].pop("decoding") for model in sweep["models"].values()])
+    assert "NOT certified" in saved()

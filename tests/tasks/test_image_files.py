@@ -227,3 +227,25 @@ def test_class_order_as_a_word_or_a_list(here):
 def test_a_limit_is_noted(here):
     images(here, "data/{c}/{i}.png")
     assert inspected(limit=3).notes == ["limit keeps 3 of the 6 evaluation images, balanced by class"]
+
+
+@pytest.mark.parametrize("ending", ["tar.gz", "tar.part", "tgz"])
+def test_a_shard_under_another_ending_is_not_passed_over(here, ending):
+    Path("data").mkdir()
+    write_tar("data/test-0000.tar", [(f"{k}.{end}", content) for k in (0, 1) for end, content in sample(k)])
+    Path(f"data/test-0001.{ending}").touch()
+    refused("compressed or unfinished")
+    Path(f"data/test-0001.{ending}").rename(f"data/test-0000.{ending}")
+    assert "files beside the shards that are not read: 1 ." in inspected().notes[0]
+
+
+def sample(label):
+    return [("png", encoded(label)), ("cls", b"%d" % label)]
+
+
+def test_a_variant_of_the_test_set_in_its_folder_is_not_merged(here):
+    parquets("data", "data_ood")
+    Path("data/test").mkdir()
+    for path in Path("data").glob("*.parquet"):
+        path.rename(Path("data/test", path.name))
+    refused("not one series of shards")

@@ -45,6 +45,8 @@ ENDINGS = {
     "softmax by hand": lambda model: Ending(model, lambda x: x.exp() / x.exp().sum(1, keepdim=True)),
     "log softmax": lambda model: nn.Sequential(model, nn.LogSoftmax(1)),
     "sigmoid layer": lambda model: nn.Sequential(model, nn.Sigmoid()),
+    "sigmoid, clamped": lambda model: Ending(model, lambda x: x.sigmoid().cpu().clamp(1e-7, 1 - 1e-7)),
+    "sigmoid by hand": lambda model: Ending(model, lambda x: 1 / (1 + (-x).exp())),
     "sigmoid in place": lambda model: Ending(model, torch.Tensor.sigmoid_),
 }
 
@@ -92,6 +94,11 @@ ONE_LOGIT = {
     "flat": lambda model: Ending(model, lambda x: x.squeeze()),
     "sigmoid": lambda model: nn.Sequential(model, nn.Sigmoid()),
     "flat sigmoid": lambda model: Ending(model, lambda x: torch.sigmoid(x).view(-1)),
+    "a sigmoid's column": lambda model: Ending(model, lambda x: x.sigmoid()[:, 0]),
+    "two sigmoids' mean": lambda model: Ending(model, lambda x: (x.sigmoid() + (2 * x).sigmoid()) / 2),
+    "a softmax's column": lambda model: Ending(model, lambda x: torch.cat([0 * x, x], 1).softmax(1)[:, 1:]),
+    "traced": lambda model: torch.jit.trace(model, IMAGES),
+    "traced sigmoid": lambda model: torch.jit.trace(nn.Sequential(model, nn.Sigmoid()).eval(), IMAGES),
 }
 
 
@@ -102,6 +109,13 @@ def test_one_logit_is_two_classes(ending):
     assert rows["undefended"].tolist() == (one(IMAGES)[:, 0] > 0).tolist()
     assert not rows["certified"].all()
     pd.testing.assert_frame_equal(rows, verdicts(with_a_zero_logit(one, "fc"), [0] * 6))
+
+
+def test_a_logit_that_happens_to_lie_from_0_to_1_is_still_a_logit():
+    model = nn.Sequential(nn.Flatten(), nn.Tanh(), nn.Linear(3 * 32 * 32, 1))
+    model[2].weight.data *= 1e-3
+    model[2].bias.data[:] = 0.25
+    assert verdicts(model, [1] * 6)["undefended"].tolist() == [1] * 6
 
 
 def test_one_logit_with_windows():
@@ -171,3 +185,8 @@ def test_only_steps_that_read_a_softmax_models_scores_are_redone(here):
     )
     assert plain == set()
     assert softmax == {"attack", "detect"}
+
+
+def test_a_scripted_model_gives_the_plain_models_verdicts():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 1), nn.Sigmoid())
+    pd.testing.assert_frame_equal(verdicts(torch.jit.script(model), [0] * 6), verdicts(model, [0] * 6))
