@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NotRequired, TypedDict
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from orchestrator.console.redaction import redact
 from orchestrator.store import layout
-from orchestrator.store.errors import Damaged
+from orchestrator.store.errors import Damaged, StoreError
 from orchestrator.store.files import Files
 from orchestrator.store.outages import Patience
 from orchestrator.store.parquet import parquet_table
@@ -127,8 +128,9 @@ class Store:
             if not self.files.write(layout.step_file(step, name), data, unless=standing):
                 made = standing() or made
                 break
-        self.files.delete(layout.work_folder(step))
-        self.files.delete(layout.failure_folder(step))
+        with suppress(StoreError):  # the step is done, and nothing reads what a finished step has left behind
+            self.files.delete(layout.work_folder(step))
+            self.files.delete(layout.failure_folder(step))
         return made
 
     def _standing(self, made: Manifest, trains: bool) -> Manifest | None:

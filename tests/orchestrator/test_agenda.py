@@ -39,7 +39,7 @@ class Places:
 
     def __init__(self, **sweep):
         self.store, self.board = Store("results"), LocalBoard(contested=True)
-        replan = Packer(Document.read(write_sweep(**sweep)), "results", print, False).packed
+        replan = Packer(Document.read(write_sweep(**sweep)), self.store, print, False).packed
         save_indexes(self.store, plan := replan())
         follower = Follower(self.store, mock.Mock(), mock.Mock(), Terminal())
         self.agenda = Agenda(plan, read_states(self.store, plan.sweep.cells), replan, self.store, follower)

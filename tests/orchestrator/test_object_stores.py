@@ -99,7 +99,7 @@ def test_a_busy_server_is_waited_for_as_long_as_was_asked(request, kind, monkeyp
     assert files.read("masksweep-store.json") == b'{"format": 1}'
     assert len(problems) == 1
     if kind == "gcs":
-        proxy.meddle, files.patience.seconds = lambda method, path: 503, 0.1
+        proxy.meddle, files.patience = lambda method, path: 503, outages.Patience(0.1)
         with pytest.raises(masksweep.StoreError, match="Gave up after waiting"):
             files.write("x", b"")
 

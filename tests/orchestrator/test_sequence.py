@@ -20,6 +20,7 @@ from orchestrator.run.preparing import save_indexes
 from orchestrator.run.work import cells_to_run
 from orchestrator.store.selecting import one_cell, steps_to_redo
 from orchestrator.store.states import read_states
+from orchestrator.store.outages import Patience
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from tests.helpers import TINY, command, plan_of, run_here, without_ray, write_sweep
@@ -150,4 +151,4 @@ def test_a_plan_left_to_a_worker_takes_the_launchers_code_along(here, monkeypatc
     monkeypatch.delitem(sys.modules, "timm")  # as in a launcher, which plans in another process
     sweep = write_sweep(plugins=["p.py"], datasets=[{"name": "far", "path": "elsewhere"}], evaluations=["breaks"])
     with closing(Planning(Document.read(sweep), "results", may_be_elsewhere=True)) as planning:
-        assert planning.apart and planning.result().plugins == {"p.py": BREAKS}
+        assert planning.apart and planning.result(Patience()).plugins == {"p.py": BREAKS}

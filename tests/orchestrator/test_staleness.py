@@ -237,10 +237,10 @@ def test_only_a_defence_that_was_certified_is_saved_as_one(here):
 
 def test_an_older_map_of_a_users_own_model_is_read_with_a_warning(here):
     shutil.copytree(ROOT / "tests/fixtures/store-format-1", "results")
-    assert "could be false" not in command("status", "fixture").text
+    assert "could be wrong" not in command("status", "fixture").text
     path = here / "results/sweeps/fixture/sweep.json"
     path.write_text(path.read_text().replace('"arch": "vit_tiny_patch16_224"', '"arch": "mine:net"'))
-    assert "could be false" in command("status", "fixture").text
+    assert "could be wrong" in command("status", "fixture").text
 
 
 def test_an_absurd_batch_size_takes_no_memory(here):

@@ -129,6 +129,15 @@ def test_an_unreadable_manifest_is_never_overwritten(disk):
     assert step_files() == before
 
 
+def test_a_finished_step_does_not_fail_because_its_leftovers_cannot_be_deleted(disk):
+    opened = run_here()
+    trained = opened.states[0].training
+    files = {name: opened.store.read(trained, name) for name in trained.files}
+    opened.store.forget(trained.id)
+    disk.fail(errno.EACCES, "/work/")
+    assert opened.store.commit(trained.identity, files, trained.result, trained.provenance) == trained
+
+
 def test_an_unreadable_claim_is_not_taken(disk):
     files = run_here().store.files
     holder = Claim(files, ["step"])
