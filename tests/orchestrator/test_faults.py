@@ -19,7 +19,7 @@ import masksweep
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.tracking.connection import Tracking
 from orchestrator.store.steps import Store
-from tests.helpers import ROOT, away, command, free_port, run_here, wait_until, write_sweep
+from tests.helpers import CNN, ROOT, away, command, free_port, run_here, wait_until, write_sweep
 from tests.processes import launch, run, server, three_nodes, tracking_server
 
 pytestmark = pytest.mark.heavy
@@ -347,8 +347,9 @@ class Afar(Digits):
 @pytest.mark.slow
 def test_a_search_on_data_that_only_workers_see_is_planned_there_to_its_end(cluster, here):
     (here / "afar.py").write_text(AFAR)
-    data, train = {"name": "afar", "limit": 8, "holdout": "10%"}, {"epochs": 1, "lr": [0.01, 0.02]}
-    write_sweep(plugins=["afar.py"], datasets=[data], strategies=["rand"], train=train, tune={"scheduler": "none"})
+    data = {"name": "afar", "limit": {"train": 256, "eval": 16}, "holdout": "10%"}
+    train = {"epochs": 4, "batch_size": 16, "lr": [0.002, 0.004]}  # enough that a candidate gives more than one answer
+    write_sweep(plugins=["afar.py"], datasets=[data], models=[CNN], train=train, tune={"scheduler": "none"})
     run("run", "s.yaml", "--address", cluster.address, **cluster.variables)
     table = masksweep.results("s").query("metric == 'certified_accuracy'")
     assert sorted(table["split"]) == ["holdout", "holdout", "test"]

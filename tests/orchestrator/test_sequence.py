@@ -18,9 +18,9 @@ from orchestrator.plan.packing import pack
 from orchestrator.run.planning import Planning
 from orchestrator.run.preparing import save_indexes
 from orchestrator.run.work import cells_to_run
+from orchestrator.store.outages import Patience
 from orchestrator.store.selecting import one_cell, steps_to_redo
 from orchestrator.store.states import read_states
-from orchestrator.store.outages import Patience
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from tests.helpers import TINY, command, plan_of, run_here, without_ray, write_sweep
