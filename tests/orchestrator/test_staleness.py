@@ -235,12 +235,11 @@ def test_only_a_defence_that_was_certified_is_saved_as_one(here):
     assert masksweep.load_model("b").config["certified_accuracy"] is None
 
 
-def test_an_older_map_of_a_users_own_model_is_read_with_a_warning(here):
+def test_only_a_sweep_from_an_earlier_release_is_read_with_a_warning(here):
     shutil.copytree(ROOT / "tests/fixtures/store-format-1", "results")
-    assert "could be wrong" not in command("status", "fixture").text
-    path = here / "results/sweeps/fixture/sweep.json"
-    path.write_text(path.read_text().replace('"arch": "vit_tiny_patch16_224"', '"arch": "mine:net"'))
+    run_here()
     assert "could be wrong" in command("status", "fixture").text
+    assert "could be wrong" not in command("status", "s").text
 
 
 def test_an_absurd_batch_size_takes_no_memory(here):
