@@ -21,7 +21,7 @@ import masksweep
 from orchestrator.results.tracking import mirror
 from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.preparing import sole_launcher
-from orchestrator.store import claims, outages
+from orchestrator.store import claims, layout, outages
 from orchestrator.store.claims import Claim
 from orchestrator.store.steps import Store
 from tasks.models.model import ModelInfo
@@ -129,13 +129,19 @@ def test_an_unreadable_manifest_is_never_overwritten(disk):
     assert step_files() == before
 
 
-def test_a_finished_step_does_not_fail_because_its_leftovers_cannot_be_deleted(disk):
+def a_training_to_commit_again():
+    """The store, and the manifest and files of a training that it has finished and then forgotten."""
     opened = run_here()
     trained = opened.states[0].training
     files = {name: opened.store.read(trained, name) for name in trained.files}
     opened.store.forget(trained.id)
-    disk.fail(errno.EACCES, "/work/")
-    assert opened.store.commit(trained.identity, files, trained.result, trained.provenance) == trained
+    return opened.store, trained, files
+
+
+def test_a_finished_step_does_not_fail_because_its_leftovers_cannot_be_deleted(disk):
+    store, trained, files = a_training_to_commit_again()
+    disk.fail(errno.EACCES, layout.work_folder(trained.id))
+    assert store.commit(trained.identity, files, trained.result, trained.provenance) == trained
 
 
 def test_an_unreadable_claim_is_not_taken(disk):
@@ -375,10 +381,7 @@ def test_prune_keeps_the_winners_while_another_search_is_undecided(here, monkeyp
 
 
 def test_a_commit_that_was_cut_off_does_not_replace_a_step_that_finished_meanwhile(disk):
-    opened = run_here()
-    trained = opened.states[0].training
-    files = {name: opened.store.read(trained, name) for name in trained.files}
-    opened.store.forget(trained.id)
+    _, trained, files = a_training_to_commit_again()
 
     def finish_elsewhere(problem):
         disk.mend()
