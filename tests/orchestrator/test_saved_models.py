@@ -191,9 +191,12 @@ def test_an_older_map_is_checked_against_the_digests_that_it_has(here, own_code)
 
     run_here(models=[OWN])
     certified = logits("s")
+    assert masksweep.load_model("s").config["certified_accuracy"] is not None
     edit_map(forget)
     with pytest.warns(UserWarning, match="an earlier release"):
         assert torch.equal(logits("s"), certified)
+    with pytest.warns(UserWarning):
+        assert masksweep.load_model("s").config["certified_accuracy"] is None
     (here / "saved_nets.py").write_text(EDITS["saved_nets.py"])
     with pytest.warns(UserWarning), pytest.raises(masksweep.InputError, match="has changed or is missing"):
         masksweep.load_model("s")
