@@ -22,7 +22,7 @@ def check_dropping(device: torch.device, mixed: bool, windows: str | None = None
     case, name = specimen("tokens", images=2), "windows" if windows else "dropped tokens"
     model = windowed(case.model, windows, local_blocks=1) if windows else case.model
     plain = scorer_for(model, drop=True, techniques=Techniques(fuse=False, reuse=False, class_token=False))
-    masks_per_side = 6 if windows else 3  # with fewer, two masks hide every window, and then none is shared
+    masks_per_side = 6 if windows else 3  # with 3, two masks hide every window, and then none is shared
     boxes = covering_set(SIZE, PATCH, masks_per_side, plain.unit(SIZE)).boxes
     image, first, second = np.indices((len(case.images), len(boxes), len(boxes))).reshape(3, -1)
     pairs = boxes[np.stack([first, second], axis=1)]
