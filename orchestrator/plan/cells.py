@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from orchestrator.plan.columns import own_columns
 from orchestrator.plan.identities import (
     cell_id,
     evaluation_identity,
@@ -71,7 +70,7 @@ class CellPlanner:
                 except NotApplicable as error:
                     settled, reason = [evaluation], str(error)
             for one in settled:
-                step = EvaluationStep(one, one.title(), own_columns(one, one.columns()), not_applicable=reason)
+                step = EvaluationStep(one, one.title(), one.columns(), not_applicable=reason)
                 steps[one.kind + one.model_dump_json()] = (
                     self._with_inputs(step, setup, at) if setup and not reason else step
                 )
@@ -109,9 +108,9 @@ class CellPlanner:
             fit = recipe.freeze, recipe.layer_decay
             self._once((cell.model, *fit), lambda: check_fits_model(setup, *fit))
             self.inputs.notes |= dict.fromkeys(notes_on(recipe, strategy, setup))
-            columns = own_columns(recipe, recipe.columns(strategy, anatomy.batch_norm), "train_")
+            columns = recipe.columns(strategy, anatomy.batch_norm)
             columns |= patch_columns(strategy, patch)
-            columns |= own_columns(strategy, strategy.model_dump(mode="json"), "train_")
+            columns |= strategy.model_dump(mode="json")
             try:
                 strategy.check_anatomy(anatomy)
                 unit = anatomy.mask_unit("drop" if recipe.drops(strategy) else "mean")
@@ -182,5 +181,5 @@ def _pairing(cell: GridCell, on_test_split: bool) -> tuple[Hashable, ...]:
 def _varying_settings(cell: GridCell, training: TrainingStep) -> Columns:
     """Of the lists and ranges under `train`, the values that this training uses."""
     shown = training.columns | ({"patch": pixels(training.patch)} if "patch_h" in training.columns else {})
-    axes = own_columns(training.recipe, dict.fromkeys(cell.space.dimensions), "train_")
+    axes = list(cell.space.dimensions)
     return {key: shown[key] for key in axes if key in shown}

@@ -1,62 +1,64 @@
-"""The settings' columns in result tables. Each has one type in every sweep, whichever evaluations that has."""
+"""The result table's columns for training and evaluation settings.
+
+A column has one name and one type in every sweep, whichever evaluations and plug-ins that sweep uses. Tables of
+different sweeps can therefore be concatenated.
+"""
 
 from typing import Any, get_args
 
-from orchestrator.store.sweep_map import YIELDED
 from tasks.core.errors import InputError
-from tasks.core.registry import EVALUATIONS, STRATEGIES, Component
+from tasks.core.registry import EVALUATIONS, STRATEGIES
 from tasks.core.settings import Settings
-from tasks.core.values import Columns
 from tasks.training.recipe import Recipe
 
-_TYPES = {bool: "bool", int: "int64", float: "double"}
-_RESERVED = {"dataset", "model", "strategy", "seed", "evaluation", "step_id", "metric", "value", "n", "image", "label"}
-
-
-def _type_of(annotation: Any) -> str:
-    for kind, name in _TYPES.items():
-        if annotation is kind:
-            return name
-    return next((found for part in get_args(annotation) if (found := _type_of(part)) != "string"), "string")
-
-
-def _owners() -> list[tuple[str, type[Settings]]]:
-    """Each class that has settings, with the prefix of their columns."""
-    trainings = [("train_", cls) for cls in (Recipe, *STRATEGIES.all().values())]
-    return trainings + [("", cls) for cls in EVALUATIONS.all().values()]
-
-
-def _name(cls: type[Settings], prefix: str, key: str) -> str:
-    """A newer built-in setting leaves its name to a plug-in that has it with another type. The recipe's, with any."""
-    if cls is Recipe and key in Recipe.later_settings():
-        return key + YIELDED * any(key in strategy.model_fields for strategy in STRATEGIES.all().values())
-    if not issubclass(cls, Component) or not cls.is_built_in():
-        return key
-    if key in cls.model_fields and not cls.yields_to_plug_ins and key not in cls.later_settings():
-        return key
-    kind = _type_of(cls.model_fields[key].annotation) if key in cls.model_fields else "int64"
-    plug_ins = [other for start, other in _owners() if start == prefix and not other.__module__.startswith("tasks.")]
-    theirs = {_type_of(other.model_fields[key].annotation) for other in plug_ins if key in other.model_fields}
-    return key + YIELDED * bool(theirs - {kind})
-
-
-def own_columns(component: Settings, columns: Columns, prefix: str = "") -> Columns:
-    """Its columns under the names that `column_types` has for them, less the prefix."""
-    return {_name(type(component), prefix, key): value for key, value in columns.items()}
+_ARROW_TYPES = {bool: "bool", int: "int64", float: "double"}
+_TRAINING_PREFIX = "train_"
+# Whole numbers that are worked out from a setting, such as the height and width of `patch`.
+_DERIVED = ("train_patch_h", "train_patch_w", "patch_h", "patch_w", "mask_rows", "mask_columns", "patch_area")
+# The columns that say which result a row holds. No setting may have one of these names.
+_RESERVED = {
+    *("dataset", "model", "strategy", "seed", "evaluation", "split", "title", "selected", "step_id", "training_id"),
+    *("metric", "value", "n", "ci_low", "ci_high", "skipped", "search_passes", "training_seconds", "status", "note"),
+    *("image", "label", "class_name"),
+}
 
 
 def column_types() -> dict[str, str]:
-    """Arrow's name for the type of every training and evaluation setting."""
-    types = dict.fromkeys(("train_patch_h", "train_patch_w", "patch_h", "patch_w"), "int64")
-    of_the_recipe = Recipe.model_fields.keys() - Recipe.later_settings().keys()
-    for prefix, cls in _owners():
-        for key, field in cls.model_fields.items():
-            column, kind = prefix + _name(cls, prefix, key), _type_of(field.annotation)
-            taken = column in _RESERVED or (prefix and cls is not Recipe and key in of_the_recipe)
-            if key != "patch" and (taken or types.setdefault(column, kind) != kind):
+    """Return Arrow's name for the type of each setting's column, training settings first.
+
+    Raises:
+        InputError: A plug-in has a setting whose column is reserved, or already has another type.
+    """
+    types = dict.fromkeys(_DERIVED, "int64")
+    for prefix, owner in _classes_with_settings():
+        for setting, field in owner.model_fields.items():
+            if setting == "patch":
+                continue
+            column = prefix + setting
+            arrow_type = _arrow_type(field.annotation)
+            hides_recipe = prefix == _TRAINING_PREFIX and owner is not Recipe and setting in Recipe.model_fields
+            if column in _RESERVED or hides_recipe or types.get(column, arrow_type) != arrow_type:
                 raise InputError(
-                    f"the setting '{key}' of {cls.__name__} clashes with the result column {column}. Rename it."
+                    f"the setting '{setting}' of {owner.__name__} clashes with the result column '{column}'. "
+                    "Give the setting another name."
                 )
-    derived = (_name(EVALUATIONS.find("certify"), "", key) for key in ("mask_rows", "mask_columns", "patch_area"))
-    types = dict.fromkeys(derived, "int64") | types
-    return dict(sorted(types.items(), key=lambda item: (not item[0].startswith("train_"), item[0])))
+            types[column] = arrow_type
+    return dict(sorted(types.items(), key=lambda item: (not item[0].startswith(_TRAINING_PREFIX), item[0])))
+
+
+def _classes_with_settings() -> list[tuple[str, type[Settings]]]:
+    """List each class that has settings, with the prefix of their columns. Built-in classes come before plug-ins."""
+    trainings = [(_TRAINING_PREFIX, owner) for owner in (Recipe, *STRATEGIES.all().values())]
+    return trainings + [("", owner) for owner in EVALUATIONS.all().values()]
+
+
+def _arrow_type(annotation: Any) -> str:
+    """Choose a column's type from a setting's annotation: its first number or flag type, or else a string."""
+    for python_type, arrow_type in _ARROW_TYPES.items():
+        if annotation is python_type:
+            return arrow_type
+    for part in get_args(annotation):
+        arrow_type = _arrow_type(part)
+        if arrow_type != "string":
+            return arrow_type
+    return "string"

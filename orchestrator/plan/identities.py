@@ -6,7 +6,6 @@ Changing anything here makes every store redo its steps. tests/test_pinned.py pi
 from dataclasses import replace
 from typing import TypeVar
 
-from orchestrator.plan.columns import own_columns
 from orchestrator.plan.steps import EvaluationStep, TrainingStep, UnmaskedStep
 from orchestrator.store.sweep_map import CellNames
 from tasks.core.hashing import digest_of
@@ -109,9 +108,7 @@ def cell_id(names: CellNames, setup: ModelSetup | None, training: TrainingStep |
         as_before = {
             column
             for part in (training.strategy, training.recipe)
-            for column in own_columns(
-                part, dict.fromkeys(part.later_settings().keys() - part.identity().keys()), "train_"
-            )
+            for column in part.later_settings().keys() - part.identity().keys()
         }
         columns = {key: value for key, value in training.columns.items() if key not in as_before}
     return digest_of([names, columns, weights, inputs])

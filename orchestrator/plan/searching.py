@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.plan.cells import CellPlanner
-from orchestrator.plan.columns import own_columns
 from orchestrator.plan.steps import Cell
 from orchestrator.plan.unchecked_rungs import doubtful_stops
 from orchestrator.store import layout
@@ -88,7 +87,7 @@ class _Search:
             " ".join(entry.name for entry in (first.dataset, first.model, first.strategy)),
             self.criterion.metric,
             self.criterion.higher_wins,
-            list(own_columns(first.recipe, dict.fromkeys(self.space.dimensions), "train_")),
+            list(self.space.dimensions),
             self.space.dimensions,
             first.seed,
             rungs_for(epochs) if tuning.settings.scheduler == "asha" else [],

@@ -46,7 +46,7 @@ class Registry:
         if not cls.is_built_in():
             self.all()
         taken = self._classes.get(spelling(cls.kind))
-        if taken is not None and taken.is_built_in() and not taken.yields_to_plug_ins:
+        if taken is not None and taken.is_built_in():
             raise InputError(f"'{cls.kind}' is a built-in {self.noun}. Give yours another kind.")
         self._classes[spelling(cls.kind)] = cls
 
@@ -69,8 +69,6 @@ class Component(Settings):
     kind: ClassVar[str]
     version: ClassVar[int] = 1
     registry: ClassVar[Registry]
-    yields_to_plug_ins: ClassVar[bool] = False
-    """For a built-in that is newer than the first release: a plug-in may already have its name, or a setting's."""
 
     @classmethod
     def is_built_in(cls) -> bool:

@@ -23,7 +23,6 @@ class Detect(WithThreats, Certifying):
 
     kind = "detect"
     levels = {"rule": ["minority_reports", "hicert"], "threshold": [0.5, 0.8]}
-    yields_to_plug_ins = True
 
     precision: Literal["fp32"] = "fp32"
     """Nothing guards a confidence in half precision."""

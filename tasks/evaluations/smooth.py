@@ -23,7 +23,6 @@ class Smooth(Certifying):
 
     kind = "smooth"
     levels = {"band": [19], "stride": [1]}
-    yields_to_plug_ins = True
 
     band: Pixels = 19
     """The columns that a view keeps."""

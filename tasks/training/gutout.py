@@ -32,7 +32,6 @@ class Gutout(OnMaskSets):
 
     kind = "gutout"
     views = 2
-    yields_to_plug_ins = True
 
     def check_anatomy(self, anatomy: Anatomy) -> None:
         if not anatomy.sites and not anatomy.windowed:

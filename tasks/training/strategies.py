@@ -68,7 +68,7 @@ class Band(Strategy):
 
     kind = "band"
     uses_patch = searches = False
-    paints_black = yields_to_plug_ins = True
+    paints_black = True
 
     band: Pixels = 19
     """Its width."""

@@ -158,35 +158,3 @@ def test_plan_counts_a_view_as_its_share_of_a_pass(here):
 def test_refusals(here, changes, message):
     refused = command("plan", write_sweep(**changes))
     assert refused.code == 2 and "s.yaml:" in refused.text and message in " ".join(refused.text.split())
-
-
-OLDER = """
-import masksweep
-
-@masksweep.register
-class Smooth(masksweep.Occlusion):
-    kind = "smooth"
-    shape: int = 3
-    threshold: int = 7
-
-    def occlude(self, chunk, repeat):
-        return chunk.images, {}
-
-@masksweep.register
-class Band(masksweep.Strategy):
-    kind = "band"
-    size: int = 4
-
-    def choose(self, batch):
-        return batch.mask_set(3).boxes[batch.draw(9, 1, 2)]
-"""
-
-
-def test_a_plug_in_keeps_the_names_that_built_ins_took_later(here):
-    (here / "p.py").write_text(OLDER)
-    evaluations = ["smooth", {"kind": "detect", "masks": 2, "rule": "hicert", "threshold": 0.5}]
-    run_here(plugins=["p.py"], strategies=["band", {"name": "cutout", "size": "25%"}], evaluations=evaluations)
-    table = masksweep.results("s").set_index(["strategy", "evaluation", "metric"])
-    assert table.loc["band", "smooth", "accuracy"][["shape", "threshold", "train_size"]].tolist() == [3, 7, 4]
-    ours = ["shape_builtin", "threshold_builtin", "train_size_builtin"]
-    assert table.loc["cutout", "detect", "alert_rate"][ours].tolist() == ["given", 0.5, "25%"]

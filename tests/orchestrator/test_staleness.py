@@ -109,12 +109,6 @@ def test_a_module_that_is_imported_by_a_computed_name_enters_the_ids(here):
     assert ids[0] == ids[1] != ids[2]
 
 
-def test_a_plug_in_may_have_a_setting_called_split(here):
-    (here / "p.py").write_text(FILES["more.py"].replace("kind = 'same'", "kind = 'same'; split: float = 0.5"))
-    run_here(plugins=["p.py"], strategies=None, evaluations=["same", {"kind": "shuffle", "grid": 2}])
-    assert masksweep.results("s")[["split", "data_split"]].fillna(0).values.tolist() == [[0.5, "test"], [0, "test"]]
-
-
 def test_a_worker_runs_the_modules_as_they_were_planned_without_seeing_them(here, own_code):
     expand(document := Document.read(write_sweep(**OWN_CODE)))
     shutil.rmtree("nets"), (here / "levels.py").write_text("raise SystemExit")

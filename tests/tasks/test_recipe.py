@@ -18,7 +18,7 @@ from tasks.data.prefetch import Workers
 from tasks.data.preprocess import Preprocess
 from tasks.training.optimising import Optimiser
 from tasks.training.recipe import Recipe
-from tests.helpers import CNN, TINY, WINDOWED, command, on_host, plan_of, run_here, training_of, write_sweep
+from tests.helpers import CNN, WINDOWED, command, on_host, plan_of, training_of, write_sweep
 
 AUGMENTS = ["flip", "crop_flip", "rand-m9-mstd0.5", "augmix-m5", "original", "3a"]
 
@@ -141,14 +141,3 @@ def test_a_setting_without_effect_stays_out_of_the_id_and_is_noted(here):
     assert (plain.cells[0].id, plain.cells[0].training.id) == (idle.cells[0].id, idle.cells[0].training.id)
     assert sum("has no effect" in note for note in idle.notes) == 2
     assert "of the result is the starting weights" in command("plan", write_sweep(train={"ema": 0.999})).text
-
-
-def test_a_plug_in_keeps_a_setting_whose_name_the_recipe_now_has(here):
-    (here / "mine.py").write_text(
-        "import masksweep\nfrom tasks.training.strategies import Plain\n"
-        "@masksweep.register\nclass Mine(Plain):\n    kind = 'mine'\n    ema: str = 'slow'\n"
-    )
-    opened = run_here(plugins=["mine.py"], strategies=["mine"], models=[TINY], train={"epochs": 1, "ema": [0, 0.5]})
-    trains = [state.record.train for state in opened.states]
-    assert [(train["ema"], train["ema_builtin"]) for train in trains] == [("slow", 0), ("slow", 0.5)]
-    assert opened.states[1].record.label.endswith("ema_builtin=0.5")
