@@ -1,3 +1,6 @@
-"""The science of masksweep. Internal: import `masksweep` instead. Nothing here imports Ray or MLflow."""
+"""The scientific half of masksweep: data sets, models, training, defences and evaluations.
 
-PART_OF = "masksweep"  # tells this package from a user's module of the same name
+This package is internal, so users should import `masksweep` instead. Nothing here imports Ray or MLflow.
+"""
+
+PART_OF = "masksweep"  # distinguishes this package from a user's module that is also called `tasks`

@@ -1,1 +1,1 @@
-"""What all the science shares: errors, settings, the registry, devices, boxes, hashing and arrays."""
+"""Building blocks that all of masksweep shares: errors, settings, the plug-in registry, devices, masks and hashing."""

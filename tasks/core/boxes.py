@@ -1,6 +1,7 @@
-"""Masks as boxes.
+"""Rectangular masks as boxes of pixel coordinates, and the masked images (views) that are made with them.
 
-A box is four integers (top, left, bottom, right), with bottom and right exclusive. An empty box blanks nothing.
+A box is four integers (top, left, bottom, right), with bottom and right exclusive. An empty box hides nothing.
+In shapes, M counts the boxes of a mask set, V the views, and K the masks that are applied to each view.
 """
 
 from collections.abc import Sequence
@@ -15,45 +16,57 @@ NO_MASK = -1
 
 
 def grid_boxes(size: Size, tops: Sequence[int], lefts: Sequence[int]) -> np.ndarray:
-    """Equal boxes [len(tops) * len(lefts), 4], row by row."""
+    """Return boxes [len(tops) * len(lefts), 4] of one size, for every pair of a top and a left edge, row by row."""
     return np.array([(top, left, top + size[0], left + size[1]) for top in tops for left in lefts])
 
 
 def boxes_of_views(boxes: np.ndarray, *masks: np.ndarray) -> np.ndarray:
-    """[V, K, 4] from K arrays of indices [V] into boxes [M, 4]. `NO_MASK` gives an empty box."""
+    """Look up each view's boxes [V, K, 4], given K arrays [V] of indices into `boxes` [M, 4].
+
+    The index `NO_MASK` gives an empty box.
+    """
     return np.vstack([boxes, np.zeros(4, int)])[np.stack(masks, axis=1)]
 
 
 def lies_inside(boxes: np.ndarray) -> np.ndarray:
-    """[M, M]: whether each of boxes [M, 4] lies wholly inside each."""
+    """Return flags [M, M] for boxes [M, 4], in which entry (i, j) says whether box i lies wholly inside box j."""
     return np.asarray(((boxes[:, None, :2] >= boxes[:, :2]) & (boxes[:, None, 2:] <= boxes[:, 2:])).all(axis=2))
 
 
 def holds_patch(boxes: np.ndarray, image: Size, patch: Size) -> np.ndarray:
-    """[M, tops, lefts]: whether each of boxes [M, 4] wholly covers the patch at each position."""
-    rows, columns = (
-        (starts >= boxes[:, axis, None]) & (starts + patch[axis] <= boxes[:, axis + 2, None])
-        for axis in (0, 1)
-        for starts in [np.arange(image[axis] - patch[axis] + 1)]
-    )
-    return rows[:, :, None] & columns[:, None, :]
+    """Return flags [M, tops, lefts] that say whether each of boxes [M, 4] wholly covers the patch at each position."""
+
+    def covers_along(axis: int) -> np.ndarray:
+        starts = np.arange(image[axis] - patch[axis] + 1)
+        return (starts >= boxes[:, axis, None]) & (starts + patch[axis] <= boxes[:, axis + 2, None])
+
+    return covers_along(0)[:, :, None] & covers_along(1)[:, None, :]
 
 
 def band_boxes(image: Size, starts: np.ndarray, band: int) -> np.ndarray:
-    """Boxes [*starts.shape, 2, 4] that hide all but `band` columns from each start, wrapping round the edge."""
-    (height, width), ends, zeros = image, starts + band, np.zeros_like(starts)
+    """Return pairs of boxes [*starts.shape, 2, 4] that hide all of an image except a vertical band.
+
+    Each band is `band` columns wide, begins at one of `starts`, and wraps round the right edge.
+    """
+    height, width = image
+    ends = starts + band
+    zeros = np.zeros_like(starts)
     left = [zeros, np.maximum(ends - width, 0), zeros + height, starts]
     right = [zeros, np.minimum(ends, width), zeros + height, zeros + width]
     return np.stack([np.stack(left, axis=-1), np.stack(right, axis=-1)], axis=-2)
 
 
 def check_band(image: Size, band: int) -> None:
+    """Raise `InputError` if a band of this many columns is wider than the model's input."""
     if band > image[1]:
         raise InputError(f"a band of {band} px is wider than the model's {image[1]} px input. Choose a narrower band.")
 
 
 def blank(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | float = 0.0) -> torch.Tensor:
-    """Views [V, C, H, W] of images [V, C, H, W] with boxes [V, K, 4] set to `fill` (a number, or [C, 1, 1])."""
+    """Return a copy of images [V, C, H, W] in which the pixels under each image's boxes [V, K, 4] are set to `fill`.
+
+    `fill` is one number, or a value per channel [C, 1, 1].
+    """
     ys = torch.arange(images.shape[2], device=images.device)
     xs = torch.arange(images.shape[3], device=images.device)
     rows = (ys >= boxes[..., 0:1]) & (ys < boxes[..., 2:3])
@@ -65,26 +78,32 @@ def blank(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | float 
 
 
 def make_views(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | float) -> torch.Tensor:
-    """Views [N * views, C, H, W], image by image, from boxes [N, views, masks, 4]."""
+    """Return several masked copies of each image [N, C, H, W], one per view in boxes [N, views, masks, 4].
+
+    The result is [N * views, C, H, W], with all the views of the first image first.
+    """
     return blank(images.repeat_interleave(boxes.shape[1], dim=0), boxes.flatten(0, 1), fill)
 
 
 def remaining_units(boxes: np.ndarray, image: Size, unit: MaskUnit) -> tuple[np.ndarray, bool]:
-    """Flags [V, units], row by row, of the units in which boxes [V, K, 4] leave a pixel.
+    """Find the units (tokens or windows) that keep at least one visible pixel under each view's boxes [V, K, 4].
 
-    The second value says whether those units are all untouched. If a view hides every unit though one must remain,
-    all of them remain, blanked.
+    Returns flags [V, units], row by row, and whether all the flagged units are free of masked pixels. If a view hides
+    every unit but the model needs at least one, all of that view's units are flagged, and the model sees them blanked.
     """
-    inside, steps = [], []
+    # No box edge or unit edge falls between multiples of `stride`, so one sample per stride stands for all its pixels.
+    inside = []
+    shape = [len(boxes)]
     for axis in (0, 1):
         edges = boxes[..., axis::2]
-        steps.append(step := int(np.gcd.reduce(edges, axis=None, initial=unit.size[axis])))  # no edge lies between
-        starts = np.arange(0, image[axis], step)
-        inside.append(((starts >= edges[..., :1]) & (starts < edges[..., 1:])).astype(np.float32))
+        stride = int(np.gcd.reduce(edges, axis=None, initial=unit.size[axis]))
+        samples = np.arange(0, image[axis], stride)
+        inside.append(((samples >= edges[..., :1]) & (samples < edges[..., 1:])).astype(np.float32))
+        shape += [image[axis] // unit.size[axis], unit.size[axis] // stride]
     hidden = inside[0].transpose(0, 2, 1) @ inside[1] > 0
-    (rows, down), (columns, across) = ((image[a] // unit.size[a], unit.size[a] // steps[a]) for a in (0, 1))
-    hidden = hidden.reshape(len(boxes), rows, down, columns, across)
-    kept, touched = (flags.reshape(len(boxes), -1) for flags in (~hidden.all(axis=(2, 4)), hidden.any(axis=(2, 4))))
+    hidden = hidden.reshape(shape)  # [V, rows of units, samples down a unit, columns of units, samples across a unit]
+    kept = ~hidden.all(axis=(2, 4)).reshape(len(boxes), -1)
+    touched = hidden.any(axis=(2, 4)).reshape(len(boxes), -1)
     if unit.one_must_remain:
         kept |= ~kept.any(axis=1, keepdims=True)
     return kept, not (kept & touched).any()

@@ -1,4 +1,4 @@
-"""Which device runs a model, and in what arithmetic."""
+"""Choosing the device (CPU or GPU) that runs a model, and the floating-point precision that it uses."""
 
 import threading
 import warnings
@@ -14,11 +14,14 @@ from tasks.core.errors import InputError, one_line
 
 
 class UnusableGpu(InputError):
-    """A GPU that is there, but on which PyTorch cannot run."""
+    """The error for a GPU that is present but that PyTorch cannot run on, for example because of an old driver."""
 
 
 def best_device(replicas: int = 1) -> torch.device:
-    """For a process that was not handed a GPU: CUDA when present, Apple's MPS for a lone replica, else the CPU."""
+    """Choose a device for a process that was not assigned a GPU.
+
+    The choice is CUDA if it is available, then Apple's MPS if there is only one replica of the model, then the CPU.
+    """
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if replicas == 1 and torch.backends.mps.is_available():
@@ -27,9 +30,12 @@ def best_device(replicas: int = 1) -> torch.device:
 
 
 def take_gpu(index: int = 0, share: float = 1.0) -> torch.device:
-    """The GPU that this process was handed, held to a share of its memory. It has run a kernel; never the CPU."""
+    """Select the GPU that this process was assigned, limit the process to `share` of its memory, and test it.
+
+    Raises `UnusableGpu` if a small computation fails there. There is no fallback to the CPU.
+    """
     device = torch.device("mps") if torch.backends.mps.is_built() else torch.device("cuda", index)
-    with warnings.catch_warnings(record=True, action="always") as heard:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
@@ -38,9 +44,8 @@ def take_gpu(index: int = 0, share: float = 1.0) -> torch.device:
             ones = torch.ones(1, 1, 4, 4, device=device)
             (F.conv2d(ones, ones) @ ones[..., :1, :]).sum().item()  # an unsupported card fails only here
         except Exception as error:  # a build without CUDA raises AssertionError
-            reasons = dict.fromkeys(
-                one_line(reason) for reason in (error, *(warning.message for warning in heard or ()))
-            )
+            messages = [error, *(warning.message for warning in caught or ())]
+            reasons = dict.fromkeys(map(one_line, messages))
             raise UnusableGpu(
                 f"PyTorch {torch.__version__} cannot use the GPU that this replica was given: {' '.join(reasons)} "
                 "(Install a driver and a PyTorch build that suit the card, or set resources.gpus_per_replica=0 to "
@@ -50,11 +55,12 @@ def take_gpu(index: int = 0, share: float = 1.0) -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
+    """Return the model name of a CUDA card, or the type of any other device ("cpu" or "mps")."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy to the device; to a CUDA device through pinned memory, so that the host need not wait."""
+    """Copy an array to a device. A copy to a CUDA device goes through pinned memory, so that the CPU need not wait."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -62,19 +68,29 @@ def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Ten
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until a GPU has finished all its queued work. On the CPU, do nothing."""
     if device.type != "cpu":
         torch.accelerator.synchronize()
 
 
 class _Float32Users:
-    """The switches belong to the whole process, so the first thread to come sets them and the last restores them."""
+    """The count of threads that are inside `true_float32`, and the means to restore PyTorch's precision settings.
 
-    lock, count, restore = threading.Lock(), 0, ExitStack()
+    Those settings belong to the whole process, so the first thread to enter sets them and the last to leave restores
+    them.
+    """
+
+    lock = threading.Lock()
+    count = 0
+    restore = ExitStack()
 
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """Switch off TF32, which CUDA convolutions use by default and which keeps only 10 bits of mantissa."""
+    """Compute in full float32 precision inside the block, by switching off TF32.
+
+    CUDA convolutions use TF32 by default, which keeps only 10 bits of mantissa. Several threads may be inside at once.
+    """
     with _Float32Users.lock:
         if not _Float32Users.count:
             _Float32Users.restore.enter_context(_without_tf32())
@@ -100,28 +116,36 @@ def _without_tf32() -> Iterator[None]:
     ]
     before = [switch.fp32_precision for switch in switches]
     try:
-        older = backends.cudnn.allow_tf32
-    except RuntimeError:  # the older switch cannot be read while the newer ones disagree with it
-        older = True
+        allowed_tf32 = backends.cudnn.allow_tf32
+    except RuntimeError:  # this legacy switch cannot be read while the newer switches disagree with it
+        allowed_tf32 = True
     backends.cudnn.allow_tf32 = False
     for switch in switches:
         switch.fp32_precision = "ieee"
     try:
         yield
     finally:
-        backends.cudnn.allow_tf32 = older
+        backends.cudnn.allow_tf32 = allowed_tf32
         for switch, value in zip(switches, before, strict=True):
             switch.fp32_precision = value
 
 
 def half_precision(device: torch.device, enabled: bool = True, gradients: bool = False) -> AbstractContextManager[Any]:
-    """Autocast. Gradients get bfloat16, which needs no loss scaling; scoring on a GPU gets the finer float16."""
+    """Return an autocast context that runs a model in 16-bit floating point, if `enabled`.
+
+    Work with gradients, and all work on a CPU, uses bfloat16, which needs no loss scaling. Inference on a GPU uses
+    float16, which is more precise.
+    """
     dtype = torch.bfloat16 if (gradients and enabled) or device.type == "cpu" else torch.float16
     return torch.autocast(device.type, dtype=dtype, enabled=enabled)
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Cards before Ampere (T4, V100, RTX 20) only emulate it: slower than float32, and without fused attention."""
+    """Return whether a device is fit for bfloat16 arithmetic.
+
+    NVIDIA cards before Ampere (T4, V100, RTX 20) are not. They only emulate it, which is slower than float32 and has no
+    fused attention.
+    """
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)

@@ -1,4 +1,4 @@
-"""Downloads that end: each has a timeout, and is tried again if its failure may pass."""
+"""Downloads that cannot hang: each has a timeout, and is retried a few times if its failure may be temporary."""
 
 import shutil
 import socket
@@ -16,12 +16,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 SILENCE_SECONDS = 30.0  # a server that sends nothing for this long has failed
-TRIES, FIRST_PAUSE = 4, 1.0
-GCS_RETRY_SECONDS = 5  # about what Arrow gives S3. Its default for GCS is 15 minutes, in silence
+TRIES = 4
+FIRST_PAUSE = 1.0  # seconds before the second try; each later pause is twice as long
+GCS_RETRY_SECONDS = 5  # about what Arrow allows for S3. By default it retries GCS silently for 15 minutes
 
 
 def filesystem_at(uri: str) -> tuple["fs.FileSystem", str]:
-    """Open an object store, and return it with the URI's path in it. It soon leaves a failure to its caller."""
+    """Open the object store that a URI names, and return its file system and the URI's path within it.
+
+    Arrow's own retries are kept short, so that the caller hears of a failure soon.
+    """
     from pyarrow import fs
 
     if uri.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in uri:
@@ -29,8 +33,8 @@ def filesystem_at(uri: str) -> tuple["fs.FileSystem", str]:
     return fs.FileSystem.from_uri(uri)
 
 
-def _may_pass(error: BaseException) -> bool:
-    """False for a server's refusal, such as 404, and for a fault of this machine's disk."""
+def _is_temporary(error: BaseException) -> bool:
+    """Return whether retrying could cure an error. It cannot cure a refusal such as 404, or a local disk's fault."""
     status = getattr(error, "code", None) or getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(status, int):
         return status in (408, 429) or status >= 500
@@ -39,11 +43,14 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def with_retries(download: Callable[[], T], may_pass: Callable[[BaseException], bool] = lambda error: True) -> T:
-    """Call `download` until it works, a few times at most. `may_pass` can rule out further kinds of error."""
-    import tenacity  # a bare GPU host imports this module, but downloads nothing
+    """Call `download` until it succeeds, at most `TRIES` times, and return its result.
+
+    Only errors that may be temporary are retried. `may_pass` can rule out more errors, by returning False for them.
+    """
+    import tenacity  # imported late, because the GPU check imports this module on hosts that lack tenacity
 
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: _may_pass(error) and may_pass(error)),
+        retry=tenacity.retry_if_exception(lambda error: _is_temporary(error) and may_pass(error)),
         wait=tenacity.wait_exponential(FIRST_PAUSE),
         stop=tenacity.stop_after_attempt(TRIES),
         reraise=True,
@@ -52,7 +59,7 @@ def with_retries(download: Callable[[], T], may_pass: Callable[[BaseException], 
 
 @contextmanager
 def _sockets_time_out() -> Iterator[None]:
-    """torchvision's downloads take no timeout, and use the default one."""
+    """Give new sockets a default timeout inside the block, since torchvision's downloads accept no timeout."""
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(SILENCE_SECONDS)
     try:
@@ -62,7 +69,11 @@ def _sockets_time_out() -> Iterator[None]:
 
 
 def download_once(target: Path, download: Callable[[Path], object], what: str) -> Path:
-    """Have `download` fill a folder that becomes `target` only when it is whole. Other processes wait their turn."""
+    """Create the folder `target` by calling `download`, unless it exists already, and return its path.
+
+    `download` fills a temporary folder, which is renamed to `target` only when it is complete. A file lock makes other
+    processes wait. `what` names the download in the `InputError` that is raised if it fails.
+    """
     if target.exists():
         return target
     partial = target.with_name(target.name + ".partial")

@@ -1,4 +1,4 @@
-"""Locks that let threads share a model, so that each caller gets the answer that it would get alone."""
+"""One lock per device, so that threads that share a model each get the answer that they would get alone."""
 
 import itertools
 import threading
@@ -10,15 +10,15 @@ _LOCKS: dict[str, "threading.RLock"] = {}
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where the model's tensors are. A model without any counts as being on the CPU."""
+    """Return the device that holds a model's tensors. A model without tensors counts as being on the CPU."""
     tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if tensor is None else tensor.device
 
 
 def device_lock(device: torch.device) -> "threading.RLock":
-    """The lock that a thread holds while it scores views on this device.
+    """Return the lock that a thread must hold while it runs a model on this device.
 
-    A lock for each model would not do. Scoring switches modules to evaluation mode and adds hooks to them, and two
-    models may share modules. Little is lost, because one call already keeps a device busy.
+    A lock per model would not be enough. Scoring switches modules to evaluation mode and adds hooks to them, and two
+    models may share modules. Little speed is lost, because one call already keeps a device busy.
     """
     return _LOCKS.setdefault(str(device), threading.RLock())

@@ -1,4 +1,4 @@
-"""Living within a device's memory: what is left, batches that shrink to fit, and giving memory back."""
+"""Staying within a device's memory: measuring what is free, shrinking batches to fit, and releasing unused memory."""
 
 import gc
 import os
@@ -11,22 +11,32 @@ from tasks.core.activity import mark_activity
 from tasks.core.allotment import allotted_cpus, memory_limit
 
 T = TypeVar("T")
-# cuBLAS and cuDNN have words of their own; cuDNN finds no engine when no workspace fits.
-_SIGNS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "unable to find an engine")
+# cuBLAS and cuDNN report a lack of memory in their own words. cuDNN "finds no engine" when no workspace fits.
+_OUT_OF_MEMORY_SIGNS = (
+    "out of memory",
+    "can't allocate memory",
+    "_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+    "unable to find an engine",
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS)
+    """Return whether an error from PyTorch, cuBLAS or cuDNN means that memory ran out."""
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
 
 
 class BatchSize:
-    """How many items go through a model at once. It halves whenever memory runs out, and stays halved."""
+    """A batch size that halves whenever memory runs out, and keeps the smaller size for later calls."""
 
     def __init__(self, size: int) -> None:
         self.size = max(size, 1)
 
     def attempt(self, work: Callable[[int], T]) -> T:
-        """`work(size)`, from its start again until it fits. A try that fails must leave no trace."""
+        """Return `work(size)`, calling it again with half the batch size each time that memory runs out.
+
+        `work` must have no side effects when it fails, because it is restarted from the beginning.
+        """
         while True:
             mark_activity()
             try:
@@ -37,7 +47,7 @@ class BatchSize:
             self.size //= 2
 
     def over(self, count: int, work: Callable[[slice], T]) -> Iterator[T]:
-        """`work` on each batch of `count` items, in order."""
+        """Split `count` items into batches that fit in memory, and yield `work(slice)` for each batch in order."""
         done = 0
 
         def next_batch(size: int) -> tuple[T, int]:
@@ -49,28 +59,36 @@ class BatchSize:
 
 
 def room_on_gpu(device: torch.device) -> int:
-    """Bytes that this process can still take: what the card has left, within the process's share of it."""
+    """Return how many more bytes this process can allocate on a CUDA device, within its share of the card."""
     free, total = torch.cuda.mem_get_info(device)
-    used, share = torch.cuda.memory_allocated(device), torch.cuda.get_per_process_memory_fraction(device)
+    used = torch.cuda.memory_allocated(device)
+    share = torch.cuda.get_per_process_memory_fraction(device)
     cached = torch.cuda.memory_reserved(device) - used
     return max(min(free + cached, int(share * total) - used), 0)
 
 
 def share_of_host(device: torch.device) -> int:
-    """The bytes of main memory that go with this process's threads. Apple's GPU draws on all of it.
+    """Return how many bytes of main memory this process may count on.
 
-    That is their share of the machine's memory, or of the container's or job's limit if that gives less.
+    On a CPU, the process gets the same share of the memory as its threads are of the CPUs. A process with a GPU may
+    count on all of it, since Apple's GPU draws on main memory. A container's or job's limit applies where it gives
+    less.
     """
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = memory_limit() or machine
     if device.type != "cpu":
         return min(machine, limit)
     threads = torch.get_num_threads()
-    return int(min(machine * threads / (os.cpu_count() or 1), limit * threads / allotted_cpus(), machine, limit))
+    share_of_machine = machine * threads / (os.cpu_count() or 1)
+    share_of_limit = limit * threads / allotted_cpus()
+    return int(min(share_of_machine, share_of_limit, machine, limit))
 
 
 def give_back(device: torch.device) -> None:
-    """Free the models that nothing uses any more. Traced and compiled graphs hold theirs in reference cycles."""
+    """Free the memory of models that are no longer used, and empty the GPU's cache.
+
+    This runs the garbage collector, because traced and compiled graphs hold their models in reference cycles.
+    """
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Finding the user's own Python files, wherever they are imported from, as opposed to installed libraries'."""
+"""Finding the user's own Python files anywhere on the import path, as distinct from those of installed libraries."""
 
 import hashlib
 import importlib.util
@@ -11,30 +11,34 @@ from tasks.core import user_code
 
 
 def source_digest(source: str) -> str:
-    """The SHA-256 of the file that has this text."""
+    """Return the SHA-256, in hexadecimal, of the source file that has this text."""
     return hashlib.sha256(user_code.file_bytes(source)).hexdigest()
 
 
 def import_roots(top: str) -> list[Path]:
-    """The folders from which Python would import a top-level module or package. Nothing is imported."""
+    """Return the folders from which Python would import a top-level module or package, without importing it."""
     with suppress(ImportError, ValueError):
-        if spec := importlib.util.find_spec(top):
-            places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
-            return [Path(place).absolute().parent for place in places]
+        spec = importlib.util.find_spec(top)
+        if spec and spec.submodule_search_locations:
+            return [Path(package).absolute().parent for package in spec.submodule_search_locations]
+        if spec and spec.has_location:
+            return [Path(str(spec.origin)).absolute().parent]
     return []
 
 
 def top_of(file: str) -> str:
-    """The top-level module or package of a file such as `nets/blocks.py`."""
+    """Return the top-level module or package that a file belongs to: `nets` for `nets/blocks.py`."""
     return file.partition("/")[0].removesuffix(".py")
 
 
 def outside_sources(names: Iterable[str]) -> user_code.Sources:
-    """The user's files that importing `names` can reach, but that do not lie beside the sweep file.
+    """Return the text of the user's files that importing `names` can reach, other than those beside the sweep file.
 
-    They are on PYTHONPATH or in an editable install. They enter step ids too, but workers import their own copies.
+    Such files are on PYTHONPATH or in an editable install. They count towards step ids, but they are not sent to
+    workers, which import their own copies.
     """
-    served, own_roots = user_code.served(), cache(_own_roots)
+    served = user_code.served()
+    own_roots = cache(_own_roots)
 
     def read(file: str) -> str | None:
         if file in served:
@@ -47,7 +51,10 @@ def outside_sources(names: Iterable[str]) -> user_code.Sources:
 
 
 def outside_digests(names: Iterable[str]) -> dict[str, str]:
-    """The SHA-256 of each of the `outside_sources`. An empty file does nothing, and is left out."""
+    """Return the SHA-256 of each of the user's files that `names` import from outside the sweep file's folder.
+
+    Empty files are left out, because they do nothing.
+    """
     return {file: source_digest(source) for file, source in outside_sources(names).items() if source.strip()}
 
 

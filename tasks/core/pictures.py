@@ -1,4 +1,4 @@
-"""Small pictures of what a model saw, as PNG bytes."""
+"""Small PNG pictures for reports, which show the masked images that a model saw and where it attended."""
 
 import io
 
@@ -7,14 +7,17 @@ from PIL import Image
 
 from tasks.core.sizes import Size
 
-LEAST_SIDE = 128
-GAP = 4
+MIN_SIDE = 128  # smaller images are enlarged until their longer side has at least this many pixels
+GAP = 4  # white pixels between images
 
 
 def contact_sheet(images: np.ndarray) -> bytes:
-    """Images [columns, 3, H, W] or [rows, columns, 3, H, W] of bytes, side by side. Small ones are enlarged."""
+    """Lay images out in a grid, and return the picture as PNG bytes. Small images are enlarged.
+
+    `images` are uint8, either one row [columns, 3, H, W] or several [rows, columns, 3, H, W].
+    """
     grid = images if images.ndim == 5 else images[None]
-    zoom = -(-LEAST_SIDE // max(grid.shape[3:]))
+    zoom = -(-MIN_SIDE // max(grid.shape[3:]))
     grid = grid.repeat(zoom, axis=3).repeat(zoom, axis=4)
     grid = np.pad(grid, ((0, 0), (0, 0), (0, 0), (0, GAP), (0, GAP)), constant_values=255)
     rows, columns, _, height, width = grid.shape
@@ -25,8 +28,12 @@ def contact_sheet(images: np.ndarray) -> bytes:
 
 
 def tiles_of(sheet: Image.Image, size: Size) -> np.ndarray | None:
-    """The images [rows, columns, H, W, 3] of a contact sheet, if it is one of images of that size."""
-    zoom = -(-LEAST_SIDE // max(size))
+    """Cut a picture made by `contact_sheet` back into its images [rows, columns, H, W, 3].
+
+    `size` is that of the images before they were enlarged. Returns None if the picture does not divide into such
+    images.
+    """
+    zoom = -(-MIN_SIDE // max(size))
     height, width = (zoom * side + GAP for side in size)
     pixels = np.pad(np.asarray(sheet.convert("RGB")), ((0, GAP), (0, GAP), (0, 0)))
     if pixels.shape[0] % height or pixels.shape[1] % width:
@@ -35,7 +42,10 @@ def tiles_of(sheet: Image.Image, size: Size) -> np.ndarray | None:
 
 
 def picked_views(images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """Bytes [views, N, 3, H, W] of images [N, 3, H, W] under boxes [N, views, masks, 4], drawn in grey."""
+    """Draw masks in grey on uint8 images [N, 3, H, W], and return the pictures [views, N, 3, H, W].
+
+    `boxes` [N, views, masks, 4] are the masks of each view of each image.
+    """
     views = np.repeat(images[None], boxes.shape[1], axis=0)
     for image, view, mask in np.ndindex(boxes.shape[:3]):
         top, left, bottom, right = boxes[image, view, mask].clip(min=0)
@@ -44,7 +54,7 @@ def picked_views(images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 
 
 def attention_grid(attention: np.ndarray) -> bytes:
-    """Maps [blocks, heads, h, w], each on its own colour scale."""
+    """Plot attention maps [blocks, heads, h, w] in a grid, each on its own colour scale, and return PNG bytes."""
     from matplotlib.figure import Figure
 
     blocks, heads = attention.shape[:2]

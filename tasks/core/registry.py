@@ -1,4 +1,4 @@
-"""Strategies, evaluations and data sets by name, the built-in ones and those from users' plug-ins."""
+"""Looking up strategies, evaluations and data sets by name, both the built-in ones and those from users' plug-ins."""
 
 import hashlib
 import importlib
@@ -17,34 +17,43 @@ from tasks.core.settings import Settings, spelling
 from tasks.core.values import Identity
 
 _PLUGIN_PREFIX = "masksweep_plugin_"
-_OUTSIDE: dict[str, dict[str, str]] = {}
-"""For each plug-in's module: the digests of the user's files that it imports from elsewhere than its sweep's folder."""
+_OUTSIDE_DIGESTS: dict[str, dict[str, str]] = {}
+"""For each plug-in's module, the digests of the user's files that it imports from outside the sweep file's folder."""
 
 
 class Registry:
-    """Classes by `kind`. The modules that define the built-in ones are imported at first use."""
+    """A table of classes by their `kind`, the name that a sweep file uses for them.
+
+    `noun` says what the classes are, for error messages. `modules` define the built-in classes, and are imported at
+    first use.
+    """
 
     def __init__(self, noun: str, *modules: str) -> None:
-        self.noun, self._modules = noun, modules
+        self.noun = noun
+        self._modules = modules
         self._classes: dict[str, Any] = {}
 
     def all(self) -> dict[str, Any]:
+        """Return every registered class by its kind, importing the built-in ones first."""
         for module in self._modules:
             importlib.import_module(module)
         return {cls.kind: cls for cls in self._classes.values()}
 
     def get(self, name: object) -> Any:
+        """Return the class with this name, ignoring letter case, spaces, hyphens and underscores, or None."""
         self.all()
         return self._classes.get(spelling(name))
 
     def find(self, name: object) -> Any:
+        """Return the class with this name, or raise an `InputError` that suggests the closest name."""
         if (cls := self.get(name)) is None:
             raise InputError(f"unknown {self.noun} '{name}'. {suggest(name, self.all())}")
         return cls
 
     def add(self, cls: Any) -> None:
+        """Register a class under its kind. It may replace another plug-in's class, but never a built-in one."""
         if not cls.is_built_in():
-            self.all()
+            self.all()  # import the built-in classes, so that a clash with one is seen
         taken = self._classes.get(spelling(cls.kind))
         if taken is not None and taken.is_built_in():
             raise InputError(f"'{cls.kind}' is a built-in {self.noun}. Give yours another kind.")
@@ -55,16 +64,25 @@ STRATEGIES = Registry("strategy", "tasks.training.strategies", "tasks.training.g
 DATASETS = Registry("dataset", "tasks.data.named")
 EVALUATIONS = Registry(
     "evaluation",
-    *(
-        f"tasks.evaluations.{module}"
-        for module in ("certify", "attack", "occlusion", "salient_drop", "feature_drop", "attention", "segment")
-    ),
-    *(f"tasks.evaluations.{module}" for module in ("adversarial_patch", "detect", "smooth")),
+    "tasks.evaluations.certify",
+    "tasks.evaluations.attack",
+    "tasks.evaluations.occlusion",
+    "tasks.evaluations.salient_drop",
+    "tasks.evaluations.feature_drop",
+    "tasks.evaluations.attention",
+    "tasks.evaluations.segment",
+    "tasks.evaluations.adversarial_patch",
+    "tasks.evaluations.detect",
+    "tasks.evaluations.smooth",
 )
 
 
 class Component(Settings):
-    """One class beside its settings. Raise `version` whenever what it computes changes."""
+    """The base class of strategies, evaluations and data sets, each of which holds its settings and its behaviour.
+
+    `kind` is the class's name in sweep files. Increase `version` whenever a change alters what the class computes, so
+    that stored results are not reused.
+    """
 
     kind: ClassVar[str]
     version: ClassVar[int] = 1
@@ -72,18 +90,26 @@ class Component(Settings):
 
     @classmethod
     def is_built_in(cls) -> bool:
+        """Return whether this class is part of masksweep, and not from a plug-in."""
         return cls.__module__.startswith("tasks.")
 
     @classmethod
     def code(cls) -> Identity:
-        """What stands for the class in a step's id; for a plug-in, also its file and the modules that it imports."""
+        """Return the values that identify this class's code in a step's id.
+
+        These are its kind and version. A plug-in adds digests of its file and of the user's modules that it imports.
+        """
         code: Identity = {"kind": cls.kind, "version": cls.version}
         if cls.__module__.startswith(_PLUGIN_PREFIX):
             code["plugin"] = cls.__module__.removeprefix(_PLUGIN_PREFIX)
-        elif not cls.is_built_in() and (imported := user_code.digests([cls.__module__])):
-            code["plugin"] = digest_of(imported)
-        if "plugin" in code and (others := user_code.stray_digests() | _OUTSIDE.get(cls.__module__, {})):
-            code["modules"] = digest_of(others)
+        elif not cls.is_built_in():
+            imported = user_code.digests([cls.__module__])
+            if imported:
+                code["plugin"] = digest_of(imported)
+        if "plugin" in code:
+            others = user_code.stray_digests() | _OUTSIDE_DIGESTS.get(cls.__module__, {})
+            if others:
+                code["modules"] = digest_of(others)
         return code
 
 
@@ -91,7 +117,17 @@ C = TypeVar("C", bound=type[Component])
 
 
 def register(cls: C) -> C:
-    """Class decorator: make a strategy, evaluation or data set available by its `kind`."""
+    """Make a strategy, evaluation or data set available to sweep files under its `kind`. Use it as a class decorator.
+
+    Args:
+        cls: A subclass of `Strategy`, `Evaluation` or `Dataset` that sets its own `kind`.
+
+    Returns:
+        The same class.
+
+    Raises:
+        InputError: If the class extends none of those, sets no `kind`, or takes the kind of a built-in class.
+    """
     if not issubclass(cls, Component) or not isinstance(cls.__dict__.get("kind"), str):
         raise InputError(f"{cls.__name__} must extend Strategy, Evaluation or Dataset and set kind = 'its_name'.")
     cls.registry.add(cls)
@@ -100,23 +136,30 @@ def register(cls: C) -> C:
 
 @dataclass(frozen=True)
 class UserCode:
-    """A sweep's plug-ins, and the modules from beside its file, as text."""
+    """The text of a sweep's plug-ins and of the modules beside its sweep file, ready to be sent to workers."""
 
     base: str = ""
+    """The sweep file's folder."""
     plugins: dict[str, str] = field(default_factory=dict)
     modules: user_code.Sources = field(default_factory=dict)
 
     def load(self) -> None:
+        """Make the user's modules importable in this process, and run the plug-ins to register their classes."""
         user_code.serve(self.base, self.modules)
         for filename, source in self.plugins.items():
             load_plugin(filename, source)
 
 
 def load_plugin(filename: str, source: str) -> None:
-    """Run a plug-in's source. It travels as text, so that workers need not see the file."""
-    digest, imported = hashlib.sha256(source.encode()).hexdigest(), user_code.digests(user_code.imported_by(source))
+    """Run a plug-in's source text as a new module, and raise `InputError` with the line if it fails.
+
+    Plug-ins are passed as text so that workers need no access to the file. The module's name holds a digest of the text
+    and of the user's modules that it imports, from which `Component.code` identifies it.
+    """
+    digest = hashlib.sha256(source.encode()).hexdigest()
+    imported = user_code.digests(user_code.imported_by(source))
     name = _PLUGIN_PREFIX + (digest_of([digest, imported]) if imported else digest)
-    _OUTSIDE[name] = outside_digests(user_code.imported_by(source))
+    _OUTSIDE_DIGESTS[name] = outside_digests(user_code.imported_by(source))
     module = sys.modules[name] = types.ModuleType(name)
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     try:

@@ -1,9 +1,9 @@
-"""Telling rounding from a real difference, between two computations of the same logits."""
+"""Tolerances that tell rounding error from a real difference, when the same logits are computed in two ways."""
 
 import torch
 
 ORDINARY_LOGIT = 30.0  # trained classifiers' logits stay under this
-OWN_ROUNDING = 2e-6  # of a logit's own size: some sixteen steps of float32
+OWN_ROUNDING = 2e-6  # relative to a logit's own size: about sixteen float32 rounding errors
 
 
 def _finite(logits: torch.Tensor) -> torch.Tensor:
@@ -11,16 +11,17 @@ def _finite(logits: torch.Tensor) -> torch.Tensor:
 
 
 def spread_of(logits: torch.Tensor) -> torch.Tensor:
-    """How far each class's logit [classes] moves between the rows of logits [V, classes]."""
+    """Return each class's range [classes], its largest logit minus its smallest, over logits [V, classes]."""
     return _finite(logits).amax(dim=0) - _finite(logits).amin(dim=0)
 
 
 def allowed_error(expected: torch.Tensor, share: float, spread: torch.Tensor | None = None) -> torch.Tensor:
-    """How far each of the logits [V, classes] may be off: `share` of the size of the logits that make the decision.
+    """Return how far each of the `expected` logits [V, classes] may be off and still count as rounding error.
 
-    For an ordinary model that size is its largest logit. But one huge logit, or a huge offset on all of them, must not
-    excuse errors in the rest. So the size is capped by the runner-up, unless the class's logit really moves that far
-    from image to image. `spread` says how far it has been seen to move on other images than these.
+    The tolerance is `share` of the size of the logits that decide the prediction. For an ordinary model, that size is
+    its largest logit. But one huge logit, or a huge offset on all of them, must not excuse errors in the rest. So the
+    size is capped by the runner-up's, unless the class's logit really varies that much from image to image. `spread`
+    [classes] says how much it has varied on other images.
     """
     logits = _finite(expected)
     largest = logits.abs().amax()

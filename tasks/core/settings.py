@@ -1,4 +1,4 @@
-"""The base of all validated settings, and the units that people write them in."""
+"""The base class of all validated settings, and the types that parse values such as 25%, 39px and 6x6."""
 
 import math
 import re
@@ -16,27 +16,36 @@ _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
 
 def spelling(name: object) -> str:
-    """One form for `CIFAR-10`, `Greedy` and `greedy-3x3`."""
+    """Normalise a name for comparison, by ignoring letter case, spaces, hyphens and underscores.
+
+    So `CIFAR-10` and `cifar10` are the same name.
+    """
     return re.sub(r"[\s_-]+", "", str(name).lower()).replace("\u00d7", "x")
 
 
 def percent(share: float) -> str:
+    """Format a share as a percentage without trailing zeros: 0.024 becomes "2.4%"."""
     return f"{Decimal(str(share)).scaleb(2).normalize():f}%"
 
 
 def _share(value: Any) -> float:
+    """Parse a share, written as 25% or 0.25, into a number from 0 to 1."""
     match = re.fullmatch(f"{_NUMBER}(%?)", compact(value))
-    share = float(Decimal(match[1]).scaleb(-2 if match[2] else 0)) if match else -1.0
-    if not 0 <= share <= 1:
-        raise ValueError(f"{value} is not a share from 0% to 100%. Write it like 25%.")
-    return share
+    if match:
+        share = float(Decimal(match[1]).scaleb(-2 if match[2] else 0))
+        if 0 <= share <= 1:
+            return share
+    raise ValueError(f"{value} is not a share from 0% to 100%. Write it like 25%.")
 
 
 def _patch(value: Any) -> str:
+    """Parse a patch size, and return it in its standard form: "3%", "39px" or "16x64px"."""
     text = compact(value)
-    if (match := re.fullmatch(f"{_NUMBER}%", text)) and 0 < float(match[1]) <= 100:
+    match = re.fullmatch(f"{_NUMBER}%", text)
+    if match and 0 < float(match[1]) <= 100:
         return percent(_share(text))
-    if (match := re.fullmatch(f"{SIZE_PATTERN}(px)?", text)) and (match[2] or match[3]):
+    match = re.fullmatch(f"{SIZE_PATTERN}(px)?", text)
+    if match and (match[2] or match[3]):  # a bare number is ambiguous, so it needs a second side or "px"
         height, width = int(match[1]), int(match[2] or match[1])
         if height and width:
             return pixels((height, width))
@@ -47,26 +56,35 @@ def _patch(value: Any) -> str:
 
 
 def pixels(size: Size) -> str:
+    """Format a (height, width) in pixels: "39px" for a square, and otherwise like "16x64px"."""
     return f"{size[0]}px" if size[0] == size[1] else f"{size[0]}x{size[1]}px"
 
 
 def patch_size(patch: str, image: Size) -> Size:
-    """The patch in pixels of the model's input."""
+    """Convert a patch setting such as "3%" or "39px" to a (height, width) in pixels of the model's input.
+
+    A share of the image's area gives a square. Raises `InputError` if the patch is malformed or does not fit.
+    """
     try:
         patch = _patch(patch)
     except ValueError as error:
         raise InputError(str(error)) from None
-    size = (patch_side(_share(patch), image),) * 2 if patch.endswith("%") else size_of(patch)
+    if patch.endswith("%"):
+        side = patch_side(_share(patch), image)
+        size = (side, side)
+    else:
+        size = size_of(patch)
     check_patch(image, size)
     return size
 
 
 def patch_area(patch: str, image: Size) -> int:
-    """The most pixels that a patch of any shape may have."""
+    """Return the most pixels that a patch of any shape may cover, given a patch setting such as "3%" or "39px"."""
     height, width = patch_size(patch, image)
     if not _patch(patch).endswith("%"):
         return height * width
-    if not (area := math.floor(Fraction(str(_share(patch))) * image[0] * image[1])):
+    area = math.floor(Fraction(str(_share(patch))) * image[0] * image[1])
+    if not area:
         raise InputError(
             f"{patch} of the model's {image[0]}x{image[1]} px input is under a pixel. Give a larger patch."
         )
@@ -74,11 +92,12 @@ def patch_area(patch: str, image: Size) -> int:
 
 
 def side_length(side: str, whole: int) -> int:
-    """A `Side` in pixels, of a side that has `whole`."""
+    """Convert a length such as "25%" or "56px" to pixels, along an image side that is `whole` pixels long."""
     return max(round(_share(side) * whole), 1) if side.endswith("%") else size_of(side)[0]
 
 
 def _side(value: Any) -> str:
+    """Parse the length of a mask's side, and return it in its standard form: "25%" or "56px"."""
     text = compact(value)
     if re.fullmatch(r"0*[1-9]\d{0,5}px", text):
         return pixels(size_of(text))
@@ -92,13 +111,15 @@ def _pixel_count(value: Any) -> Any:
 
 
 def _masks(value: Any) -> int:
+    """Parse the number of masks per side, written as 6 or 6x6."""
     match = re.fullmatch(SIZE_PATTERN, compact(value))
     if not match or match[2] not in (None, match[1]) or not 1 <= int(match[1]) <= MAX_MASKS_A_SIDE:
-        raise ValueError(f"{value} is not a mask count. Write 1 to {MAX_MASKS_A_SIDE} masks a side, like 6 or 6x6.")
+        raise ValueError(f"{value} is not a mask count. Write 1 to {MAX_MASKS_A_SIDE} masks per side, like 6 or 6x6.")
     return int(match[1])
 
 
 def _number(value: Any) -> Any:
+    """Refuse true and false where a number is expected, since pydantic would take them as 1 and 0."""
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} is not a number.")
     return value
@@ -106,13 +127,19 @@ def _number(value: Any) -> Any:
 
 _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
 Share = Annotated[float, BeforeValidator(_share), _TEXT_OR_NUMBER]
+"""A number from 0 to 1, which may be written as a percentage."""
 Patch = Annotated[str, BeforeValidator(_patch)]
+"""A patch size: a share of the image's area ("3%"), or pixels ("39px", "16x64px")."""
 Sides = Annotated[str, BeforeValidator(lambda value: "{}x{}".format(*size_of(value))), _TEXT_OR_NUMBER]
+"""A height and a width, written as 14 or 7x14 and kept as "14x14" or "7x14"."""
 Masks = Annotated[int, BeforeValidator(_masks), _TEXT_OR_NUMBER]
+"""The number of masks per side of the image, written as 6 or 6x6."""
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
 Side = Annotated[str, BeforeValidator(_side)]
+"""A length: a share of the image's side ("25%"), or pixels ("56px")."""
 Pixels = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_pixel_count), _TEXT_OR_NUMBER]
+"""A positive number of pixels, written as 19 or 19px."""
 Rate = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Fill = Literal["mean", "black"]
 MaskFill = Literal["mean", "black", "drop"]
@@ -120,19 +147,22 @@ Precision = Literal["fp32", "mixed"]
 
 
 def added_later(default: Any, *, old: Any, description: str) -> Any:
-    """A setting that older step ids lack. At `old`, the value that behaves as before, it stays out of the id."""
+    """Declare a new setting without changing the ids of the steps that were stored before it existed.
+
+    `old` is the value that behaves as the code did without the setting. At that value, the setting is left out of ids.
+    """
     return Field(default, description=description, json_schema_extra={"old": old})
 
 
 def choices_of(annotation: Any) -> list[str]:
-    """The words that a setting of this type accepts."""
+    """Return the words that a setting accepts, by collecting the `Literal` values in its type annotation."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for part in get_args(annotation) for choice in choices_of(part)]
 
 
 class Settings(BaseModel):
-    """Immutable settings that refuse unknown keys, and take a choice in any letter case."""
+    """The base class of validated, immutable settings, which refuse unknown keys and take choices in any case."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
@@ -141,6 +171,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _respell(cls, values: Any) -> Any:
+        """Replace each loosely spelled choice, such as `Short-Side`, by the spelling that its setting declares."""
         if not isinstance(values, dict):
             return values
         values = dict(values)
@@ -151,20 +182,23 @@ class Settings(BaseModel):
         return values
 
     def identity(self) -> Identity:
-        """The settings as they enter a step's id."""
+        """Return the settings that go into a step's id, as JSON values.
+
+        A setting declared with `added_later` is left out while it has its old value.
+        """
         values = self.model_dump(mode="json")
         old = self.later_settings()
         return {key: value for key, value in values.items() if key not in old or value != old[key]}
 
     @classmethod
     def later_settings(cls) -> dict[str, Any]:
-        """Those that were `added_later`, each with its old value."""
+        """Return the settings that were declared with `added_later`, each with the value that keeps it out of ids."""
         extras = {key: field.json_schema_extra for key, field in cls.model_fields.items()}
         return {key: extra["old"] for key, extra in extras.items() if isinstance(extra, dict) and "old" in extra}
 
     @classmethod
     def explain(cls, error: Any) -> str:
-        """One of pydantic's errors for this class, as a cause and a remedy."""
+        """Turn one of pydantic's validation errors for this class into a message with the cause and a remedy."""
         key = error["loc"][0] if error["loc"] else ""
         if error["type"] == "extra_forbidden":
             return f"unknown key '{error['loc'][-1]}'. {suggest(error['loc'][-1], cls.model_fields)}"

@@ -1,4 +1,4 @@
-"""Intervals over images, and paired tests between models that saw the same images."""
+"""Confidence intervals for accuracies, and paired significance tests between models that saw the same images."""
 
 from collections.abc import Sequence
 from statistics import NormalDist
@@ -7,9 +7,10 @@ import numpy as np
 
 
 def wilson_interval(share: float, images: int, confidence: float = 0.95) -> tuple[float, float]:
-    """Takes a share, not a count, because an image's score may be a mean over repeats or seeds.
+    """Return the Wilson confidence interval (low, high) of an accuracy that was measured on this many images.
 
-    Such a mean varies no more than one draw does, so there the interval errs on the wide side.
+    The accuracy is given as a share and not a count, because an image's score may be a mean over repeats or seeds. Such
+    a mean varies no more than a single draw does, so the interval then errs on the wide side.
     """
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     centre = share + z**2 / (2 * images)
@@ -19,7 +20,10 @@ def wilson_interval(share: float, images: int, confidence: float = 0.95) -> tupl
 
 
 def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
-    """Two-sided, from two models' scores [images]: McNemar's exact test for hits and misses, else a paired t-test."""
+    """Return the two-sided p-value for a difference between two models' scores [images] on the same images.
+
+    Scores that are all 0 or 1 get McNemar's exact test, and any others a paired t-test.
+    """
     differences = first - second
     if not differences.any():
         return 1.0
@@ -33,7 +37,7 @@ def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def holm(p_values: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Holm's adjustment, which bounds the chance of any false finding among the tests."""
+    """Adjust p-values by Holm's method, which bounds the chance of any false finding among all the tests."""
     order = np.argsort(p_values)
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1)).clip(max=1)
@@ -41,20 +45,28 @@ def holm(p_values: Sequence[float] | np.ndarray) -> np.ndarray:
 
 
 def all_paired_p_values(scores: np.ndarray) -> np.ndarray:
-    """`paired_p_value` [models, models] for every two rows of scores [models, images], by matrix products."""
+    """Return the p-values [models, models] of the paired tests between all rows of scores [models, images].
+
+    The values are those of `paired_p_value`, but are computed together by matrix products, which is much faster.
+    """
     from scipy import special
 
-    images, products = scores.shape[1], scores @ scores.T
-    sums, own = scores.sum(axis=1), np.diag(products)
-    lead, squares = sums[:, None] - sums, own[:, None] + own - 2 * products  # the differences' sums, and squares'
+    images = scores.shape[1]
+    products = scores @ scores.T
+    sums = scores.sum(axis=1)
+    norms = np.diag(products)  # each model's sum of squared scores
+    # For each pair of models: the sums of their differences, of the squared differences, and of the squared deviations.
+    lead = sums[:, None] - sums
+    squares = norms[:, None] + norms - 2 * products
     spread = squares - lead**2 / images
     with np.errstate(all="ignore"):
         t_test = 2 * special.stdtr(images - 1, -np.abs(lead) / np.sqrt(spread * images / max(images - 1, 1)))
         discordant = np.rint(squares).astype(int)
         mcnemar = np.minimum(2 * special.bdtr(np.rint((squares - np.abs(lead)) / 2), discordant, 0.5), 1)
-    hits = np.asarray(np.isin(scores, (0, 1)).all(axis=1))
-    p_values = np.where(both_hits := hits[:, None] & hits, np.where(discordant > 0, mcnemar, 1.0), t_test)
-    # Where the differences hardly vary, their spread has been lost to rounding.
-    for first, second in np.argwhere(np.triu(~both_hits & (spread <= 1e-6 * (own[:, None] + own)))):
+    is_binary = np.asarray(np.isin(scores, (0, 1)).all(axis=1))
+    both_binary = is_binary[:, None] & is_binary
+    p_values = np.where(both_binary, np.where(discordant > 0, mcnemar, 1.0), t_test)
+    # Where the differences hardly vary, their spread has been lost to rounding, so those pairs are tested one by one.
+    for first, second in np.argwhere(np.triu(~both_binary & (spread <= 1e-6 * (norms[:, None] + norms)))):
         p_values[first, second] = p_values[second, first] = paired_p_value(scores[first], scores[second])
     return p_values

@@ -1,4 +1,4 @@
-"""Reading the text files that people write."""
+"""Reading the text files that users write, such as sweep files, plug-ins and labels files."""
 
 import codecs
 from pathlib import Path
@@ -7,11 +7,14 @@ from tasks.core.errors import InputError
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, with any line ends."""
+    """Return a file's text, with every kind of line ending turned into a newline.
+
+    The file must be UTF-8, or UTF-16 with a byte-order mark, as Excel and PowerShell write it. Anything else raises
+    `InputError`: no other encoding is guessed.
+    """
     try:
-        with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = path.read_text("utf-16" if wide else "utf-8-sig")
+        is_utf16 = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = path.read_text("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:

@@ -1,18 +1,20 @@
-"""The types of plain values that are saved as JSON or in tables."""
+"""Type definitions for the plain dictionaries that are saved as JSON or in tables."""
 
 from typing import Any
 
 from typing_extensions import NotRequired, TypedDict  # noqa: UP035  # pydantic refuses typing's before Python 3.12
 
 Columns = dict[str, Any]
-"""Settings as result columns. Their values are scalars, unless a plug-in has a setting that is not."""
+"""Settings as columns of the results table. The values are scalars, unless a plug-in has a setting that is not."""
 Identity = dict[str, Any]
-"""All that bears on a step's result, as JSON. Its digest is the step's id."""
+"""Everything that affects a step's result, as JSON values. The step's id is the digest of this."""
 DefenceSettings = dict[str, Any]
-"""The arguments of a `DefendedModel`, as a saved model holds them."""
+"""The arguments of a `DefendedModel`, in the form in which a saved model keeps them."""
 
 
 class MetricValue(TypedDict):
+    """One metric's mean over `n` images, with its 95% confidence interval if the metric counts correct answers."""
+
     metric: str
     value: float
     n: int
@@ -21,29 +23,32 @@ class MetricValue(TypedDict):
 
 
 class Merit(TypedDict):
-    """How a search's candidate ranks among its rivals."""
+    """How well a candidate in hyperparameter tuning did, in a form that can be compared with the other candidates."""
 
     rank: list[float]
-    """Compared in order, and higher is better: the score, then what breaks ties. Empty if it must not win."""
+    """The score and then its tie-breakers, compared in order; higher is better. Empty if the candidate cannot win."""
     flaw: str
-    """Why it must not win, or why it ranks below its score, in words that follow "it". Empty if neither is so."""
+    """Why the candidate must not win or ranks below its score, worded to follow "it". Empty if nothing is wrong."""
 
 
 class Validation(TypedDict, total=False):
-    """On a fixed part of the holdout, after an epoch."""
+    """The measurements taken after an epoch of training, on a fixed part of the held-out images."""
 
     clean_accuracy: float
     certified_accuracy: float
     certified_by: str
-    """The evaluation's title."""
+    """The title of the evaluation that measured `certified_accuracy`."""
     score: float
     scored_by: str
-    """A search's evaluation and metric."""
+    """The evaluation and metric that gave `score`, by which hyperparameter tuning compares its candidates."""
     merit: Merit
 
 
 class CurvePoint(Validation):
-    """Means over the steps since the point before. A frozen search has no loss and no accuracy."""
+    """One point of a training curve, which holds means over the optimiser steps since the previous point.
+
+    `loss` and `accuracy` are None in a phase that only searches for masks and does not update the weights.
+    """
 
     step: int
     epoch: float

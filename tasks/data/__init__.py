@@ -1,1 +1,1 @@
-"""Data sets: where they are, what is in them, and how images reach a model."""
+"""Data sets: finding their images and labels on disk, choosing which to use, and decoding them for a model."""

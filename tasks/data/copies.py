@@ -1,23 +1,26 @@
-"""Finding evaluation images that a model has seen before, by their content and whatever their names or layout."""
+"""Finding evaluation images that are copies of training images, by their content and whatever their file names."""
 
 import numpy as np
 import pyarrow as pa
 
 HASH_COLUMNS = ("file_hash", "pixel_hash")
-"""The columns of a selection's index by which images are compared. Both are 0 for an unreadable image."""
+"""The columns of `Selection.index` by which images are compared. Both are 0 for an unreadable image."""
 
 
 def hashes_in(*indexes: pa.Table) -> np.ndarray:
-    """Every hash of these indexes' images, sorted and without repeats."""
+    """Return the file and pixel hashes of all the images in these index tables, sorted and without repeats."""
     hashes = np.unique(np.concatenate([index[column].to_numpy() for index in indexes for column in HASH_COLUMNS]))
     return hashes[hashes != 0]
 
 
 def are_copies(index: pa.Table, seen: np.ndarray) -> np.ndarray:
-    """Which images [N] of an index have the file or the pixels of an image whose hashes are in `seen`."""
+    """Return flags [N] for the images of an index table whose file hash or pixel hash is among the hashes `seen`."""
     return np.logical_or(*(np.isin(index[column].to_numpy(), seen) for column in HASH_COLUMNS))
 
 
-def are_as_few_as_published(copies: int, images: int) -> bool:
-    """Whether so many copies among so many test images could be a named data set's own, and not a user's mistake."""
+def is_usual_copy_count(copies: int, images: int) -> bool:
+    """Return whether this many copies among the test images are few enough to be a published data set's own.
+
+    More than 5% of the images (or 3, if that is more) suggests a mistake in the user's copy of the data.
+    """
     return copies <= max(3, 0.05 * images)

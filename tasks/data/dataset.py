@@ -1,4 +1,4 @@
-"""A data set's settings."""
+"""The settings of a data set in a sweep file, which are also the base class of data set plug-ins."""
 
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -10,49 +10,59 @@ from tasks.core.registry import DATASETS, Component
 from tasks.core.settings import Positive, Settings, Share
 from tasks.data.classes import ClassOrder
 from tasks.data.decoding import Background, Decoding, White
-from tasks.data.excluding import Exclusion
+from tasks.data.exclusion import Exclusion
 from tasks.data.layouts import source_at
 from tasks.data.source import Source
 
 
 class Limit(Settings):
+    """The most images to use for training and for evaluation. By default, all are used."""
+
     train: Positive | None = None
     eval: Positive | None = None
 
 
-def _both(value: Any) -> Any:
+def _limit_for_both(value: Any) -> Any:
+    """Expand a single number into the same limit for training and for evaluation."""
     return value if isinstance(value, dict | Limit) else {"train": value, "eval": value}
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 class Dataset(Component):
-    """Images at `path`: class folders, a folder with a labels file, Parquet, Arrow, tar shards, npz, or PASCAL VOC."""
+    """Images at `path`: class folders, a folder with a labels file, Parquet, Arrow, tar shards, npz, or PASCAL VOC.
+
+    To add another kind of data set, extend this class, set `kind`, override `source` and apply `masksweep.register`.
+    The settings below, such as `limit` and `holdout`, then work for it too.
+    """
 
     registry = DATASETS
     kind = "files"
     default_patch: ClassVar[str] = "3%"
+    """The patch size that is used if the sweep file gives none."""
     paths: ClassVar[tuple[str, ...]] = ("path", "labels")
-    """The settings that are paths, and so relative to the sweep file."""
+    """The names of the settings that are paths, which are resolved against the sweep file's folder."""
 
     path: str | None = None
-    """Where the data is."""
+    """The folder or file that holds the data."""
     split: str | None = None
     """The split to evaluate on. Default: val, else test."""
     labels: str | None = None
     """A CSV, list or JSON Lines file of image,label rows, for a folder without class folders."""
-    exclude: Annotated[tuple[str, ...], BeforeValidator(_listed, json_schema_input_type=list[str] | str)] = ()
+    exclude: Annotated[tuple[str, ...], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)] = ()
     """Files or folders to leave out: a pattern such as *_mask.png, or a list of patterns."""
-    limit: Annotated[Limit, BeforeValidator(_both, json_schema_input_type=Limit | int)] = Limit()
-    """A fixed, class-balanced subset: one number, or {train: N, eval: N}."""
+    limit: Annotated[Limit, BeforeValidator(_limit_for_both, json_schema_input_type=Limit | int)] = Limit()
+    """Use only a fixed, class-balanced subset of this many images: one number, or {train: N, eval: N}."""
     holdout: Share | None = None
     """Evaluate on this share of the training split, and train on the rest."""
     on_copies: Literal["error", "skip"] = "error"
-    """skip leaves out the test images that are copies of training or holdout images, and counts them."""
+    """What to do with test images that are copies of training or holdout images. skip leaves them out, with a note."""
     on_corrupt: Literal["error", "skip"] = "error"
-    """skip leaves out unreadable images and counts them."""
+    """What to do with unreadable images. skip leaves them out and counts them."""
     max_skipped: Share = 0.05
     """With on_corrupt: skip, the largest share of a split's images that may be left out."""
     exif: bool | None = None
@@ -62,9 +72,9 @@ class Dataset(Component):
     background: Background | None = None
     """The colour that shows through transparent pixels; ignore drops the alpha channel."""
     class_order: ClassOrder = None
-    """The order of a head's outputs: alphabetical (ImageFolder's), natural (timm's), numeric, or a list of names."""
+    """The order of the classes: alphabetical (as in ImageFolder), natural (as in timm), numeric, or a list of names."""
     only_own_classes: bool = False
-    """Of a head with more classes, only the outputs of this data set's can win, as for ImageNet-A and ImageNet-R."""
+    """If the model has more classes than this data set, predict only among the data set's, as for ImageNet-A and -R."""
 
     @field_validator("holdout")
     @classmethod
@@ -81,20 +91,35 @@ class Dataset(Component):
         return order
 
     def is_published(self) -> bool:
-        """Whether this is a named data set, which is read as its published results were."""
+        """Return whether this is a standard data set, such as CIFAR-10, which is read as for its published results."""
         return False
 
     def decoding(self) -> Decoding:
-        """The rules by which this data set's images become 8-bit RGB."""
+        """Return the rules by which this data set's image files become 8-bit RGB."""
         exif = not self.is_published() if self.exif is None else self.exif
         return Decoding(exif=exif, white=self.white, background=self.background)
 
     def source(self, download: bool) -> Source:
-        """Where the images come from. Raises `MissingInput` if they are not here and `download` is false."""
+        """Return the `Source` that reads this data set's images and labels.
+
+        This is called during planning and again on every worker, and must give the same images each time.
+
+        Args:
+            download: Whether data that is missing may be downloaded now.
+
+        Raises:
+            InputError: If the data is not on this machine and cannot, or may not, be downloaded. This is the subclass
+                `MissingInput`.
+        """
         labels = Path(self.labels) if self.labels else None
         return source_at(self.existing_path(), labels, self.class_order, Exclusion(self.exclude))
 
     def existing_path(self) -> Path:
+        """Return the `path` setting as a `Path`.
+
+        Raises:
+            InputError: If `path` is not set or does not exist. This is the subclass `MissingInput`.
+        """
         if self.path is None:
             raise MissingInput("it needs path:, the folder that holds its images.")
         if not Path(self.path).exists():

@@ -1,4 +1,4 @@
-"""A labels file as rows, and which of its columns name the image, the label and the split."""
+"""Parsing a labels file (CSV or JSON Lines) into rows, and finding which columns hold the image, label and split."""
 
 import csv
 import io
@@ -12,10 +12,10 @@ from pathlib import Path
 
 from tasks.core.errors import InputError
 from tasks.core.text import read_text
-from tasks.data.listing import IMAGE_ENDINGS
+from tasks.data.file_listing import IMAGE_ENDINGS
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES
 
-# The first tier that heads exactly one column decides.
+# Headers that mark the label column, in tiers from the most usual. The first tier to match exactly one column decides.
 _LABEL_HEADERS = (
     ("label", "labels", "class", "classname", "category", "target", "synset", "wnid", "predictionstring"),
     ("label",),
@@ -25,37 +25,44 @@ _LABEL_HEADERS = (
 _SPLIT_HEADERS = ("split", "subset", "partition")
 
 
-def spelled(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).replace("\u200b", "").split())
+def tidied(text: str) -> str:
+    """Return a field's text with its white space and accents normalised, but with its letter case kept."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
 
 
-def folded(cell: str) -> str:
-    """The same for all ways of typing it."""
-    return spelled(unicodedata.normalize("NFKC", cell)).casefold().replace("\\", "/").removeprefix("./")
+def folded(text: str) -> str:
+    """Return a field's text in a form for comparison, which ignores letter case, spacing and the kind of slash."""
+    return tidied(unicodedata.normalize("NFKC", text)).casefold().replace("\\", "/").removeprefix("./")
 
 
 class Row:
-    def __init__(self, line: int, cells: list[str]) -> None:
-        self.line, self._written, self.cells = line, cells, [folded(cell) for cell in cells]
+    """One row of a labels file. Indexing gives a field in its `folded` form, or "" beyond the end of the row."""
+
+    def __init__(self, line: int, fields: list[str]) -> None:
+        self.line = line
+        self.fields = [folded(text) for text in fields]
+        self._written = fields
 
     def __getitem__(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
+        return self.fields[column] if column < len(self.fields) else ""
 
-    def spelled(self, column: int) -> str:
-        return spelled(self._written[column]) if column < len(self.cells) else ""
+    def as_written(self, column: int) -> str:
+        """Return a field with the letter case that it has in the file."""
+        return tidied(self._written[column]) if column < len(self.fields) else ""
 
 
 def _csv_rows(path: Path, text: str, separator: str) -> list[Row]:
+    """Parse a labels file's text with one separator, and return the rows that are not blank."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
-        rows = [Row(reader.line_num, cells) for cells in reader]
+        rows = [Row(reader.line_num, fields) for fields in reader]
     except csv.Error as error:
         raise InputError(f"{path}:{reader.line_num}: {error}. Check the quotes on this line.") from error
-    return [row for row in rows if any(row.cells)]
+    return [row for row in rows if any(row.fields)]
 
 
 def _json_rows(path: Path, text: str) -> list[Row]:
-    """The keys become a header on line 0."""
+    """Parse a JSON Lines file into rows, with a header row of the objects' keys as line 0."""
     records = {}
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -64,25 +71,30 @@ def _json_rows(path: Path, text: str) -> list[Row]:
             raise InputError(f"{path}:{number}: this line is not a JSON object. Write one on each line.") from error
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
 
-    def cells(record: dict[str, object]) -> list[str]:
-        return [str(value) if isinstance(value := record.get(key), str | int | float) else "" for key in keys]
+    def fields(record: dict[str, object]) -> list[str]:
+        return [str(value) if isinstance(value, str | int | float) else "" for value in map(record.get, keys)]
 
-    return [Row(0, keys), *(Row(number, cells(record)) for number, record in records.items() if record)]
+    return [Row(0, keys), *(Row(number, fields(record)) for number, record in records.items() if record)]
 
 
-def _hits(rows: list[Row], names: Container[str]) -> Counter[int]:
-    """For each column, how many different images it names."""
-    found = {(n, cell) for row in rows if len(row.cells) > 1 for n, cell in enumerate(row.cells) if cell in names}
+def _images_per_column(rows: list[Row], names: Container[str]) -> Counter[int]:
+    """Count, for each column, how many different image names from `names` appear in it."""
+    found = {
+        (column, text) for row in rows if len(row.fields) > 1 for column, text in enumerate(row.fields) if text in names
+    }
     return Counter(column for column, _ in found)
 
 
 def _image_column(path: Path, rows: list[Row], tied: list[int]) -> int:
-    """Row numbers or labels can pass for the names of files that are called 0.png, 1.png and so on."""
-    cells = {column: [row[column] for row in rows if len(row.cells) > column] for column in sorted(tied)}
-    with_endings = [column for column in cells if re.search(r"\.[a-z]+$", cells[column][-1])]
-    headed = [column for column in cells if any(re.match("image|file|path|img", cell) for cell in cells[column][:3])]
+    """Choose the image column among the columns that name equally many images, by file endings and then by header.
+
+    Ties arise when the files are called 0.png, 1.png and so on, because row numbers and labels then look like names.
+    """
+    texts = {column: [row[column] for row in rows if len(row.fields) > column] for column in sorted(tied)}
+    with_endings = [column for column in texts if re.search(r"\.[a-z]+$", texts[column][-1])]
+    headed = [column for column in texts if any(re.match("image|file|path|img", text) for text in texts[column][:3])]
     if with_endings:
-        exactly = [column for column in with_endings if {"image", "file_name", "filename"} & set(cells[column][:3])]
+        exactly = [column for column in with_endings if {"image", "file_name", "filename"} & set(texts[column][:3])]
         return (exactly or with_endings)[0]
     for columns in (tied, headed):
         if len(columns) == 1:
@@ -92,77 +104,102 @@ def _image_column(path: Path, rows: list[Row], tied: list[int]) -> int:
 
 @dataclass(frozen=True)
 class LabelRows:
+    """The rows of a labels file, divided into those that name an image of the data set and those that do not."""
+
     above: list[Row]
-    """Those before the first that names an image: a header, and perhaps a title."""
+    """The rows before the first that names an image: a header, and perhaps a title."""
     body: list[Row]
+    """The rows that name an image."""
     image_column: int
     others: list[Row]
-    """All that name no image: those above, remarks, and the rows of images that are not there."""
+    """All the rows that name no image: those above, comments, and rows for images that were not found."""
 
     @classmethod
     def read(cls, path: Path, names: Container[str]) -> "LabelRows | None":
-        """The image column is the one whose cells are `names`. None if no row has any."""
+        """Parse a labels file, or return None if none of its rows names one of the images in `names`.
+
+        The separator and the image column are those with which the most images are named.
+        """
         text = read_text(path)
         if path.suffix.lower() in (".jsonl", ".ndjson"):
             rows = _json_rows(path, text)
         else:
             readings = (_csv_rows(path, text, separator) for separator in ",;\t| ")
-            rows = max(readings, key=lambda rows: max(_hits(rows, names).values(), default=0))
-        if not (hits := _hits(rows, names)):
+            rows = max(readings, key=lambda rows: max(_images_per_column(rows, names).values(), default=0))
+        counts = _images_per_column(rows, names)
+        if not counts:
             return None
-        column = _image_column(path, rows, [column for column in hits if hits[column] == max(hits.values())])
+        column = _image_column(path, rows, [column for column in counts if counts[column] == max(counts.values())])
         body = [row for row in rows if row[column] in names]
         above = [row for row in rows if row.line < body[0].line]
-        if len(above) != 1 or len(above[0].cells) != len(body[0].cells):  # numpy.savetxt puts a # before its header
+        # Rows that start with # are comments, except for a single header such as numpy.savetxt writes.
+        if len(above) != 1 or len(above[0].fields) != len(body[0].fields):
             above = [row for row in above if not row[0].startswith("#")]
         return cls(above, body, column, [row for row in rows if row[column] not in names])
 
     def of_absent_images(self) -> list[Row]:
-        """The rows that look like the body's, but whose image is none of those that were found."""
-        column, first = self.image_column, self.body[0]
+        """Return the rows that look like rows of data, but name an image that was not found on disk."""
+        column = self.image_column
         rows = [row for row in self.others if row[column] and not row[0].startswith("#")]
         if all(row[column].endswith(IMAGE_ENDINGS) for row in self.body):
             return [row for row in rows if row[column].endswith(IMAGE_ENDINGS)]
-        # Without endings, a name has the form of the others, such as img_#, or its row has one of their labels.
+
+        # The names have no endings. So a row counts if its name has the form of the others, such as img_#, or if it
+        # shares a value, such as a label, with one of them.
         forms = {re.sub(r"\d+", "#", row[column]) for row in self.body}
-        values = {(n, cell) for row in self.body for n, cell in enumerate(row.cells) if cell and n != column}
-        return [
-            row
-            for row in rows
-            if len(row.cells) == len(first.cells)
-            and (row.line > first.line or row is not self.others[0])
-            and (re.sub(r"\d+", "#", row[column]) in forms or values.intersection(enumerate(row.cells)))
-        ]
+        values = {(n, text) for row in self.body for n, text in enumerate(row.fields) if text and n != column}
+        first = self.body[0]
 
-    def filled(self) -> set[int]:
-        return {column for row in self.body for column, cell in enumerate(row.cells) if cell} - {self.image_column}
+        def looks_like_data(row: Row) -> bool:
+            is_header = row is self.others[0] and row.line <= first.line
+            if is_header or len(row.fields) != len(first.fields):
+                return False
+            return re.sub(r"\d+", "#", row[column]) in forms or not values.isdisjoint(enumerate(row.fields))
 
-    def _headed(self, headers: Container[str]) -> int | None:
+        return list(filter(looks_like_data, rows))
+
+    def filled_columns(self) -> set[int]:
+        """Return the columns, other than the image column, that have a value for at least one image."""
+        return {column for row in self.body for column, text in enumerate(row.fields) if text} - {self.image_column}
+
+    def _column_headed(self, headers: Container[str]) -> int | None:
+        """Return the column whose header is one of `headers`, or None unless exactly one matches and it has values."""
         for row in reversed(self.above):
-            named = [column for column, cell in enumerate(row.cells) if re.sub(r"[\W_]", "", cell) in headers]
-            if len(named) == 1 and named[0] in self.filled():
+            named = [column for column, text in enumerate(row.fields) if re.sub(r"[\W_]", "", text) in headers]
+            if len(named) == 1 and named[0] in self.filled_columns():
                 return named[0]
         return None
 
     def all_match(self, column: int, pattern: str) -> bool:
+        """Return whether a column's value matches a regular expression in the row of every image."""
         return all(re.fullmatch(pattern, row[column]) for row in self.body)
 
     def headed_label_column(self) -> int | None:
-        """None among one-hot columns, where a class may be called 'target'."""
-        columns = self.filled()
+        """Return the column whose header marks it as the labels, such as `label` or `class`, or None.
+
+        One-hot columns give None, because their headers are class names, and a class may be called "target".
+        """
+        columns = self.filled_columns()
         one_hot = ["0"] * (len(columns) - 1) + ["1"]
         if len(columns) > 2 and all(sorted(row[column] for column in columns) == one_hot for row in self.body):
             return None
-        return next((column for headers in _LABEL_HEADERS if (column := self._headed(headers)) is not None), None)
+        for headers in _LABEL_HEADERS:
+            column = self._column_headed(headers)
+            if column is not None:
+                return column
+        return None
 
     def has_an_empty_label_column(self) -> bool:
-        header = self.above[-1].cells if self.above else []
-        headed = {column for column, cell in enumerate(header) if cell in _LABEL_HEADERS[0]}
-        return len(header) == len(self.body[0].cells) and bool(headed) and not headed & self.filled()
+        """Return whether the header names a label column in which no image has a value."""
+        header = self.above[-1].fields if self.above else []
+        headed = {column for column, text in enumerate(header) if text in _LABEL_HEADERS[0]}
+        return len(header) == len(self.body[0].fields) and bool(headed) and not headed & self.filled_columns()
 
     def split_column(self, label_column: int | None) -> int | None:
-        """By its header, or else by holding nothing but splits' names."""
-        if (headed := self._headed(_SPLIT_HEADERS)) is not None:
+        """Return the column that gives each image's split, known by its header or by holding only splits' names."""
+        headed = self._column_headed(_SPLIT_HEADERS)
+        if headed is not None:
             return headed
-        others, names = self.filled() - {label_column}, "|".join((*TRAIN_NAMES, *EVAL_NAMES))
-        return next((column for column in sorted(others) if self.all_match(column, names)), None)
+        split_names = "|".join((*TRAIN_NAMES, *EVAL_NAMES))
+        others = sorted(self.filled_columns() - {label_column})
+        return next((column for column in others if self.all_match(column, split_names)), None)

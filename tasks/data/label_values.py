@@ -1,14 +1,17 @@
-"""What a label that is stored beside an image means: one class, no class, or something that cannot be used."""
+"""Interpreting stored label values as class names, and refusing those that do not give an image exactly one class."""
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from tasks.core.errors import InputError, some
 
 
 def class_name(label: object, where: object) -> str | None:
-    """The name of the class that a Parquet cell or a JSON value gives: '3' for 3, 3.0 and [3]. None if it is unset."""
+    """Return the class name for a label from Parquet or JSON: "3" for 3, 3.0 and [3]. A missing label or -1 gives None.
+
+    Raises `InputError`, naming the file `where`, if the value cannot be a single class.
+    """
     if isinstance(label, list):
         if len(label) > 1:
             raise InputError(f"{where} gives an image several labels ({some(label)}). Give each image one class.")
@@ -24,19 +27,28 @@ def class_name(label: object, where: object) -> str | None:
 
 
 def refuse_several_labels(classes: Collection[str]) -> None:
-    """Refuse classes such as 'ant|bee' that are really combinations of other classes."""
-    known = {name.strip("[]'\" ").casefold() for name in classes}
+    """Raise `InputError` if some class names, such as "ant|bee", are really combinations of other classes."""
+    known = {_bare(name) for name in classes}
 
-    def parts(name: str, separators: str) -> list[str]:
-        return [part.strip("[]'\" ").casefold() for part in re.split(separators, name) if part.strip()]
+    def combining(separators: str, are_known: Callable[[list[str]], object]) -> list[str]:
+        """Return the class names that split into several parts for which `are_known` holds."""
+        parts = {name: [_bare(part) for part in re.split(separators, name) if part.strip()] for name in classes}
+        return [name for name in classes if len(parts[name]) > 1 and are_known(parts[name])]
 
-    listed = [name for name in classes if re.fullmatch(r"\[.+,.+\]", name)]
-    listed += [name for name in classes if len(own := parts(name, "[|;]")) > 1 and known.intersection(own)]
-    listed += [name for name in classes if len(own := parts(name, ",")) > 1 and known.issuperset(own)]
-    # One such name, as 'orange juice' beside 'orange' and 'juice', may be a coincidence.
-    spaced = [name for name in classes if len(own := parts(name, " ")) > 1 and known.issuperset(own)]
-    if combined := dict.fromkeys(listed or (spaced if len(spaced) > 1 else [])):
+    combined = [name for name in classes if re.fullmatch(r"\[.+,.+\]", name)]
+    combined += combining("[|;]", known.intersection)
+    combined += combining(",", known.issuperset)
+    # A single name with spaces, such as "orange juice" beside "orange" and "juice", may be a coincidence.
+    spaced = combining(" ", known.issuperset)
+    if not combined and len(spaced) > 1:
+        combined = spaced
+    if combined:
+        examples = some(map(repr, dict.fromkeys(combined)), 3)
         raise InputError(
-            f"some images have several labels ({some(map(repr, combined), 3)}), and each combination would become a "
+            f"some images have several labels ({examples}), and each combination would become a "
             "class. Give each image one class or, if these are the classes, list them all in class_order:."
         )
+
+
+def _bare(name: str) -> str:
+    return name.strip("[]'\" ").casefold()

@@ -1,4 +1,4 @@
-"""Each image's class, and perhaps its split, from a labels file."""
+"""Reading each image's class, and perhaps its split, from a labels file, and refusing anything ambiguous."""
 
 import re
 from collections import Counter
@@ -11,37 +11,46 @@ from tasks.data.classes import are_indices, imagenet_indices
 from tasks.data.label_rows import LabelRows, Row, folded
 
 Keys = dict[str, list[str]]
-"""The images under each split's folder."""
-_ONE, _ZERO_OR_ONE = r"1(\.0*)?|true", r"[01](\.0*)?|true|false"
+"""The paths of the images under each split's folder, by that folder's name."""
+ImageNames = dict[str, tuple[str, str] | None]
+"""The (split, key) of the image that each name refers to, or None for a name that fits several."""
+_ONE = r"1(\.0*)?|true"
+_ZERO_OR_ONE = r"[01](\.0*)?|true|false"
+_NO_LABEL = ("", "-1", "n/a", "#n/a", "nan", "null", "-")
 
 
 @dataclass
 class Labels:
-    """Its classes are `folded`, so that Dog and dog are one."""
+    """The labels that were read from one or more labels files. Class names are case-folded, so Dog and dog are one."""
 
-    of: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By split's folder and image."""
+    by_folder: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Each image's class, by the split's folder and then by the image's key."""
     split_of: dict[tuple[str, str], str] = field(default_factory=dict)
-    """By the same two, if the file has a column of splits."""
+    """Each image's split, by (split's folder, key), if the file has a split column."""
     spellings: dict[str, Counter[str]] = field(default_factory=dict)
+    """For each class, how often each spelling of it occurs."""
     absent: dict[str, str] = field(default_factory=dict)
     """The images that have a row but were not found, each with the file and line that names it."""
 
     def add(self, other: "Labels") -> None:
-        self.of |= other.of
+        """Merge the labels from another file into these."""
+        self.by_folder |= other.by_folder
         self.split_of |= other.split_of
         self.absent |= other.absent
         for name, counts in other.spellings.items():
             self.spellings.setdefault(name, Counter()).update(counts)
 
     def spelling(self, name: str) -> str:
-        """The commonest."""
+        """Return the commonest way in which the files spell a class's name."""
         return max(self.spellings[name].items(), key=lambda item: (item[1], item[0]))[0]
 
 
-def names_of_images(keys_by_split: Keys) -> dict[str, tuple[str, str] | None]:
-    """Each way to name an image, mapped to (split, key), or to None if it could mean several."""
-    names: dict[str, tuple[str, str] | None] = {}
+def names_of_images(keys_by_split: Keys) -> ImageNames:
+    """Map every name by which a labels file may refer to an image to that image's (split, key).
+
+    A name may have or lack the image's folders and its ending. A name that fits several images is mapped to None.
+    """
+    names: ImageNames = {}
     for split, keys in keys_by_split.items():
         for key in keys:
             paths = {key, key.rpartition("/")[2], f"{split}/{key}"}
@@ -50,71 +59,74 @@ def names_of_images(keys_by_split: Keys) -> dict[str, tuple[str, str] | None]:
     return names
 
 
-def _one_hot(path: Path, header: Row, columns: list[int]) -> Callable[[Row], str]:
+def _one_hot_reader(path: Path, header: Row, columns: list[int]) -> Callable[[Row], str]:
+    """Return a function that gives a row's label, which is the header of the only one of `columns` that is set."""
+
     def label(row: Row) -> str:
-        if len(hot := [column for column in columns if re.fullmatch(_ONE, row[column])]) != 1:
+        hot = [column for column in columns if re.fullmatch(_ONE, row[column])]
+        if len(hot) != 1:
             raise InputError(f"{path}:{row.line}: its one-hot columns give this image {len(hot)} classes. Give it one.")
-        return header.spelled(hot[0])
+        return header.as_written(hot[0])
 
     return label
 
 
 def _label_reader(path: Path, rows: LabelRows, columns: set[int], known: Collection[str]) -> Callable[[Row], str]:
-    """For a file with no label header: the one column that is left, the one that holds classes, or one-hot columns."""
+    """Return a function that gives a row's label, by working out which of the candidate `columns` holds the labels.
+
+    That is the only candidate, or else the only one that holds ImageNet synsets or the `known` class names. Failing
+    that, the columns must be one-hot. Raises `InputError` if none of these fits.
+    """
     pattern = "|".join([r"n\d{8}", *(re.escape(folded(name)) for name in known if not name.isdecimal())])
     for candidates in (columns, {column for column in columns if rows.all_match(column, pattern)}):
         if len(candidates) == 1:
-            return lambda row: row.spelled(min(candidates))
+            return lambda row: row.as_written(min(candidates))
     if rows.above and len(columns) > 1 and all(rows.all_match(n, _ZERO_OR_ONE) and rows.above[-1][n] for n in columns):
-        return _one_hot(path, rows.above[-1], sorted(columns))
+        return _one_hot_reader(path, rows.above[-1], sorted(columns))
     raise InputError(f"{path}:{rows.body[0].line}: cannot tell which column holds the labels. Head one column 'label'.")
 
 
-def _plain(label: str) -> str:
-    """Without Kaggle's boxes, and 3 for 3.0."""
+def _bare_label(label: str) -> str:
+    """Strip a label to its class: "3" for "3.0" or "03", and a Kaggle synset without its bounding boxes."""
     match = re.fullmatch(r"(n\d{8})(?: \d+ .*)?|0*(\d+)(?:[.,]0*)?", folded(label))
-    return match[1] or match[2] if match else label
+    if match is None:
+        return label
+    return match[1] or match[2]
 
 
 def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), optional: bool = False) -> Labels:
-    """Of every image in each split that the file speaks of. `known` is the class folders' names, if there are any.
+    """Read a labels file, and check that it gives one label to every image of each split that it mentions.
 
-    An `optional` file may be about something else, such as captions. It counts only if it has a label header, and
-    may leave images out.
+    `known` holds the names of the class folders, if there are any. An `optional` file may be about something else,
+    such as captions. It is used only if it has a label header, and it may leave images out.
     """
-    names, found = names_of_images(keys_by_split), Labels()
+    names = names_of_images(keys_by_split)
     rows = LabelRows.read(path, names)
-    headed = rows.headed_label_column() if rows else None
-    if optional and headed is None:
-        return found
+    label_column = rows.headed_label_column() if rows else None
+    if optional and label_column is None:
+        return Labels()
     if rows is None:
         example = next((key for keys in keys_by_split.values() for key in keys), "cat.jpg")
         raise InputError(f"{path}: no row names an image of the dataset. Write rows like '{example},LABEL'.")
-    split_column = rows.split_column(headed)
-    if headed is None and (rows.filled() <= {split_column} or rows.has_an_empty_label_column()):
-        raise InputError(f"{path}:{rows.body[0].line}: it gives the images no labels. Fill in a column headed 'label'.")
-    columns = {column for column in rows.filled() if column != split_column} if headed is None else {headed}
-    label_in, alike = _label_reader(path, rows, columns, known), dict[str, str]()
+
+    split_column = rows.split_column(label_column)
+    if label_column is not None:
+        columns = {label_column}
+    else:
+        columns = {column for column in rows.filled_columns() if column != split_column}
+        if not columns or rows.has_an_empty_label_column():
+            raise InputError(
+                f"{path}:{rows.body[0].line}: it gives the images no labels. Fill in a column headed 'label'."
+            )
+    found = _labels_in_rows(path, rows, names, _label_reader(path, rows, columns, known), split_column)
     if len(columns) > 1 and rows.above and all(rows.all_match(column, _ZERO_OR_ONE) for column in columns):
-        heads = [_plain(rows.above[-1].spelled(column)) for column in columns]
-        found.spellings = {folded(name): Counter([name]) for name in heads}  # a class without images shifts no other
-    for row in rows.body:
-        where = f"{path}:{row.line}"
-        if (image := names[row[rows.image_column]]) is None:
-            raise InputError(f"{where}: '{row[rows.image_column]}' fits several images. Give its whole path.")
-        label = folded(written := _plain(label_in(row)))
-        if label in ("", "-1", "n/a", "#n/a", "nan", "null", "-"):
-            raise InputError(f"{where}: {image[1]} has no label. Add one, or take the image out of the folder.")
-        if (other := alike.setdefault(re.sub(r"[ _.,;-]", "", label) if label[0].isalpha() else label, label)) != label:
-            raise InputError(f"{where}: '{label}' and '{other}' look like one class. Spell them alike.")
-        if found.of.setdefault(image[0], {}).setdefault(image[1], label) != label:
-            raise InputError(f"{where}: {image[1]} is given two different labels. Keep one.")
-        found.spellings.setdefault(label, Counter())[written] += 1
-        split = "" if split_column is None else row[split_column].strip(".")
-        if split_column is not None and found.split_of.setdefault(image, split) != (split or None):
-            raise InputError(f"{where}: {image[1]} must be in exactly one split. Correct the split column.")
-    for split, labels in found.of.items():
-        if not optional and (missing := [key for key in keys_by_split[split] if key not in labels]):
+        # Every one-hot column is a class, even without images, so that it does not shift the other classes' labels.
+        headers = [_bare_label(rows.above[-1].as_written(column)) for column in columns]
+        found.add(Labels(spellings={folded(name): Counter([name]) for name in headers}))
+
+    for split, labels in found.by_folder.items():
+        missing = [key for key in keys_by_split[split] if key not in labels]
+        if missing and not optional:
             raise InputError(f"{path} has no row for {some(missing)}. Add rows, or leave the images out with exclude:.")
     splits_here = set(found.split_of.values())
     for row in rows.of_absent_images():
@@ -123,25 +135,60 @@ def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), op
     return found
 
 
-def folders_of_indices(labels: Collection[str], folders: list[str], vouched: bool) -> tuple[dict[str, str], str] | None:
-    """For a file that numbers the classes which the folders name: each number's folder, and how they were counted.
+def _labels_in_rows(
+    path: Path, rows: LabelRows, names: ImageNames, label_in: Callable[[Row], str], split_column: int | None
+) -> Labels:
+    """Collect each row's label and split, and raise `InputError` at the first that is missing or contradictory."""
+    found = Labels()
+    by_letters: dict[str, str] = {}  # each label without its punctuation, to catch "dog." beside "dog"
+    for row in rows.body:
+        where = f"{path}:{row.line}"
+        image = names[row[rows.image_column]]
+        if image is None:
+            raise InputError(f"{where}: '{row[rows.image_column]}' fits several images. Give its whole path.")
+        folder, key = image
 
-    None unless exactly one way of counting fits. That the numbers follow the sorted folders must be `vouched` for,
-    except for synsets from 0. From 1 they may be the ImageNet devkit's, which are in another order.
+        written = _bare_label(label_in(row))
+        label = folded(written)
+        if label in _NO_LABEL:
+            raise InputError(f"{where}: {key} has no label. Add one, or take the image out of the folder.")
+        letters = re.sub(r"[ _.,;-]", "", label) if label[0].isalpha() else label
+        similar = by_letters.setdefault(letters, label)
+        if similar != label:
+            raise InputError(f"{where}: '{label}' and '{similar}' look like one class. Spell them alike.")
+        if found.by_folder.setdefault(folder, {}).setdefault(key, label) != label:
+            raise InputError(f"{where}: {key} is given two different labels. Keep one.")
+        found.spellings.setdefault(label, Counter())[written] += 1
+
+        if split_column is not None:
+            split = row[split_column].strip(".")
+            if not split or found.split_of.setdefault(image, split) != split:
+                raise InputError(f"{where}: {key} must be in exactly one split. Correct the split column.")
+    return found
+
+
+def folders_of_indices(labels: Collection[str], folders: list[str], vouched: bool) -> tuple[dict[str, str], str] | None:
+    """Match the numbers in a labels file to named class folders, or return None if that would be a guess.
+
+    Returns each number's folder, and a description of how the numbers count. All the ways of counting that fit must
+    agree. The user must also have `vouched` that the numbers follow the sorted folders, unless the folders are ImageNet
+    synsets. Synsets counted from 1 need that too, because ImageNet's devkit uses those numbers in another order.
     """
     if not are_indices(labels):
         return None
-    numbers, count = set(map(int, labels)), len(folders)
+    numbers = set(map(int, labels))
     ways = {}
-    if max(numbers) < count:
+    if max(numbers) < len(folders):
         ways["the sorted folders from 0"] = dict(enumerate(folders))
-    if min(numbers) > 0 and max(numbers) <= count:
+    if min(numbers) > 0 and max(numbers) <= len(folders):
         ways["the sorted folders from 1"] = dict(enumerate(folders, 1))
-    if numbers <= (synsets := {imagenet_indices().get(name, -1): name for name in folders}).keys():
+    synsets = {imagenet_indices().get(name, -1): name for name in folders}
+    if numbers <= synsets.keys():
         ways["ImageNet's classes"] = synsets
     readings = {how: {label: way[int(label)] for label in labels} for how, way in ways.items()}
     how = next(iter(readings), "")
     if not readings or any(other != readings[how] for other in readings.values()):
         return None
-    usual = all(name in imagenet_indices() for name in folders) and list(readings) != ["the sorted folders from 1"]
-    return (readings[how], how) if vouched or usual else None
+    are_synsets = all(name in imagenet_indices() for name in folders)
+    is_usual = are_synsets and list(readings) != ["the sorted folders from 1"]
+    return (readings[how], how) if vouched or is_usual else None

@@ -1,4 +1,4 @@
-"""From an index to batches of pixels, decoded ahead of the model and never all at once."""
+"""Loading a data set's images as batches of pixels, decoded ahead of the model and never all at once."""
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -21,31 +21,41 @@ from tasks.data.preprocess import Preprocess
 from tasks.data.source import CorruptImage, Source, changed
 
 KEEP_BYTES = 256 << 20  # a training set whose pixels fit in this is decoded only once
-LEAST_FOR_PROCESSES = 256  # fewer images are decoded before processes would have started
+LEAST_FOR_PROCESSES = 256  # threads decode fewer images than this in less time than processes take to start
 Drawn = dict[Hashable, np.ndarray]
+"""Random draws by name, such as occlusion patterns, each with one row per image."""
 
 
 @dataclass(frozen=True)
 class Decoded:
-    """The readable ones of the images asked for. `pixels` [N, 3, H, W] are bytes, resized and cropped."""
+    """A batch of decoded images with their indices, keys and labels. Images that could not be read are left out.
+
+    `pixels` [N, 3, H, W] are uint8, and have already been resized and cropped.
+    """
 
     indices: np.ndarray
     keys: list[str]
     labels: np.ndarray
     pixels: torch.Tensor
     drawn: Drawn = field(default_factory=dict)
-    """Random draws that were made along with the decoding, each with a row an image."""
+    """Random draws that the workers made while decoding, each with one row per image."""
 
     def only(self, rows: np.ndarray) -> "Decoded":
+        """Return a batch of only these rows, without the random draws."""
         return Decoded(self.indices[rows], [self.keys[row] for row in rows], self.labels[rows], self.pixels[rows])
 
 
 def is_kept(images: int, size: Size) -> bool:
+    """Return whether this many decoded images of this size are small enough to keep in memory between epochs."""
     return images * 3 * size[0] * size[1] <= KEEP_BYTES
 
 
 class Images:
-    """The images of one index, as one model sees them. `outputs` maps each class to the model's output for it."""
+    """A reader of selected images, which decodes, resizes and crops them for one model.
+
+    `index` is the table of a `Selection`. `outputs`, if given, maps each of the data set's classes to the model's
+    output for it, and is applied to the labels. With `keep`, a small set of images is decoded once and kept in memory.
+    """
 
     def __init__(
         self,
@@ -59,23 +69,33 @@ class Images:
         workers: Workers | None = None,
         keep: bool = False,
     ) -> None:
-        self.dataset, self.source, self.split, self.preprocess, self.size = dataset, source, split, preprocess, size
+        self.dataset = dataset
+        self.source = source
+        self.split = split
+        self.preprocess = preprocess
+        self.size = size
         self.keys = index["image"].combine_chunks()
         self._digests = index["digest"].combine_chunks() if "digest" in index.column_names else None
         self.labels = index["label"].to_numpy()
         if outputs is not None:
             self.labels = np.array(outputs)[self.labels]
-        self._decoding, self._transform = dataset.decoding(), preprocess.transform(size)
+        self._decoding = dataset.decoding()
+        self._transform = preprocess.transform(size)
         self._kept: dict[int, torch.Tensor | None] | None = {} if keep and is_kept(len(self), size) else None
         self.workers = workers or Workers()
-        worth_it = self._kept is None and len(self) >= LEAST_FOR_PROCESSES  # each process would keep its own pixels
-        if self.workers.processes and not (worth_it and source.ready_to_fork(split)):
+        # Kept pixels rule out processes, because each process would keep its own copy.
+        worth_forking = self._kept is None and len(self) >= LEAST_FOR_PROCESSES
+        if self.workers.processes and not (worth_forking and source.ready_to_fork(split)):
             self.workers = Workers(self.workers.count, processes=False)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def _one(self, visit: int, augment: Augmentation | None) -> torch.Tensor | None:
+    def _pixels_of(self, visit: int, augment: Augmentation | None) -> torch.Tensor | None:
+        """Return one image's pixels [3, H, W], or None if it is corrupt and may be skipped.
+
+        `visit` is `epoch * len(self) + index`.
+        """
         epoch, index = divmod(visit, len(self))
         kept = None if augment else self._kept
         if kept is not None and index in kept:
@@ -95,6 +115,7 @@ class Images:
         return pixels
 
     def _check_unchanged(self, index: int) -> None:
+        """Raise `InputError` if an image's files no longer have the digest that they had when the sweep was planned."""
         if self._digests is None:
             return
         files = self.source.files_of(self.split, self.keys[index].as_py())
@@ -104,20 +125,23 @@ class Images:
         raise changed(" or ".join(map(str, files)))
 
     def _fill(self, indices: np.ndarray, pixels: np.ndarray, augment: Augmentation | None = None) -> np.ndarray:
-        """Write the images into pixels [N, 3, H, W], and say which [N] could be read."""
+        """Decode the images at `indices` into `pixels` [N, 3, H, W], and return flags [N] for the readable ones."""
         readable = np.zeros(len(indices), bool)
         for row, index in enumerate(indices.tolist()):
-            if (image := self._one(index, augment)) is not None:
-                pixels[row], readable[row] = image.numpy(), True
+            image = self._pixels_of(index, augment)
+            if image is not None:
+                pixels[row] = image.numpy()
+                readable[row] = True
         return readable
 
     def _decoded(self, indices: np.ndarray, pixels: np.ndarray, readable: np.ndarray, drawn: Drawn) -> Decoded:
         mark_activity()
         indices = indices[readable] % len(self)
-        keys, labels = self.keys.take(indices).to_pylist(), self.labels[indices]
-        return Decoded(indices, keys, labels, torch.from_numpy(pixels[readable]), drawn)
+        keys = self.keys.take(indices).to_pylist()
+        return Decoded(indices, keys, self.labels[indices], torch.from_numpy(pixels[readable]), drawn)
 
     def decode(self, indices: np.ndarray) -> Decoded:
+        """Decode the images at these indices in the calling thread, and return the readable ones as a batch."""
         pixels = np.empty((len(indices), 3, *self.size), np.uint8)
         return self._decoded(indices, pixels, self._fill(indices, pixels), {})
 
@@ -129,9 +153,11 @@ class Images:
         draw: Callable[[list[str]], Drawn] = lambda keys: {},
         augment: Augmentation | None = None,
     ) -> Iterator[Decoded]:
-        """Decode batches of at most `largest` indices, `ahead` of the caller. The workers call `draw` as well.
+        """Yield each batch of indices as decoded images, with workers decoding `ahead` batches in advance.
 
-        For `augment`, image i's visit in a later epoch is asked for as `epoch * len(self) + i`.
+        No batch may have more than `largest` indices. The workers also call `draw` with the images' keys, and its
+        result becomes `Decoded.drawn`. With `augment`, ask for image i in a given epoch by the index `epoch * len(self)
+        + i`.
         """
 
         def fill(indices: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, Drawn]:
@@ -144,13 +170,13 @@ class Images:
             yield self._decoded(indices, pixels, np.concatenate(flags), drawn)
 
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
-        """An epoch's order."""
+        """Return the images' indices in a random order for one epoch, with images that are stored together nearby."""
         order = rng.permutation(len(self))
         near = self.source.neighbourhoods(self.split, self.keys.to_numpy(zero_copy_only=False), rng)
         return order if near is None else order[np.argsort(near[order], kind="stable")]
 
     def segmentation(self, key: str) -> np.ndarray | None:
-        """The class of each pixel [H, W], under the same resize and crop as the image."""
+        """Return an image's true class per pixel [H, W], resized and cropped like the image, or None if it has none."""
         truth: Image.Image | None = self.source.segmentation(self.split, key)
         if truth is None:
             return None
@@ -160,14 +186,19 @@ class Images:
 
 
 def seconds_an_image(images: Images, most_seconds: float = 2.0) -> float:
-    """A short timing of the stream, in an epoch's order. A first batch starts the workers, and is left out."""
+    """Measure the seconds per image that decoding takes, by streaming a few shuffled batches.
+
+    The first batch starts the workers, so it is not timed.
+    """
     size = min(8 * images.workers.count, len(images))
     batches = np.resize(images.shuffled(np.random.default_rng(0)), (17, size))
-    stream, done = images.stream(batches, size, ahead=0), 0
+    stream = images.stream(batches, size, ahead=0)
     next(stream)
+    done = 0
     start = time.perf_counter()
     for _ in stream:
-        done, elapsed = done + size, time.perf_counter() - start
+        done += size
+        elapsed = time.perf_counter() - start
         if elapsed > most_seconds:
             break
     return elapsed / done

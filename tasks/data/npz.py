@@ -1,4 +1,7 @@
-"""Arrays in one .npz file, named as in MedMNIST (train_images), in Keras (x_train), or without splits (images)."""
+"""Reading a data set from one .npz file.
+
+The arrays may be named as in MedMNIST (`train_images`), as in Keras (`x_train`), or without a split (`images`).
+"""
 
 import re
 import zipfile
@@ -9,15 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from tasks.core.errors import InputError, some
-from tasks.data.classes import in_order
+from tasks.data.classes import ordered_classes
 from tasks.data.source import ArraySource
-from tasks.data.split_names import splits_of
+from tasks.data.split_names import splits_from_names
 
 _ROLES = {"images": {"images", "image", "imgs", "x", "data"}, "labels": {"labels", "label", "y", "targets", "target"}}
 
 
 def _array(path: Path, key: str | None = None) -> np.ndarray:
-    """Without a key, the keys."""
+    """Load one array from an npz file or, if no `key` is given, the names of all its arrays."""
     try:
         with np.load(path, allow_pickle=False) as file:
             return np.array(file.files) if key is None else file[key]
@@ -29,6 +32,7 @@ def _array(path: Path, key: str | None = None) -> np.ndarray:
 
 
 def _images(path: Path, key: str) -> np.ndarray:
+    """Load an array of images as [N, H, W] or [N, H, W, 3], moving the channels to the end if they come first."""
     images = _array(path, key)
     if images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] in (1, 3):
         images = images.transpose(0, 2, 3, 1)
@@ -36,7 +40,7 @@ def _images(path: Path, key: str) -> np.ndarray:
 
 
 def _labels(path: Path, key: str) -> np.ndarray:
-    """As text."""
+    """Load an array of labels (names, whole numbers or one-hot rows) as strings [N]."""
     labels = _array(path, key)
     if labels.ndim == 2 and labels.shape[1] > 1:
         if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
@@ -52,30 +56,35 @@ def _labels(path: Path, key: str) -> np.ndarray:
 
 
 def _by_split_and_role(keys: list[str]) -> dict[str, dict[str, list[str]]]:
-    """Sort the arrays' names. Without the word for its role, a name gives the split: x_test_ood is of test_ood."""
+    """Group the names of an npz file's arrays by split, and then by role ("images" or "labels").
+
+    The split is what remains of a name without the word for its role: `x_test_ood` belongs to the split `test_ood`.
+    """
     named = []
     for key in keys:
         words = re.findall(r"[a-z]+|\d+", key.lower())
         for role, role_words in _ROLES.items():
             if role_words.intersection(words):
                 named.append((key, role, "_".join(word for word in words if word not in role_words)))
-    splits, found = splits_of([rest for _, _, rest in named]), dict[str, dict[str, list[str]]]()
+    splits = splits_from_names([rest for _, _, rest in named])
+    found: dict[str, dict[str, list[str]]] = {}
     for key, role, rest in named:
         found.setdefault(splits[rest], {}).setdefault(role, []).append(key)
     return found
 
 
 def npz_source(path: Path) -> ArraySource:
-    """The splits of an npz file that have both images and labels."""
-    found = _by_split_and_role(keys := _array(path).tolist())
-    pairs = {split: (*own["images"], *own["labels"]) for split, own in found.items() if len(own) == 2}
+    """Return a source for those splits of an npz file that have both an array of images and an array of labels."""
+    keys = _array(path).tolist()
+    found = _by_split_and_role(keys)
+    pairs = {split: (*roles["images"], *roles["labels"]) for split, roles in found.items() if len(roles) == 2}
     if not pairs or any(len(pair) != 2 for pair in pairs.values()):
         raise InputError(
             f"cannot tell the images and labels in {path}, which has {some(keys, 8)}. Name its arrays train_images, "
             "train_labels, test_images and test_labels."
         )
     labels = {split: _labels(path, pair[1]) for split, pair in pairs.items()}
-    classes = in_order({name for own in labels.values() for name in np.unique(own).tolist()})
+    classes = ordered_classes({name for names in labels.values() for name in np.unique(names).tolist()})
     numbers = {name: number for number, name in enumerate(classes)}
 
     def load(split: str) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Whether a data set's `Decoding` shows its images as they were meant, and which of its rules bear on them."""
+"""Checks that a data set's decoding settings suit its images, which may be 16-bit, transparent or rotated."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,12 +14,18 @@ def _examples(keys: Sequence[str], chosen: np.ndarray) -> str:
 
 
 def _is_too_dark(highest: np.ndarray) -> bool:
-    """Whether 16-bit images with these brightest pixels hold fewer bits: none is half white, or most end at 12 bits."""
+    """Return whether 16-bit images seem to use fewer than 16 bits, given each image's brightest pixel [N].
+
+    That is so if no image reaches half of white, or if most stay within 12 bits.
+    """
     return bool(highest.size and (highest.max() < 1 << 15 or np.median(highest) < 1 << 12))
 
 
 def check_pixels(decoding: Decoding, keys: Sequence[str], traits: np.ndarray) -> None:
-    """Refuse images that would come out black, clipped or blank. `traits` [N] are those of `keys`."""
+    """Raise `InputError` if `decoding` would make some images black, clipped or blank.
+
+    `traits` [N] describe the images that `keys` name, as `traits_of` returns them.
+    """
     if decoding.background is None and traits["ink"].any():
         raise InputError(
             f"{traits['ink'].sum():,} images have their picture in the alpha channel "
@@ -36,7 +42,9 @@ def check_pixels(decoding: Decoding, keys: Sequence[str], traits: np.ndarray) ->
     deep = traits[traits["deep"] & ~np.isnan(traits["highest"])]
     if decoding.white is not None or not deep.size:
         return
-    lowest, highest, floating = deep["lowest"].min(), deep["highest"].max(), deep["floating"].any()
+    lowest = deep["lowest"].min()
+    highest = deep["highest"].max()
+    floating = deep["floating"].any()
     if floating or lowest < 0 or highest > FULL_16_BITS or _is_too_dark(deep["highest"]):
         likely = 1 if highest <= 1 else 2 ** int(min(highest, 2**32)).bit_length() - 1
         raise InputError(
@@ -47,15 +55,18 @@ def check_pixels(decoding: Decoding, keys: Sequence[str], traits: np.ndarray) ->
 
 
 def notes_on_pixels(decoding: Decoding, traits: np.ndarray) -> Iterator[str]:
-    """What the user's own settings do to these images, where that loses something."""
-    if not decoding.exif and (rotated := traits["rotated"].sum()):
+    """Yield a note for each decoding setting that loses information: ignored rotations, or clipped values."""
+    rotated = traits["rotated"].sum()
+    if rotated and not decoding.exif:
         yield f"the EXIF rotations of {rotated:,} images are ignored"
-    if decoding.white and (clipped := ((traits["highest"] > decoding.white) | (traits["lowest"] < 0)).sum()):
-        yield f"{clipped:,} images have values outside 0 to {decoding.white:g} (white:), which are clipped"
+    if decoding.white:
+        clipped = ((traits["highest"] > decoding.white) | (traits["lowest"] < 0)).sum()
+        if clipped:
+            yield f"{clipped:,} images have values outside 0 to {decoding.white:g} (white:), which are clipped"
 
 
 def rules_that_apply(decoding: Decoding, traits: np.ndarray) -> Identity:
-    """The settings of `decoding` that change some of these images' pixels, and so belong in their fingerprint."""
+    """Return the decoding settings that change the pixels of some of these images, and so go into their fingerprint."""
     rules: Identity = {}
     if decoding.exif and traits["rotated"].any():
         rules["exif"] = True

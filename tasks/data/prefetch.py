@@ -1,8 +1,10 @@
-"""Filling batches of pixels ahead of their use, in order, on threads or in processes.
+"""Decoding batches of images on worker threads or processes, in order and ahead of their use.
 
-Processes leave the interpreter's lock to the thread that launches kernels. They are forked, so they start at once
-and share the arrays that are loaded. They write into an anonymous shared mapping. PyTorch's DataLoader
-passes its batches through /dev/shm instead, which holds 64 MB in a container: three batches of 128 images.
+Processes leave Python's global interpreter lock free for the thread that launches GPU kernels. They are forked, so they
+start at once and share the arrays that are already loaded. They write pixels into anonymous shared memory.
+
+PyTorch's DataLoader is not used because it passes batches through /dev/shm, which holds only 64 MB in a container. That
+is three batches of 128 images.
 """
 
 import ctypes
@@ -28,29 +30,36 @@ import torch
 from tasks.core.errors import InputError
 
 T = TypeVar("T")
-MOST_PROCESSES = 16
+MAX_PROCESSES = 16
 _SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
-_inherited: Callable[..., Any]
+_inherited: Callable[..., Any]  # in a worker process: the function to run, which it inherits by forking
 
 
 @dataclass(frozen=True)
 class Workers:
+    """How many workers decode images, and whether they are processes or threads."""
+
     count: int = 1
     processes: bool = False
 
     @classmethod
     def for_device(cls, device: torch.device, cpus: int) -> "Workers":
-        """A model on one or two CPUs leaves nothing for a process to use. Forking is safe only on Linux."""
+        """Choose the decoding workers for a model that runs on `device` and has this many CPUs.
+
+        A model that runs on one or two CPUs leaves none for decoding, so it gets one thread. Processes are used only on
+        Linux, where forking is safe.
+        """
         if device.type == "cpu" and cpus <= 2:
             return cls()
-        return cls(min(cpus, MOST_PROCESSES), processes=sys.platform == "linux")
+        return cls(min(cpus, MAX_PROCESSES), processes=sys.platform == "linux")
 
     def __str__(self) -> str:
-        one, many = ("process", "processes") if self.processes else ("thread", "threads")
-        return f"{self.count} {one if self.count == 1 else many}"
+        singular, plural = ("process", "processes") if self.processes else ("thread", "threads")
+        return f"{self.count} {singular if self.count == 1 else plural}"
 
 
 def _start_process(work: Callable[..., Any], parent: int) -> None:
+    """Set up a forked decoding process, so that it ignores signals sent to the whole job but dies with its parent."""
     global _inherited
     _inherited = work
     gc.freeze()  # collecting the parent's garbage could free its GPU tensors, which a forked process must not touch
@@ -58,14 +67,18 @@ def _start_process(work: Callable[..., Any], parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=_end_when_terminated_by, args=(parent,), daemon=True).start()
-    # It holds copies of its parent's sockets, so if it lived on, nobody would notice that the parent had died.
+    # This process holds copies of its parent's sockets. If it lived on, nobody would notice that the parent had died.
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def _end_when_terminated_by(parent: int) -> None:
-    """A SIGTERM to the whole job is ignored, because the training needs this step's images before it can save."""
+    """Wait for a SIGTERM from the parent process, and then exit.
+
+    A SIGTERM from elsewhere, such as one to the whole job, is ignored. The training needs the images of its current
+    optimiser step before it can save a checkpoint.
+    """
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
         pass
     os._exit(1)
@@ -82,10 +95,13 @@ def prefetch(
     workers: Workers,
     ahead: int,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, list[T]]]:
-    """For each batch of indices: itself, its pixels, and what `fill(indices, pixels)` returned for each piece of it.
+    """Have workers call `fill(indices, pixels)` for each batch of indices, and yield the filled batches in order.
 
-    `shape` is that of the largest batch's pixels, which are valid until the next batch is taken. Every batch is
-    shared out among all the workers, so only `ahead` batches are taken from `batches` before their turn.
+    Each batch is split into pieces among all the workers. The result for a batch is its indices, its pixels, and what
+    `fill` returned for each piece. The pixels are valid only until the next batch is taken.
+
+    `shape` is the shape of the largest batch's pixels. At most `ahead` batches are taken from `batches` before their
+    turn.
     """
     memory = mmap.mmap(-1, max((ahead + 1) * math.prod(shape), 1))
     slots: np.ndarray = np.ndarray((ahead + 1, *shape), np.uint8, memory)
@@ -102,10 +118,8 @@ def prefetch(
     pending: deque[tuple[int, np.ndarray, list[Future[T]]]] = deque()
 
     def start(slot: int, indices: np.ndarray) -> None:
-        size, work = (
-            max(math.ceil(len(indices) / workers.count), 1),
-            _run_inherited if workers.processes else fill_piece,
-        )
+        size = max(math.ceil(len(indices) / workers.count), 1)
+        work = _run_inherited if workers.processes else fill_piece
         pieces = [pool.submit(work, slot, at, indices[at : at + size]) for at in range(0, max(len(indices), 1), size)]
         pending.append((slot, indices, pieces))
 

@@ -1,4 +1,7 @@
-"""How an image becomes a model's input. The values follow the weights unless the sweep file overrides them."""
+"""Preprocessing: the resize, crop and normalisation that turn an image into a model's input.
+
+The values come from the model's weights, unless the sweep file overrides them.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,9 +18,17 @@ from tasks.core.settings import MaskFill, Settings, Share, added_later
 from tasks.core.sizes import Size
 
 MOST_RESIZED_PIXELS = 64_000_000
+_TIMM_KEYS = {
+    "mean": "mean",
+    "std": "std",
+    "crop": "crop_pct",
+    "interpolation": "interpolation",
+    "channels": "channels",
+}
 
 
 def _channels(value: Any) -> Any:
+    """Expand a single number into one per colour channel, and check that a list has three."""
     values = list(value) if isinstance(value, list | tuple) else [value]
     if len(values) not in (1, 3):
         raise ValueError("it takes one number, or three for red, green and blue.")
@@ -29,25 +40,32 @@ Channels = Annotated[
 ]
 
 
-def _middle_of_a_strip(size: Size, crop: float, image: Image.Image) -> Image.Image:
-    """A very long image would be enlarged whole, only for its middle to be kept. So its ends are cut off first."""
+def _trim_long_image(size: Size, crop: float, image: Image.Image) -> Image.Image:
+    """Cut the ends off an extremely long image, and return any other image unchanged.
+
+    Resizing would otherwise enlarge the whole image at great cost, only for the centre crop to discard its ends.
+    """
     short, long = sorted(image.size)
     if long < 20 * short or (max(size) / crop) ** 2 * long / short <= MOST_RESIZED_PIXELS:
         return image
-    needed = short * (max(size) // min(size) + 1) + 16  # the last for the filter's reach
+    needed = short * (max(size) // min(size) + 1) + 16  # 16 px more for the reach of the resampling filter
     cut = max((long - needed) // 2, 0)
     return image.crop((cut, 0, long - cut, short) if image.width > image.height else (0, cut, short, long - cut))
 
 
 class Preprocess(Settings):
+    """How an image is resized, cropped and normalised to become a model's input."""
+
     mean: Channels = (0.485, 0.456, 0.406)
-    """Of pixels from 0 to 1. Like std, it is in the model's own channel order."""
+    """The mean to subtract, for pixels from 0 to 1: one number, or three in the model's channel order."""
     std: Channels = (0.229, 0.224, 0.225)
+    """The standard deviation to divide by, for pixels from 0 to 1: one number, or three in the same order as mean."""
     crop: Share = 0.875
     """The central share of the resized image that is kept: 87.5% resizes to 256 and crops 224."""
     resize: Literal["short_side", "squash"] = "short_side"
-    """squash resizes both sides, ignoring the aspect ratio."""
+    """short_side keeps the image's aspect ratio. squash resizes both sides, and so ignores it."""
     interpolation: Literal["bicubic", "bilinear", "nearest", "lanczos", "box"] = "bicubic"
+    """The filter that is used for resizing."""
     channels: Literal["rgb", "bgr"] = added_later(
         "rgb", old="rgb", description="The order in which the model takes its colours. OpenCV reads images as bgr."
     )
@@ -68,18 +86,21 @@ class Preprocess(Settings):
 
     @classmethod
     def from_timm(cls, config: dict[str, Any]) -> "Preprocess":
-        names = {"mean": "mean", "std": "std", "crop": "crop_pct", "interpolation": "interpolation"}
-        names["channels"] = "channels"
-        values = {ours: config[theirs] for ours, theirs in names.items() if config.get(theirs) is not None}
+        """Return the preprocessing that a timm configuration describes, without validating its values.
+
+        Args:
+            config: A timm `pretrained_cfg` or data configuration. Keys that it lacks keep their defaults.
+        """
+        values = {ours: config[theirs] for ours, theirs in _TIMM_KEYS.items() if config.get(theirs) is not None}
         values |= {key: tuple(map(float, _channels(values[key]))) for key in ("mean", "std") if key in values}
-        return cls().model_copy(
-            update=values | {"resize": "squash" if config.get("crop_mode") == "squash" else "short_side"}
-        )
+        values["resize"] = "squash" if config.get("crop_mode") == "squash" else "short_side"
+        return cls().model_copy(update=values)
 
     def to_timm(self) -> dict[str, Any]:
-        """The settings as timm's `pretrained_cfg` holds them.
+        """Return these settings under the keys of timm's `pretrained_cfg`.
 
-        timm has no key for the channel order. It refuses a folder with ours, which it would otherwise feed RGB.
+        timm has no key for the channel order, so a BGR model gets an extra key, `channels`. That makes timm refuse to
+        load the model, to which it would otherwise feed RGB.
         """
         return self._timm_arguments() | ({} if self.channels == "rgb" else {"channels": self.channels})
 
@@ -88,33 +109,58 @@ class Preprocess(Settings):
         return dict(mean=self.mean, std=self.std, crop_pct=self.crop, crop_mode=mode, interpolation=self.interpolation)
 
     def transform(self, size: Size) -> Callable[[Image.Image], torch.Tensor]:
-        """timm's evaluation transform, up to RGB bytes [3, H, W]."""
+        """Return timm's evaluation transform, which resizes and crops an image but does not normalise it.
+
+        Args:
+            size: The (height, width) of the model's input.
+
+        Returns:
+            A function from a PIL image to uint8 RGB pixels [3, H, W].
+        """
         transform = transforms_imagenet_eval(size, **self._timm_arguments(), normalize=False)
-        return (
-            transform if self.resize == "squash" else Compose([partial(_middle_of_a_strip, size, self.crop), transform])
-        )
+        if self.resize == "squash":
+            return transform
+        return Compose([partial(_trim_long_image, size, self.crop), transform])
 
     @property
     def mean_colour(self) -> tuple[int, ...]:
-        """The mean as an image's red, green and blue, each from 0 to 255."""
+        """The mean as a (red, green, blue) colour, with each channel from 0 to 255."""
         colour = tuple(round(255 * channel) for channel in self.mean)
         return colour[::-1] if self.channels == "bgr" else colour
 
     def _reordered(self, images: torch.Tensor) -> torch.Tensor:
-        """From RGB to the model's channel order, or back."""
+        """Convert images between RGB and the model's channel order. The same call works in both directions."""
         return images.flip(-3) if self.channels == "bgr" else images
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
-        """The model's input from RGB pixels [N, 3, H, W]: bytes, or floats from 0 to 1."""
+        """Convert RGB pixels to the model's input.
+
+        Args:
+            pixels: RGB images [N, 3, H, W], either uint8 or floats from 0 to 1.
+
+        Returns:
+            Normalised floats [N, 3, H, W] in the model's channel order, on the same device.
+        """
         mean, std = upload(torch.tensor([self.mean, self.std]), pixels.device).view(2, 3, 1, 1)
         pixels = self._reordered(pixels)
         return ((pixels / 255 if pixels.dtype == torch.uint8 else pixels) - mean) / std
 
     def to_pixels(self, images: torch.Tensor) -> torch.Tensor:
-        """RGB bytes, on the CPU, from the model's input."""
+        """Convert the model's input back to RGB pixels, undoing `normalise`.
+
+        Args:
+            images: Normalised images [N, 3, H, W], on any device.
+
+        Returns:
+            RGB images [N, 3, H, W] of uint8, on the CPU.
+        """
         mean, std = (torch.tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
         return (self._reordered(images.detach().cpu() * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
 
     def fill_value(self, fill: MaskFill) -> torch.Tensor:
-        """What a blanked pixel is in the model's input, [3, 1, 1]. In a token that is not dropped, it is the mean."""
+        """Return the value [3, 1, 1] that a masked pixel has in the model's normalised input.
+
+        Args:
+            fill: "mean", "black" or "drop". With "drop", masked pixels in tokens that remain get the mean.
+        """
         return self.normalise(torch.zeros(1, 3, 1, 1))[0] if fill == "black" else torch.zeros(3, 1, 1)

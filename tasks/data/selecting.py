@@ -1,4 +1,4 @@
-"""The choice of a data set's training and evaluation images, and their fingerprints."""
+"""Inspecting a data set for a plan: choosing its training and evaluation images, checking and fingerprinting them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from tasks.core.errors import InputError, some, suggest
-from tasks.data.choosing import Chooser
-from tasks.data.choosing import Selection as Selection
 from tasks.data.classes import are_indices
-from tasks.data.copies import are_as_few_as_published, are_copies, hashes_in
+from tasks.data.copies import are_copies, hashes_in, is_usual_copy_count
 from tasks.data.dataset import Dataset
+from tasks.data.selector import ImageSelector
+from tasks.data.selector import Selection as Selection
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE, Index, Source, short_hashes
 from tasks.data.subsets import hold_out, take
 
@@ -20,38 +20,42 @@ _IMAGES_TRIED = 8  # read while planning, so that a folder of unreadable files i
 
 @dataclass(frozen=True)
 class DataInfo:
-    """What planning learns about a data set, once for all its cells."""
+    """What planning learns about a data set: its classes, its training and evaluation images, and notes on them."""
 
     classes: list[str]
     eval: Selection
     train: Selection | None
     labelled: bool
     tiny: bool
-    """All the images are at most 32 px, and so are resized without a crop. The training split decides, if any."""
+    """Whether all the images are at most 32 px, and so are resized without a crop. The training split decides."""
     numbered_folders: bool
+    """Whether the class folders are numbers whose alphabetical and numeric orders differ."""
     notes: list[str]
-    """The conditions under which its numbers are measured, in words."""
+    """Remarks to show with the results, such as how many images were left out."""
     splits: list[str]
     counts_from_one: bool
-    """Its classes are numbers, and no image has the 0."""
+    """Whether the classes are numbers and no image has the label 0."""
     tuned_on: Selection | None = None
-    """The holdout, once a search has ended and `eval` has become the test split."""
+    """The held-out images, once hyperparameter tuning has ended and `eval` has become the test split."""
 
 
-def _named(splits: Sequence[str], names: Sequence[str]) -> list[str]:
+def _splits_called(splits: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Return the splits that have one of these names, in any letter case, in the order of `names`."""
     return [split for name in names for split in splits if split.lower() == name.lower()]
 
 
 def _eval_split(dataset: Dataset, source: Source) -> str:
+    """Return the split to evaluate on: the one that `split` names, or else the validation split, or else the test."""
     splits = source.splits()
     if dataset.split is not None:
-        if chosen := _named(splits, [dataset.split]):
+        chosen = _splits_called(splits, [dataset.split])
+        if chosen:
             return chosen[0]
         raise InputError(f"it has no split '{dataset.split}'. {suggest(dataset.split, filter(None, splits))}")
-    found = _named(splits, (*EVAL_NAMES, WHOLE))
+    found = _splits_called(splits, (*EVAL_NAMES, WHOLE))
     if not found:
         remedy = "Set holdout: 10% to evaluate on a part of the training split"
-        if not _named(splits, TRAIN_NAMES):
+        if not _splits_called(splits, TRAIN_NAMES):
             remedy = f"Choose one of {some(splits)} with split:, or call them train and test"
         raise InputError(f"it has no val or test split. {remedy}.")
     if len(found) > 1:
@@ -59,27 +63,31 @@ def _eval_split(dataset: Dataset, source: Source) -> str:
     return found[0]
 
 
-def _without_copies(chooser: Chooser, test: Selection, seen: np.ndarray, what: str, own: bool = True) -> Selection:
-    """Deal with evaluation images whose hashes are in `seen`: refuse, skip or count them.
+def _handle_copies(
+    selector: ImageSelector, test: Selection, seen: np.ndarray, what: str, same_dataset: bool = True
+) -> Selection:
+    """Refuse, leave out or just count the evaluation images that are copies of images that the model has seen.
 
-    `what` describes the seen images, and `own` says that they are of the same data set.
+    `seen` holds the hashes of those images, and `what` describes them for messages. `same_dataset` says whether they
+    come from this data set. Returns the images to evaluate on.
     """
-    dataset = chooser.dataset
+    dataset = selector.dataset
     assert test.index is not None
     copies = are_copies(test.index, seen)
     if not copies.any():
         return test
     found = f"{copies.sum():,} of the {test.count:,} evaluation images are copies of {what}"
     if dataset.on_copies == "skip" and not copies.all():
-        chooser.note(f"{found}, and are left out")
+        selector.note(f"{found}, and are left out")
         rest = test.index.filter(~copies)
         index = Index(rest["image"].to_pylist(), rest["label"].to_numpy())
-        return chooser.fingerprinted(test.split, index, "eval", test.only_class)
+        return selector.fingerprinted(test.split, index, "eval", test.only_class)
     is_published_test = dataset.is_published() and test.split.lower() not in TRAIN_NAMES
-    if is_published_test and ((own and dataset.path is None) or are_as_few_as_published(copies.sum(), test.count)):
-        chooser.note(f"{found}, and are kept, as in published results")
+    is_official_copy = same_dataset and dataset.path is None
+    if is_published_test and (is_official_copy or is_usual_copy_count(copies.sum(), test.count)):
+        selector.note(f"{found}, and are kept, as in published results")
         return test
-    remedy = "Remove them" if own else "Give both sweeps the same holdout:, or evaluate on other images"
+    remedy = "Remove them" if same_dataset else "Give both sweeps the same holdout:, or evaluate on other images"
     if not copies.all():
         remedy += ", or set on_copies: skip on the dataset to leave them out of the evaluation"
     examples = some(test.index["image"].filter(copies).to_pylist(), 2)
@@ -88,111 +96,145 @@ def _without_copies(chooser: Chooser, test: Selection, seen: np.ndarray, what: s
 
 
 def without_seen(dataset: Dataset, data: DataInfo, seen: np.ndarray, what: str) -> DataInfo:
-    """The data for weights that have been trained elsewhere, on images with the hashes `seen`."""
-    chooser = Chooser(dataset, dataset.source(download=False))
-    evaluation = _without_copies(chooser, data.eval, seen, what, own=False)
-    return replace(data, eval=evaluation, notes=list(dict.fromkeys([*data.notes, *chooser.notes()])))
+    """Return `data` after applying `on_copies` to the evaluation images that the given weights were trained on.
+
+    `seen` holds the hashes of the weights' training images, and `what` describes those images for messages.
+    """
+    selector = ImageSelector(dataset, dataset.source(download=False))
+    evaluation = _handle_copies(selector, data.eval, seen, what, same_dataset=False)
+    return replace(data, eval=evaluation, notes=list(dict.fromkeys([*data.notes, *selector.notes()])))
 
 
 def recovered_hashes(dataset: Dataset, fingerprint: str, index: pa.Table | None) -> np.ndarray | None:
-    """The hashes of an earlier training's images, from its fingerprint and its index, if that is still known.
+    """Recover the hashes of the images of an earlier training that did not store them.
 
-    Returns None unless they are images of this data set, or the index has their files' digests.
+    `fingerprint` and `index` (if it is still known) describe that training's images. Returns None unless they are this
+    data set's training images, or the index holds the digests of their files.
     """
-    chooser = Chooser(dataset, dataset.source(download=False))
-    for split in _named(chooser.source.splits(), (*TRAIN_NAMES, WHOLE))[:1]:
-        images = chooser.index(split)
+    selector = ImageSelector(dataset, dataset.source(download=False))
+    splits = _splits_called(selector.source.splits(), (*TRAIN_NAMES, WHOLE))
+    if splits:
+        images = selector.index(splits[0])
         if index is not None:
             images = take(images, np.flatnonzero(np.isin(images.keys, index["image"].to_pylist())))
-        if images.keys and (found := chooser.fingerprinted(split, images, "train", None)).fingerprint == fingerprint:
-            return hashes_in(found.index)
+        if images.keys:
+            selection = selector.fingerprinted(splits[0], images, "train", None)
+            if selection.fingerprint == fingerprint:
+                return hashes_in(selection.index)
     if index is not None and "digest" in index.column_names:
         return short_hashes(index["digest"].to_pylist())
     return None
 
 
-def _check_evaluation(chooser: Chooser, evaluation: Selection) -> None:
-    """Refuse images that cannot be read as they are meant."""
+def _check_evaluation(selector: ImageSelector, evaluation: Selection) -> None:
+    """Check that the selected images would be decoded correctly, and try reading the first few evaluation images."""
     assert evaluation.index is not None
-    chooser.check_pixels()
-    if chooser.dataset.on_corrupt == "error":
+    selector.check_pixels()
+    if selector.dataset.on_corrupt == "error":
         for key in evaluation.index["image"][:_IMAGES_TRIED].to_pylist():
-            chooser.source.read(evaluation.split, key, chooser.dataset.decoding())
+            selector.source.read(evaluation.split, key, selector.dataset.decoding())
     if evaluation.only_class is not None:
-        chooser.note(f"all the evaluation images are of one class ({evaluation.only_class})")
+        selector.note(f"all the evaluation images are of one class ({evaluation.only_class})")
 
 
-def _is_tiny(chooser: Chooser, evaluated: str) -> bool:
-    """Judged on the whole training split, so that it is the same for any holdout, limit and test split.
+def _is_tiny(selector: ImageSelector, evaluated: str) -> bool:
+    """Return whether a data set's images are all at most 32 px.
 
-    A named data set's splits are alike, so its training split need not be loaded for this.
+    The whole training split decides, so that the answer is the same for any holdout, limit and test split. A published
+    data set's splits are alike, so there the evaluated split is used, which avoids loading the training split.
     """
-    trains = [] if chooser.dataset.is_published() else _named(chooser.source.splits(), TRAIN_NAMES)[:1]
-    verdicts = (chooser.is_tiny(split) for split in (*trains, evaluated))
+    trains = [] if selector.dataset.is_published() else _splits_called(selector.source.splits(), TRAIN_NAMES)[:1]
+    verdicts = (selector.is_tiny(split) for split in (*trains, evaluated))
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
 def _test_split(dataset: Dataset, source: Source) -> str:
-    """Known by its name alone, so that a search can be refused at once without reading it."""
+    """Return the name of the split on which the winners of hyperparameter tuning will be tested.
+
+    Only the splits' names are used, so a study without a test split is refused at once, and no test image is read.
+    """
     splits = source.splits()
-    trains = _named(splits, TRAIN_NAMES)
-    if not trains or (dataset.split is None and not _named(splits, EVAL_NAMES)):
+    trains = _splits_called(splits, TRAIN_NAMES)
+    if not trains or (dataset.split is None and not _splits_called(splits, EVAL_NAMES)):
         raise InputError(
             "tune needs a train split for its candidates, and a val or test split for the winners. Add what is "
             "missing, or remove tune and compare the recipes on the holdout."
         )
-    if (split := _eval_split(dataset, source)) == trains[0]:
+    split = _eval_split(dataset, source)
+    if split == trains[0]:
         raise InputError(f"the winners would be tested on '{split}', which they are trained on. Choose another split:.")
     return split
 
 
 def inspect_for_search(dataset: Dataset, download: bool) -> DataInfo:
-    """The holdout and the rest of the training split."""
+    """Inspect a data set for hyperparameter tuning, in which candidates are evaluated on held-out training images.
+
+    The test split must exist, but is not read.
+    """
     _test_split(dataset, dataset.source(download))
     return inspect_dataset(dataset.model_copy(update={"split": None}), download)
 
 
-def with_test_split(dataset: Dataset, searched: DataInfo, download: bool) -> DataInfo:
-    """The data of a search's winners, which keep their training images and are evaluated on the test split."""
-    chooser = Chooser(dataset, dataset.source(download))
-    split = _test_split(dataset, chooser.source)
-    test = chooser.select(split, chooser.index(split), "eval")
-    seen = hashes_in(*(selection.index for selection in (searched.train, searched.eval) if selection))
-    test = _without_copies(chooser, test, seen, "training or holdout images")
-    _check_evaluation(chooser, test)
-    if searched.tiny:
-        chooser.note_larger_images()
-    still_true = [note for note in searched.notes if "evaluation images" not in note]
-    notes = list(dict.fromkeys([*still_true, *chooser.notes()]))
-    return replace(searched, eval=test, tuned_on=searched.eval, notes=notes)
+def with_test_split(dataset: Dataset, tuning_data: DataInfo, download: bool) -> DataInfo:
+    """Return the data for the winners of hyperparameter tuning: the same training images, but the test split.
+
+    `tuning_data` is the data on which the candidates were compared. Its holdout is kept as `tuned_on`.
+    """
+    selector = ImageSelector(dataset, dataset.source(download))
+    split = _test_split(dataset, selector.source)
+    test = selector.select(split, selector.index(split), "eval")
+    seen = hashes_in(*(selection.index for selection in (tuning_data.train, tuning_data.eval) if selection))
+    test = _handle_copies(selector, test, seen, "training or holdout images")
+    _check_evaluation(selector, test)
+    if tuning_data.tiny:
+        selector.note_larger_images()
+    still_true = [note for note in tuning_data.notes if "evaluation images" not in note]
+    notes = list(dict.fromkeys([*still_true, *selector.notes()]))
+    return replace(tuning_data, eval=test, tuned_on=tuning_data.eval, notes=notes)
 
 
 def inspect_dataset(dataset: Dataset, download: bool = False, with_training: bool = True) -> DataInfo:
-    """Index and fingerprint the evaluation images and, if asked and there are any, the training images."""
+    """List, check and fingerprint a data set's evaluation images and, `with_training`, any training images."""
     source = dataset.source(download)
-    chooser, trains = Chooser(dataset, source), _named(source.splits(), TRAIN_NAMES)
+    selector = ImageSelector(dataset, source)
+    training_splits = _splits_called(source.splits(), TRAIN_NAMES)
     train = None
     if dataset.holdout is not None:
         if dataset.split is not None:
             raise InputError("split: and holdout: both choose the evaluation images. Keep one.")
-        split = next(iter(trains), None) or _eval_split(dataset, source)
-        whole = chooser.index(split)
-        rest, held = hold_out(whole, dataset.holdout, chooser.traits(split, whole.keys)["pixel_hash"])
-        evaluation = chooser.select(split, held, "eval")
-        train = chooser.select(split, rest, "train") if with_training else None
+        split = training_splits[0] if training_splits else _eval_split(dataset, source)
+        whole = selector.index(split)
+        rest, held = hold_out(whole, dataset.holdout, selector.traits(split, whole.keys)["pixel_hash"])
+        evaluation = selector.select(split, held, "eval")
+        train = selector.select(split, rest, "train") if with_training else None
     else:
         split = _eval_split(dataset, source)
-        evaluation = chooser.select(split, whole := chooser.index(split), "eval")
-        if with_training and trains:
-            train = chooser.select(trains[0], chooser.index(trains[0]), "train")
+        whole = selector.index(split)
+        evaluation = selector.select(split, whole, "eval")
+        if with_training and training_splits:
+            train = selector.select(training_splits[0], selector.index(training_splits[0]), "train")
             if train.split == split:
-                chooser.note("the evaluation images are those of the training split, as split: asks")
+                selector.note("the evaluation images are those of the training split, as split: asks")
             else:
-                evaluation = _without_copies(chooser, evaluation, hashes_in(train.index), "training images")
-    _check_evaluation(chooser, evaluation)
-    if tiny := _is_tiny(chooser, split):
-        chooser.note_larger_images()
-    classes, notes, splits = chooser.classes, chooser.notes(), list(filter(None, source.splits()))
-    from_one = are_indices(classes) and classes[0] == "0" and 0 not in whole.labels
-    from_one = from_one and not any(0 in chooser.index(other).labels for other in trains[:1] if other != split)
-    return DataInfo(classes, evaluation, train, source.labelled, tiny, source.numbered_folders, notes, splits, from_one)
+                evaluation = _handle_copies(selector, evaluation, hashes_in(train.index), "training images")
+    _check_evaluation(selector, evaluation)
+    tiny = _is_tiny(selector, split)
+    if tiny:
+        selector.note_larger_images()
+
+    classes = selector.classes
+    notes = selector.notes()  # taken before the training split is listed below, which may add notes about it
+    counts_from_one = are_indices(classes) and classes[0] == "0" and 0 not in whole.labels
+    if counts_from_one and training_splits and training_splits[0] != split:
+        counts_from_one = 0 not in selector.index(training_splits[0]).labels
+    return DataInfo(
+        classes=classes,
+        eval=evaluation,
+        train=train,
+        labelled=source.labelled,
+        tiny=tiny,
+        numbered_folders=source.numbered_folders,
+        notes=notes,
+        splits=list(filter(None, source.splits())),
+        counts_from_one=counts_from_one,
+    )

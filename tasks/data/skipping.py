@@ -1,4 +1,4 @@
-"""The ceiling on the images that `on_corrupt: skip` may leave out."""
+"""The limit on how many unreadable images `on_corrupt: skip` may leave out."""
 
 import math
 
@@ -8,7 +8,10 @@ from tasks.data.dataset import Dataset
 
 
 def check_skipped(dataset: Dataset, skipped: int, total: int, role: str) -> None:
-    """Refuse a result from which more than `max_skipped` of the images are missing. One image may always be."""
+    """Raise `InputError` if more than the data set's `max_skipped` share of its images were unreadable.
+
+    A single unreadable image is always allowed.
+    """
     if skipped > max(math.floor(dataset.max_skipped * total), 1):
         raise InputError(
             f"{skipped:,} of the {total:,} {role} images cannot be read, which is over the "

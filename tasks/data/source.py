@@ -1,4 +1,4 @@
-"""What every kind of data set offers: splits, an index of each, and one image at a time."""
+"""The interface through which every kind of data set is read, and an implementation for images held in memory."""
 
 import hashlib
 import io
@@ -17,99 +17,151 @@ MAX_PIXELS = 100_000_000
 TRAIN_NAMES = ("train", "training")
 EVAL_NAMES = ("val", "valid", "validation", "test", "testing")
 DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
-WHOLE = ""  # the one split of a data set that has no splits
+WHOLE = ""  # the name of the only split, in a data set that is not divided into splits
 
 
 class CorruptImage(InputError):
-    """An image that cannot be decoded."""
+    """The error for an image that cannot be decoded."""
 
 
 def changed(what: object) -> InputError:
+    """Build the error for a data file that has changed since the sweep was planned."""
     return InputError(
         f"{what} has changed since the sweep was planned, so nothing was computed from it. Run the command again."
     )
 
 
 def short_hash(content: bytes | memoryview) -> int:
+    """Return the first 8 bytes of the content's SHA-256, as a signed 64-bit integer."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
 def short_hashes(digests: Iterable[bytes]) -> np.ndarray:
-    """The `short_hash` [N] of the contents that have these SHA-256s."""
+    """Shorten SHA-256 digests to an int64 array [N] of their first 8 bytes, as `short_hash` does."""
     return np.frombuffer(b"".join(digest[:8] for digest in digests), ">i8").astype(np.int64)
 
 
 @dataclass
 class Index:
-    """A split's images: each one's path under the split or row number, and its label."""
+    """The list of a split's images: a key for each (its path under the split, or its row number) and its label."""
 
     keys: Sequence[str]
     labels: np.ndarray
 
 
 class Source:
-    """Making one is cheap: nothing is listed or loaded until it is asked for."""
+    """The base class of data set readers, which list the splits and classes and read one image at a time.
+
+    A subclass implements `splits`, `classes`, `index` and `open`, and either `digest` or both `image_digests` and
+    `files_of`. An image is identified by its split and a key, such as its path or its row number.
+
+    Every worker creates its own source, so that must be cheap: list and load nothing until it is asked for.
+
+    Attributes:
+        labelled: Whether each image has a class.
+        notes: Remarks on how the data was read, which are shown with the results.
+    """
 
     labelled = True
     numbered_folders = False
-    """The class names are numbers whose alphabetical and numeric orders differ."""
+    """Whether the class names are numbers whose alphabetical and numeric orders differ, such as 2 and 10."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
 
     def splits(self) -> list[str]:
+        """Return the names of the splits, such as "train" and "test". Data without splits has one, named ""."""
         raise NotImplementedError
 
     def classes(self) -> list[str]:
+        """Return the class names of all the splits together. A label is a position in this list."""
         raise NotImplementedError
 
     def classes_in_fingerprint(self) -> list[str]:
-        """A labels file's letter case stays out of it."""
+        """Return the class names as the data's fingerprint hashes them.
+
+        A reader may normalise them here, for example so that the letter case in a labels file does not matter.
+        """
         return self.classes()
 
     def index(self, split: str) -> Index:
+        """Return the keys and labels of a split's images, in the same order every time."""
         raise NotImplementedError
 
     def keys(self, split: str) -> Iterable[str]:
-        """A split's images in any order, where that is quicker than `index` or needs no labels."""
+        """Return the keys of a split's images in any order. Override this if it can be quicker than `index`."""
         return self.index(split).keys
 
     def digest(self, split: str, keys: Sequence[str]) -> str:
-        """A fingerprint of these images' content, for a source without `image_digests`."""
+        """Return a string that changes whenever the content of these images changes.
+
+        This is called only if `image_digests` returns None. Workers call it with no keys to check that they see the
+        same data as the plan did, so it must cover the whole split.
+        """
         raise NotImplementedError
 
     def image_digests(self, split: str, keys: Sequence[str]) -> list[bytes] | None:
-        """Where each image has files of its own: their SHA-256s, joined, in the order of `files_of`."""
+        """Return a digest per image if each image has files of its own, and otherwise None.
+
+        An image's digest is the SHA-256 digests of its files, joined in the order of `files_of`.
+        """
         return None
 
     def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray | None:
-        """For a source without `image_digests`: the `short_hash` of each image's file, if it remembers them."""
+        """Return the `short_hash` [N] of each image's encoded bytes if those are cached, and otherwise None.
+
+        This is called only if `image_digests` returns None.
+        """
         return None
 
     def files_of(self, split: str, key: str) -> list[Path]:
+        """Return the files that belong to one image, so that workers can check that they have not changed."""
         return []
 
     def open(self, split: str, key: str) -> Any:
-        """An image as a file's path, a file's bytes, or an array of bytes [H, W] or [H, W, 3]."""
+        """Return one image without decoding it.
+
+        Returns:
+            The path of an image file, the bytes of one, or a uint8 array [H, W] or [H, W, 3].
+        """
         raise NotImplementedError
 
     def ready_to_fork(self, split: str) -> bool:
-        """Load what forked readers should share. False for a plug-in's class: its open files would share one offset."""
+        """Load whatever forked decoding processes should share, and return whether this source is safe to fork.
+
+        The default is False for a plug-in's class, because any open files would share one offset among the processes.
+        """
         return type(self).__module__.startswith("tasks.")
 
     def where(self, split: str, key: str) -> str:
+        """Describe where an image is, for an error message."""
         return f"image {key} of split '{split}'"
 
     def neighbourhoods(self, split: str, keys: Sequence[str], rng: np.random.Generator) -> np.ndarray | None:
-        """If random access is dear: a number for each image, such that equal numbers are cheap to read together."""
+        """Group images that are cheap to read together, for a source in which random access is slow.
+
+        Training reads the groups in the order of their numbers, and shuffles only within each group.
+
+        Returns:
+            A group number per image [N], drawn with `rng`, or None if any order is equally fast.
+        """
         return None
 
     def segmentation(self, split: str, key: str) -> Image.Image | None:
-        """The class of each pixel, where the data set has that."""
+        """Return an image whose pixel values are the true classes of this image's pixels, or None if there is none."""
         return None
 
     def read(self, split: str, key: str, decoding: Decoding | None = None) -> Image.Image:
-        """The image in 8-bit RGB, by the default rules unless `decoding` gives others."""
+        """Open and decode one image, and return it in 8-bit RGB.
+
+        Args:
+            split: The name of the split.
+            key: The image's key, from `index`.
+            decoding: The rules for rotation, bit depth and transparency, if not the default ones.
+
+        Raises:
+            InputError: If the image cannot be decoded. This is the subclass `CorruptImage`.
+        """
         item = self.open(split, key)
         try:
             return _decode(item, decoding or Decoding())
@@ -135,17 +187,25 @@ def _decode(item: Any, decoding: Decoding) -> Image.Image:
 
 
 class ArraySource(Source):
-    """Images held in memory. `splits` maps a name to a function that gives images and labels [N].
+    """A data set reader for images that are held in memory as NumPy arrays.
 
-    Images are bytes, [N, H, W] or [N, H, W, 3].
+    Args:
+        classes: The class names. A label is a position in this list.
+        splits: For each split's name, a function that returns its images and its integer labels [N]. The images are
+            uint8, [N, H, W] or [N, H, W, 3]. Each function is called once, when its split is first needed.
+
+    Raises:
+        InputError: When a split is first used, if its arrays have another type or shape.
     """
 
     def __init__(self, classes: Sequence[str], splits: Mapping[str, Callable[[], tuple[Any, Any]]]) -> None:
         super().__init__()
-        self._classes, self._loaders = [str(name) for name in classes], splits
+        self._classes = [str(name) for name in classes]
+        self._loaders = splits
         self._loaded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def _arrays(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return a split's images and labels, loading and checking them on first use."""
         if split not in self._loaded:
             images, labels = (np.ascontiguousarray(array) for array in self._loaders[split]())
             if images.dtype != np.uint8 or images.ndim < 3 or images.shape[3:] not in ((), (3,)):

@@ -1,4 +1,4 @@
-"""Which split a shard or an array belongs to, going by its name, and whether a split has all its shards."""
+"""Working out from its name which split a shard or an array belongs to, and checking that no shard is missing."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ _OF_SO_MANY = r"(\d+)-of-(\d+)"
 
 
 def _stem(name: str) -> str:
-    """In lower case, without the ending and the hash or UUID that some writers add."""
+    """Return a shard's name in lower case, without its ending and the hash or UUID that some writers add."""
     return re.sub(_RANDOM_PART, "", re.sub(_ENDING, "", name.lower()))
 
 
@@ -25,34 +25,37 @@ def _words(name: str) -> list[str]:
 
 
 def _split_part(path: str) -> tuple[str, str]:
-    """The last word of a path that is a split's name, and the name of the file or folder that has that word."""
+    """Return the last word in a path that names a split, and the name of the file or folder that contains it."""
     found = [(word, part) for part in path.split("/") for word in _words(part) if word in _SPLIT_WORDS]
     return found[-1] if found else (WHOLE, "")
 
 
-def splits_of(paths: Collection[str]) -> dict[str, str]:
-    """The split of each path: `pets-test-0003.tar` is of test, and `test_ood.parquet` is of test_ood.
+def splits_from_names(paths: Collection[str]) -> dict[str, str]:
+    """Return the split of each path: `test` for `pets-test-0003.tar`, and `test_ood` for `test_ood.parquet`.
 
-    Other words beside a split's name make it a split of its own, unless the training files have them too, as they
-    have the data set's name. Without training files, those are the words that all the files share.
+    Extra words beside a split's name make a separate split, unless the training files have them too, as with the data
+    set's own name. If there are no training files, the words that all the files share are ignored instead.
     """
     parts = {path: _split_part(path) for path in paths}
-    others = {path: set(_words(part)) - {word} - _FILLERS for path, (word, part) in parts.items() if word}
-    training = [words for path, words in others.items() if parts[path][0] in TRAIN_NAMES]
-    shared = set.intersection(*(training or list(others.values()) or [set()]))
-    return {
-        path: re.sub(r"[-_.]\d+(-of-\d+)?$", "", _stem(part)) if others.get(path, shared) - shared else word
-        for path, (word, part) in parts.items()
-    }
+    extra_words = {path: set(_words(part)) - {word} - _FILLERS for path, (word, part) in parts.items() if word}
+    of_training = [words for path, words in extra_words.items() if parts[path][0] in TRAIN_NAMES]
+    shared = set.intersection(*(of_training or list(extra_words.values()) or [set()]))
+    splits = {}
+    for path, (word, part) in parts.items():
+        if extra_words.get(path, shared) - shared:
+            splits[path] = re.sub(r"[-_.]\d+(-of-\d+)?$", "", _stem(part))  # the name without its shard number
+        else:
+            splits[path] = word
+    return splits
 
 
 def _series(name: str) -> str:
-    """What the names of one series of shards have in common: all but their folders and their numbers."""
+    """Return what the shards of one series have in common: the file's name with each number replaced by #."""
     return re.sub(r"\d+", "#", _stem(PurePosixPath(name).name))
 
 
-def is_of_a_series(name: str, others: Collection[str]) -> bool:
-    """Whether a file's name differs from one of these only in its numbers and its folder."""
+def is_in_same_series(name: str, others: Collection[str]) -> bool:
+    """Return whether a file's name differs from one of the others only in its numbers and its folder."""
     return _series(name) in map(_series, others)
 
 
@@ -62,57 +65,72 @@ def _last_number(name: str) -> str | None:
 
 
 def check_shards(root: Path, split: str, files: dict[str, list[str]], excluded: list[str]) -> None:
-    """Refuse a split whose files are not one whole series. `files` has every split's; the `excluded` leave no gap."""
-    names, all_names = files[split], [name for own in files.values() for name in own]
+    """Raise `InputError` unless a split's files are one complete series of shards.
+
+    `files` has the files of every split. The `excluded` files were left out on purpose, so they do not count as gaps.
+    """
+    names = files[split]
+    all_names = [name for split_names in files.values() for name in split_names]
     about = f"split '{split}' in {root}" if split else str(root)
     if len({PurePosixPath(name).parent for name in names}) > 1:
         raise InputError(f"{root} has '{split}' files in several folders ({some(names, 3)}). Point at one.")
-    # A folder of their own says that files belong together, whatever they are called.
+    # Files in a folder of their own belong together, whatever they are called.
     has_own_folder = len(names) == len(all_names) if split == WHOLE else _split_part(Path(names[0]).name)[0] == WHOLE
     examples = {_series(name): name for name in names}
-    words = [set(_words(PurePosixPath(name).name)) for name in examples.values()]
-    has_a_variant = any(one and one < other for one in words for other in words)  # as data_ood is of data
+    word_sets = [set(_words(PurePosixPath(name).name)) for name in examples.values()]
+    # One name is a variant of another if it only adds words, as data_ood does to data.
+    has_a_variant = any(words and words < other for words in word_sets for other in word_sets)
     if len(examples) > 1 and (has_a_variant or not has_own_folder):
         raise InputError(
             f"{about} would be made of files that are not one series of shards ({some(examples.values(), 3)}). "
             "Rename them, leave some out with exclude:, or point path: at one."
         )
     for series in examples:
-        own = [name for name in names if _series(name) == series]
-        spared = [name for name in excluded if _series(name) == series]
-        if re.search(_OF_SO_MANY, PurePosixPath(own[0]).name):
-            _check_count(about, own, spared)
+        included = [name for name in names if _series(name) == series]
+        left_out = [name for name in excluded if _series(name) == series]
+        if re.search(_OF_SO_MANY, PurePosixPath(included[0]).name):
+            _check_count(about, included, left_out)
         else:
-            _check_numbers(about, own + spared, [name for name in all_names if _series(name) == series] + spared)
+            in_any_split = [name for name in all_names if _series(name) == series]
+            _check_numbers(about, included + left_out, in_any_split + left_out)
 
 
-def _incomplete(about: str, cause: str) -> InputError:
+def _incomplete_error(about: str, cause: str) -> InputError:
     return InputError(
         f"{about} {cause}. Fetch what is missing. To use a part of a split on purpose, point path: at one file, or "
         "number the files anew."
     )
 
 
+def _number_and_total(name: str) -> tuple[int, int]:
+    number, total = re.findall(_OF_SO_MANY, name)[-1]
+    return int(number), int(total)
+
+
 def _check_count(about: str, names: Sequence[str], excluded: Sequence[str]) -> None:
-    """For names such as 00002-of-00003, which say how many there are."""
-    places, spared = (
-        [tuple(map(int, re.findall(_OF_SO_MANY, name)[-1])) for name in each] for each in (names, excluded)
-    )
+    """Check that shards with names such as 00002-of-00003 are all present, and all from one version of the data."""
+    places = list(map(_number_and_total, names))
+    excluded_places = list(map(_number_and_total, excluded))
     total = places[0][1]
     if len(set(places)) < len(places) or any(other != total for _, other in places) or len(places) > total:
         raise InputError(f"{about} has the shards of several versions ({some(names, 4)}). Remove the stale ones.")
-    if (present := len({place for place in places + spared if place[1] == total})) < total:
-        raise _incomplete(about, f"has only {present} of its {total} shards")
+    present = len({place for place in places + excluded_places if place[1] == total})
+    if present < total:
+        raise _incomplete_error(about, f"has only {present} of its {total} shards")
 
 
 def _check_numbers(about: str, names: Sequence[str], all_names: Sequence[str]) -> None:
-    """For names that end in a number. One run of numbers may have been shared out among the splits."""
-    written, everywhere = (list(filter(None, map(_last_number, each))) for each in (names, all_names))
+    """Check that the numbers at the end of shards' names have no gap.
+
+    If no number repeats among `all_names`, the shards of all the splits, then those are checked as one sequence.
+    """
+    written = list(filter(None, map(_last_number, names)))
+    everywhere = list(filter(None, map(_last_number, all_names)))
     if not written:
         return
     numbers = sorted(map(int, everywhere if len(set(everywhere)) == len(everywhere) else written))
-    if written[0].startswith("0"):  # a padded number is a count from 0 or 1, and no year or version
+    if written[0].startswith("0"):  # a zero-padded number is not a year or a version, so it counts from 0 or 1
         numbers.insert(0, 0)
     for lower, higher in pairwise(numbers):
         if higher > lower + 1:
-            raise _incomplete(about, f"lacks shard number {lower + 1} (it has {some(names, 3)})")
+            raise _incomplete_error(about, f"lacks shard number {lower + 1} (it has {some(names, 3)})")

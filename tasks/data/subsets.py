@@ -1,48 +1,53 @@
-"""Fixed, class-balanced subsets of a split: `limit` and `holdout`. They depend on the images' names, not on a seed."""
+"""Fixed, class-balanced subsets of a split, for the `limit` and `holdout` settings.
+
+The subsets depend on the images' names and not on a seed, so every cell of a sweep gets the same images.
+"""
 
 import hashlib
 
 import numpy as np
 
-from tasks.data.listing import composed
+from tasks.data.file_listing import normalise_accents
 from tasks.data.source import Index
 
 
 def _class_ranks(index: Index, purpose: str) -> tuple[np.ndarray, np.ndarray]:
-    """A fixed random number for each image, and its rank by that within its class."""
-    hashes = b"".join(hashlib.blake2b(f"{purpose}/{composed(k)}".encode(), digest_size=8).digest() for k in index.keys)
-    luck = np.frombuffer(hashes, "<u8")
-    order = np.lexsort((luck, index.labels))
+    """Return a pseudo-random number for each image, hashed from its name, and its rank by that within its class."""
+    names = (f"{purpose}/{normalise_accents(key)}" for key in index.keys)
+    hashes = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
+    priorities = np.frombuffer(hashes, "<u8")
+    order = np.lexsort((priorities, index.labels))
     ranks = np.empty(len(order), int)
     ranks[order] = np.arange(len(order)) - np.searchsorted(index.labels[order], index.labels[order])
-    return luck, ranks
+    return priorities, ranks
 
 
 def take(index: Index, rows: np.ndarray) -> Index:
-    """These rows of an index, in the index's own order."""
+    """Return an index of only these rows, kept in their original order."""
     rows = np.sort(rows)
     return Index([index.keys[row] for row in rows], index.labels[rows])
 
 
-def limited(index: Index, limit: int) -> Index:
-    """`limit` images, taken from each class in turn."""
+def balanced_subset(index: Index, limit: int) -> Index:
+    """Return `limit` of the images in an index, taken from each class in turn so that the classes are balanced."""
     return take(index, np.lexsort(_class_ranks(index, "limit"))[:limit])
 
 
 def _is_held(index: Index, share: float) -> np.ndarray:
-    """Which images [N] are held out when each class is split in the same proportion."""
-    luck, ranks = _class_ranks(index, "holdout")
-    order = np.lexsort((luck, (ranks + 0.5) / np.bincount(index.labels + 1)[index.labels + 1]))
+    """Return flags [N] for the images to hold out, so that every class gives up the same share of its images."""
+    priorities, ranks = _class_ranks(index, "holdout")
+    class_sizes = np.bincount(index.labels + 1)[index.labels + 1]  # + 1, because unlabelled images have the label -1
+    order = np.lexsort((priorities, (ranks + 0.5) / class_sizes))
     held = np.zeros(len(order), bool)
     held[order[: round(share * len(order))]] = True
     return held
 
 
 def hold_out(index: Index, share: float, hashes: np.ndarray) -> tuple[Index, Index]:
-    """Split an index into (the rest, the held-out share), with identical images on one side.
+    """Split an index into (the rest, the held-out share), keeping identical images on the same side.
 
-    `hashes` [N] are equal for identical images, and 0 for unreadable ones. If the plain split parts any copies, the
-    distinct images are split instead, and each takes its copies along.
+    `hashes` [N] are equal for identical images, and 0 for unreadable ones. If an ordinary split would separate any
+    copies, the distinct images are split instead, and each takes its copies with it.
     """
     held = _is_held(index, share)
     groups = np.where(hashes == 0, np.arange(len(hashes)), hashes)

@@ -1,4 +1,7 @@
-"""WebDataset shards: tar files in which NAME.jpg lies beside NAME.cls. Images are read in place, one at a time."""
+"""Reading WebDataset shards: tar files in which each image, NAME.jpg, lies beside its label, NAME.cls.
+
+The shards are not unpacked. Each image is read straight from its offset in the tar file.
+"""
 
 import json
 import tarfile
@@ -14,13 +17,13 @@ import pyarrow.compute as pc
 
 from tasks.core.activity import mark_activity
 from tasks.core.errors import InputError, some
-from tasks.data.classes import in_order
-from tasks.data.excluding import Exclusion
+from tasks.data.classes import ordered_classes
+from tasks.data.exclusion import Exclusion
+from tasks.data.file_listing import IMAGE_ENDINGS
 from tasks.data.label_values import class_name
-from tasks.data.leftovers import has_an_unread_images_ending, unread_images
-from tasks.data.listing import IMAGE_ENDINGS
 from tasks.data.shards import ShardedSource
 from tasks.data.source import Index, short_hash
+from tasks.data.unread_files import is_unsupported_image_name, unread_images_error
 
 _LABEL_ENDINGS = ("cls", "cls.txt", "class", "label")
 _LABEL_KEYS = ("label", "cls", "class")
@@ -29,7 +32,7 @@ _SCAN = pa.schema({"image": pa.string(), "start": pa.int64(), "size": pa.int64()
 
 
 def _label_in(ending: str, content: bytes, shard: Path) -> str | None:
-    """The class that a sample's label file or JSON file names, if any."""
+    """Return the class name in a tar member that is a label file or a JSON file, or None if it gives none."""
     if ending != "json":
         return class_name(content.decode().strip(), shard)
     record = json.loads(content)
@@ -38,7 +41,10 @@ def _label_in(ending: str, content: bytes, shard: Path) -> str | None:
 
 
 def _check_end(path: Path, offset: int) -> None:
-    """tarfile takes a cut between members, a damaged header or the seam of two joined files for the end."""
+    """Raise `tarfile.ReadError` unless a tar file really ends at `offset`, where `tarfile` stopped reading.
+
+    `tarfile` stops without an error at a cut between members, at a damaged header, and at the seam of two joined files.
+    """
     if path.stat().st_size < offset + tarfile.BLOCKSIZE:
         raise tarfile.ReadError("it is cut off")
     with path.open("rb") as file:
@@ -48,20 +54,27 @@ def _check_end(path: Path, offset: int) -> None:
 
 
 def _scan(path: Path, exclusion: Exclusion) -> pa.Table:
-    """Headers and labels only. A sample's files share their path up to the first dot of their name."""
-    images, labels = dict[str, tuple[str, int, int]](), dict[str, dict[bool, str]]()
-    unread, spared = list[str](), set[str]()
+    """List a tar shard's images with their offsets, sizes and labels, without reading the images themselves.
+
+    The files of one sample share their path up to the first dot in their name.
+    """
+    images: dict[str, tuple[str, int, int]] = {}  # by sample: the image's name, offset and size
+    file_labels: dict[str, str] = {}
+    json_labels: dict[str, str] = {}
+    excluded: set[str] = set()
+    unsupported: list[str] = []
     with tarfile.open(path, "r:") as tar:
         for member in tar:
             folder, _, name = member.name.removeprefix("./").rpartition("/")
             stem, _, ending = name.partition(".")
-            sample, ending = f"{folder}/{stem}", ending.lower()
+            sample = f"{folder}/{stem}"
+            ending = ending.lower()
             if not member.isfile() or not stem:
                 continue
             if exclusion.matches(member.name):
-                spared.add(sample)
-            elif has_an_unread_images_ending(name):
-                unread.append(member.name)
+                excluded.add(sample)
+            elif is_unsupported_image_name(name):
+                unsupported.append(member.name)
             elif f".{ending}".endswith(IMAGE_ENDINGS):
                 if sample in images:
                     raise InputError(
@@ -70,22 +83,26 @@ def _scan(path: Path, exclusion: Exclusion) -> pa.Table:
                 images[sample] = member.name.removeprefix("./"), member.offset_data, member.size
             elif ending in (*_LABEL_ENDINGS, "json") and member.size <= _LONGEST_LABEL_FILE:
                 content = tar.extractfile(member)
-                if content and (label := _label_in(ending, content.read(), path)):
-                    labels.setdefault(sample, {})[ending != "json"] = label
+                label = _label_in(ending, content.read(), path) if content else None
+                if label and ending == "json":
+                    json_labels[sample] = label
+                elif label:
+                    file_labels[sample] = label
         _check_end(path, tar.offset)
     mark_activity()
-    if unread:
-        raise unread_images(path, unread)
-    if orphans := sorted(sample.lstrip("/") for sample in labels.keys() - images.keys() - spared):
+    if unsupported:
+        raise unread_images_error(path, unsupported)
+    labels = json_labels | file_labels  # a label file takes precedence over JSON
+    orphans = sorted(sample.lstrip("/") for sample in labels.keys() - images.keys() - excluded)
+    if orphans:
         raise InputError(f"{path} has labels without an image ({some(orphans, 3)}). Write the shard again.")
-    chosen = {sample: found[max(found)] for sample, found in labels.items()}
-    rows = [dict(zip(_SCAN.names, (*place, chosen.get(sample)), strict=True)) for sample, place in images.items()]
+    rows = [dict(zip(_SCAN.names, (*place, labels.get(sample)), strict=True)) for sample, place in images.items()]
     return pa.Table.from_pylist(rows, _SCAN)
 
 
 @dataclass(frozen=True)
-class _Split:
-    """Arrays with a row an image, sorted by key."""
+class _ImageLocations:
+    """Where each image of a split is stored: its key, shard number, byte offset and size, as arrays sorted by key."""
 
     keys: np.ndarray
     shards: np.ndarray
@@ -94,17 +111,20 @@ class _Split:
 
 
 class TarSource(ShardedSource):
+    """A reader for WebDataset tar shards, with random access to any image."""
+
     ending = ".tar"
 
     def __init__(self, path: Path, exclusion: Exclusion) -> None:
         super().__init__(path, exclusion)
-        self._splits: dict[str, _Split] = {}
+        self._locations_by_split: dict[str, _ImageLocations] = {}
         self._lock = threading.Lock()
 
     def _samples(self, name: str) -> pa.Table:
+        """Return the table of one shard's images (name, offset, size and label), from the cache if possible."""
         try:
             scan = ["samples", self._exclusion.patterns]
-            return self._remembered(name, scan, lambda name: _scan(self.root / name, self._exclusion))
+            return self._cached_scan(name, scan, lambda name: _scan(self.root / name, self._exclusion))
         except InputError:
             raise
         except (OSError, tarfile.TarError, ValueError) as error:
@@ -114,54 +134,60 @@ class TarSource(ShardedSource):
             ) from error
 
     def _table(self, split: str) -> pa.Table:
-        """An image's key is its name in the shard, after the shard's own where shards repeat names."""
+        """Return the table of all the images in a split's shards, sorted by key.
+
+        An image's key is its name in the shard. If names repeat among the shards, the shard's name is put in front.
+        """
         names = self._files[split]
         tables = [self._samples(name) for name in names]
         shards = np.repeat(np.arange(len(names)), list(map(len, tables)))
         table = pa.concat_tables(tables).append_column("shard", pa.array(shards))
         if pc.count_distinct(table["image"]).as_py() < len(table):
-            table = table.set_column(
-                0, "image", pc.binary_join_element_wise(pa.array(names).take(shards), table["image"], "/")
-            )
+            prefixed = pc.binary_join_element_wise(pa.array(names).take(shards), table["image"], "/")
+            table = table.set_column(0, "image", prefixed)
         return table.sort_by("image")
 
     @cached_property
     def _classes(self) -> list[str]:
         columns = (self._samples(name)["label"] for names in self._files.values() for name in names)
-        if not (seen := {label for column in columns for label in column.unique().to_pylist()} - {None}):
+        seen = {label for column in columns for label in column.unique().to_pylist()} - {None}
+        if not seen:
             raise InputError(
                 f"the tar files in {self.root} hold no labels (NAME.cls beside NAME.jpg), so they are not WebDataset "
                 "shards. If they are archives of folders, unpack them."
             )
-        return in_order(seen)
+        return ordered_classes(seen)
 
     def classes(self) -> list[str]:
         return self._classes
 
     def index(self, split: str) -> Index:
-        self._whole_split(split)
-        labels = pc.index_in((table := self._table(split))["label"], pa.array(self._classes))
+        self._checked_files(split)
+        table = self._table(split)
+        labels = pc.index_in(table["label"], pa.array(self._classes))
         if labels.null_count:
-            raise self._unlabelled(split, labels.null_count)
+            raise self._unlabelled_error(split, labels.null_count)
         return Index(table["image"].to_pylist(), labels.to_numpy().astype(np.int64))
 
     def keys(self, split: str) -> Iterable[str]:
-        return (key.decode() for key in self._split(split).keys)
+        return (key.decode() for key in self._locations(split).keys)
 
-    def _split(self, split: str) -> _Split:
+    def _locations(self, split: str) -> _ImageLocations:
         with self._lock:
-            if split not in self._splits:
+            if split not in self._locations_by_split:
                 table = self._table(split)
                 keys = np.array(table["image"].cast(pa.binary()).to_pylist(), np.bytes_)
-                self._splits[split] = _Split(keys, *(table[name].to_numpy() for name in ("shard", "start", "size")))
-            return self._splits[split]
+                columns = (table[name].to_numpy() for name in ("shard", "start", "size"))
+                self._locations_by_split[split] = _ImageLocations(keys, *columns)
+            return self._locations_by_split[split]
 
     def ready_to_fork(self, split: str) -> bool:
-        self._split(split)
+        self._locations(split)
         return True
 
     def _place(self, split: str, key: str) -> tuple[str, int, int]:
-        found = self._split(split)
+        """Return the name of the shard that holds an image, and the image's byte offset and size in it."""
+        found = self._locations(split)
         row = min(int(np.searchsorted(found.keys, key.encode())), len(found.keys) - 1)
         return self._files[split][found.shards[row]], int(found.starts[row]), int(found.sizes[row])
 
@@ -177,13 +203,16 @@ class TarSource(ShardedSource):
         return self._read(*self._place(split, key))
 
     def _hashes_in(self, name: str) -> pa.Table:
+        """Read every image in one shard, and return a table of their hashes in the order in which they are stored."""
         starts, sizes = (self._samples(name)[column].to_pylist() for column in ("start", "size"))
         hashes = [short_hash(self._read(name, start, size)) for start, size in zip(starts, sizes, strict=True)]
         return pa.table({"hash": pa.array(hashes, pa.int64())})
 
     def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray:
         scan = ["hashes", self._exclusion.patterns]
-        found, tables = self._split(split), [self._remembered(n, scan, self._hashes_in) for n in self._files[split]]
+        found = self._locations(split)
+        tables = [self._cached_scan(name, scan, self._hashes_in) for name in self._files[split]]
+        # The tables are in storage order, and `found` is in key order.
         hashes = np.empty(len(found.keys), np.int64)
         hashes[np.lexsort((found.starts, found.shards))] = pa.concat_tables(tables)["hash"].to_numpy()
         return hashes[np.searchsorted(found.keys, np.array([key.encode() for key in keys], np.bytes_))]

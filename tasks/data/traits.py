@@ -1,6 +1,6 @@
-"""What planning needs to know of each image: its size, rotation, range and transparency, and hashes of its content.
+"""Measuring the traits of each image that planning needs: its size, rotation, range, transparency and hashes.
 
-Finding that out means opening every file, so the answers are cached by each image's content.
+Every file has to be decoded for this, so the results are cached by each image's content.
 """
 
 import io
@@ -15,68 +15,84 @@ import pyarrow as pa
 from PIL import Image
 
 from tasks.core.activity import mark_activity
+from tasks.core.cached_tables import CachedTable
+from tasks.core.hashing import digest_of
 from tasks.data.decoding import exif_turn, is_deep
-from tasks.data.records import read_record, write_record
 from tasks.data.source import DECODING_ERRORS, ArraySource, Source, check_size, short_hash, short_hashes
 
-_VERSION = 2  # of what `_traits_of` finds
+_VERSION = 2  # increase this whenever `_traits_of_file` changes, so that cached results are not reused
 _BATCH = 256
 
 
 class _Traits(NamedTuple):
-    """One image's traits. An unreadable image has the defaults."""
+    """The size, pixel range, transparency and hashes of one image. An unreadable image has the default values."""
 
     file_hash: int = 0
     pixel_hash: int = 0
-    """The same in every lossless format."""
+    """A hash of the decoded pixels, which is the same in every lossless format."""
     side: int = 0
-    """The longer one, in pixels."""
+    """The longer side, in pixels."""
     rotated: bool = False
     deep: bool = False
-    """It is grey, with more than 8 bits a pixel."""
+    """Whether the image is greyscale with more than 8 bits per pixel."""
     deep_colour: bool = False
-    """It has several channels of 16 bits, of which Pillow reads the upper 8."""
+    """Whether the image has several 16-bit channels, of which Pillow reads only the upper 8 bits."""
     floating: bool = False
     lowest: float = 0.0
-    """With `highest`, the range of its values if it is deep."""
+    """With `highest`, the range of the pixel values. It is measured only for images of more than 8 bits."""
     highest: float = 0.0
     transparent: bool = False
     ink: bool = False
-    """Its picture is in the alpha channel, and would vanish with it."""
+    """Whether the picture is drawn in the alpha channel, and would vanish if that were dropped."""
 
 
 TRAITS = np.dtype(list(_Traits.__annotations__.items()))
 
 
 def _pixel_hash(pixels: np.ndarray) -> int:
-    """Of pixels [H, W] or [H, W, C]. 8-bit grey hashes like the RGB that it becomes."""
+    """Hash pixels [H, W] or [H, W, C]. An 8-bit greyscale image gets the same hash as its RGB conversion."""
     if pixels.ndim == 2 and pixels.dtype == np.uint8:
         pixels = pixels[..., None].repeat(3, axis=2)
     return short_hash(str(pixels.shape).encode() + pixels.tobytes())
 
 
 def _is_ink(rgba: np.ndarray) -> bool:
-    """Whether nearly all the visible pixels of [H, W, 4] have the colour that the most transparent one has."""
+    """Return whether the picture in RGBA pixels [H, W, 4] is drawn in the alpha channel alone.
+
+    That is so if nearly all the visible pixels have the same colour as the most transparent pixel.
+    """
     pixels = rgba.reshape(-1, 4)
-    ground, visible = pixels[pixels[:, 3].argmin(), :3], pixels[pixels[:, 3] > 0, :3]
+    ground = pixels[pixels[:, 3].argmin(), :3]
+    visible = pixels[pixels[:, 3] > 0, :3]
     return len(visible) > 0 and bool((visible == ground).all(axis=1).mean() > 0.9)
 
 
-def _traits_of(content: bytes) -> _Traits:
-    """Decode an image file, and find its traits."""
+def _rgba_if_transparent(image: Image.Image) -> np.ndarray | None:
+    """Return an image's RGBA pixels [H, W, 4] if any of them is not fully opaque, and otherwise None."""
+    if not image.has_transparency_data:
+        return None
+    rgba = np.asarray(image.convert("RGBA"))
+    return rgba if rgba[..., 3].min() < 255 else None
+
+
+def _traits_of_file(content: bytes) -> _Traits:
+    """Decode the bytes of an image file, and measure its size, pixel range, transparency and hashes."""
     file_hash = short_hash(content)
     with Image.open(io.BytesIO(content)) as image:
         check_size(image)
         traits = _Traits(file_hash, file_hash, max(image.size), deep=is_deep(image), floating=image.mode == "F")
-        traits = traits._replace(deep_colour=not traits.deep and any(f";16{o}" in str(image.tile) for o in "BLN"))
+        has_16_bit_channels = any(f";16{byte_order}" in str(image.tile) for byte_order in "BLN")
+        traits = traits._replace(deep_colour=not traits.deep and has_16_bit_channels)
         # Pillow decodes a whole PNG to look for its EXIF data, so first see whether it can have any.
         if image.format != "PNG" or any(mark in content for mark in (b"eXIf", b"Raw profile type", b"adobe.xmp")):
             traits = traits._replace(rotated=exif_turn(image) is not None)
+        rgba = None if traits.deep else _rgba_if_transparent(image)
         if traits.deep:
             pixels = np.asarray(image, np.float64)
             traits = traits._replace(lowest=pixels.min(), highest=pixels.max())
-        elif image.has_transparency_data and (rgba := np.asarray(image.convert("RGBA")))[..., 3].min() < 255:
-            pixels, traits = rgba, traits._replace(transparent=True, ink=_is_ink(rgba))
+        elif rgba is not None:
+            pixels = rgba
+            traits = traits._replace(transparent=True, ink=_is_ink(rgba))
         else:
             pixels = np.asarray(image.convert("RGB"))
         if traits.deep_colour:
@@ -84,30 +100,35 @@ def _traits_of(content: bytes) -> _Traits:
         return traits._replace(pixel_hash=_pixel_hash(pixels))
 
 
-def _examine(source: Source, split: str, keys: Sequence[str]) -> np.ndarray:
+def _measure(source: Source, split: str, keys: Sequence[str]) -> np.ndarray:
+    """Open each of these images and return their sizes, hashes and other traits [N], without using the cache."""
     found = []
     for key in keys:
         item = source.open(split, key)
         if isinstance(item, np.ndarray):
-            found.append(_Traits(own := _pixel_hash(item), own, max(item.shape[:2])))
+            pixel_hash = _pixel_hash(item)
+            found.append(_Traits(file_hash=pixel_hash, pixel_hash=pixel_hash, side=max(item.shape[:2])))
             continue
         try:
-            found.append(_traits_of(item if isinstance(item, bytes) else Path(item).read_bytes()))
-        except DECODING_ERRORS:  # whoever reads the image reports it, or skips it
+            found.append(_traits_of_file(item if isinstance(item, bytes) else Path(item).read_bytes()))
+        except DECODING_ERRORS:  # the image is reported or skipped later, when it is read for a model
             found.append(_Traits())
     mark_activity()
     return np.array(found, TRAITS)
 
 
 def _file_hashes(source: Source, split: str, keys: Sequence[str]) -> np.ndarray | None:
-    """The `short_hash` of each image's file, if the source remembers them."""
+    """Return the `short_hash` [N] of each image's encoded bytes, or None if the source cannot supply them."""
     if (digests := source.image_digests(split, keys)) is None:
         return source.image_hashes(split, keys)
     return short_hashes(digests)
 
 
-def hashes_alone(source: Source, split: str, keys: Sequence[str]) -> np.ndarray | None:
-    """Traits that hold only the files' hashes, which need no image to be opened. None if the source has none."""
+def hash_only_traits(source: Source, split: str, keys: Sequence[str]) -> np.ndarray | None:
+    """Return image traits [N] in which only the hashes are filled in, which needs no image to be decoded.
+
+    The file's hash stands in for the pixels' hash. Returns None if the source cannot supply file hashes.
+    """
     if (hashes := _file_hashes(source, split, keys)) is None:
         return None
     traits = np.zeros(len(keys), TRAITS)
@@ -115,32 +136,41 @@ def hashes_alone(source: Source, split: str, keys: Sequence[str]) -> np.ndarray 
     return traits
 
 
-def traits_of(source: Source, split: str, keys: Sequence[str], dataset: object) -> np.ndarray:
-    """The traits of these images, as a structured array [N]. `dataset` names the record that caches them."""
+def traits_of(source: Source, split: str, keys: Sequence[str], cache_key: object) -> np.ndarray:
+    """Return the size, pixel range, transparency and hashes of these images, as a structured array [N] of `TRAITS`.
+
+    Only images that are not in the cache are decoded. `cache_key` is a JSON value that identifies the data set.
+    """
     if isinstance(source, ArraySource):
-        return _examine(source, split, keys)
+        return _measure(source, split, keys)
     hashes = _file_hashes(source, split, keys)
     ids = hashes
-    if ids is None:  # a plug-in's source, which fingerprints its images only all together
+    if ids is None:  # a plug-in's source, which has only one digest for all its images
         digest = source.digest(split, keys)
         ids = np.array([short_hash(f"{digest}/{split}/{key}".encode()) for key in keys], np.int64)
-    record = ["traits", _VERSION, dataset]
-    known_ids, known = _recall(record)
-    found, is_known = np.zeros(len(keys), TRAITS), np.isin(ids, known_ids)
+
+    cache = CachedTable("scans", digest_of(["traits", _VERSION, cache_key]))
+    known_ids, known = _read_cache(cache)
+    is_known = np.isin(ids, known_ids)
+    found = np.zeros(len(keys), TRAITS)
     found[is_known] = known[np.searchsorted(known_ids, ids[is_known])]
-    if (new := np.flatnonzero(~is_known)).size:
+
+    new = np.flatnonzero(~is_known)
+    if new.size:
         batches = [[keys[row] for row in new[start : start + _BATCH]] for start in range(0, len(new), _BATCH)]
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            found[new] = np.concatenate(list(pool.map(lambda batch: _examine(source, split, batch), batches)))
-        # An image that was unreadable, or has changed since it was hashed, is looked at again next time.
-        new = new[found["side"][new] > 0 if hashes is None else found["file_hash"][new] == hashes[new]]
-        _remember(record, np.concatenate([known_ids, ids[new]]), np.concatenate([known, found[new]]))
+            found[new] = np.concatenate(list(pool.map(lambda batch: _measure(source, split, batch), batches)))
+        # An image that was unreadable, or has changed since it was hashed, is not cached.
+        is_reliable = found["side"][new] > 0 if hashes is None else found["file_hash"][new] == hashes[new]
+        new = new[is_reliable]
+        _write_cache(cache, np.concatenate([known_ids, ids[new]]), np.concatenate([known, found[new]]))
     return found
 
 
-def _recall(record: object) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted ids of the images that have been examined, and their traits."""
-    if (table := read_record(record)) is None:
+def _read_cache(cache: CachedTable) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted ids of the images whose traits are cached, and those traits."""
+    table = cache.read()
+    if table is None:
         return np.zeros(0, np.int64), np.zeros(0, TRAITS)
     traits = np.zeros(len(table), TRAITS)
     for name in _Traits._fields:
@@ -148,6 +178,6 @@ def _recall(record: object) -> tuple[np.ndarray, np.ndarray]:
     return table["id"].to_numpy(), traits
 
 
-def _remember(record: object, ids: np.ndarray, traits: np.ndarray) -> None:
+def _write_cache(cache: CachedTable, ids: np.ndarray, traits: np.ndarray) -> None:
     ids, rows = np.unique(ids, return_index=True)
-    write_record(record, pa.table({"id": ids} | {name: traits[name][rows] for name in _Traits._fields}))
+    cache.write(pa.table({"id": ids} | {name: traits[name][rows] for name in _Traits._fields}))

@@ -1,4 +1,4 @@
-"""The PASCAL VOC layout."""
+"""Reading images and segmentation masks in the PASCAL VOC layout."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,21 +9,26 @@ from PIL import Image
 from tasks.core.errors import InputError
 from tasks.core.hashing import file_digests
 from tasks.core.text import read_text
-from tasks.data.listing import files_under
+from tasks.data.file_listing import files_under
 from tasks.data.source import WHOLE, Index, Source
 
 
 class VocSource(Source):
-    """JPEGImages/ with SegmentationClass/. Its images have no single label, so they serve `segment` alone."""
+    """A reader for the PASCAL VOC layout: images in JPEGImages/ and their masks in SegmentationClass/.
+
+    The images have no single label, so only the `segment` evaluation can use them.
+    """
 
     labelled = False
 
     def __init__(self, root: Path) -> None:
         super().__init__()
-        self.root, self._lists = root, root / "ImageSets" / "Segmentation"
+        self.root = root
+        self._lists = root / "ImageSets" / "Segmentation"
 
     @staticmethod
     def holds(root: Path) -> bool:
+        """Return whether a folder is in the PASCAL VOC layout."""
         return (root / "JPEGImages").is_dir() and (root / "SegmentationClass").is_dir()
 
     def splits(self) -> list[str]:
@@ -40,6 +45,7 @@ class VocSource(Source):
         return Index(sorted(f"{stem}.jpg" for stem in stems), np.full(len(stems), -1))
 
     def _names(self, key: str) -> tuple[str, str]:
+        """Return the paths, under the data set's folder, of an image and of its segmentation mask."""
         return f"JPEGImages/{key}", f"SegmentationClass/{key[:-4]}.png"
 
     def image_digests(self, split: str, keys: Sequence[str]) -> list[bytes]:

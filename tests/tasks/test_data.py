@@ -234,7 +234,7 @@ def test_sharded_parquet_is_read_lazily_and_in_order(here, monkeypatch):
     info, reader = inspect("d", split="train"), Dataset(path="d").source(False)
     assert info.classes == ["zebra", "ant"] and list(labels(info.eval).values()) == [0, 1, 1, 0, 1] * 2
     assert all(reader.open("train", str(row)) == write_image(".y", row).read_bytes() for row in range(10))
-    assert len(reader._held) <= 3
+    assert len(reader._loaded_groups) <= 3
     assert len(set(reader.neighbourhoods("train", list(map(str, range(10))), np.random.default_rng(0)))) > 2
 
 

@@ -1,4 +1,4 @@
-"""Files that lie among a data set's images without being read, and images that are only masks of others."""
+"""Checks on the other files among a data set's images: unsupported image formats, segmentation masks and clutter."""
 
 import re
 from collections import Counter
@@ -29,22 +29,24 @@ _CLUTTER = re.compile(r"(readme|license|licence)(\.\w+)?|thumbs\.db|desktop\.ini
 _MASK_WORDS = "masks?|segs?|segmentations?|gt|groundtruth|annotations?"
 _MASK_NAME = re.compile(rf"(.+)[-_. ](?:{_MASK_WORDS})(?:[-_]?\d+)?", re.IGNORECASE)
 _MASK_FOLDER = re.compile(rf"(.+)/(?:{_MASK_WORDS})/([^/]+)", re.IGNORECASE)
+_IMAGE_FOLDERS = ("", "images/", "Images/", "image/", "imgs/")  # where an image may lie, beside its folder of masks
 NO_ENDING = "without an ending"
 
 
 def ending_of(name: str) -> str:
-    """A file's ending in lower case, with its dot. Numbers, as in the names of DICOM files, are no ending."""
+    """Return a file's ending in lower case, with its dot. A number, as at the end of a DICOM name, is not an ending."""
     found = re.search(r"\.nii\.gz$|\.(?!\d+$)[^./]+$", name.lower())
     return found[0] if found else NO_ENDING
 
 
-def has_an_unread_images_ending(name: str) -> bool:
+def is_unsupported_image_name(name: str) -> bool:
+    """Return whether a file name ends like an image format that masksweep cannot read, such as HEIC or DICOM."""
     return ending_of(name) in _FORMAT_OF
 
 
 def _looks_like_an_image(path: Path) -> bool:
-    """By its ending or, if that says nothing, by its first bytes."""
-    if has_an_unread_images_ending(path.name):
+    """Return whether a file seems to be an image, judging by its ending or else by its first bytes."""
+    if is_unsupported_image_name(path.name):
         return True
     if not path.name.lower().endswith(_TEXT_ENDINGS) and path.is_file():
         with suppress(OSError), path.open("rb") as file:
@@ -52,36 +54,38 @@ def _looks_like_an_image(path: Path) -> bool:
     return False
 
 
-def _by_ending(names: Collection[str]) -> str:
-    """Such as '9 .heic (HEIC), 2 .txt'."""
+def _counts_by_ending(names: Collection[str]) -> str:
+    """Summarise file names by their endings, as in "9 .heic (HEIC), 2 .txt"."""
     counted = []
     for ending, count in Counter(map(ending_of, sorted(names))).most_common():
         counted.append(f"{count:,} {ending} ({_FORMAT_OF[ending]})" if ending in _FORMAT_OF else f"{count:,} {ending}")
     return some(counted, 6)
 
 
-def unread_images(place: Path, names: Collection[str]) -> InputError:
-    """The error for files in a folder or shard that look like images, but have no ending that is read."""
+def unread_images_error(place: Path, names: Collection[str]) -> InputError:
+    """Build the error for files in a folder or shard that look like images but have no ending that masksweep reads."""
     example = min(names)
     pattern = example.rpartition("/")[2] if ending_of(example) == NO_ENDING else f"*{ending_of(example)}"
     return InputError(
-        f"{place} holds files that look like images but are not read: {_by_ending(names)}, such as {example}. Convert "
-        "them to PNG or JPEG, with that ending, or leave them out with exclude: "
-        f"'{pattern}' on the dataset."
+        f"{place} holds files that look like images but are not read: {_counts_by_ending(names)}, such as {example}. "
+        f"Convert them to PNG or JPEG, with that ending, or leave them out with exclude: '{pattern}' on the dataset."
     )
 
 
-def count_leftovers(folder: Path, names: Sequence[str]) -> str:
-    """These unread files under `folder`, counted by ending. Raises InputError if any looks like an image."""
+def count_unread_files(folder: Path, names: Sequence[str]) -> str:
+    """Count by ending the unread files under `folder`, for a note. Raises `InputError` if any looks like an image."""
     names = [name for name in names if not _is_clutter(name)]
-    if images := [name for name in names if _looks_like_an_image(folder / name)]:
-        raise unread_images(folder, images)
-    return _by_ending(names)
+    images = [name for name in names if _looks_like_an_image(folder / name)]
+    if images:
+        raise unread_images_error(folder, images)
+    return _counts_by_ending(names)
 
 
 def count_beside_shards(names: Sequence[str]) -> str:
-    """The files beside a data set's shards, counted by ending, but for those that describe it."""
-    return _by_ending([name for name in names if not name.lower().endswith(_TEXT_ENDINGS) and not _is_clutter(name)])
+    """Summarise by ending the other files beside a data set's shards, leaving out text files such as its metadata."""
+    return _counts_by_ending(
+        [name for name in names if not name.lower().endswith(_TEXT_ENDINGS) and not _is_clutter(name)]
+    )
 
 
 def _is_clutter(name: str) -> bool:
@@ -89,16 +93,20 @@ def _is_clutter(name: str) -> bool:
 
 
 def refuse_masks(folder: Path, keys: Sequence[str]) -> None:
-    """Refuse class folders in which an image has a mask: NAME_mask.png beside it, or masks/NAME.png near it."""
+    """Raise `InputError` if some of the images in class folders are segmentation masks of the others.
+
+    The mask of NAME.jpg is recognised as NAME_mask.png beside it, or as masks/NAME.png near it.
+    """
     stems = {key.rpartition(".")[0]: key for key in keys}
-    masks, patterns = [], []
+    masks = []
+    patterns = []  # for each mask, an `exclude` pattern that would leave it out
     for stem, key in stems.items():
-        if (named := _MASK_NAME.fullmatch(stem)) and named[1] in stems:
+        by_name = _MASK_NAME.fullmatch(stem)
+        by_folder = _MASK_FOLDER.fullmatch(stem)
+        if by_name and by_name[1] in stems:
             masks.append(key)
-            patterns.append(f"*{key[len(named[1]) :]}")
-        elif (filed := _MASK_FOLDER.fullmatch(stem)) and any(
-            f"{filed[1]}/{inner}{filed[2]}" in stems for inner in ("", "images/", "Images/", "image/", "imgs/")
-        ):
+            patterns.append(f"*{key[len(by_name[1]) :]}")
+        elif by_folder and any(f"{by_folder[1]}/{inner}{by_folder[2]}" in stems for inner in _IMAGE_FOLDERS):
             masks.append(key)
             patterns.append(key.split("/")[-2])
     if masks:

@@ -1,4 +1,4 @@
-"""Telling class folders from folders that only hold them, as when a path is one level too high."""
+"""Detecting a data set path that is one level too high, so that folders such as `images` would become classes."""
 
 import re
 from collections.abc import Sequence
@@ -7,17 +7,18 @@ from pathlib import Path
 from tasks.core.errors import InputError, some
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES
 
-_HOLDERS = r"(jpeg|all|raw)?[ _-]?(images?|imgs?|pictures|photos)|data(set)?|files|annotations?|labels|masks"
+_CONTAINER_NAMES = r"(jpeg|all|raw)?[ _-]?(images?|imgs?|pictures|photos)|data(set)?|files|annotations?|labels|masks"
 _SPLIT_WORDS = {*TRAIN_NAMES, *EVAL_NAMES, "trainset", "testset", "valset", "trainval", "eval", "dev", "pred"}
 
 
 def _has_a_containers_name(name: str) -> bool:
+    """Return whether a folder's name, such as `images` or `seg_train`, suggests that it is not a class."""
     words = re.split(r"[^a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return bool(re.fullmatch(_HOLDERS, name.lower()) or _SPLIT_WORDS & set(words))
+    return bool(re.fullmatch(_CONTAINER_NAMES, name.lower()) or _SPLIT_WORDS & set(words))
 
 
 def _inner_folders(keys: Sequence[str]) -> dict[str, set[str]]:
-    """For each folder that holds images, the folders in it that do. An image directly in it counts as ''."""
+    """Map each top-level folder in these image paths to its subfolders. An image directly inside it adds ""."""
     inner: dict[str, set[str]] = {}
     for key in keys:
         outer, second, *rest = key.split("/", 2)
@@ -26,13 +27,18 @@ def _inner_folders(keys: Sequence[str]) -> dict[str, set[str]]:
 
 
 def refuse_containers(folder: Path, keys: Sequence[str]) -> None:
-    """`keys` are the paths of the images in the folder's would-be classes."""
-    if not (inner := _inner_folders(keys)):
+    """Raise `InputError` if the subfolders of `folder` look like containers of classes, and not like classes.
+
+    The signs are names such as `images`, or the same inner folders in every subfolder. `keys` are the images' paths
+    under `folder`. The message suggests the path that was probably meant.
+    """
+    inner = _inner_folders(keys)
+    if not inner:
         return
     nested = {outer: names for outer, names in inner.items() if "" not in names and len(names) > 1}
     shared = set.intersection(*nested.values()) if len(nested) == len(inner) else set()
-    alike = len(shared) > 1 and 2 * len(shared) >= min(map(len, nested.values()))
-    if not alike and not all(map(_has_a_containers_name, inner)):
+    have_the_same_folders = len(shared) > 1 and 2 * len(shared) >= min(map(len, nested.values()))
+    if not have_the_same_folders and not all(map(_has_a_containers_name, inner)):
         return
     if not nested:
         remedy = "Sort their images into class folders, or give labels: a CSV of image,label rows."

@@ -1,17 +1,20 @@
-"""A data set's `exclude` patterns, which leave files out on purpose."""
+"""Matching file paths against a data set's `exclude` patterns."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from tasks.data.listing import composed
+from tasks.data.file_listing import normalise_accents
 
 
 def _parts(path: str) -> list[str]:
-    return [part for part in composed(path).lower().replace("\\", "/").split("/") if part not in ("", ".", "**")]
+    """Split a path or pattern into its lower-case components, accepting both kinds of slash."""
+    return [
+        part for part in normalise_accents(path).lower().replace("\\", "/").split("/") if part not in ("", ".", "**")
+    ]
 
 
 class Exclusion:
-    """Tells which paths under a data set's folder are excluded, much as a .gitignore file does.
+    """A set of patterns for the paths to leave out of a data set, much like a .gitignore file.
 
     A pattern matches a file or a folder at any depth, in any letter case, and `*` stops at a slash. A pattern that
     starts with a slash matches only from the data set's folder.
@@ -22,7 +25,7 @@ class Exclusion:
         self._rules = [(pattern.startswith("/"), _parts(pattern)) for pattern in patterns if _parts(pattern)]
 
     def matches(self, *path: str) -> bool:
-        """Whether the path, which may be given in pieces, or one of the folders on it is excluded."""
+        """Return whether a path, or any folder above it, is excluded. The path may be given in several pieces."""
         if not self._rules:
             return False
         parts = _parts("/".join(path))

@@ -1,4 +1,4 @@
-"""Listing a data set's files."""
+"""Listing the files in a data set's folders, without hidden files and the clutter that operating systems leave."""
 
 import os
 import unicodedata
@@ -8,20 +8,19 @@ from pathlib import Path
 from tasks.core.errors import InputError
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 
 
-def composed(name: str) -> str:
-    """One spelling for accents, which macOS and Linux store differently."""
+def normalise_accents(name: str) -> str:
+    """Return a name in Unicode's composed form (NFC), since macOS and Linux store accented letters differently."""
     return unicodedata.normalize("NFC", name)
 
 
-def entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's content, without what editors and operating systems leave there."""
+def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """List a folder, leaving out hidden files and the folders that operating systems and tools create."""
     try:
         with os.scandir(folder) as found:
-            return [
-                e for e in found if not e.name.startswith(".") and e.name not in ("__MACOSX", "__pycache__", "@eaDir")
-            ]
+            return [entry for entry in found if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS]
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
 
@@ -29,13 +28,15 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
 def files_under(
     folder: Path | str, endings: tuple[str, ...], above: tuple[str, ...] = (), others: bool = False
 ) -> Iterator[str]:
-    """The files with these endings, and with `others` all the rest too, as paths relative to `folder`.
+    """Yield the relative paths of the files under `folder` that have these endings, or of all files with `others`.
 
-    Links are followed, except back into a folder on the way here.
+    Symbolic links are followed. `above` holds the real paths of the enclosing folders, so that a link back into one of
+    them does not cause an endless loop.
     """
-    if (real := os.path.realpath(folder)) in above:
+    real = os.path.realpath(folder)
+    if real in above:
         return
-    for entry in entries(folder):
+    for entry in visible_entries(folder):
         if entry.is_dir():
             yield from (f"{entry.name}/{name}" for name in files_under(entry.path, endings, (*above, real), others))
         elif entry.name.lower().endswith(endings):
