@@ -1,9 +1,11 @@
-"""Small inputs, modelled on public bug reports. Each case takes an empty folder and returns a dict:
+"""Small data sets and checkpoints that are easy to misread, modelled on public bug reports.
+
+Each case writes its files into an empty folder, and returns a dict:
 
 sweep    keys for a sweep file in that folder (paths are relative to it)
-labels   the right model output (or class name) for each evaluation image, by file name or row number
+labels   the correct model output (or class name) for each evaluation image, by file name or row number
 logits   what the weights must give on probe(size), with no preprocessing
-expect   the right result in words
+expect   the correct result in words
 Other keys (preprocess, size, env) are what the words refer to.
 
 Class k is a noisy flat colour and reader() tells the colours apart, so where `expect` says 100% the weights earn it.
@@ -31,27 +33,34 @@ CASES = {}
 
 
 def case(function):
+    """Register a function in `CASES`, under its own name."""
     CASES[function.__name__] = function
     return function
 
 
 def pixels(k, n=0):
+    """Return image number `n` of class `k`, as noisy pixels [32, 32, 3] of that class's colour."""
     noise = np.random.default_rng([k, n]).integers(-20, 21, (32, 32, 3))
     return (COLOURS[k] + noise).astype(np.uint8)
 
 
 def encoded(k, n=0, kind="PNG"):
+    """Return the bytes of an image file for image number `n` of class `k`."""
     Image.fromarray(pixels(k, n)).save(out := io.BytesIO(), kind)
     return out.getvalue()
 
 
 def write(path, content):
+    """Write text or bytes to a file, creating its folders."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def images(folder, pattern, names=NAMES, each=2, first=0):
-    """{file name: class number}. The pattern may use {c}, the class's name, and {i}, a running number."""
+    """Write `each` images per class, and return their class numbers by file name.
+
+    The pattern for their paths may use {c}, the class's name, and {i}, a running number.
+    """
     found = {}
     for i, k in enumerate((k for k in range(len(names)) for _ in range(each)), first):
         path = folder / pattern.format(c=names[k], i=i)
@@ -61,11 +70,12 @@ def images(folder, pattern, names=NAMES, each=2, first=0):
 
 
 def named(labels, names=NAMES):
+    """Replace the class numbers in {file name: number} by class names."""
     return {file: names[k] for file, k in labels.items()}
 
 
 def reader(outputs=(0, 1, 2), size=None, examples=None, **options):
-    """A test_resnet that gives colour k (or examples[k]) the output outputs[k], with mean and std of 0.5."""
+    """Build a test_resnet that gives colour k (or examples[k]) the output outputs[k], with a mean and std of 0.5."""
     torch.manual_seed(0)
     model = timm.create_model("test_resnet", num_classes=size or len(outputs), **options).eval()
     examples = examples or [pixels(k) for k in range(len(outputs))]
@@ -78,6 +88,7 @@ def reader(outputs=(0, 1, 2), size=None, examples=None, **options):
 
 
 def probe(size=32):
+    """Return a fixed batch of two random inputs, on which two models' logits can be compared."""
     return torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(1))
 
 
@@ -87,6 +98,7 @@ def logits(model, size=32):
 
 
 def sweep(model, strategy="pretrained", **dataset):
+    """Return the keys of a small sweep of one model on the folder `data`."""
     return {
         "datasets": [{"name": "d", "path": "data"} | dataset],
         "models": [model],
@@ -98,17 +110,20 @@ def sweep(model, strategy="pretrained", **dataset):
 
 
 def saved(folder, content, file="w.pth", **options):
+    """Save a checkpoint, and return the sweep's entry for a test_resnet with those weights."""
     torch.save(content, folder / file, **options)
     return CNN | {"weights": file}
 
 
 def with_names(folder, model, names):
+    """Save a model as a timm folder whose config names its classes, and return the sweep's entry for it."""
     write(folder / "model/config.json", json.dumps({"architecture": "test_resnet", "label_names": names}))
     save_file(model.state_dict(), folder / "model/model.safetensors")
     return CNN | {"arch": "./model"}
 
 
 def listing(labels, form="{} {}\n"):
+    """Format {file name: label} as the lines of a labels file."""
     return "".join(form.format(*row) for row in labels.items())
 
 

@@ -1,3 +1,5 @@
+"""Reading image folders, labels files and Parquet, and downloading the built-in data sets."""
+
 import functools
 import hashlib
 import http.server
@@ -22,6 +24,8 @@ from sklearn.datasets import load_digits
 from torchvision import datasets
 
 from tasks.core import downloads
+from tasks.core.atomic_files import replacing
+from tasks.core.cached_tables import CachedTable
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.registry import DATASETS
 from tasks.data import parquet, source
@@ -43,6 +47,33 @@ def test_digits_are_scikit_learns():
     images, labels = DATASETS.find("digits")().source(False)._arrays("test")
     digits = load_digits()
     assert np.array_equal(np.rint(images / 255 * 16), digits.images[::5]) and np.array_equal(labels, digits.target[::5])
+
+
+def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
+    path = tmp_path / "file"
+    with replacing(path) as temporary:
+        temporary.write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as temporary:
+        temporary.write_text("half of the new")
+        raise KeyboardInterrupt
+    assert path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_damaged_or_unwritable_cache_is_no_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("MASKSWEEP_CACHE", str(tmp_path))
+    table = pa.table({"hash": [1, 2]})
+    cache = CachedTable("scans", "name")
+    assert cache.read() is None
+    cache.write(table)
+    assert cache.read() == table
+    (tmp_path / "scans/name.parquet").write_bytes(b"damaged")
+    assert cache.read() is None
+
+    (tmp_path / "file").touch()
+    unwritable = CachedTable("file", "name")
+    unwritable.write(table)
+    assert unwritable.read() is None
 
 
 def test_digits_has_its_fixed_split():
@@ -91,14 +122,8 @@ def test_val_wins_over_test_and_a_missing_class_shifts_nothing(here):
 
 def test_limit_and_holdout_are_balanced_and_apart(here):
     info = inspect(write_folders("d", ("train",), each=10), holdout="20%", limit={"train": 6})
-    assert sorted(labels(info.eval).values()) == [0, 0, 1, 1] and sorted(labels(info.train).values()) == [
-        0,
-        0,
-        0,
-        1,
-        1,
-        1,
-    ]
+    assert sorted(labels(info.eval).values()) == [0, 0, 1, 1]
+    assert sorted(labels(info.train).values()) == [0, 0, 0, 1, 1, 1]
     assert not labels(inspect("d", holdout="20%").train).keys() & labels(info.eval).keys()
     with pytest.raises(InputError, match="holdout"):
         inspect("d")
@@ -115,7 +140,7 @@ def test_limit_and_holdout_are_balanced_and_apart(here):
         ("RGB", (10, 200, 30), "WEBP", (10, 200, 30)),
     ],
 )
-def test_every_mode_becomes_the_right_rgb(here, mode, colour, form, rgb):
+def test_every_mode_becomes_the_correct_rgb(here, mode, colour, form, rgb):
     (here / "d/a").mkdir(parents=True)
     Image.new(mode, (8, 8), colour).save("d/a/x.JPEG", form)
     assert Dataset(path="d").source(False).read("", "a/x.JPEG").getpixel((3, 3)) == pytest.approx(rgb, abs=3)
@@ -240,6 +265,7 @@ def test_sharded_parquet_is_read_lazily_and_in_order(here, monkeypatch):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
+    """A web server on loopback, which records its requests and can be told to fail or to cut its files short."""
     state = SimpleNamespace(folder=tmp_path / "served", hits=[], cut=False, faults=[])
 
     class Handler(http.server.SimpleHTTPRequestHandler):
@@ -275,7 +301,7 @@ def md5(path):
 
 
 def publish(name, server, patch):
-    """Three images in the data set's real format, with torchvision pointed at them. Returns the labels and pixels."""
+    """Serve three images in a data set's real format, point torchvision at them, and return their labels and pixels."""
     folder, pixels = server.folder, np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
 
     def archive(inner, file):

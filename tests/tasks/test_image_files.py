@@ -1,4 +1,4 @@
-"""Images as people really keep them are read as they were meant, or refused with the cause."""
+"""Awkward but real image files and shards are read as they were meant, or refused with the cause."""
 
 import shutil
 import struct
@@ -34,7 +34,7 @@ def first_image(**settings):
     return np.asarray(dataset.source(False).read(chosen.split, chosen.index["image"][0].as_py(), dataset.decoding()))
 
 
-def all_right(case):
+def all_correct(case):
     run_here(**case["sweep"] | {"evaluations": [{"kind": "certify", "masks": 1}]})
     rows = masksweep.rows("s")
     return len(rows) == len(case["labels"]) and (rows["undefended"] == rows["label"]).all()
@@ -55,7 +55,7 @@ def parquets(*names):
 
 
 def on_its_side(path, upright):
-    """As a phone saves it: turned, with a tag that says how to turn it back."""
+    """Save an image as a phone does: rotated, with an EXIF tag that says how to rotate it back."""
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(upright).transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
@@ -75,7 +75,7 @@ def test_photographs_are_turned_upright_by_default_and_only_then_is_the_fingerpr
 def test_twelve_bits_in_a_sixteen_bit_png(here):
     labels = greys(here, [480, 2000, 3520], np.uint16)
     refused("values from 480 to 3521.*white: 4095")
-    assert all_right(evaluated(here, labels, "", grey_reader(), white=4095))
+    assert all_correct(evaluated(here, labels, "", grey_reader(), white=4095))
 
 
 def test_floating_point_images_need_their_white(here):
@@ -94,7 +94,7 @@ def test_ink_in_the_alpha_channel(here):
     for number, (file, k) in enumerate(labels.items()):
         Image.new("RGBA", (32, 32), (0, 0, 0, [225, 130, 35][k] + number % 2)).save(f"data/{NAMES[k]}/{file}")
     refused("alpha channel.*background: white")
-    assert all_right(evaluated(here, labels, "", grey_reader(), background="white"))
+    assert all_correct(evaluated(here, labels, "", grey_reader(), background="white"))
     assert not first_image(background="ignore").any()
 
 
@@ -140,7 +140,7 @@ def test_masks_beside_their_images(here):
     for file, k in labels.items():
         Image.new("1", (32, 32)).save(here / "data" / NAMES[k] / file.replace(".png", "_mask.png"))
     refused(r"look like masks.*exclude: '\*_mask.png'")
-    assert all_right(evaluated(here, labels, "", exclude="*_mask.png"))
+    assert all_correct(evaluated(here, labels, "", exclude="*_mask.png"))
 
 
 def test_rows_of_images_that_are_not_there_are_an_error(here):
@@ -204,7 +204,7 @@ def test_float_labels_in_parquet_are_indices(here):
     refused("label 0.5, which is no class")
 
 
-def test_several_labels_an_image(here):
+def test_several_labels_per_image(here):
     findings = ["ant", "bee", "cow", "ant|bee", "bee|cow", "ant|bee|cow"]
     rows = dict(zip(images(here, "data/{i}.png"), findings, strict=True))
     write(here / "l.csv", "image,label\n" + listing(rows, "{},{}\n"))

@@ -1,4 +1,4 @@
-"""Every case of tests/inputs.py gives its right result, through the real command."""
+"""Every case in tests/inputs.py gives its correct result when it is run through the real command."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import masksweep
 from tests import inputs
 from tests.helpers import command, without_ray
 
-# What must be said of a case, and the overrides that this then asks for.
+# The error with which `plan` must refuse a case.
 REFUSED = {
     "one_folder_too_deep": r"look like containers.*try path: \S+/data/images\.",
     "vit_of_another_patch_size": "patches of 32 px, so the shapes differ",
@@ -20,6 +20,7 @@ REFUSED = {
     "kaggle_unlabelled_test": "set holdout: 10%",
     "hub_offline": "HF_HUB_OFFLINE",
 }
+# The note that `plan` must print for a case that it accepts.
 NOTED = {
     "vit_of_another_resolution": "taken from the checkpoint: image_size 384x384",
     "stale_ema": "using the EMA weights under 'state_dict_ema'; use_ema: false",
@@ -30,6 +31,7 @@ NOTED = {
     "csv_with_a_split_column": r"3 classes \(ant, bee, cow\). Splits: test, train. Images: 3 to evaluate from test",
     "imagenet_val_txt": "numbers are taken to count the sorted folders from 0",
 }
+# The overrides that the error or note asks for.
 REMEDIES = {
     "one_folder_too_deep": ["datasets.0.path=data/images"],
     "vit_of_another_patch_size": ["models.0.args.patch_size=32"],
@@ -37,7 +39,15 @@ REMEDIES = {
     "stale_ema": ["models.0.use_ema=false"],
     "imagenet_r_subset_of_logits": ["datasets.0.only_own_classes=true"],
 }
-NOT_EARNED = {"one_based_folders", "timm_training_args"}  # their weights are not made to get every image right
+IMPERFECT_WEIGHTS = {"one_based_folders", "timm_training_args"}  # not built to classify every image correctly
+
+
+def expected_in_plan(name, case):
+    """Return a pattern for a case's error or note or, if it has neither, for its counts of classes and images."""
+    if name in REFUSED | NOTED:
+        return (REFUSED | NOTED)[name]
+    labels = case["labels"]
+    return rf"Dataset d: {len(set(labels.values()))} classes .*\b{len(labels)} to evaluate"
 
 
 @pytest.mark.parametrize("name", inputs.CASES)
@@ -49,19 +59,25 @@ def test_each_case(here, monkeypatch, name):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", case["env"]["HF_HOME"])
     planned = command("plan", "s.yaml")
     assert planned.code == (2 if name in REFUSED else 0), planned.text
-    assert re.search((REFUSED | NOTED).get(name, ""), planned.text), planned.text
+    assert re.search(expected_in_plan(name, case), planned.text), planned.text
     if name in REFUSED.keys() - REMEDIES.keys():
         return
     with without_ray():
         ran = command("run", "s.yaml", *REMEDIES.get(name, ()))
-    assert ran.code == 0 and "Dataset d: " in ran.text, ran.text
-    rows, saved = masksweep.rows("s"), masksweep.load_model("s")
+    assert ran.code == 0, ran.text
+    assert "Dataset d: " in ran.text
+    rows = masksweep.rows("s")
+    saved = masksweep.load_model("s")
     found = dict(zip((image.rpartition("/")[2] for image in rows["image"]), rows["label"], strict=True))
     trains = case["sweep"]["strategies"] != ["pretrained"]
     if "labels" in case:
         labels = {file: inputs.NAMES.index(k) if trains else k for file, k in case["labels"].items()}
-        assert found.items() <= labels.items() if "holdout" in str([case, REMEDIES.get(name)]) else found == labels
-        assert trains or name in NOT_EARNED or (rows["undefended"] == rows["label"]).all()
+        if "holdout" in str([case, REMEDIES.get(name)]):
+            assert found.items() <= labels.items()
+        else:
+            assert found == labels
+        if not trains and name not in IMPERFECT_WEIGHTS:
+            assert (rows["undefended"] == rows["label"]).all()
     if "logits" in case:
         ours = saved.model(inputs.probe(case.get("size", 32)))
         torch.testing.assert_close(ours, torch.tensor(case["logits"]), rtol=1e-5, atol=1e-5)

@@ -1,4 +1,4 @@
-"""One data set in every layout, and the forms near each that must not be misread."""
+"""The same data set is read alike in every layout, and malformed variants of each layout are not misread."""
 
 import io
 import json
@@ -126,14 +126,14 @@ def inspect(path, **more):
 
 
 def read_whole(folder, more, model):
-    """The classes, and each split's images as (label, prediction, pixels), in an order of their own."""
+    """Return the classes, each split's images as sorted (label, prediction, pixels), and the notes on copies."""
     dataset = Dataset(path=str(folder), on_copies="skip", **more)
     info, found = inspect_dataset(dataset), []
     for selection in (info.train, info.eval):
         images = Images(dataset, dataset.source(False), selection.split, selection.index, Preprocess(crop=1), (32, 32))
         decoded = images.decode(np.arange(selection.count))
-        predictions = [int(model(images.preprocess.normalise(one[None])).argmax()) for one in decoded.pixels]
-        contents = (one.numpy().tobytes() for one in decoded.pixels)
+        predictions = [int(model(images.preprocess.normalise(image[None])).argmax()) for image in decoded.pixels]
+        contents = (image.numpy().tobytes() for image in decoded.pixels)
         found.append(sorted(zip(decoded.labels.tolist(), predictions, contents, strict=True)))
     return info.classes, found, [note.partition(" (")[0] for note in info.notes if "copies" in note]
 
@@ -168,7 +168,7 @@ FIXED = [
 
 
 def ppm_fingerprints():
-    """Of files that every version of Pillow writes alike."""
+    """Return the fingerprints of several data sets of PPM files, whose bytes do not depend on Pillow's version."""
     found = {}
     for split, file, name, image in FIXED:
         content = b"P6 32 32 255\n" + pixels(*image).tobytes()

@@ -1,4 +1,4 @@
-"""Decoding, and drawing occlusions, ahead of the model."""
+"""Workers decode images and draw occlusions ahead of the model, without changing any result."""
 
 import hashlib
 import os

@@ -1,3 +1,5 @@
+"""Confidence intervals and paired tests agree with SciPy and with known cases."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -28,7 +30,7 @@ def test_holm():
 @pytest.mark.filterwarnings("ignore:Precision loss")
 @given(st.integers(0, 999), st.integers(1, 60), st.lists(st.sampled_from([1, 3, 1000]), min_size=1, max_size=4))
 def test_all_pairs_at_once_agree_with_one_pair_at_a_time(seed, images, steps):
-    """Rows of hits and of means, a copy of one, and one that differs from it by a constant."""
+    """The scores include rows of 0s and 1s, rows of means, a copied row, and a row shifted by a constant."""
     rng = np.random.default_rng(seed)
     rows = [rng.integers(step + 1, size=images) / step for step in steps]
     scores = np.array([*rows, rows[0], rows[0] + 0.25])
