@@ -9,7 +9,7 @@ from timm.data import ImageNetInfo
 from timm.utils import natural_key
 
 from tasks.core.errors import InputError, some
-from tasks.data.file_listing import normalise_accents
+from tasks.data.file_listing import composed
 
 ClassOrder = Literal["alphabetical", "numeric", "natural"] | tuple[str, ...] | None
 
@@ -46,9 +46,9 @@ def apply_class_order(classes: list[str], order: ClassOrder) -> tuple[list[str],
         order = tuple(natural_order(classes))
     if not isinstance(order, tuple):
         return classes, list(range(len(classes)))
-    exact = {normalise_accents(name): place for place, name in enumerate(order)}
+    exact = {composed(name): place for place, name in enumerate(order)}
     in_any_case = {name.casefold(): place for name, place in exact.items()}
-    places = [exact.get(name, in_any_case.get(name.casefold(), -1)) for name in map(normalise_accents, classes)]
+    places = [exact.get(name, in_any_case.get(name.casefold(), -1)) for name in map(composed, classes)]
     names = dict(zip(places, classes, strict=True))
     lacking = [name for name, place in zip(classes, places, strict=True) if place < 0 or names[place] != name]
     if lacking and (not are_indices(classes) or len(lacking) == len(classes)):

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from tasks.data.file_listing import normalise_accents
+from tasks.data.file_listing import composed
 
 
 def _parts(path: str) -> list[str]:
     """Split a path or pattern into its lower-case components, accepting both kinds of slash."""
-    return [
-        part for part in normalise_accents(path).lower().replace("\\", "/").split("/") if part not in ("", ".", "**")
-    ]
+    return [part for part in composed(path).lower().replace("\\", "/").split("/") if part not in ("", ".", "**")]
 
 
 class Exclusion:

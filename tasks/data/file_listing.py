@@ -11,7 +11,7 @@ IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".ti
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 
 
-def normalise_accents(name: str) -> str:
+def composed(name: str) -> str:
     """Return a name in Unicode's composed form (NFC), since macOS and Linux store accented letters differently."""
     return unicodedata.normalize("NFC", name)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tasks.data.exclusion import Exclusion
-from tasks.data.file_listing import IMAGE_ENDINGS, files_under, normalise_accents, visible_entries
+from tasks.data.file_listing import IMAGE_ENDINGS, composed, files_under, visible_entries
 from tasks.data.source import EVAL_NAMES, TRAIN_NAMES, WHOLE
 
 
@@ -34,7 +34,7 @@ class FolderTree:
 
     def class_folders(self, split: str) -> list[str]:
         """Return the names of the folders directly inside a split's folder, without the excluded ones."""
-        return list(map(normalise_accents, self._folders_in(split)))
+        return list(map(composed, self._folders_in(split)))
 
     def _folders_in(self, split: str) -> list[str]:
         names = (entry.name for entry in visible_entries(self.root / split) if entry.is_dir())
@@ -48,7 +48,7 @@ class FolderTree:
     def keys(self, split: str) -> list[str]:
         """Return the sorted paths of the images under a split's folder, without the excluded ones."""
         kept = (key for key in self.files(split) if not self._exclusion.matches(split, key))
-        return sorted(kept, key=normalise_accents)
+        return sorted(kept, key=composed)
 
     @cached_property
     def training_classes(self) -> list[str]:

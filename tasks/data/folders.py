@@ -11,7 +11,7 @@ from tasks.core.hashing import file_digests
 from tasks.data.classes import ClassOrder, are_indices, ordered_classes
 from tasks.data.container_folders import refuse_containers
 from tasks.data.exclusion import Exclusion
-from tasks.data.file_listing import IMAGE_ENDINGS, normalise_accents
+from tasks.data.file_listing import IMAGE_ENDINGS, composed
 from tasks.data.folder_tree import FolderTree
 from tasks.data.label_rows import folded
 from tasks.data.labels import Labels, folders_of_indices, names_of_images, read_labels
@@ -63,7 +63,7 @@ class FolderSource(Source):
         counted = count_unread_files(self.root / split, others)
         if counted:
             self.notes.append(f"files{place} that are not images are left out: {counted}")
-        return sorted((name for name in kept if name.lower().endswith(IMAGE_ENDINGS)), key=normalise_accents)
+        return sorted((name for name in kept if name.lower().endswith(IMAGE_ENDINGS)), key=composed)
 
     @cached_property
     def _file_labels(self) -> Labels:
@@ -213,7 +213,7 @@ class FolderSource(Source):
             names = [self._class_of_label[labels[key]] for key in keys]
         else:
             keys = self._keys_in_class_folders(split)
-            names = [normalise_accents(key.partition("/")[0]) for key in keys]
+            names = [composed(key.partition("/")[0]) for key in keys]
         if self._class_order == "numeric":
             names = [name if name in numbers or not name.isdecimal() else str(int(name)) for name in names]
         unknown = set(names) - numbers.keys()

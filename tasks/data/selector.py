@@ -17,7 +17,7 @@ from tasks.data.classes import apply_class_order
 from tasks.data.copies import HASH_COLUMNS
 from tasks.data.dataset import Dataset
 from tasks.data.exclusion import Exclusion
-from tasks.data.file_listing import normalise_accents
+from tasks.data.file_listing import composed
 from tasks.data.label_values import refuse_several_labels
 from tasks.data.pixel_checks import check_pixels, notes_on_pixels, rules_that_apply
 from tasks.data.source import CorruptImage, Index, Source
@@ -153,9 +153,7 @@ class ImageSelector:
         dataset = self.dataset
         source = self.source
         keys = index.keys
-        listing = hashlib.sha256(
-            "\n".join(map(normalise_accents, keys)).encode() + index.labels.astype("<i8").tobytes()
-        )
+        listing = hashlib.sha256("\n".join(map(composed, keys)).encode() + index.labels.astype("<i8").tobytes())
         digests = source.image_digests(split, keys)
         content = source.digest(split, keys) if digests is None else hashlib.sha256(b"".join(digests)).hexdigest()
         traits = self.traits(split, keys)

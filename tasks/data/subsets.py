@@ -7,13 +7,13 @@ import hashlib
 
 import numpy as np
 
-from tasks.data.file_listing import normalise_accents
+from tasks.data.file_listing import composed
 from tasks.data.source import Index
 
 
 def _class_ranks(index: Index, purpose: str) -> tuple[np.ndarray, np.ndarray]:
     """Return a pseudo-random number for each image, hashed from its name, and its rank by that within its class."""
-    names = (f"{purpose}/{normalise_accents(key)}" for key in index.keys)
+    names = (f"{purpose}/{composed(key)}" for key in index.keys)
     hashes = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
     priorities = np.frombuffer(hashes, "<u8")
     order = np.lexsort((priorities, index.labels))
