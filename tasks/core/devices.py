@@ -106,6 +106,7 @@ def true_float32() -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
+    """Set all of PyTorch's float32 precision switches to full precision inside the block, and then restore them."""
     backends: Any = torch.backends
     switches = [
         backends.cuda.matmul,

@@ -59,4 +59,5 @@ def outside_digests(names: Iterable[str]) -> dict[str, str]:
 
 
 def _own_roots(top: str) -> list[Path]:
+    """Return the folders from which a top-level module would be imported, except installed packages and masksweep."""
     return [] if top in user_code.OURS else [root for root in import_roots(top) if not user_code.is_installed(root)]

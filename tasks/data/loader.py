@@ -135,6 +135,7 @@ class Images:
         return readable
 
     def _decoded(self, indices: np.ndarray, pixels: np.ndarray, readable: np.ndarray, drawn: Drawn) -> Decoded:
+        """Build a batch from freshly filled pixels, copying out only the images that were readable."""
         mark_activity()
         indices = indices[readable] % len(self)
         keys = self.keys.take(indices).to_pylist()

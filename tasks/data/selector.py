@@ -73,6 +73,7 @@ class ImageSelector:
         return self._order[0]
 
     def _classes_in_fingerprint(self) -> list[str]:
+        """Return the class names in label order, spelled as the source spells them for the data's fingerprint."""
         classes, places = self._order
         spelled = dict(zip(places, self.source.classes_in_fingerprint(), strict=True))
         return [spelled.get(place, name) for place, name in enumerate(classes)]
