@@ -161,7 +161,8 @@ def _plain_logits(model, drops, image, boxes):
         view = image.clone()
         for top, left, bottom, right in boxes[[first, second]]:
             view[:, top:bottom, left:right] = 0
-        logits[first, second] = logits[second, first] = scorer._call(model, view[None], boxes[None, [first, second]])[0]
+        found = scorer._engine.call(model, view[None], boxes[None, [first, second]])[0]
+        logits[first, second] = logits[second, first] = found
     return logits
 
 

@@ -1,4 +1,4 @@
-"""What a check says."""
+"""The outcome of a diagnostic check, and the exceptions by which a check reports a failure or a warning."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,15 +8,17 @@ from tasks.core.errors import one_line
 
 
 class CheckFailed(Exception):
-    """A result that is wrong."""
+    """Raised by a diagnostic check that found a wrong result."""
 
 
 class CheckWarning(Exception):
-    """Something that makes a sweep slower, but not wrong. The text includes the remedy."""
+    """Raised by a diagnostic check that found something slow but not wrong. The message includes the remedy."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one diagnostic check: its name, its status, and a line of detail for the user."""
+
     check: str
     status: Literal["ok", "warning", "FAILED"]
     detail: str
@@ -26,7 +28,10 @@ class Finding:
 
 
 def finding_of(check: str, work: Callable[[], str | None], remedy: str) -> Finding:
-    """`work` returns what it measured, or raises."""
+    """Run a diagnostic check, and turn its return value or its exception into a `Finding`.
+
+    `work` returns a description of what it measured, or raises. `remedy` is added to the message of a failure.
+    """
     try:
         return Finding(check, "ok", work() or "")
     except CheckWarning as warning:

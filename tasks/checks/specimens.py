@@ -1,4 +1,4 @@
-"""The small models and the images that checks run on. Every process makes the same ones."""
+"""The small models and random images that device checks run on. Every process makes the same ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,26 +11,32 @@ from torch import nn
 from tasks.defences.mask_sets import MaskSet, covering_set
 
 CLASSES = 10
-SIZE, PATCH = (48, 48), (8, 8)
+SIZE = (48, 48)
+PATCH = (8, 8)
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "ViT": ("vit_tiny_patch16_224", {"img_size": SIZE, "embed_dim": 32, "depth": 2, "num_heads": 2}),
     "CNN": ("resnet18", {"layers": (1, 1, 1, 1), "channels": (8, 16, 16, 32), "output_stride": 16}),
 }
 FAMILIES = tuple(_MODELS)
-_MODELS["tokens"] = (_MODELS["ViT"][0], _MODELS["ViT"][1] | {"patch_size": 4})  # enough of them to drop some
+_MODELS["tokens"] = (_MODELS["ViT"][0], _MODELS["ViT"][1] | {"patch_size": 4})  # a ViT with enough tokens to drop
 
 
 @dataclass(frozen=True)
 class Specimen:
+    """A small model with images, labels and a mask set, as the input of a device check."""
+
     model: nn.Module
-    """On the CPU, in evaluation mode."""
+    """The model, on the CPU and in evaluation mode."""
     images: torch.Tensor
     labels: np.ndarray
     masks: MaskSet
 
 
 def specimen(family: str, images: int = 4, smooth: bool = False) -> Specimen:
-    """`smooth` leaves out ReLU and max pooling, whose gradients jump when rounding changes."""
+    """Build a small seeded model of a family ("ViT", "CNN" or "tokens"), with random images for checking a device.
+
+    `smooth` leaves out ReLU and max pooling, whose gradients jump when rounding changes.
+    """
     torch.manual_seed(0)
     name, options = _MODELS[family]
     if smooth and family == "CNN":
@@ -38,16 +44,17 @@ def specimen(family: str, images: int = 4, smooth: bool = False) -> Specimen:
     model = timm.create_model(name, num_classes=CLASSES, **options).eval()
     for key, tensor in model.state_dict().items():  # nothing is left at zero or one, so that every layer matters
         if tensor.ndim == 1 and tensor.is_floating_point():
-            tensor.uniform_(-0.2, 0.2) if key.endswith(("bias", "mean")) else tensor.uniform_(0.5, 1.0)
+            low, high = (-0.2, 0.2) if key.endswith(("bias", "mean")) else (0.5, 1.0)
+            tensor.uniform_(low, high)
         elif family != "CNN":
             tensor.normal_(std=tensor[0].numel() ** -0.5)
     return Specimen(model, torch.randn(images, 3, *SIZE), np.arange(images) % CLASSES, covering_set(SIZE, PATCH, 3))
 
 
 def plainly_masked(images: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
-    """Each image [N, C, H, W] with its own boxes [N, K, 4] zeroed, by none of the code that is being checked."""
+    """Return the images [N, C, H, W] with their boxes [N, K, 4] zeroed, using none of the code under test."""
     views = images.clone()
-    for view, own in zip(views, boxes, strict=True):
-        for top, left, bottom, right in own:
+    for view, view_boxes in zip(views, boxes, strict=True):
+        for top, left, bottom, right in view_boxes:
             view[:, top:bottom, left:right] = 0
     return views

@@ -1,6 +1,7 @@
-"""What a model's structure allows. A trick is used only where this proves it right for every image.
+"""Tests of a model's structure that decide which optimisations are safe for it.
 
-Comparing logits cannot: a clamp that one image never reaches looks the same as no clamp at all.
+An optimisation is used only where the structure proves it correct for every image. Comparing logits cannot prove
+that: a clamp that one image never reaches looks the same as no clamp at all.
 """
 
 from collections.abc import Hashable
@@ -15,26 +16,39 @@ from tasks.models.modes import is_altered
 _LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "tasks.models.windows")
 
 
+def _module_name(code: object) -> str:
+    return getattr(code, "__module__", None) or ""
+
+
 def is_observed(model: nn.Module) -> bool:
-    """Hooks, and methods replaced on one instance, may count or change anything. Such a model runs as it is."""
-    everywhere = module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks
-    return bool(everywhere) or any(map(is_altered, model.modules()))
+    """Return whether the model has hooks, or methods that were replaced on an instance.
+
+    Those may count or change anything, so such a model is run without any optimisation.
+    """
+    global_hooks = module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks
+    return bool(global_hooks) or any(map(is_altered, model.modules()))
 
 
 def is_stock(model: nn.Module) -> bool:
-    """All its code is a known library's or ours, which minds neither the layout nor an equal layer's class."""
+    """Return whether all of the model's code comes from torch, timm, torchvision or masksweep, with no hooks.
+
+    Such code depends neither on the memory layout of its input, nor on the class of an equivalent layer.
+    """
 
     def is_known(module: nn.Module) -> bool:
         functions = [value for value in vars(module).values() if callable(value) and not isinstance(value, type)]
         functions = [code.func if isinstance(code, partial) else code for code in functions]
-        homes = [getattr(code, "__module__", None) or "" for code in (type(module), *functions)]
-        return homes[0].startswith(_LIBRARIES) and all(home.startswith(("torch", "timm")) for home in homes[1:])
+        class_is_known = _module_name(type(module)).startswith(_LIBRARIES)
+        return class_is_known and all(_module_name(code).startswith(("torch", "timm")) for code in functions)
 
     return not is_observed(model) and all(map(is_known, model.modules()))
 
 
 def structure_of(model: nn.Module) -> list[Hashable]:
-    """Changes when a layer, a tensor or a plain setting is replaced. Parameters' and buffers' values are left out."""
+    """Return a fingerprint of the model that changes when a layer, a tensor or a simple attribute is replaced.
+
+    The values of parameters and buffers are left out, so training does not change it.
+    """
 
     def stamp(value: object, depth: int = 4) -> Hashable:
         if isinstance(value, torch.Tensor):

@@ -1,4 +1,7 @@
-"""The second line behind the fast paths and the purity check: a fixed sample of views is scored again, plainly."""
+"""A running check on a scorer: a fixed sample of its masked images is scored again with the unmodified model.
+
+This is the second line of defence, behind the checks that admit each optimisation and the check of the model's purity.
+"""
 
 from collections.abc import Callable
 
@@ -10,64 +13,97 @@ from tasks.core.errors import InputError
 from tasks.core.rounding import allowed_error
 from tasks.scoring.fast_paths import TOLERANCE
 
-EVERY = 257  # a prime, so that the sample does not keep to one mask or one place in a batch
-AT_ONCE = 8
-ROUNDING = 10 * TOLERANCE  # of the logits' size. Wider than the first check's, since a miss here ends the step
-HALF_ROUNDING, HALF_ERROR_FACTOR = 0.1, 4.0
+SAMPLE_INTERVAL = 257  # a prime, so that the sample does not keep to one mask or one place in a batch
+VIEWS_PER_CHECK = 8
+# Shares of the logits' size. They are wider than the first check's tolerance, because a miss here ends the evaluation.
+ROUNDING = 10 * TOLERANCE
+HALF_ROUNDING = 0.1
+HALF_ERROR_FACTOR = 4.0  # times the unmodified model's own half-precision error, allowed on top
 
 
 class AuditFailed(InputError):
-    """Logits that were used differ from the plain model's."""
+    """Raised when logits that a scorer has already returned differ from the unmodified model's."""
 
 
 class Audit:
-    """Collects every 257th view that a scorer serves, and compares its logits with the plain model's."""
+    """Collects every 257th masked image that a scorer scores, and compares its logits with the unmodified model's."""
 
     def __init__(self, mixed: bool) -> None:
-        self.mixed, self.views_checked = mixed, 0
-        self._skip = 0
+        self.mixed = mixed
+        self.enabled = False
+        """False for a model that is not a function of one image, whose logits cannot be reproduced."""
         self.spread: torch.Tensor | None = None
         """How far each class's logit is known to move from image to image."""
-        self._allowed: torch.Tensor | None = None
+        self.views_checked = 0
+        self._views_to_skip = 0
+        self._allowed_errors: torch.Tensor | None = None
         self._views: list[torch.Tensor] = []
         self._boxes: list[np.ndarray] = []
         self._logits: list[torch.Tensor] = []
 
-    def restart(self) -> None:
-        """The next view is in the sample."""
-        self._skip, self._views, self._boxes, self._logits = 0, [], [], []
+    @property
+    def is_due(self) -> bool:
+        """Have enough masked images been collected to be worth a check?"""
+        return sum(map(len, self._logits)) >= VIEWS_PER_CHECK
 
-    def note(self, logits: torch.Tensor, boxes: np.ndarray, views_at: Callable[[np.ndarray], torch.Tensor]) -> bool:
-        """Keep the sample's share of these logits [V, classes] with their views. True if it is time to `check`."""
-        rows = np.arange(self._skip, len(logits), EVERY)
-        self._skip = (self._skip - len(logits)) % EVERY
+    def restart(self) -> None:
+        """Discard the collected sample, and start a new one with the next masked image that is scored."""
+        self._views_to_skip = 0
+        self._discard_sample()
+
+    def collect(self, logits: torch.Tensor, boxes: np.ndarray, views_at: Callable[[np.ndarray], torch.Tensor]) -> None:
+        """Keep every 257th row of the logits [V, classes] for a later check, with its boxes and its masked image.
+
+        `views_at` builds the masked images for the given row numbers.
+        """
+        if not self.enabled:
+            return
+        rows = np.arange(self._views_to_skip, len(logits), SAMPLE_INTERVAL)
+        self._views_to_skip = (self._views_to_skip - len(logits)) % SAMPLE_INTERVAL
         if len(rows):
             self._views.append(views_at(rows))
             self._boxes.append(boxes[rows])
             self._logits.append(logits[upload(rows, logits.device)])
-        return sum(map(len, self._logits)) >= AT_ONCE
 
     def check(self, plain: Callable[[torch.Tensor, np.ndarray], torch.Tensor]) -> None:
-        """`plain` gives the plain model's logits for any number of views, given with their boxes."""
+        """Score the collected images again, and raise `AuditFailed` if any logit differs by more than rounding.
+
+        `plain` returns the unmodified model's logits for any number of masked images, given with their boxes.
+        """
         if not self._views:
             return
-        views, used = torch.cat(self._views), torch.cat(self._logits)
-        most = max(own.shape[1] for own in self._boxes)
-        boxes = np.concatenate([np.pad(own, ((0, 0), (0, most - own.shape[1]), (0, 0))) for own in self._boxes])
-        self._views, self._boxes, self._logits, self.views_checked = [], [], [], self.views_checked + len(views)
+        views, boxes, returned = self._take_sample()
+        self.views_checked += len(views)
         expected = plain(views, boxes)
-        in_half = expected
+        expected_in_half = expected
         if self.mixed:
             with half_precision(views.device):
-                in_half = plain(views, boxes)
+                expected_in_half = plain(views, boxes)
         allowed = allowed_error(expected, HALF_ROUNDING if self.mixed else ROUNDING, self.spread).amax(dim=0)
-        self._allowed = allowed if self._allowed is None else torch.maximum(self._allowed, allowed)
-        # Whoever uses a NaN refuses it.
-        errors, half_errors = ((own - expected).nan_to_num(0, 0, 0).abs() for own in (used, in_half))
-        too_large = errors > self._allowed + HALF_ERROR_FACTOR * half_errors.max()
-        if error := float(torch.where(too_large, errors, 0).max()):
+        if self._allowed_errors is not None:
+            allowed = torch.maximum(self._allowed_errors, allowed)
+        self._allowed_errors = allowed
+        # A NaN counts as no error here, because the code that uses the logits refuses it.
+        errors = (returned - expected).nan_to_num(0, 0, 0).abs()
+        half_errors = (expected_in_half - expected).nan_to_num(0, 0, 0).abs()
+        too_large = errors > allowed + HALF_ERROR_FACTOR * half_errors.max()
+        error = float(torch.where(too_large, errors, 0).max())
+        if error:
             raise AuditFailed(
                 f"AUDIT FAILED: a view that was scored again with the plain model differs by {error:.2g} in its "
                 "logits. Either the model is not a function of one image, or masksweep has a bug: please report it. "
                 "To tell which, add a forward hook that does nothing: such a model is run exactly as it is."
             )
+
+    def _take_sample(self) -> tuple[torch.Tensor, np.ndarray, torch.Tensor]:
+        """Remove and return the collected masked images, their boxes (padded with empty ones) and their logits."""
+        most_boxes = max(boxes.shape[1] for boxes in self._boxes)
+        padded = [np.pad(boxes, ((0, 0), (0, most_boxes - boxes.shape[1]), (0, 0))) for boxes in self._boxes]
+        sample = torch.cat(self._views), np.concatenate(padded), torch.cat(self._logits)
+        self._discard_sample()
+        return sample
+
+    def _discard_sample(self) -> None:
+        self._views = []
+        self._boxes = []
+        self._logits = []

@@ -1,4 +1,4 @@
-"""A ViT that classifies from its class token needs nothing else out of its last block."""
+"""An optimisation of a vision transformer's last block, which computes only the tokens that the head reads."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,11 @@ _TOKENWISE = (nn.Linear, nn.LayerNorm, nn.Identity, nn.Dropout, DropPath, GluMlp
 
 
 class PrefixOnlyBlock(nn.Module):
-    """Tokens [B, N, D] to [B, prefix, D]: keys and values for all tokens, the rest for the prefix alone."""
+    """A transformer block that outputs only the leading (class, distillation and register) tokens.
+
+    It maps tokens [B, N, D] to [B, prefix, D]. Keys and values are computed for all tokens, and everything else for
+    the prefix alone.
+    """
 
     def __init__(self, block: Block, prefix: int) -> None:
         super().__init__()
@@ -26,20 +30,24 @@ class PrefixOnlyBlock(nn.Module):
         self.prefix = prefix
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        block, attention = self.block, self.block.attn
+        block = self.block
+        attention = block.attn
         normed = block.norm1(x)
         weight, bias = attention.qkv.weight, attention.qkv.bias
         width = len(weight) // 3
         query = linear(normed[:, : self.prefix].contiguous(), weight[:width], None if bias is None else bias[:width])
         key, value = linear(normed, weight[width:], None if bias is None else bias[width:]).chunk(2, dim=-1)
         query, key, value = (t.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for t in (query, key, value))
-        mixed = F.scaled_dot_product_attention(attention.q_norm(query), attention.k_norm(key), value)
-        x = x[:, : self.prefix] + block.ls1(attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2))))
+        attended = F.scaled_dot_product_attention(attention.q_norm(query), attention.k_norm(key), value)
+        x = x[:, : self.prefix] + block.ls1(attention.proj(attention.norm(attended.transpose(1, 2).flatten(2))))
         return x + block.ls2(block.mlp(block.norm2(x)))
 
 
 def looks_tokenwise(module: nn.Module) -> bool:
-    """Whether its layers merely derive from ones that keep tokens apart. That proves nothing, and admits no trick."""
+    """Return whether all of a module's layers are, or derive from, classes that treat each token separately.
+
+    A subclass can do anything, so this proves nothing and must never admit an optimisation.
+    """
     return all(isinstance(part, _TOKENWISE) or _is_activation(part) for part in module.modules())
 
 
@@ -48,17 +56,24 @@ def _is_activation(module: nn.Module) -> bool:
 
 
 def trim_last_block(model: Any, is_tokenwise: Callable[[nn.Module], bool] = keeps_tokens_apart) -> bool:
-    """Swap the last block in place, if only its attention mixes tokens and the head reads only prefix tokens."""
+    """Make a vision transformer's last block skip the tokens that its head ignores, and return whether that was done.
+
+    The model is changed in place, and only if its head reads the prefix tokens alone and nothing in the block but
+    attention mixes tokens.
+    """
     if type(model) not in (VisionTransformer, VisionTransformerDistilled, WindowedViT):
         return False
     if model.global_pool != "token" or model.attn_pool is not None or not len(model.blocks):
         return False
     last = model.blocks[-1]
-    if type(last) is not Block or type(attention := last.attn) is not Attention or type(attention.qkv) is not nn.Linear:
+    if type(last) is not Block:
+        return False
+    attention = last.attn
+    if type(attention) is not Attention or type(attention.qkv) is not nn.Linear:
         return False
     parts = [*attention.children(), *(part for part in last.children() if part is not attention), model.norm]
-    usual = getattr(attention, "gate", None) is None and attention.scale == attention.head_dim**-0.5
-    if not usual or not all(map(is_tokenwise, parts)):
+    standard_attention = getattr(attention, "gate", None) is None and attention.scale == attention.head_dim**-0.5
+    if not standard_attention or not all(map(is_tokenwise, parts)):
         return False
     model.blocks[-1] = PrefixOnlyBlock(last, model.num_prefix_tokens)
     return True

@@ -1,4 +1,4 @@
-"""Scorers for masks that remove a ViT's tokens, or a windowed model's windows, instead of painting them."""
+"""Scorers whose masks remove a vision transformer's tokens, or whole windows of tokens, instead of painting them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,24 +17,24 @@ from tasks.core.memory import BatchSize
 from tasks.core.sizes import MaskUnit, Size, image_size
 from tasks.models.tokens import logits_of_kept_tokens, rows_of
 from tasks.models.windows import WindowedViT, dropped_unit
-from tasks.scoring import admission, fast_paths, fusing
-from tasks.scoring.scorer import Batches, ViewScorer
+from tasks.scoring.admission import is_stock
+from tasks.scoring.engine import ViewEngine
+from tasks.scoring.fast_paths import Techniques, agrees
+from tasks.scoring.fusing import twin, with_fast_layers
+from tasks.scoring.precision import ViewFunction
+from tasks.scoring.scorer import ViewScorer
 from tasks.scoring.tape import Tape, can_be_taped
 
 SHARED_WINDOWS = "shared windows"
-IMAGES_A_GROUP = 128
-MEANS_AT_ONCE = 1024
+IMAGES_PER_GROUP = 128
+MEANS_PER_BATCH = 1024  # if all blocks are local, a view is only a mean of its windows' logits
 
 
-class TokenScorer(ViewScorer):
-    """Pixels are blanked before anything reads them, so what a mask hides cannot reach the logits.
+class TokenEngine(ViewEngine):
+    """Runs a vision transformer on only those tokens that a view's masks leave visible.
 
-    Nothing is compiled, since the number of tokens changes from batch to batch.
+    Pixels are still blanked before anything reads them, so what a mask hides cannot reach the logits.
     """
-
-    def __init__(self, model: nn.Module, fill: torch.Tensor | float = 0.0, **options: Any) -> None:
-        super().__init__(model, fill, **options)
-        self.techniques = replace(self.techniques, compile=False)
 
     def unit(self, image: Size) -> MaskUnit:
         try:
@@ -43,123 +43,185 @@ class TokenScorer(ViewScorer):
             raise InputError(f"masks cannot drop this model's tokens: {cause}. Fill them instead.") from None
 
     def remaining(self, images: torch.Tensor, boxes: np.ndarray) -> tuple[np.ndarray, bool]:
-        return remaining_units(boxes, image_size(images), self.unit(image_size(images)))
+        """Return flags [V, units] of the tokens or windows that each view keeps, and whether none is partly masked."""
+        size = image_size(images)
+        return remaining_units(boxes, size, self.unit(size))
 
-    def _call(self, model: Any, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
-        return logits_of_kept_tokens(model, views, self.remaining(views, boxes)[0])
+    def call(self, model: Any, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
+        kept, _ = self.remaining(views, boxes)
+        return logits_of_kept_tokens(model, views, kept)
 
-    def _fastest_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
-        if not admission.is_stock(self.model):
+    def find_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
+        """Return a copy of the transformer with faster layers, if it gives the `expected` logits for these views.
+
+        The copy is never a traced graph, because dropping tokens calls the model's stages one by one.
+        """
+        if not is_stock(self.model):
             return None
         allowed = self.techniques
-        fast = fusing.with_fast_layers(self.model, allowed.class_token) if allowed.fuse else fusing.twin(self.model)
-        return fast if fast_paths.agrees("a fast twin", partial(self._call, fast, views, boxes), expected) else None
+        candidate = with_fast_layers(self.model, allowed.class_token) if allowed.fuse else twin(self.model)
+        return candidate if agrees("an optimised copy", partial(self.call, candidate, views, boxes), expected) else None
 
-    def _batches(
-        self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray, half: bool, may_compile: bool = False
+    def logits_in_batches(
+        self, images: torch.Tensor, image_index: np.ndarray, boxes: np.ndarray, half: bool, may_compile: bool = False
     ) -> torch.Tensor:
-        order = _by_size(self.remaining(images, boxes)[0])
-        return rows_of(super()._batches(images, image[order], boxes[order], half), np.argsort(order))
+        kept, _ = self.remaining(images, boxes)
+        order = _order_by_length(kept)
+        return rows_of(super().logits_in_batches(images, image_index[order], boxes[order], half), np.argsort(order))
 
 
-def _by_size(kept: np.ndarray) -> np.ndarray:
-    """An order of the views in which most batches are of one length."""
-    return np.argsort(kept.sum(axis=1), kind="stable")
+class WindowEngine(TokenEngine):
+    """Runs a windowed transformer's per-window blocks once per image, and lets each masked view read its own windows.
 
-
-class WindowScorer(TokenScorer):
-    """Where masks remove whole windows, an image's local blocks run once, and each view reads its own windows.
-
-    Those blocks then see the unmasked image. So windows are shared only if the model's layers are known to keep them
-    apart, and a direct test agrees. Any other model has each view blanked and scored by itself.
+    Those blocks then see the unmasked image. So windows are shared only if masks remove whole windows, the model's
+    layers are known to keep windows apart, and a direct test agrees. Otherwise each view is blanked and run by itself.
     """
 
     model: WindowedViT
 
-    def __init__(self, model: nn.Module, fill: torch.Tensor | float = 0.0, **options: Any) -> None:
-        super().__init__(model, fill, **options)
-        self.tape: Tape | None = None
-        self._means = BatchSize(MEANS_AT_ONCE)
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._tape: Tape | None = None
+        self._means_batch = BatchSize(MEANS_PER_BATCH)
         self._may_share = False
+
+    def call(self, model: Any, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
+        kept, _ = self.remaining(views, boxes)
+        return _logits_of_windows(model, views, np.arange(len(views)), kept)
+
+    def find_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
+        """Return a faster copy of the model, if any, and decide whether an image's views may share its windows."""
+        candidate: Any = super().find_twin(views, boxes, expected)
+        self._may_share = candidate is not None and self.model.keeps_windows_apart
+        if self._may_share and _leaks_between_windows(candidate, views[:1], self.unit(image_size(views))):
+            self.paths.drop(SHARED_WINDOWS, "the pixels of one window reach the features of another")
+            self._may_share = False
+        return candidate
+
+    def group_slices(self, start: int, stop: int) -> list[slice]:
+        return [slice(first, min(first + IMAGES_PER_GROUP, stop)) for first in range(start, stop, IMAGES_PER_GROUP)]
+
+    def group_views(self, images: torch.Tensor, members: slice) -> ViewFunction:
+        fast: Any = self.twin
+        group_images = images[members]
+        whole_views = self.whole_views(group_images)
+        if fast is None or not self._may_share or self.techniques.reuse is False:
+            return whole_views
+
+        @cache
+        def window_features(half: bool) -> torch.Tensor:
+            recorded = None if self._tape is None else self._tape.features_of(images)
+            if recorded is not None:
+                return recorded.unflatten(0, (len(images), -1))[members].flatten(0, 1)
+            with half_precision(self.device, half):
+                batches = self.batch.over(len(group_images), lambda part: fast.local(fast.windows(group_images[part])))
+                return torch.cat(list(batches))
+
+        def from_shared_windows(image_index: np.ndarray, boxes: np.ndarray, half: bool) -> torch.Tensor:
+            kept, only_whole_windows = self.remaining(group_images, boxes)
+            if not only_whole_windows:
+                return whole_views(image_index, boxes, half)
+            self.paths.used.add(SHARED_WINDOWS)
+            features = window_features(half)
+            order = _order_by_length(kept)
+            kept = kept[order]
+            rows = _window_rows(image_index[order], kept.shape[1])
+            batch = self._means_batch if fast.all_local else self.batch
+            with half_precision(self.device, half):
+                parts = list(batch.over(len(order), lambda part: fast.logits_of_kept(features, kept[part], rows[part])))
+            return rows_of(torch.cat(parts).float(), np.argsort(order))
+
+        return from_shared_windows
+
+    def with_gradients(self, images: torch.Tensor, image_index: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
+        kept, only_whole_windows = self.remaining(images, boxes)
+        if not only_whole_windows or not is_stock(self.model) or not self.model.keeps_windows_apart:
+            return super().with_gradients(images, image_index, boxes)
+        return _logits_of_windows(self.model, images, image_index, kept, self._tape)
 
     @contextmanager
     def training_step(self, images: torch.Tensor) -> Iterator[None]:
-        if self.tape is None and not self.mixed and self.techniques.reuse is not False and can_be_taped(self.model):
-            self.tape = Tape(self.model)
-        with nullcontext() if self.tape is None else self.tape.loaded(images):
+        """Record the mask search's forward pass over these images, where possible, so that gradients can reuse it."""
+        may_record = not self.guard.mixed and self.techniques.reuse is not False
+        if self._tape is None and may_record and can_be_taped(self.model):
+            self._tape = Tape(self.model)
+        with nullcontext() if self._tape is None else self._tape.loaded(images):
             yield
 
-    def _with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        kept, untouched = self.remaining(images, boxes)
-        if not untouched or not admission.is_stock(self.model) or not self.model.keeps_windows_apart:
-            return super()._with_gradients(images, image, boxes)
-        return _logits_of_windows(self.model, images, image, kept, self.tape)
 
-    def _fastest_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
-        fast: Any = super()._fastest_twin(views, boxes, expected)
-        self._may_share = fast is not None and self.model.keeps_windows_apart
-        if self._may_share and _leaks(fast, views[:1], self.unit(image_size(views))):
-            self._drop(SHARED_WINDOWS, "the pixels of one window reach the features of another")
-            self._may_share = False
-        return fast
-
-    def _call(self, model: Any, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
-        return _logits_of_windows(model, views, np.arange(len(views)), self.remaining(views, boxes)[0])
-
-    def _slices(self, start: int, stop: int) -> list[slice]:
-        return [slice(first, min(first + IMAGES_A_GROUP, stop)) for first in range(start, stop, IMAGES_A_GROUP)]
-
-    def _batches_for(self, images: torch.Tensor, members: slice) -> Batches:
-        fast: Any = self._fast
-        own, whole_views = images[members], super()._batches_for(images, members)
-
-        @cache
-        def features(half: bool) -> torch.Tensor:
-            if self.tape is not None and (recorded := self.tape.features_of(images)) is not None:
-                return recorded.unflatten(0, (len(images), -1))[members].flatten(0, 1)
-            with half_precision(self.device, half):
-                return torch.cat(list(self._batch.over(len(own), lambda part: fast.local(fast.windows(own[part])))))
-
-        def batches(image: np.ndarray, boxes: np.ndarray, half: bool) -> torch.Tensor:
-            kept, untouched = self.remaining(own, boxes)
-            if not untouched:
-                return whole_views(image, boxes, half)
-            self._used.add(SHARED_WINDOWS)
-            order, shared = _by_size(kept), features(half)
-            kept, rows = kept[order], _window_rows(image[order], kept.shape[1])
-            size = self._means if fast.all_local else self._batch
-            with half_precision(self.device, half):
-                parts = list(size.over(len(image), lambda part: fast.logits_of_kept(shared, kept[part], rows[part])))
-            return rows_of(torch.cat(parts).float(), np.argsort(order))
-
-        return batches if fast is not None and self._may_share and self.techniques.reuse is not False else whole_views
+def _order_by_length(kept: np.ndarray) -> np.ndarray:
+    """Return an order of the views by how many tokens they keep, so that most batches have one sequence length."""
+    return np.argsort(kept.sum(axis=1), kind="stable")
 
 
-def _leaks(model: WindowedViT, image: torch.Tensor, window: MaskUnit) -> bool:
-    """Whether NaN in the middle window of an image [1, C, H, W] reaches any other window's features."""
-    (height, width), poisoned = window.size, image.clone()
-    rows, columns = image.shape[2] // height, image.shape[3] // width
-    top, left = rows // 2 * height, columns // 2 * width
+def _leaks_between_windows(model: WindowedViT, image: torch.Tensor, window: MaskUnit) -> bool:
+    """Test whether NaN in the middle window of an image [1, C, H, W] reaches any other window's features."""
+    height, width = window.size
+    top = image.shape[2] // height // 2 * height
+    left = image.shape[3] // width // 2 * width
+    poisoned = image.clone()
     poisoned[:, :, top : top + height, left : left + width] = torch.nan
     return int(model.local(model.windows(poisoned)).flatten(1).isnan().any(dim=1).sum()) > 1
 
 
-def _window_rows(image: np.ndarray, windows: int) -> np.ndarray:
-    return image[:, None] * windows + np.arange(windows)
+def _window_rows(image_index: np.ndarray, windows: int) -> np.ndarray:
+    """Return the positions [V, windows] of the given images' windows in a flat list of all images' windows."""
+    return image_index[:, None] * windows + np.arange(windows)
 
 
 def _logits_of_windows(
-    model: WindowedViT, images: torch.Tensor, image: np.ndarray, kept: np.ndarray, tape: Tape | None = None
+    model: WindowedViT, images: torch.Tensor, image_index: np.ndarray, kept: np.ndarray, tape: Tape | None = None
 ) -> torch.Tensor:
-    """Only the windows that some view keeps go through the local blocks, each once."""
-    used, rows = np.unique(image), _window_rows(image, kept.shape[1])
-    needed, embedded = np.unique(rows[kept]), _window_rows(used, kept.shape[1]).ravel()
-    windows = rows_of(model.windows(rows_of(images, used)), np.searchsorted(embedded, needed))
-    features = tape.replay(windows, needed) if tape and tape.holds(images) else model.local(windows)
-    return model.logits_of_kept(features, kept, np.searchsorted(needed, rows))
+    """Return a windowed model's logits for views that keep the windows flagged in `kept` [V, windows].
+
+    Only the windows that some view keeps go through the per-window blocks, each once.
+    """
+    used_images = np.unique(image_index)
+    rows = _window_rows(image_index, kept.shape[1])
+    needed_rows = np.unique(rows[kept])
+    embedded_rows = _window_rows(used_images, kept.shape[1]).ravel()
+    windows = rows_of(model.windows(rows_of(images, used_images)), np.searchsorted(embedded_rows, needed_rows))
+    features = tape.replay(windows, needed_rows) if tape and tape.holds(images) else model.local(windows)
+    return model.logits_of_kept(features, kept, np.searchsorted(needed_rows, rows))
+
+
+class TokenScorer(ViewScorer):
+    """Computes a vision transformer's logits for masked images, dropping the tokens that the masks hide.
+
+    Nothing is compiled, since the number of tokens changes from batch to batch.
+    """
+
+    engine_class: type[TokenEngine] = TokenEngine
+
+    def __init__(
+        self,
+        model: nn.Module,
+        fill: torch.Tensor | float = 0.0,
+        *,
+        techniques: Techniques | None = None,
+        **options: bool,
+    ) -> None:
+        super().__init__(model, fill, techniques=replace(techniques or Techniques(), compile=False), **options)
+
+    def remaining(self, images: torch.Tensor, boxes: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Return flags [V, units] of the tokens or windows that each view keeps, and whether none is partly masked."""
+        size = image_size(images)
+        return remaining_units(boxes, size, self.unit(size))
+
+
+class WindowScorer(TokenScorer):
+    """Computes a windowed vision transformer's logits for masked images, dropping the windows that the masks hide."""
+
+    engine_class = WindowEngine
 
 
 def scorer_for(model: nn.Module, fill: torch.Tensor | float = 0.0, drop: bool = False, **options: Any) -> ViewScorer:
-    """A windowed model always drops. The `options` are `ViewScorer`'s."""
-    cls = WindowScorer if isinstance(model, WindowedViT) else TokenScorer if drop else ViewScorer
-    return cls(model, fill, **options)
+    """Return the scorer that suits a model: one whose masks paint pixels or, with `drop`, remove tokens.
+
+    A windowed model's masks always remove windows. The `options` are passed on to `ViewScorer`.
+    """
+    if isinstance(model, WindowedViT):
+        return WindowScorer(model, fill, **options)
+    if drop:
+        return TokenScorer(model, fill, **options)
+    return ViewScorer(model, fill, **options)

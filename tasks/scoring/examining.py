@@ -1,4 +1,4 @@
-"""A user's own model is really run while planning, so that what cannot be certified is refused before training."""
+"""A test run of a user's own model during planning, so that one that cannot be certified is refused before training."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -10,19 +10,27 @@ from tasks.models.model import ModelInfo
 from tasks.models.outputs import WithLogits
 from tasks.scoring.fusing import is_mistraced
 
-RESCORED = {"scoring": 2}  # joins the id of a step that scores a model whose views were once scored wrongly
+# Joins the id of each step that scores a mistraced model, because a released version stored wrong results for those.
+RESCORED = {"scoring": 2}
 
 
 def examined(info: ModelInfo) -> ModelInfo:
-    """The same info with `impurity`, `mistraced` and `returns` filled in."""
+    """Run a user-defined model on random images, and return its description with what that showed.
+
+    The fields `impurity`, `mistraced` and `returns` are filled in. A library's model is not run.
+    """
     if info.architecture.code is None:
         return info
-    # It may run only on a GPU. The scorer examines it again, where it does run.
+    # Errors are ignored because the model may run only on a GPU. The scorer examines it again on its real device.
     with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model, images = info.architecture.create(7).float().eval(), torch.randn(2, 3, *info.size)
-        if isinstance(logits := model(images.clone()), torch.Tensor) and logits.ndim == 2:  # or the scorer refuses it
-            own, returns = (model.wrapped, model.returns) if isinstance(model, WithLogits) else (model, "logits")
-            impurity = purity.examine(model, images[:1]).fault
-            return replace(info, impurity=impurity, mistraced=is_mistraced(own, images[:1]), returns=returns)
+        model = info.architecture.create(7).float().eval()
+        images = torch.randn(2, 3, *info.size)
+        logits = model(images.clone())
+        if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
+            return info  # the scorer will refuse it
+        unwrapped = model.wrapped if isinstance(model, WithLogits) else model
+        returns = model.returns if isinstance(model, WithLogits) else "logits"
+        impurity = purity.examine(model, images[:1]).fault
+        return replace(info, impurity=impurity, mistraced=is_mistraced(unwrapped, images[:1]), returns=returns)
     return info

@@ -1,4 +1,4 @@
-"""Chooses how a model's views are computed, and checks each fast path against the plain model before use.
+"""The rules for the scorer's optimisations: which are allowed, how they are checked and timed, and their batch sizes.
 
 On a CPU no choice depends on a timing, so that a run can be repeated bit for bit.
 """
@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -17,41 +16,55 @@ from tasks.core.devices import synchronize
 from tasks.core.errors import one_line
 from tasks.core.memory import BatchSize, room_on_gpu
 from tasks.core.rounding import allowed_error
-from tasks.scoring.admission import is_stock
-from tasks.scoring.fusing import fuse, twin, with_fast_layers
 from tasks.scoring.reuse import Reuser
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 2e-4  # of the logits' size; folding and reuse stay some twenty times under it
-MOST_WORK_SHARE = 0.7  # above this share of the multiply-adds, gathering costs what reuse saves
-LEAST_MULTIPLY_ADDS = 5e8  # below this for a view, indexing costs what reuse saves
+TOLERANCE = 2e-4  # a share of the logits' size; fused layers and reuse stay some twenty times under it
+MOST_WORK_SHARE = 0.7  # if reuse leaves more than this share of the multiply-adds, gathering costs what it saves
+LEAST_MULTIPLY_ADDS = 5e8  # in a model with fewer multiply-adds per view, indexing costs what reuse saves
 
 
 @dataclass(frozen=True)
 class Techniques:
-    """The speed tricks that a scorer may use. None leaves the choice to the scorer; True skips its timing."""
+    """The optimisations that a scorer may use.
+
+    For `reuse` and `compile`, None means "if it is faster" and True means "even if it is not". An optimisation that
+    fails its check against the unmodified model is never used.
+    """
 
     fuse: bool = True
+    """Merge batch norms and activations into the layers before them."""
     class_token: bool = True
+    """In a vision transformer's last block, compute only the tokens that the head reads."""
     reuse: bool | None = None
+    """Share activations between the masked views of an image."""
     compile: bool | None = False
+    """Use `torch.compile`."""
     batch_size: int | None = None
+    """Views per forward pass. None chooses by the device and the image size."""
 
 
 @dataclass
 class ReuseSizes:
-    """How many images' activations are kept at once (0: reuse is off), and how many views are computed at once."""
+    """The memory limits for reusing a CNN's activations between the masked views of an image."""
 
     images: int
+    """How many images' activations are kept at once. Zero switches reuse off."""
     views: BatchSize
+    """How many views are computed at once."""
 
     def halve(self) -> None:
-        self.images, self.views = self.images // 2, BatchSize(self.views.size // 2)
+        """Halve the number of kept images and the batch size, after memory has run out."""
+        self.images //= 2
+        self.views = BatchSize(self.views.size // 2)
 
 
-def fault(candidate: Callable[[], torch.Tensor], expected: torch.Tensor, allowed: float = 0.0) -> str | None:
-    """Why a fast path does not give the plain model's logits, to rounding or to `allowed`. None if it does."""
+def mismatch(candidate: Callable[[], torch.Tensor], expected: torch.Tensor, allowed: float = 0.0) -> str | None:
+    """Run an optimised computation, and return why it does not give the `expected` logits, or None if it does.
+
+    A logit may be off by rounding, or by `allowed` if that is more. An exception counts as a mismatch.
+    """
     try:
         errors = (candidate().float() - expected).abs()
         within = errors <= allowed_error(expected, TOLERANCE).clamp(min=allowed)
@@ -62,44 +75,18 @@ def fault(candidate: Callable[[], torch.Tensor], expected: torch.Tensor, allowed
 
 
 def agrees(name: str, candidate: Callable[[], torch.Tensor], expected: torch.Tensor) -> bool:
-    """For paths that many a sound model does not suit, so that dropping one is no news."""
-    if cause := fault(candidate, expected):
+    """Run an optimised computation, and return whether it gives the `expected` logits, to within rounding.
+
+    A mismatch is logged without a warning, so use this for optimisations that many sound models do not suit.
+    """
+    cause = mismatch(candidate, expected)
+    if cause is not None:
         log.info("%s is not used: %s", name, cause)
     return cause is None
 
 
-def fastest_twin(
-    model: nn.Module, views: torch.Tensor, expected: torch.Tensor, allowed: Techniques
-) -> nn.Module | None:
-    """The first twin that the model's structure admits and that agrees with it, from the boldest to the plainest."""
-    builders: list[Callable[[], nn.Module | None]] = [lambda: twin(model) if is_stock(model) else None]
-    if allowed.fuse:
-        builders.insert(0, lambda: with_fast_layers(model) if is_stock(model) else None)
-        builders.insert(0, lambda: fuse(model, views[:1], trim=allowed.class_token))
-    for build in builders:
-        try:
-            fast = build()
-        except Exception as failure:  # a model that cannot be copied
-            log.info("no fast twin: %s", failure)
-            continue
-        if fast is not None and agrees("a fast twin", partial(fast, views.clone()), expected):
-            return fast
-    return None
-
-
-def reuser_for(fast: nn.Module | None, image: torch.Tensor) -> Reuser | None:
-    if not isinstance(fast, fx.GraphModule) or sum(node.op == "placeholder" for node in fast.graph.nodes) != 1:
-        return None
-    # MPS compiles a graph for each new shape and never frees one, and reuse makes a new shape at nearly every call.
-    return None if image.is_mps else Reuser(fast, image)
-
-
-def reuse_pays(reuser: Reuser, boxes: np.ndarray) -> bool:
-    return reuser.multiply_adds >= LEAST_MULTIPLY_ADDS and reuser.work_share(boxes) <= MOST_WORK_SHARE
-
-
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The time of a second call, after one that warms up."""
+    """Call `work` once to warm up, and return the seconds that a second call takes on the device."""
     work()
     synchronize(device)
     start = time.perf_counter()
@@ -109,26 +96,42 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def is_faster(work: Callable[[], object], rival: Callable[[], object], device: torch.device) -> bool:
+    """Time two functions on the device, and return whether `work` takes less time than `rival`."""
     return seconds(work, device) < seconds(rival, device)
 
 
 def batch_size_for(image: torch.Tensor) -> int:
-    """Views a batch: on a CPU as many as stay in the cache, on a GPU enough to fill it."""
+    """Return a batch size for images like this one: what stays in a CPU's cache, or enough to keep a GPU busy."""
     pixels = image.shape[-2] * image.shape[-1]
     views_at_224 = {"cpu": 4, "cuda": 256}.get(image.device.type, 32)
     return int(np.clip(views_at_224 * 224 * 224 // pixels, 1, 192 if image.is_cpu else 4096))
 
 
+def reuser_for(twin: nn.Module | None, image: torch.Tensor) -> Reuser | None:
+    """Analyse a traced model for reuse of its activations, or return None if the model or the device rules that out."""
+    if not isinstance(twin, fx.GraphModule) or sum(node.op == "placeholder" for node in twin.graph.nodes) != 1:
+        return None
+    # MPS compiles a graph for each new shape and never frees one, and reuse makes a new shape at nearly every call.
+    return None if image.is_mps else Reuser(twin, image)
+
+
+def reuse_pays(reuser: Reuser, boxes: np.ndarray) -> bool:
+    """Estimate, from counts of multiply-adds, whether reusing activations saves time for this table of masks."""
+    return reuser.multiply_adds >= LEAST_MULTIPLY_ADDS and reuser.work_share(boxes) <= MOST_WORK_SHARE
+
+
 def reuse_budget(device: torch.device) -> int:
-    """Bytes for all that reuse holds: the activations that it keeps, and those of the batch at work."""
+    """Return the bytes that reuse of activations may take, for those that it keeps and those of the current batch."""
     return room_on_gpu(device) // 3 if device.type == "cuda" else 2 << 30
 
 
 def reuse_sizes(reuser: Reuser, boxes: np.ndarray, batch_size: int) -> ReuseSizes:
-    """The batch gets up to half of the budget, and the kept images the rest."""
+    """Divide the memory budget for reusing activations: up to half for the current batch, the rest for kept images."""
     on_cpu = reuser.device.type == "cpu"
-    budget, an_image, a_view = reuse_budget(reuser.device), reuser.bytes_an_image(boxes), reuser.bytes_a_view()
+    budget = reuse_budget(reuser.device)
+    per_image = reuser.bytes_per_image(boxes)
+    per_view = reuser.bytes_per_view()
     wanted = 4 * batch_size if on_cpu else batch_size  # only a part of each view is computed, so more fit the cache
-    views = BatchSize(min(wanted, min(budget // 2, budget - an_image) // a_view))
-    images = max(budget - views.size * a_view, 0) // max(an_image, 1)
+    views = BatchSize(min(wanted, min(budget // 2, budget - per_image) // per_view))
+    images = max(budget - views.size * per_view, 0) // max(per_image, 1)
     return ReuseSizes(min(images, 4 if on_cpu else 64), views)

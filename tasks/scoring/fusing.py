@@ -1,4 +1,7 @@
-"""A faster twin of a model, for inference. The model itself is never changed."""
+"""Builders of a model's twin: a faster copy for inference that shares the model's weights.
+
+The model itself is never changed.
+"""
 
 import copy
 import itertools
@@ -15,10 +18,13 @@ from tasks.scoring.layers import Conv, Linear
 from tasks.scoring.tracing import Mistraced, Untraceable, traced
 
 log = logging.getLogger(__name__)
-FUSED, CLASS_TOKEN = "fused layers", "the class token"
+
+FUSED = "fused layers"
+CLASS_TOKEN = "the class token"
 
 
-def _activation_name(module: nn.Module | None) -> str | None:
+def _fusable_activation(module: nn.Module | None) -> str | None:
+    """Return "relu" or "gelu" if the module is an activation that a linear or convolution layer can absorb."""
     if type(module) is nn.ReLU:
         return "relu"
     exact_gelu = type(module) is timm_layers.GELU or (type(module) is nn.GELU and module.approximate == "none")
@@ -26,6 +32,7 @@ def _activation_name(module: nn.Module | None) -> str | None:
 
 
 def _swap_layers(parent: nn.Module) -> None:
+    """Replace the linear and convolution layers inside a module, in place, with faster inference-only ones."""
     for name, child in list(parent._modules.items()):
         if child is None:
             continue
@@ -37,12 +44,15 @@ def _swap_layers(parent: nn.Module) -> None:
         elif not isinstance(child, nn.MultiheadAttention | Conv):
             _swap_layers(child)
     mlp: Any = parent
-    if type(parent) is timm_layers.Mlp and isinstance(mlp.fc1, Linear | Conv) and (fused := _activation_name(mlp.act)):
-        mlp.fc1.activation, mlp.act = fused, nn.Identity()
+    if type(parent) is timm_layers.Mlp and isinstance(mlp.fc1, Linear | Conv):
+        activation = _fusable_activation(mlp.act)
+        if activation is not None:
+            mlp.fc1.activation = activation
+            mlp.act = nn.Identity()
 
 
-def _fold(graph: fx.GraphModule) -> None:
-    """Drop layers that do nothing, and merge each convolution with the batch norm and activation after it."""
+def _fold_layers(graph: fx.GraphModule) -> None:
+    """Remove a graph's identity layers, and merge each convolution with the batch norm and activation after it."""
 
     def module_of(node: fx.Node) -> Any:
         return graph.get_submodule(str(node.target)) if node.op == "call_module" else None
@@ -52,7 +62,8 @@ def _fold(graph: fx.GraphModule) -> None:
         graph.graph.erase_node(node)
 
     # A layer may also run as a part of a larger module that the graph calls whole.
-    calls = [inner for node in graph.graph.nodes if (outer := module_of(node)) is not None for inner in outer.modules()]
+    called = [module_of(node) for node in graph.graph.nodes if node.op == "call_module"]
+    calls = [inner for outer in called for inner in outer.modules()]
     for node in list(graph.graph.nodes):
         module = module_of(node)
         if type(module) in (nn.Identity, nn.Dropout, timm_layers.DropPath):
@@ -68,7 +79,7 @@ def _fold(graph: fx.GraphModule) -> None:
             continue
         if isinstance(conv, Conv) and type(module) in (nn.BatchNorm2d, timm_layers.BatchNormAct2d):
             activation = getattr(module, "act", nn.Identity())
-            fused = "none" if type(activation) is nn.Identity else _activation_name(activation)
+            fused = "none" if type(activation) is nn.Identity else _fusable_activation(activation)
             if conv.norm is None and module.running_mean is not None:
                 conv.norm = module
                 conv.refresh()
@@ -77,20 +88,24 @@ def _fold(graph: fx.GraphModule) -> None:
                     bypass(node)
                 else:
                     node.target = f"{node.target}.act"
-        elif fused := _activation_name(module):
+        elif (fused := _fusable_activation(module)) is not None:
             conv.activation = fused
             bypass(node)
     graph.recompile()
 
 
 def twin(model: nn.Module) -> nn.Module:
-    """A copy in evaluation mode that shares the model's tensors."""
+    """Return a copy of the model, in evaluation mode, that shares the model's parameters and buffers."""
     shared: dict[int, Any] = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     return copy.deepcopy(model, shared).eval()
 
 
 def with_fast_layers(model: nn.Module, trim: bool = False) -> nn.Module:
-    """A twin with all the model's modules still in place. Only a library's model gets faster ones."""
+    """Return a weight-sharing copy of the model with faster linear and convolution layers, and the same module tree.
+
+    A model with the user's own code is copied but keeps its layers. With `trim`, a vision transformer's last block
+    computes only the tokens that the head reads.
+    """
     fast = twin(model)
     if is_stock(fast):
         if trim:
@@ -100,14 +115,16 @@ def with_fast_layers(model: nn.Module, trim: bool = False) -> nn.Module:
 
 
 def fuse(model: nn.Module, images: torch.Tensor, trim: bool = True) -> nn.Module | None:
-    """The fastest twin that the model's structure admits, if it admits any. It takes any memory layout.
+    """Return the most optimised weight-sharing copy of the model that its structure allows, or None.
 
-    That is a `GraphModule` with batch norm folded in, unless it is a library's model that cannot be traced or that
-    gains more from the class token. `images` are any that the model takes.
+    Usually that is a traced `GraphModule` with batch norm folded into the convolutions. A library's model keeps its
+    module tree instead if it cannot be traced, or if `trim` lets its last block skip tokens, which gains more. The
+    copy takes any memory layout. `images` are any inputs that the model accepts.
     """
     if is_observed(model):
         return None
-    fast, stock = twin(model), is_stock(model)
+    fast = twin(model)
+    stock = is_stock(model)
     if stock and trim and trim_last_block(fast):
         _swap_layers(fast)
         return fast.eval()
@@ -117,12 +134,15 @@ def fuse(model: nn.Module, images: torch.Tensor, trim: bool = True) -> nn.Module
         log.info("the model's graph is not used: %s", cause)
         return with_fast_layers(model) if stock else None
     _swap_layers(graph)
-    _fold(graph)
+    _fold_layers(graph)
     return graph.eval()
 
 
 def is_mistraced(model: nn.Module, images: torch.Tensor) -> bool:
-    """Whether a trick that trusted the model's traced graph, or its classes, could have given other logits."""
+    """Return whether an optimisation that trusted the model's traced graph or layer classes could change its logits.
+
+    A released version did trust them, so its stored results for such a model are not reused.
+    """
     try:
         traced(twin(model), images)
     except Untraceable:
@@ -132,14 +152,14 @@ def is_mistraced(model: nn.Module, images: torch.Tensor) -> bool:
     return not is_stock(model) and trim_last_block(twin(model), looks_tokenwise)
 
 
-def tricks_of(fast: nn.Module | None) -> set[str]:
-    """The names of the tricks that are built into a twin."""
+def fast_paths_in(fast: nn.Module) -> set[str]:
+    """Return the names of the optimisations that are built into an optimised copy of a model."""
     names = {Conv: FUSED, Linear: FUSED, PrefixOnlyBlock: CLASS_TOKEN}
-    return set() if fast is None else {names[type(module)] for module in fast.modules() if type(module) in names}
+    return {names[type(module)] for module in fast.modules() if type(module) in names}
 
 
-def refresh(fast: nn.Module) -> None:
-    """Bring a twin up to date after its model's weights have changed."""
+def refresh_twin(fast: nn.Module) -> None:
+    """Bring an optimised copy of a model up to date after the model's weights have changed."""
     for module in fast.modules():
         if isinstance(module, Conv):
             module.refresh()

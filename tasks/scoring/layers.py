@@ -1,4 +1,4 @@
-"""Inference-only stand-ins for linear and convolution layers.
+"""Faster, inference-only replacements for linear and convolution layers.
 
 On a CPU they call oneDNN directly, with the activation fused in. PyTorch's own float32 linear layer goes to
 MKL, which on some AMD processors runs at under half of oneDNN's speed.
@@ -22,6 +22,7 @@ def _use_onednn(x: torch.Tensor) -> bool:
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str = "none") -> torch.Tensor:
+    """Apply a linear layer and then an activation ("none", "relu" or "gelu"), in one oneDNN call where possible."""
     if _use_onednn(x):
         algorithm = "none" if activation == "gelu" else ""
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], algorithm)
@@ -29,12 +30,17 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, act
 
 
 class Linear(nn.Module):
-    """Shares its source's parameters, so it follows them through training."""
+    """An inference-only linear layer with an optional fused activation.
+
+    It shares the original layer's parameters, so it stays up to date during training.
+    """
 
     def __init__(self, source: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = source.weight, source.bias
-        self.in_features, self.out_features = source.in_features, source.out_features
+        self.weight = source.weight
+        self.bias = source.bias
+        self.in_features = source.in_features
+        self.out_features = source.out_features
         self.activation = "none"
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -42,21 +48,26 @@ class Linear(nn.Module):
 
 
 class Conv(nn.Module):
-    """A convolution with its weight standardisation and the batch norm after it worked into the weights."""
+    """An inference-only convolution with weight standardisation, batch norm and activation folded in.
+
+    The folded weights are a copy, so call `refresh` after the original layers' weights change.
+    """
 
     def __init__(self, source: nn.Conv2d) -> None:
         super().__init__()
         self.source = source
         self.norm: nn.BatchNorm2d | None = None
         self.activation = "none"
-        self.kernel_size, self.stride, self.dilation = source.kernel_size, source.stride, source.dilation
+        self.kernel_size = source.kernel_size
+        self.stride = source.stride
+        self.dilation = source.dilation
         self.padding: Any = source.padding
         self.groups = source.groups
         self.refresh()
 
     @property
     def weight(self) -> torch.Tensor:
-        """The source's own, for code that reads a layer's weights instead of calling it."""
+        """The original layer's unfolded weight, for code that reads a layer's weights instead of calling it."""
         return self.source.weight
 
     @property
@@ -65,13 +76,15 @@ class Conv(nn.Module):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Take up the source layers' present weights."""
-        weight, bias = self.source.weight.detach(), self.source.bias
+        """Recompute the folded kernel and bias from the original layers' current weights."""
+        weight = self.source.weight.detach()
+        bias = self.source.bias
         if isinstance(self.source, StdConv2d):
             variance, mean = torch.var_mean(weight, dim=(1, 2, 3), correction=0, keepdim=True)
             weight = (weight - mean) * torch.rsqrt(variance + self.source.eps)
         self.shift = None if bias is None else bias.detach()
-        if (norm := self.norm) is not None:
+        norm = self.norm
+        if norm is not None:
             assert norm.running_mean is not None and norm.running_var is not None
             weight, self.shift = (
                 None if tensor is None else tensor.data  # type: ignore[assignment]
@@ -83,7 +96,10 @@ class Conv(nn.Module):
         self._packed: torch.Tensor | None = None
 
     def on_windows(self, windows: torch.Tensor) -> torch.Tensor:
-        """Outputs [P, out] for input windows [P, kh * kw * in]. For convolutions with one group."""
+        """Convolve input patches [P, kh * kw * in] that are already gathered, and return the outputs [P, out].
+
+        The convolution must have one group.
+        """
         matrix = self.kernel.permute(0, 2, 3, 1).reshape(len(self.kernel), -1)
         return linear(windows, matrix, self.shift, self.activation)
 

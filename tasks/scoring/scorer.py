@@ -1,45 +1,55 @@
-"""The view scorer: images and boxes in, logits out. Every speed trick lives behind it."""
+"""`ViewScorer`, which computes a model's logits for masked images and hides every optimisation from its callers."""
 
-import itertools
-import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import nn
 
-from tasks.core.boxes import NO_MASK, blank, boxes_of_views, grid_boxes
-from tasks.core.devices import half_precision, true_float32, upload
-from tasks.core.errors import InputError
+from tasks.core.boxes import boxes_of_views
+from tasks.core.devices import upload
 from tasks.core.locks import device_lock, device_of
-from tasks.core.memory import BatchSize, is_out_of_memory
-from tasks.core.sizes import PIXELS, MaskUnit, Size, cover_axis
-from tasks.models import purity
-from tasks.models.modes import evaluating
+from tasks.core.sizes import MaskUnit, Size
 from tasks.models.outputs import with_two_classes
-from tasks.scoring import admission, fast_paths, fusing
+from tasks.scoring.admission import is_observed, structure_of
 from tasks.scoring.audit import Audit
-from tasks.scoring.compiling import NotCompiled, compiled_twin
-from tasks.scoring.fast_paths import ReuseSizes, Techniques
+from tasks.scoring.engine import ViewEngine
+from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.group import Compute, Group
-from tasks.scoring.reuse import ReusedViews, Reuser
+from tasks.scoring.path_log import COMPILED, REUSE, FastPathLog
+from tasks.scoring.precision import PrecisionGuard, float32_inference, require_float32
+from tasks.scoring.purity_guard import PurityGuard
+from tasks.scoring.reuse_engine import ReuseEngine
+from tasks.scoring.view_builder import ViewBuilder, no_boxes
 
-log = logging.getLogger(__name__)
-GUARD_FACTOR = 4.0  # a swap of the top two needs at most twice the largest error; the rest is room to spare
-MOST_LOGITS = 1 << 23  # held at once by `Group.summarise`, unless one batch has more
-REUSE, COMPILED = "reused activations", "torch.compile"
-Batches = Callable[[np.ndarray, np.ndarray, bool], torch.Tensor]
-"""Logits [V, classes] of `image` [V] under boxes [V, K, 4], in half precision or not."""
+__all__ = ["COMPILED", "REUSE", "ViewScorer"]
+
+MOST_LOGITS = 1 << 23  # how many `Group.summarise` holds at once, unless a single batch has more
 
 
 class ViewScorer:
-    """Scores views with `model` in evaluation mode, in batches of bounded size.
+    """Computes a model's logits for views (images with boxes blanked), in evaluation mode and in bounded batches.
 
-    `fill` is what a blanked pixel becomes in the model's input: a number, or one for each channel. With `mixed`,
-    views are scored in half precision, and again in float32 if they overflow; with `guard`, close calls are too.
-    A model's single logit comes back as two. Threads may share a scorer: they take turns.
+    The scorer picks the fastest method that is correct for the model, and checks it against the unmodified model. A
+    model with a single logit is reported as having two classes. Threads may share a scorer: they take turns.
+
+    Args:
+        model: A float32 classifier from images [N, C, H, W] to logits [N, classes], already on its device.
+        fill: The value of a blanked pixel in the model's input: a number, or one per channel.
+        mixed: Score views in half precision, and again in float32 if they overflow.
+        guard: With `mixed`, also use float32 for views whose top two logits are close enough to be swapped.
+        techniques: The optimisations that may be used. The default allows all but `torch.compile`.
+
+    Attributes:
+        passes: The number of views scored so far, not counting the scorer's own checks.
+        audit: The running comparison of a sample of the views with the unmodified model.
+
+    Raises:
+        InputError: If the model's weights are not in float32.
     """
+
+    engine_class: type[ViewEngine] = ViewEngine
 
     def __init__(
         self,
@@ -50,375 +60,247 @@ class ViewScorer:
         guard: bool = True,
         techniques: Techniques | None = None,
     ) -> None:
-        self.model, self.mixed, self.guard = model, mixed, guard and mixed
-        self.techniques = techniques or Techniques()
+        require_float32(model)
+        self.model = model
         self.device = device_of(model)
-        tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
-        if tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16, torch.float64):
-            raise InputError(f"the model is in {tensor.dtype}. Call .float() on it and on the images.")
-        self.fill = upload(torch.as_tensor(fill, dtype=torch.float32), self.device).reshape(-1, 1, 1)
-        self.margin = 0.0
+        self.mixed = mixed
+        self.guard = guard and mixed
+        self.techniques = techniques or Techniques()
         self.passes = 0
-        self.rescored = 0
-        self.classes = 0
-        """The model's outputs, known once a view has been scored."""
-        self.dropped: dict[str, str] = {}
-        """The fast paths that failed their check, each with the cause."""
-        self._used: set[str] = set()
-        self._batch = BatchSize(1)
-        self._sample: torch.Tensor | None = None
-        self._fast: nn.Module | None = None
-        self._compiled: dict[int, Callable[[torch.Tensor], torch.Tensor] | None] = {}  # by batch size
-        self._reuser: Reuser | None = None
-        self._reuse_sizes: dict[bytes, ReuseSizes] = {}  # by table of boxes
-        self._purity = purity.Purity(None)
-        self._own_code = True
-        self._structure: list[Hashable] = []
-        self._audits, self.audit = False, Audit(mixed)
+        self.audit = Audit(mixed)
+        # No part refers back to the scorer, so that dropping the scorer frees its device memory at once.
+        self._views = ViewBuilder(fill, self.device)
+        self._paths = FastPathLog()
+        self._precision = PrecisionGuard(self.device, mixed, rescores_close_calls=self.guard)
+        self._engine = self.engine_class(model, self._views, self.techniques, self._precision, self._paths)
+        self._reuse = ReuseEngine(self._engine)
+        self._purity = PurityGuard(model)
+        self._prepared_shape: torch.Size | None = None
+        self._prepared_structure: list[Hashable] = []
+
+    @property
+    def fill(self) -> torch.Tensor:
+        """The value of a blanked pixel, as [C, 1, 1] or [1, 1, 1] on the model's device."""
+        return self._views.fill
 
     @property
     def batch_size(self) -> int:
-        return self._batch.size
+        """The number of views per forward pass, which halves whenever memory runs out."""
+        return self._engine.batch.size
 
-    def unit(self, image: Size) -> MaskUnit:
-        """What this scorer's mask sets must be made of."""
-        return PIXELS
+    @property
+    def classes(self) -> int:
+        """The number of classes that the model scores, or 0 before it has first run."""
+        return self._engine.classes
 
-    def with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        """The logits of images[image] under boxes [V, K, 4], by the model itself, in the mode that it is in."""
-        with device_lock(self.device):
-            return with_two_classes(self._with_gradients(images, image, boxes))
+    @property
+    def margin(self) -> float:
+        """The gap between the top two half-precision logits at or below which a view is scored again in float32."""
+        return self._precision.margin
 
-    def _with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        return self._call(self.model, self._views(images, image, boxes).contiguous(), boxes)
+    @property
+    def rescored(self) -> int:
+        """The number of half-precision views that had to be scored again in float32."""
+        return self._precision.rescored
 
-    @contextmanager
-    def training_step(self, images: torch.Tensor) -> Iterator[None]:
-        """Within it the weights stand still, so that `with_gradients` may go on from a search of these very images."""
-        yield
+    @property
+    def dropped(self) -> dict[str, str]:
+        """The names of the optimisations that failed their check and were switched off, each with the cause."""
+        return self._paths.dropped
 
     def fast_paths(self) -> set[str]:
-        """The names of the tricks that have served views so far."""
-        return self._used | fusing.tricks_of(self._fast)
+        """Return the names of the optimisations that have been used so far."""
+        return self._paths.used | self._engine.built_in_paths()
 
-    def refresh(self, images: torch.Tensor | None = None) -> None:
-        """Call after the model's weights have changed. Pass images if it may have changed in other ways too."""
-        with device_lock(self.device):
-            if images is not None and admission.structure_of(self.model) != self._structure:
-                self._sample = self._fast = self._reuser = None
-            if self._fast is not None:
-                fusing.refresh(self._fast)
-
-    @contextmanager
-    def requiring_purity(self, images: torch.Tensor) -> Iterator[None]:
-        """Refuse a model whose logits for an image can depend on anything else, before and after the work inside.
-
-        A user's own code may keep state where it cannot be seen, so it must end with the logits that it began with.
-        """
-
-        def first_logits() -> torch.Tensor:
-            with self._inference():
-                return self._as_given(upload(images[:1], self.device), np.zeros((1, 0, 4), int)).float().clone()
-
-        self.prepare(images)
-        if self._purity.fault is not None:
-            raise purity.refusal(self._purity.fault)
-        before = first_logits() if self._own_code else None
-        yield
-        if before is not None and purity.differ(first_logits(), before, self._purity.spread):
-            self._purity = purity.Purity(purity.CHANGES)
-            raise purity.refusal(purity.CHANGES)
+    def unit(self, image: Size) -> MaskUnit:
+        """Return the block (a pixel, token or window) that masks must be made of, for images of (height, width)."""
+        return self._engine.unit(image)
 
     def logits(self, images: torch.Tensor, boxes: np.ndarray | None = None) -> torch.Tensor:
-        """Logits [N, classes] of images [N, C, H, W], each with its own boxes [N, K, 4] blanked."""
-        images, own = upload(images, self.device), np.zeros((len(images), 0, 4), int) if boxes is None else boxes
+        """Score one view of each image, without gradients.
+
+        Args:
+            images: Model inputs [N, C, H, W], on any device.
+            boxes: The boxes [N, K, 4] to blank in each image, as (top, left, bottom, right). None blanks nothing.
+
+        Returns:
+            Float32 logits [N, classes] on the model's device.
+
+        Raises:
+            InputError: If the model does not return one tensor of logits, or the audit finds wrong logits.
+        """
+        images = upload(images, self.device)
+        image_index = np.arange(len(images))
+        if boxes is None:
+            boxes = no_boxes(len(images))
         with device_lock(self.device):
             self.prepare(images)
-            with self._inference():
-                logits = self._guarded(self._whole_views(images), np.arange(len(images)), own)
-            self._audited(logits, images, np.arange(len(images)), own)
-            self._finish_audit()
+            self.passes += len(images)
+            with float32_inference(self.device):
+                logits = self._precision.logits(self._engine.whole_views(images), image_index, boxes)
+            self._offer_to_audit(logits, images, image_index, boxes)
+            self._run_audit()
         return with_two_classes(logits)
 
     def groups(self, images: torch.Tensor, boxes: np.ndarray, reuse: bool = True) -> Iterator[Group]:
-        """Split images [N, C, H, W] into groups that fit in memory, for views made from the table boxes [M, 4].
+        """Split images into groups that fit in memory, for scoring many views of each image.
 
-        Finish with a group before taking the next, or its activations are computed again. Asking for one-mask views
-        (`first == second`) before pairs lets a CNN reuse them; pass `reuse=False` when only a few pairs an image
-        will be scored.
+        Finish with a group before taking the next, or its activations are computed again. Ask for the one-mask views
+        (the same mask twice) before the pairs, so that a CNN can reuse them. Iterate to the end, where the audit
+        checks the last views.
+
+        Args:
+            images: Model inputs [N, C, H, W], on any device.
+            boxes: The table of masks [M, 4] from which views are made.
+            reuse: Whether a CNN may keep activations. Pass False when only a few pairs per image will be scored.
+
+        Yields:
+            Groups of consecutive images, each with a `score` function.
+
+        Raises:
+            InputError: If the model does not return one tensor of logits, or the audit finds wrong logits.
         """
-        images, done = upload(images, self.device), 0
+        images = upload(images, self.device)
         with device_lock(self.device):
             self.prepare(images)
-            reuser = self._reuser
-            sizes = self._sizes_for_reuse(images, boxes) if reuse else ReuseSizes(0, BatchSize(1))
+            reusing_groups = self._reuse.groups(images, boxes) if reuse else iter(())
             self.audit.restart()
-        while sizes.images and done < len(images):
-            members = slice(done, min(done + sizes.images, len(images)))
-            try:
-                score = self._reusing(reuser, images[members], boxes, sizes.views)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                sizes.halve()
-                self._release_pools()
-                continue
-            self._used.add(REUSE)
-            yield self._group(members, score, images, boxes)
+        done = 0
+        for members, score in reusing_groups:
+            yield self._audited_group(members, score, images, boxes)
             done = members.stop
         if not images.is_cpu:  # a GPU's allocator hands memory out again at no cost, and a training step needs it
-            self._release_pools()
-        for members in self._slices(done, len(images)):
-            yield self._group(members, self._under(boxes, self._batches_for(images, members)), images, boxes)
-        self._finish_audit()
+            self._reuse.release_pools()
+        for members in self._engine.group_slices(done, len(images)):
+            score = self._engine.under_masks(self._engine.group_views(images, members), boxes)
+            yield self._audited_group(members, score, images, boxes)
+        self._run_audit()
+
+    def with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
+        """Score views in one differentiable batch, with the model itself in its current training or evaluation mode.
+
+        Args:
+            images: Model inputs [N, C, H, W] on the model's device.
+            image: For each view, the index [V] of its image.
+            boxes: The boxes [V, K, 4] to blank in each view.
+
+        Returns:
+            Logits [V, classes].
+        """
+        with device_lock(self.device):
+            return with_two_classes(self._engine.with_gradients(images, image, boxes))
+
+    @contextmanager
+    def training_step(self, images: torch.Tensor) -> Iterator[None]:
+        """Mark a block in which the weights do not change, so that gradients can build on the mask search's work.
+
+        Args:
+            images: The very tensor [N, C, H, W] that is passed to `groups` and `with_gradients` inside the block.
+        """
+        with self._engine.training_step(images):
+            yield
+
+    @contextmanager
+    def requiring_purity(self, images: torch.Tensor) -> Iterator[None]:
+        """Check, before and after a block, that the model's logits for an image depend on that image alone.
+
+        Args:
+            images: Model inputs [N, C, H, W] to check with.
+
+        Raises:
+            InputError: If the model draws random numbers, keeps state, or mixes the images of a batch.
+        """
+
+        def first_logits() -> torch.Tensor:
+            with float32_inference(self.device):
+                return self._engine.plain_logits(upload(images[:1], self.device), no_boxes(1)).float().clone()
+
+        self.prepare(images)
+        with self._purity.required(first_logits):
+            yield
+
+    def refresh(self, images: torch.Tensor | None = None) -> None:
+        """Bring the scorer up to date after the model's weights have changed.
+
+        Args:
+            images: Pass any images if the model's layers or attributes may have changed too. If they have, the
+                optimisations are chosen again at the next call.
+        """
+        with device_lock(self.device):
+            if images is not None and structure_of(self.model) != self._prepared_structure:
+                self._forget_preparation()
+            self._engine.refresh_weights()
 
     def prepare(self, images: torch.Tensor) -> None:
-        """Choose and check the fast paths, and calibrate the guard. Happens by itself on the first images."""
+        """Choose and check the optimisations for images of this size, unless that has been done.
+
+        Scoring calls this by itself. Call it directly only to choose the images that the checks use.
+
+        Args:
+            images: Model inputs [N, C, H, W], of which the first four are used.
+
+        Raises:
+            InputError: If the model does not return one tensor of logits.
+        """
         with device_lock(self.device):
-            if self._sample is None or images.shape[1:] != self._sample.shape[1:]:
-                try:
-                    self._prepare(images)
-                except BaseException:
-                    self._sample = None  # or the next call would go on with a model that was never checked
-                    raise
+            if images.shape[1:] != self._prepared_shape:
+                self._forget_preparation()
+                self._choose_fast_paths(images)
+                # Set last, so that after an error no call can go on with a model that was never checked.
+                self._prepared_shape = images.shape[1:]
 
-    def _prepare(self, images: torch.Tensor) -> None:
-        self._sample, self._reuse_sizes, self._compiled = upload(images[:4], self.device).detach().clone(), {}, {}
+    def _forget_preparation(self) -> None:
+        self._prepared_shape = None
+        self._engine.discard_twin()
+        self._reuse.reset()
+
+    def _choose_fast_paths(self, images: torch.Tensor) -> None:
+        """Examine the model on a sample of the images, and set up each optimisation that is correct for it."""
+        engine = self._engine
+        engine.take_sample(images)
         self.audit.restart()
-        self._batch = BatchSize(self.techniques.batch_size or fast_paths.batch_size_for(self._sample))
-        with self._inference():
-            image, boxes = self._sample_views()
-            own = boxes[[0, -1], :1]
-            views = self._views(self._sample, image[[0, -1]], own)
-            expected = self._as_given(views, own)
-            self._own_code, self._fast, self._reuser = not admission.is_stock(self.model), None, None
-            self._purity = purity.examine(self.model, views[:1], self._own_code, self.batch_size)
-            self._audits, self.audit.spread = self._purity.fault is None, self._purity.spread
-            if self._audits and not admission.is_observed(self.model):
+        with float32_inference(self.device):
+            views, boxes = engine.sample.two_views()
+            expected = engine.plain_logits(views, boxes)
+            self._purity.examine(views[:1], self.batch_size)
+            self.audit.enabled = self._purity.is_pure
+            self.audit.spread = self._purity.spread
+            if self._purity.is_pure and not is_observed(self.model):
                 views = views.contiguous(memory_format=torch.channels_last)
-                self._fast = self._fastest_twin(views, own, expected)
+                engine.choose_twin(views, boxes, expected)
                 if self.techniques.reuse is not False and not self.mixed:
-                    self._reuser = fast_paths.reuser_for(self._fast, views[:1].clone())
-            self._structure = admission.structure_of(self.model)
+                    self._reuse.analyse_twin(views[:1].clone())
+            self._prepared_structure = structure_of(self.model)
             if self.guard:
-                self._widen_margin(*(self._batches(self._sample, image, boxes, half) for half in (True, False)))
+                engine.calibrate_guard()
 
-    def _fastest_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
-        return fast_paths.fastest_twin(self.model, views, expected, self.techniques)
+    def _audited_group(self, members: slice, score: Compute, images: torch.Tensor, boxes: np.ndarray) -> Group:
+        """Return a group of images whose scoring takes the device's lock, is counted, and is audited."""
 
-    def _slices(self, start: int, stop: int) -> list[slice]:
-        """The groups of those images that keep no activations."""
-        return [slice(start, stop)] if start < stop else []
+        def audited_score(image_index: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
+            with device_lock(self.device):
+                self.prepare(images)  # another caller may have brought images of another size
+                self.passes += len(image_index)
+                logits = score(image_index, *masks)
+                self._offer_to_audit(logits, images[members], image_index, boxes_of_views(boxes, *masks))
+            return with_two_classes(logits)
 
-    def _batches_for(self, images: torch.Tensor, members: slice) -> Batches:
-        return self._whole_views(images[members])
-
-    def _sample_views(self) -> tuple[np.ndarray, np.ndarray]:
-        """The views that checks use: for each, its image in the sample and its two boxes."""
-        assert self._sample is not None
-        (height, _, tops), (width, _, lefts) = (cover_axis(side, 1, 3) for side in self._sample.shape[2:])
-        masks = grid_boxes((height, width), tops, lefts)
-        image, mask = np.divmod(np.arange(len(self._sample) * len(masks)), len(masks))
-        return image, np.stack([masks[mask], masks[::-1][mask]], axis=1)
-
-    def _views(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        return blank(images[upload(image, self.device)], upload(boxes, self.device), self.fill)
+        return Group(members, audited_score, self._views_at_once)
 
     def _views_at_once(self) -> int:
+        """Return how many views' logits may be held in memory together, in whole batches."""
         batches = MOST_LOGITS // (self.classes * self.batch_size) if self.classes else 1
         return max(batches, 1) * self.batch_size
 
-    def _drop(self, path: str, cause: object) -> None:
-        self.dropped[path] = str(cause)
-        log.warning("scoring goes on without %s, more slowly but with the same results: %s", path, cause)
-
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
-        with device_lock(self.device), torch.inference_mode(), true_float32(), half_precision(self.device, False):
-            yield
-
-    # The audit
-
-    def _group(self, members: slice, score: Compute, images: torch.Tensor, boxes: np.ndarray) -> Group:
-        def audited(image: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
-            with device_lock(self.device):
-                self.prepare(images)  # another caller may have brought images of another size
-                logits = score(image, *masks)
-                self._audited(logits, images[members], image, boxes_of_views(boxes, *masks))
-            return with_two_classes(logits)
-
-        return Group(members, audited, self._views_at_once)
-
-    def _audited(self, logits: torch.Tensor, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> None:
-        def views_at(rows: np.ndarray) -> torch.Tensor:
-            return self._views(images, image[rows], boxes[rows])
-
+    def _offer_to_audit(
+        self, logits: torch.Tensor, images: torch.Tensor, image_index: np.ndarray, boxes: np.ndarray
+    ) -> None:
+        """Let the audit sample these logits, and run its check once it has collected enough."""
         with torch.inference_mode():
-            full = self._audits and self.audit.note(logits, boxes, views_at)
-        if full:
-            self._finish_audit()
+            self.audit.collect(logits, boxes, lambda rows: self._views.build(images, image_index[rows], boxes[rows]))
+        if self.audit.is_due:
+            self._run_audit()
 
-    def _finish_audit(self) -> None:
-        def plain(views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
-            return torch.cat(list(self._batch.over(len(views), lambda p: self._as_given(views[p], boxes[p]).float())))
-
-        with self._inference():
-            self.audit.check(plain)
-
-    # Whole views
-
-    def _call(
-        self, model: Callable[[torch.Tensor], torch.Tensor], views: torch.Tensor, boxes: np.ndarray
-    ) -> torch.Tensor:
-        """The views have been blanked already."""
-        return model(views)
-
-    def _as_given(self, views: torch.Tensor, boxes: np.ndarray) -> torch.Tensor:
-        with evaluating(self.model):
-            own = views.clone(memory_format=torch.contiguous_format)  # the model may write to its input
-            logits = self._call(self.model, own, boxes)
-        if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
-            raise InputError("the model must return one tensor of logits, [images, classes]. Wrap it so that it does.")
-        self.classes = max(logits.shape[1], 2)
-        return logits
-
-    def _forward(self, views: torch.Tensor, boxes: np.ndarray, half: bool, may_compile: bool) -> torch.Tensor:
-        count = len(views)
-        compiled = self._compiled_twin() if may_compile and 2 * count > self.batch_size else None
-        with half_precision(self.device, half):
-            if self._fast is None:
-                return self._as_given(views, boxes).float()
-            # Kernels are compiled for each new shape, so a short batch is padded to one of a few sizes.
-            if padding := -count % (max(self.batch_size // 16, 1) if compiled is None else self.batch_size):
-                views = torch.cat([views, views[-1:].expand(padding, -1, -1, -1)])
-                boxes = np.concatenate([boxes, boxes[-1:].repeat(padding, axis=0)])
-            model = self._fast if compiled is None else compiled
-            return self._call(model, views.contiguous(memory_format=torch.channels_last), boxes)[:count].float()
-
-    def _compiled_twin(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
-        """Compiled when the first batch that can use it comes, and again if the batch size has had to shrink."""
-        if self.techniques.compile is False or self._fast is None or COMPILED in self.dropped:
-            return None
-        if self.batch_size not in self._compiled:
-            assert self._sample is not None
-            image, boxes = self._sample_views()
-            views = self._views(self._sample, image[: self.batch_size], boxes[: self.batch_size])
-            cycle = torch.arange(self.batch_size, device=self.device) % len(views)
-            batch = views[cycle].contiguous(memory_format=torch.channels_last)
-            expected = self._as_given(views, boxes[: self.batch_size])[cycle]
-            try:
-                compiled = compiled_twin(self._fast, batch, expected, self.mixed, timed=not self.techniques.compile)
-            except NotCompiled as cause:
-                self._drop(COMPILED, cause)
-                return None
-            if compiled is not None:
-                with half_precision(self.device, self.mixed):
-                    self._widen_margin(compiled(batch), expected)
-                self._used.add(COMPILED)
-            self._compiled = {self.batch_size: compiled}
-        return self._compiled[self.batch_size]
-
-    def _batches(
-        self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray, half: bool, may_compile: bool = False
-    ) -> torch.Tensor:
-        index, corners = upload(image, self.device), upload(boxes, self.device)
-
-        def one_batch(part: slice) -> torch.Tensor:
-            return self._forward(blank(images[index[part]], corners[part], self.fill), boxes[part], half, may_compile)
-
-        return torch.cat(list(self._batch.over(len(image), one_batch)))
-
-    def _whole_views(self, images: torch.Tensor) -> Batches:
-        return lambda image, boxes, half: self._batches(images, image, boxes, half, may_compile=half == self.mixed)
-
-    def _guarded(self, batches: Batches, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        self.passes += len(image)
-        logits = batches(image, boxes, self.mixed)
-        if self.mixed:
-            clear = logits.isfinite().all(dim=1)
-            if self.guard:
-                top = with_two_classes(logits).topk(2).values
-                clear &= top[:, 0] - top[:, 1] > self.margin
-            if len(doubtful := np.flatnonzero(~clear.cpu().numpy())):
-                exact = batches(image[doubtful], boxes[doubtful], False)
-                rows = upload(doubtful, self.device)
-                self._widen_margin(logits[rows], exact)
-                logits[rows] = exact
-                self.rescored += len(doubtful)
-        return logits
-
-    def _widen_margin(self, half: torch.Tensor, exact: torch.Tensor) -> None:
-        if self.guard:
-            error = (half - exact).abs().nan_to_num(nan=0.0, posinf=0.0).max()
-            self.margin = max(self.margin, GUARD_FACTOR * float(error))
-
-    def _under(self, boxes: np.ndarray, batches: Batches) -> Compute:
-        def score(image: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
-            with self._inference():
-                return self._guarded(batches, image, boxes_of_views(boxes, *masks))
-
-        return score
-
-    # Reused activations
-
-    def _release_pools(self) -> None:
-        with device_lock(self.device):
-            if self._reuser is not None:
-                self._reuser.release()
-
-    def _reusing(self, reuser: Reuser | None, images: torch.Tensor, boxes: np.ndarray, batch: BatchSize) -> Compute:
-        assert reuser is not None
-        with self._inference():
-            views = ReusedViews(reuser, images, boxes, self.fill, batch.size)
-
-        def computed(image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
-            return torch.cat(list(batch.over(len(image), lambda p: views(image[p], first[p], second[p]))))
-
-        def score(image: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
-            if len(masks) > 2:
-                return self._under(boxes, self._whole_views(images))(image, *masks)
-            self.passes += len(image)
-            with self._inference():
-                views.take_pools()
-                if len(unkept := views.worth_keeping(image, *masks)):
-                    computed(unkept[:, 0], unkept[:, 1], unkept[:, 1])
-                return computed(image, *masks)
-
-        return score
-
-    def _sizes_for_reuse(self, images: torch.Tensor, boxes: np.ndarray) -> ReuseSizes:
-        """No images at all if reuse is wrong, too large or slower here."""
-        key = boxes.tobytes()
-        if key not in self._reuse_sizes:
-            sizes, passes, forced = ReuseSizes(0, BatchSize(1)), self.passes, self.techniques.reuse
-            if self._reuser is not None and (forced or fast_paths.reuse_pays(self._reuser, boxes)):
-                sizes = fast_paths.reuse_sizes(self._reuser, boxes, self.batch_size)
-                timed = not forced and not images.is_cpu
-                if sizes.images and not self._reuse_holds(images[:1], boxes, sizes.views, timed):
-                    sizes.images = 0
-                    self._release_pools()
-            self._reuse_sizes[key], self.passes = sizes, passes
-        return self._reuse_sizes[key]
-
-    def _reuse_holds(self, image: torch.Tensor, boxes: np.ndarray, batch: BatchSize, timed: bool) -> bool:
-        def reusing(*requests: np.ndarray) -> torch.Tensor:
-            score = self._reusing(self._reuser, image, boxes, batch)
-            return torch.cat([score(np.zeros(len(pairs), int), pairs[:, 0], pairs[:, 1]) for pairs in requests])
-
-        middle, last = len(boxes) // 2, len(boxes) - 1
-        requests = np.array([[0, 0], [middle, middle]]), np.array([[0, middle], [middle, last], [NO_MASK, NO_MASK]])
-        with self._inference():
-            views = self._views(image, np.zeros(5, int), own := boxes_of_views(boxes, *np.vstack(requests).T))
-            if cause := fast_paths.fault(lambda: reusing(*requests), self._as_given(views, own)):
-                self._drop(REUSE, cause)
-                return False
-            if not timed:
-                return True
-            singles = np.repeat(np.arange(len(boxes))[:, None], 2, axis=1)
-            pairs = np.transpose(np.triu_indices(len(boxes)))[: 4 * self.batch_size]
-            corners = boxes_of_views(boxes, *np.vstack([singles, pairs]).T)
-            return fast_paths.is_faster(
-                lambda: reusing(singles, pairs),
-                lambda: self._batches(image, np.zeros(len(corners), int), corners, half=False),
-                self.device,
-            )
+    def _run_audit(self) -> None:
+        with float32_inference(self.device):
+            self.audit.check(self._engine.plain_logits_in_batches)

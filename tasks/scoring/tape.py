@@ -1,8 +1,8 @@
-"""One pass through a windowed model's local blocks, for both a training step's search and its gradients.
+"""Sharing of one forward pass between a training step's mask search and its gradients, for windowed transformers.
 
-A search needs every window, and gradients only those of the views that it picks. Autograd cannot go back through a
-part of a batch. So the search's pass records what each linear layer gave, and the training pass takes its windows'
-rows from that record instead of multiplying again.
+The search needs every window of an image, and the gradients only the windows of the views that the search picks.
+Autograd cannot go back through a part of a batch. So the search's pass records each linear layer's output, and the
+training pass takes its windows' rows from that record instead of multiplying again.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ _REPEATABLE = (Block, Attention, Mlp, LayerScale, nn.Linear, nn.LayerNorm, nn.GE
 
 
 class _Replayed(torch.autograd.Function):
-    """A linear layer whose result is known."""
+    """An autograd function for a linear layer whose output is already known, so only its gradients are computed."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, result: Callable[[], torch.Tensor]) -> Any:
@@ -34,18 +34,22 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
-        (x, weight), rows = ctx.saved_tensors, gradient.flatten(0, -2)
-        of_bias = rows.sum(dim=0) if ctx.needs_input_grad[2] else None
-        return gradient @ weight, rows.T @ x.flatten(0, -2), of_bias, None
+        x, weight = ctx.saved_tensors
+        rows = gradient.flatten(0, -2)
+        bias_gradient = rows.sum(dim=0) if ctx.needs_input_grad[2] else None
+        return gradient @ weight, rows.T @ x.flatten(0, -2), bias_gradient, None
 
 
 class _TapedLinear(nn.Module):
+    """A linear layer that either records its output, or replays some rows of that record with gradients."""
+
     def __init__(self, source: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = source.weight, source.bias
+        self.weight = source.weight
+        self.bias = source.bias
         self.recorded: Any = None
         self.rows: torch.Tensor | None = None
-        """Those to replay. With none, the layer records."""
+        """The rows of the record to replay. While this is None, the layer records."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.rows is None:
@@ -55,14 +59,20 @@ class _TapedLinear(nn.Module):
 
 
 def can_be_taped(model: Any) -> bool:
-    """Its local part computes the same in training as in a search."""
+    """Return whether a windowed transformer's per-window blocks compute the same in training as in evaluation mode.
+
+    Only then can a forward pass recorded during the mask search stand in for the training pass.
+    """
     parts = [*model.blocks[: model.local_blocks].modules()][1:]
-    draws = any(isinstance(module, nn.Dropout) and module.p for module in model.modules())
-    return is_stock(model) and not draws and all(isinstance(part, _REPEATABLE) for part in parts)
+    has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in model.modules())
+    return is_stock(model) and not has_dropout and all(isinstance(part, _REPEATABLE) for part in parts)
 
 
 class Tape:
-    """For float32 steps of a windowed model that `can_be_taped`."""
+    """A record of a windowed transformer's forward pass in the mask search, replayed to get gradients more cheaply.
+
+    It is only for float32 training of a model that `can_be_taped`.
+    """
 
     def __init__(self, model: Any) -> None:
         self._twin = cast(Any, twin(model))
@@ -78,7 +88,10 @@ class Tape:
 
     @contextmanager
     def loaded(self, images: torch.Tensor) -> Iterator[None]:
-        """These images' pass is recorded when it is first asked for."""
+        """Make these images the ones to record during the block, and erase the record afterwards.
+
+        Nothing is computed until `features_of` is called.
+        """
         self._images = images
         try:
             yield
@@ -91,7 +104,10 @@ class Tape:
             layer.recorded = layer.rows = None
 
     def features_of(self, images: torch.Tensor) -> torch.Tensor | None:
-        """Of every window. None for other images than the loaded ones, and if the record would be too large."""
+        """Return the features of every window of the images, recording the forward pass at the first call.
+
+        Return None if these are not the loaded images, or if the record would not fit in memory.
+        """
         if images is not self._images:
             return None
         if self._features is None and self._fits:
@@ -105,16 +121,20 @@ class Tape:
         return self._features
 
     def _record(self, images: torch.Tensor) -> None:
-        windows, device = self._twin.windows(images), images.device
+        """Run and record the per-window blocks, unless the record would take over a third of the available memory."""
+        windows = self._twin.windows(images)
+        device = images.device
         room = room_on_gpu(device) if device.type == "cuda" else share_of_host(device)
-        self._fits = 4 * windows[..., 0].numel() * sum(len(layer.weight) for layer in self._layers) <= room // 3
+        record_bytes = 4 * windows[..., 0].numel() * sum(len(layer.weight) for layer in self._layers)
+        self._fits = record_bytes <= room // 3
         self._features = self._twin.local(windows) if self._fits else None
 
     def holds(self, images: torch.Tensor) -> bool:
+        """Return whether a forward pass has been recorded for this very tensor of images."""
         return images is self._images and self._features is not None
 
     def replay(self, windows: torch.Tensor, numbers: np.ndarray) -> torch.Tensor:
-        """The features, with gradients, of the recorded windows that have these numbers."""
+        """Return differentiable features for some of the recorded windows, given their inputs and their row numbers."""
         rows = upload(numbers, windows.device)
         for layer in self._layers:
             layer.rows = rows

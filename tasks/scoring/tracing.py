@@ -1,4 +1,7 @@
-"""A model as a graph, but only if the graph is the whole truth: the same operations, and no hidden writes."""
+"""Tracing of a model with torch.fx, with checks that the graph computes exactly what the model does.
+
+A graph is accepted only if it runs the same operations as the model, and has no in-place write that matters.
+"""
 
 import operator
 import threading
@@ -23,33 +26,38 @@ _TRACING = threading.Lock()
 
 
 class Untraceable(Exception):
-    """The model's code cannot be written as a graph."""
+    """Raised when torch.fx cannot turn a model's code into a graph."""
 
 
 class Mistraced(Exception):
-    """The model has a graph, but code that took it for a plain function of its nodes would compute something else."""
+    """Raised when a model can be traced, but treating its graph's nodes as pure functions would change its output."""
 
 
 class _Recorder(TorchFunctionMode):
+    """A torch function mode that lists the operations applied to some images and to tensors derived from them."""
+
     def __init__(self, images: torch.Tensor) -> None:
         super().__init__()
         self.calls: list[tuple[str, bool]] = []
-        self._derived, self._device = {id(images): images}, images.device.type  # held, so that no id is used again
+        self._derived = {id(images): images}  # the tensors are held, so that no id is used again
+        self._device = images.device.type
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         name = getattr(func, "__name__", "")
-        if (made or name in ("__setitem__", "__set__")) and any(
-            id(leaf) in self._derived for leaf in tree_leaves((args, kwargs))
-        ):
+        has_effect = made or name in ("__setitem__", "__set__")
+        if has_effect and any(id(leaf) in self._derived for leaf in tree_leaves((args, kwargs))):
             self._derived |= {id(tensor): tensor for tensor in made}
             self.calls.append((name, torch.is_autocast_enabled(self._device)))
         return result
 
 
 def operations(function: Callable[[torch.Tensor], object], images: torch.Tensor) -> list[tuple[str, bool]]:
-    """The operations that really run on the images and what comes of them, in order, and whether under autocast."""
+    """Run a function on the images, and list the torch operations that it applies to them or to derived tensors.
+
+    Each entry is an operation's name and whether autocast was on, in the order of the calls.
+    """
     images = images.clone(memory_format=torch.contiguous_format)
     with _Recorder(images) as recorder:
         function(images)
@@ -57,10 +65,14 @@ def operations(function: Callable[[torch.Tensor], object], images: torch.Tensor)
 
 
 class _Proxy(fx.Proxy):
-    """fx's own proxy records `x += y` as `x = x + y`, which is another program if x has a second name."""
+    """An fx proxy that records `x += y` as an in-place operation.
+
+    fx's own proxy records it as `x = x + y`, which is a different program if x has a second name.
+    """
 
 
 def _in_place(function: Any) -> Callable[[fx.Proxy, Any], Any]:
+    """Return a proxy method that adds an in-place operator, such as `operator.iadd`, to the traced graph."""
     return lambda self, other: self.tracer.create_proxy("call_function", function, (self, other), {})
 
 
@@ -69,14 +81,18 @@ for _name in _IN_PLACE:
 
 
 class _Tracer(fx.Tracer):
-    """Tracing patches `nn.Module` for the whole process, so other threads (decoders, say) are let through."""
+    """An fx tracer that keeps in-place operators, buffers and library layers intact, and ignores other threads.
+
+    Tracing patches `nn.Module` for the whole process, so calls from other threads (decoders, say) are let through.
+    """
 
     proxy_buffer_attributes = True  # or what is computed from a buffer would be frozen into the graph
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._thread = threading.get_ident()
-        self._sees_squashes = isinstance(model, WithLogits)  # it has to see the function that such a layer calls
+        # `WithLogits` undoes a final softmax or sigmoid, so it has to see the function that such a layer calls.
+        self._traces_into_softmax = isinstance(model, WithLogits)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
@@ -92,7 +108,7 @@ class _Tracer(fx.Tracer):
         return super().getattr(attr, attr_val, parameter_proxy_cache)
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        if type(module) in (nn.Softmax, nn.Sigmoid) and self._sees_squashes:
+        if type(module) in (nn.Softmax, nn.Sigmoid) and self._traces_into_softmax:
             return False
         from_timm = type(module).__module__.startswith("timm.layers")
         whole = from_timm and not isinstance(module, timm_layers.Mlp | timm_layers.ConvNormAct)
@@ -100,14 +116,17 @@ class _Tracer(fx.Tracer):
 
 
 class _Writes(fx.Interpreter):
-    """Runs the graph, and notes which of its inputs each node writes to."""
+    """An fx interpreter that notes which of its input tensors each node of a graph modifies in place."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__(graph)
         self.written: dict[fx.Node, list[fx.Node]] = {}
 
     def _versions(self, node: fx.Node) -> list[int]:
-        """Weights that were made in inference mode have none, but writing to them here raises."""
+        """Return the version counters of a node's tensors, which go up with each in-place write.
+
+        Weights that were made in inference mode have no counter, but writing to them here raises an error.
+        """
         tensors = [leaf for leaf in tree_leaves(self.env[node]) if isinstance(leaf, torch.Tensor)]
         return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
@@ -119,22 +138,30 @@ class _Writes(fx.Interpreter):
             raise Mistraced(f"{node.name} is a function whose insides are not in the graph")
         if not all(isinstance(leaf, _PLAIN_VALUES) for leaf in tree_leaves(result)):
             raise Mistraced(f"{node.name} gives something, such as a NumPy array, whose writes cannot be seen")
-        if changed := [source for source, versions in before.items() if self._versions(source) != versions]:
+        changed = [source for source, versions in before.items() if self._versions(source) != versions]
+        if changed:
             self.written[node] = changed
         return result
 
 
 def _makes_a_new_tensor(graph: fx.GraphModule, node: fx.Node) -> bool:
-    """Whatever is not known to, may be a view: that can depend on the layout and the batch size."""
+    """Return whether a graph node is known to allocate its output.
+
+    Any other node may return an alias of its input, and that can depend on the memory layout and the batch size.
+    """
     if node.op == "call_module":
         return isinstance(graph.get_submodule(str(node.target)), _COMPUTING_LAYERS)
     return node.op in ("call_function", "call_method") and node.target in _ARITHMETIC
 
 
 def _check_writes(graph: fx.GraphModule, images: torch.Tensor) -> None:
-    """A write is harmless if, from then on, its memory is read only through the writing node's own result."""
+    """Raise `Mistraced` if the graph writes in place to its input, to a weight, or to a tensor that is read later.
+
+    A write is harmless if, from then on, its memory is read only through the writing node's own result.
+    """
     with torch.inference_mode(False), torch.no_grad():  # only ordinary tensors count their versions
-        (writes := _Writes(graph)).run(images.clone(memory_format=torch.contiguous_format))
+        writes = _Writes(graph)
+        writes.run(images.clone(memory_format=torch.contiguous_format))
     order = {node: position for position, node in enumerate(graph.graph.nodes)}
     roots: dict[fx.Node, set[fx.Node]] = {}  # the nodes whose memory each node's value may lie in
     for node in order:
@@ -149,7 +176,11 @@ def _check_writes(graph: fx.GraphModule, images: torch.Tensor) -> None:
 
 
 def traced(model: nn.Module, images: torch.Tensor) -> fx.GraphModule:
-    """The model as a graph in which values depend on nothing but their inputs. It takes over the model's modules."""
+    """Trace the model into a graph in which each value depends only on its node's inputs.
+
+    The graph takes over the model's modules, so pass a copy. Raise `Untraceable` or `Mistraced` if there is no such
+    graph.
+    """
     try:
         expected = operations(model, images)
         with _TRACING:

@@ -129,7 +129,7 @@ def test_patchcures_window_logits(shared, window):
 def test_local_blocks_run_once_an_image(monkeypatch):
     (scorer, _), images, windows = case("columns"), torch.randn(5, 3, *SIZE), []
     scorer.prepare(images)
-    scorer._fast.blocks[0].register_forward_pre_hook(lambda _, inputs: windows.append(len(inputs[0])))
+    scorer._engine.twin.blocks[0].register_forward_pre_hook(lambda _, inputs: windows.append(len(inputs[0])))
     defence = masksweep.DefendedModel(scorer.model, "5px", 7)._ready(images)[1]
     assert {one.passes for one in defence.certify(scorer, images, np.zeros(5, int), exhaustive=True)} == {28}
     assert sum(windows) == 5 * 8

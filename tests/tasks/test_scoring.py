@@ -115,7 +115,7 @@ def test_the_class_token_block(name, options, trimmed):
     model, images = lively(name, img_size=32, **VIT_ARGS, **options), torch.randn(5, 3, 32, 32)
     scorer = ViewScorer(model)
     torch.testing.assert_close(scorer.logits(images), literal.forward(model, images, []), rtol=1e-4, atol=1e-5)
-    assert any(isinstance(module, PrefixOnlyBlock) for module in scorer._fast.modules()) == trimmed
+    assert any(isinstance(module, PrefixOnlyBlock) for module in scorer._engine.twin.modules()) == trimmed
 
 
 class Awkward(nn.Module):

@@ -17,6 +17,7 @@ from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
 from tasks.scoring import fast_paths, reuse
 from tasks.scoring.audit import AuditFailed
+from tasks.scoring.engine import ViewEngine
 from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import REUSE, ViewScorer
@@ -129,10 +130,10 @@ def test_the_audit_goes_on_all_through_and_is_small(mixed):
 
 
 def test_a_failed_audit_commits_nothing_and_keeps_no_chunk(here, monkeypatch):
-    def later_wrong(*arguments, forward=ViewScorer._forward):
+    def later_wrong(*arguments, forward=ViewEngine._forward):
         return forward(*arguments) + bool(list(here.glob("results/work/*/given/0")))
 
-    monkeypatch.setattr(ViewScorer, "_forward", later_wrong)
+    monkeypatch.setattr(ViewEngine, "_forward", later_wrong)
     (state,) = run_here(strategies=None).states
     assert "AUDIT FAILED" in state.cause and not list(here.glob("results/steps/*")) + list(here.glob("results/work/*"))
 

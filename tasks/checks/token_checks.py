@@ -1,4 +1,4 @@
-"""Checks of the masks that drop a ViT's tokens or windows, through the fast paths that a sweep would take."""
+"""Device checks of masks that drop a vision transformer's tokens or windows, with a sweep's optimisations."""
 
 import copy
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tasks.checks.findings import CheckFailed
-from tasks.checks.scoring import HALF_TOLERANCE, require_paths
+from tasks.checks.scoring_checks import HALF_TOLERANCE, require_paths
 from tasks.checks.specimens import PATCH, SIZE, plainly_masked, specimen
 from tasks.defences.mask_sets import covering_set
 from tasks.models.windows import windowed
@@ -14,12 +14,16 @@ from tasks.scoring.dropping import SHARED_WINDOWS, scorer_for
 from tasks.scoring.fast_paths import TOLERANCE, Techniques
 from tasks.scoring.fusing import FUSED
 
-GRADIENT_TOLERANCE = 1e-2  # of the largest gradient; a card may take convolutions' gradients in TensorFloat-32
+GRADIENT_TOLERANCE = 1e-2  # of the largest gradient; a GPU may compute convolutions' gradients in TensorFloat-32
 
 
 def check_dropping(device: torch.device, mixed: bool, windows: str | None = None) -> str:
-    """Compare every two-mask view's logits with the CPU's, taken one view at a time. In float32, gradients too."""
-    case, name = specimen("tokens", images=2), "windows" if windows else "dropped tokens"
+    """Check that scoring with dropped tokens or windows on the device gives the CPU's logits, and report the error.
+
+    Every two-mask view is compared with the CPU's, computed one view at a time. In float32, gradients are too.
+    """
+    case = specimen("tokens", images=2)
+    name = "windows" if windows else "dropped tokens"
     model = windowed(case.model, windows, local_blocks=1) if windows else case.model
     plain = scorer_for(model, drop=True, techniques=Techniques(fuse=False, reuse=False, class_token=False))
     masks_per_side = 6 if windows else 3  # with 3, two masks hide every window, and then none is shared
@@ -29,7 +33,7 @@ def check_dropping(device: torch.device, mixed: bool, windows: str | None = None
     views = plainly_masked(case.images[image], pairs)
     alone = np.zeros(1, int)
     expected = torch.cat(
-        [plain.with_gradients(view[None], alone, own[None]) for view, own in zip(views, pairs, strict=True)]
+        [plain.with_gradients(view[None], alone, pair[None]) for view, pair in zip(views, pairs, strict=True)]
     )
 
     on_device = copy.deepcopy(model).to(device)
@@ -47,10 +51,11 @@ def check_dropping(device: torch.device, mixed: bool, windows: str | None = None
 
 
 def _gradient(logits: torch.Tensor, model: torch.nn.Module) -> torch.Tensor:
-    """Of the first layer, which every other layer's gradient passes through."""
+    """Return the gradient of the logits' mean square for the first layer, which depends on every later layer."""
     return torch.autograd.grad(logits.square().mean(), model.get_parameter("patch_embed.proj.weight"))[0]
 
 
 def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the largest difference between two tensors, as a share of the largest expected value."""
     expected = expected.detach()
     return float((found.detach().cpu() - expected).abs().max() / expected.abs().max())

@@ -1,0 +1,52 @@
+"""The scorer's check that a model is pure: that its logits for an image depend on that image alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from tasks.models import purity
+from tasks.scoring.admission import is_stock
+
+
+class PurityGuard:
+    """Finds out whether a model's logits for an image depend on that image alone, and refuses the model if not.
+
+    Certificates and optimisations both rely on that. An impure model can still be trained and scored, as it is.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._verdict = purity.Purity(None)
+        self._has_own_code = True
+
+    @property
+    def is_pure(self) -> bool:
+        """Did the model show no randomness, no state, and no mixing of the images in a batch?"""
+        return self._verdict.fault is None
+
+    @property
+    def spread(self) -> torch.Tensor | None:
+        """How far each class's logit moved from image to image while the model was examined."""
+        return self._verdict.spread
+
+    def examine(self, image: torch.Tensor, batch_size: int) -> None:
+        """Test the model for randomness, state and mixing of images, starting from one image [1, C, H, W]."""
+        self._has_own_code = not is_stock(self._model)
+        self._verdict = purity.examine(self._model, image, self._has_own_code, batch_size)
+
+    @contextmanager
+    def required(self, probe: Callable[[], torch.Tensor]) -> Iterator[None]:
+        """Raise `InputError` if the model is known to be impure, or if its logits change during the block.
+
+        `probe` returns the model's logits for one fixed image. A user's own code may keep state where it cannot be
+        seen, so such a model must end the block with the logits that it began with.
+        """
+        if self._verdict.fault is not None:
+            raise purity.refusal(self._verdict.fault)
+        before = probe() if self._has_own_code else None
+        yield
+        if before is not None and purity.differ(probe(), before, self._verdict.spread):
+            self._verdict = purity.Purity(purity.CHANGES)
+            raise purity.refusal(purity.CHANGES)
