@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios from one run. Run each as `python -m benchmarks.NAME`."""
+"""Benchmarks of speed and memory, reported as ratios within one run. Run each as `python -m benchmarks.NAME`."""

@@ -1,4 +1,4 @@
-"""The data's part: ten times the images, decoding in processes, and ten occlusion levels in one pass."""
+"""Benchmarks of data handling: ten times the images, decoding in processes, and ten occlusion levels at once."""
 
 import argparse
 import io
@@ -35,20 +35,24 @@ from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers
 from tasks.data.selecting import inspect_dataset
 
-IMAGES_A_SHARD = 2000
+IMAGES_PER_SHARD = 2000
 
 
 def plan_of(sweep: dict[str, Any]) -> Plan:
+    """Plan a sweep that is given as a dictionary."""
     return ready_plan(expand(Document("bench.yaml", json.dumps(sweep), os.getcwd())), lambda message: None)
 
 
 def evaluate(plan: Plan) -> tuple[float, float]:
-    """Seconds and peak megabytes of all that a replica does for the plan's one cell, store included."""
+    """Run the evaluations of a one-cell plan in a new store, and return the seconds and peak megabytes taken."""
     with tempfile.TemporaryDirectory() as folder:
-        save_indexes(store := Store(folder), packed := pack(plan, store))
+        store = Store(folder)
+        packed = pack(plan, store)
+        save_indexes(store, packed)
         replica = InProcess(ReplicaSettings(folder, torch.get_num_threads()), torch.device("cpu")).replica
         replica.open(packed.cells[0])
-        ids, evaluations = replica.cell.survey(), replica.evaluations
+        ids = replica.cell.survey()
+        evaluations = replica.evaluations
         reset_peak_memory()
         seconds = timed(lambda: (evaluations.evaluate(ids, itertools.count().__next__), evaluations.finish(ids)))
         assert not replica.cell.survey()
@@ -56,6 +60,7 @@ def evaluate(plan: Plan) -> tuple[float, float]:
 
 
 def _write_folders(data: Path, images: Iterator[bytes]) -> None:
+    """Write encoded images as a dataset with one folder per class."""
     for number, image in enumerate(images):
         path = data / "val" / f"class{number % 100}" / f"{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,12 +68,14 @@ def _write_folders(data: Path, images: Iterator[bytes]) -> None:
 
 
 def _write_shards(data: Path, images: Iterator[bytes]) -> None:
+    """Write encoded images as a dataset of tar shards, with a label file beside each image."""
     data.mkdir()
-    for shard, samples in itertools.groupby(enumerate(images), lambda sample: sample[0] // IMAGES_A_SHARD):
+    for shard, samples in itertools.groupby(enumerate(images), lambda sample: sample[0] // IMAGES_PER_SHARD):
         with tarfile.open(data / f"val-{shard:04}.tar", "w") as tar:
             for number, image in samples:
                 for ending, content in (("png", image), ("cls", b"%d" % (number % 100))):
-                    (member := tarfile.TarInfo(f"{number}.{ending}")).size = len(content)
+                    member = tarfile.TarInfo(f"{number}.{ending}")
+                    member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))
 
 
@@ -76,6 +83,7 @@ LAYOUTS = {"folders": _write_folders, "tar": _write_shards}
 
 
 def _measure(layout: str, count: int) -> tuple[float, float, float, float]:
+    """Generate a dataset, and return the seconds to index it, index it again and evaluate it, and peak megabytes."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MASKSWEEP_CACHE"] = f"{folder}/cache"
         buffer = io.BytesIO()
@@ -93,6 +101,7 @@ def _measure(layout: str, count: int) -> tuple[float, float, float, float]:
 
 
 def scale(layout: str, count: int) -> None:
+    """Print how the time and memory for indexing and evaluation grow from `count` images to ten times as many."""
     figures = []
     for images in (count, 10 * count):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
@@ -104,11 +113,15 @@ def scale(layout: str, count: int) -> None:
 
 
 def decoding(rounds: int) -> None:
-    """The stream alone, and beside a thread that holds the interpreter's lock as one that launches kernels does."""
+    """Print how much faster images are decoded by worker processes than by threads.
+
+    Decoding is timed alone, and beside a loop that holds the interpreter's lock as launching GPU kernels does.
+    """
     plan = plan_of(
         {"datasets": [{"name": "imagenet", "path": str(SHARED / "data/imagenet-200")}], "models": ["resnet18.a1_in1k"]}
     )
-    setup, cpus = plan.cells[0].setup, torch.get_num_threads()
+    setup = plan.cells[0].setup
+    cpus = torch.get_num_threads()
     assert setup is not None and setup.data is not None and setup.data.eval.index is not None
     index = pa.concat_tables([setup.data.eval.index] * 8)
 
@@ -123,12 +136,13 @@ def decoding(rounds: int) -> None:
 
         return timed(consume)
 
-    for title, launches in (("alone", 0), ("beside 10,000 tiny operations a batch", 10_000)):
+    for title, launches in (("alone", 0), ("beside 10,000 tiny operations per batch", 10_000)):
         ratios = [seconds(False, launches) / seconds(True, launches) for _ in range(rounds)]
         print(f"decoding {title}, {cpus} processes against {cpus} threads: {spread(ratios)}", flush=True)
 
 
 def levels(rounds: int, images: int) -> None:
+    """Print how much faster one evaluation of ten occlusion levels is than ten separate passes over the images."""
     folder = SHARED / "data/imagenet-200"
     plan = plan_of(
         {
@@ -152,10 +166,10 @@ def levels(rounds: int, images: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=20_000, help="in the smaller generated set")
+    parser.add_argument("--images", type=int, default=20_000, help="images in the smaller generated dataset")
     parser.add_argument("--real-images", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=LAYOUTS, help="just ten times the images, in this layout")
+    parser.add_argument("--only", choices=LAYOUTS, help="run only the scaling benchmark, for this layout")
     options = parser.parse_args()
     for layout in [options.only] if options.only else LAYOUTS:
         scale(layout, options.images)

@@ -1,6 +1,6 @@
-"""What dropped tokens and windows cost on ViT-B, against the literal loop with filled masks. Early exit is off.
+"""Benchmarks of ViT-B with dropped tokens and with windows, against the published loop with filled masks.
 
-These are other classifiers than the baseline's, so their verdicts are not compared with it.
+Early exit is off. These classifiers differ from the baseline's, so their verdicts are not compared with it.
 """
 
 import argparse
@@ -22,10 +22,12 @@ from tasks.training.backward import Backward, placed_for_training
 from tasks.training.search import grid_pair, multi_size_pairs, search
 from tasks.training.team import Team
 
-PATCH, WINDOWS = (32, 32), "14x2"
+PATCH = (32, 32)
+WINDOWS = "14x2"
 
 
 def certificates(case: Case, title: str, scorer: ViewScorer, side: int, images: int) -> None:
+    """Time double-masking certification with `side` x `side` masks against the baseline, and print a table row."""
     defence = DoubleMasking(covering_set(SIZE, PATCH, side, scorer.unit(SIZE)).boxes)
     count = BATCH if case.device.type == "cuda" else images
     defence.certify(scorer, case.batch[:1], case.labels[:1])  # warms up
@@ -34,7 +36,9 @@ def certificates(case: Case, title: str, scorer: ViewScorer, side: int, images: 
 
 
 def greedy_search(case: Case) -> None:
-    scorer, count = scorer_for(case.model, drop=True), BATCH if case.device.type == "cuda" else 4
+    """Time the greedy mask search with dropped tokens against the filled-mask baseline, and print a table row."""
+    scorer = scorer_for(case.model, drop=True)
+    count = BATCH if case.device.type == "cuda" else 4
     coarse, fine, children = nested_sets(SIZE, PATCH, scorer.unit(SIZE))
     boxes = np.vstack([coarse.boxes, fine.boxes])
 
@@ -47,10 +51,15 @@ def greedy_search(case: Case) -> None:
 
 
 def training_steps(case: Case) -> None:
-    """Whole steps: the choice of masks, the gradients and the update."""
+    """Print how much longer a windowed model's training step takes with the worst masks than with random ones.
+
+    Whole steps are timed: the choice of masks, the gradients and the update.
+    """
     model = placed_for_training(windowed(copy.deepcopy(case.model), WINDOWS), case.device).train()
-    scorer, rng = scorer_for(model, guard=False), np.random.default_rng(0)
-    backward, optimizer = Backward(scorer, BATCH, Team(), False), torch.optim.SGD(model.parameters(), 1e-6, 0.9)
+    scorer = scorer_for(model, guard=False)
+    rng = np.random.default_rng(0)
+    backward = Backward(scorer, BATCH, Team(), False)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6, 0.9)
     masks = covering_set(SIZE, PATCH, 6, scorer.unit(SIZE))
 
     def worst() -> np.ndarray:
@@ -73,10 +82,12 @@ def training_steps(case: Case) -> None:
 
 
 def main() -> None:
+    """Run the benchmarks of dropped tokens and windows on the best device, and print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--random-weights", action="store_true", help="for a host without downloads")
-    given, device = parser.parse_args(), best_device()
+    given = parser.parse_args()
+    device = best_device()
     case = Case(VIT, Options(given.rounds, random_weights=given.random_weights), device)
     print(f"{device_name(device)}, {torch.get_num_threads()} threads, torch {torch.__version__}.\n\n{HEADER}")
     case.baseline()

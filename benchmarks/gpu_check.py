@@ -1,4 +1,4 @@
-"""`make gpu-check`: the device checks and the benchmarks on a GPU host that has only torch and timm."""
+"""`make gpu-check`: runs the device checks and the benchmarks on a GPU host, which needs only torch and timm."""
 
 import argparse
 import multiprocessing
@@ -20,11 +20,13 @@ from tasks.core.devices import UnusableGpu, device_name, take_gpu
 from tasks.core.memory import give_back
 from tasks.training.team import Team
 
-LAST_START_SECONDS = 360  # nothing starts later than this, so that the whole ends within eight minutes
+LAST_START_SECONDS = 360  # nothing starts later than this, so that the run ends within eight minutes
 TEAM_SECONDS = 90
 
 
 def _member(rank: int, meeting: str, cards: int, answers: "Queue[Finding]") -> None:
+    """Run one of the two processes of the data-parallel training check, and put its outcome on the queue."""
+
     def check() -> str:
         device = take_gpu(rank % cards) if cards else torch.device("cpu")
         finding = team_check(device, Team.form(dist.FileStore(meeting, 2), rank, 2, device, own_gpus=cards > 1)).run()
@@ -36,7 +38,7 @@ def _member(rank: int, meeting: str, cards: int, answers: "Queue[Finding]") -> N
 
 
 def check_two_replicas(cards: int) -> Finding:
-    """Over NCCL with two cards or more, and by way of the host with one."""
+    """Check data-parallel training in two processes: over NCCL with two GPUs or more, or through the host with one."""
     spawn = multiprocessing.get_context("spawn")
     answers = spawn.Queue()
     with tempfile.TemporaryDirectory() as folder:
@@ -55,12 +57,16 @@ def check_two_replicas(cards: int) -> Finding:
 
 
 def races(name: str, device: torch.device, options: Options) -> dict[str, Callable[[], None]]:
-    """A transformer is certified in mixed precision; a CNN in float32, which is where it reuses activations."""
+    """Return the benchmarks to run for one model, by title. The model is loaded when the first of them runs.
+
+    A transformer is certified in mixed precision. A CNN is certified in float32, where it can reuse activations.
+    """
 
     @cache
     def case() -> Case:
-        (made := Case(name, options, device)).baseline()  # warms up
-        return made
+        loaded = Case(name, options, device)
+        loaded.baseline()  # warms up
+        return loaded
 
     side, every = (3, 4) if "vit" in name else (6, 32)
     return {
@@ -71,20 +77,25 @@ def races(name: str, device: torch.device, options: Options) -> dict[str, Callab
 
 
 def run(device: torch.device, models: list[str], options: Options) -> int:
-    start, failures, left_out = time.monotonic(), 0, []
+    """Run the device checks, and as many benchmarks as time allows. Return the exit code: 1 if any failed."""
+    start = time.monotonic()
+    failures = 0
+    left_out = []
     print(f"{device_name(device)}, torch {torch.__version__}\n")
     checks = [check.run for check in device_checks(device)] + [partial(check_two_replicas, torch.cuda.device_count())]
     for check in checks:
-        print(finding := check(), flush=True)
-        failures += finding.status == "FAILED"
+        finding = check()
+        print(finding, flush=True)
+        if finding.status == "FAILED":
+            failures += 1
     print(f"\n{options.describe()}\n\n{HEADER}")
     for name in models:
         for title, race in races(name, device, options).items():
             if time.monotonic() - start > LAST_START_SECONDS:
                 left_out.append(f"{name} {title}")
-            elif (
-                finding := finding_of(f"{name} {title}", race, "--random-weights needs no download.")
-            ).status == "FAILED":
+                continue
+            finding = finding_of(f"{name} {title}", race, "--random-weights needs no download.")
+            if finding.status == "FAILED":
                 print(finding, flush=True)
                 failures += 1
             give_back(device)
@@ -95,8 +106,11 @@ def run(device: torch.device, models: list[str], options: Options) -> int:
 
 
 def main() -> int:
+    """Parse the command line, check and benchmark the GPU, and return the exit code."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=[VIT, "resnet50.a1_in1k"], help="timm names")
+    parser.add_argument(
+        "--models", nargs="+", default=[VIT, "resnet50.a1_in1k"], help="timm names of the models to benchmark"
+    )
     parser.add_argument("--random-weights", action="store_true", help="for a host without downloads")
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()

@@ -1,6 +1,6 @@
-"""The published methods, written literally: the baseline for benchmarks and the reference for tests.
+"""The published methods, written as simply as possible: the baseline for benchmarks and the reference for tests.
 
-Eager float32, the default memory layout, no gradients, and one forward call for each mask pair or candidate.
+They use eager float32, the default memory layout, and one forward call for each mask pair or candidate.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from torch import nn
 
 @torch.no_grad()
 def forward(model: nn.Module, images: torch.Tensor, boxes: Iterable[Any], fill: float = 0.0) -> torch.Tensor:
-    """Logits [N, classes] with the same boxes blanked in every image."""
+    """Return the model's logits [N, classes] with the same boxes blanked in every image."""
     views = images.clone(memory_format=torch.contiguous_format)
     for top, left, bottom, right in boxes:
         views[:, :, top:bottom, left:right] = fill
@@ -24,10 +24,10 @@ def forward(model: nn.Module, images: torch.Tensor, boxes: Iterable[Any], fill: 
 def training_step(
     model: nn.Module, optimizer: torch.optim.Optimizer, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray
 ) -> float:
-    """One update on the mean loss of every image under each view's boxes [views, masks, 4]."""
+    """Take one optimiser step on the mean loss of every image under each set of boxes [views, masks, 4]."""
     views = images.repeat(len(boxes), 1, 1, 1)
-    for number, own in enumerate(boxes):
-        for top, left, bottom, right in own:
+    for number, view_boxes in enumerate(boxes):
+        for top, left, bottom, right in view_boxes:
             views[number * len(images) : (number + 1) * len(images), :, top:bottom, left:right] = 0
     optimizer.zero_grad()
     loss = nn.functional.cross_entropy(model(views), torch.as_tensor(np.tile(labels, len(boxes)), device=images.device))
@@ -37,7 +37,7 @@ def training_step(
 
 
 def tables(model: nn.Module, images: torch.Tensor, boxes: np.ndarray) -> np.ndarray:
-    """Predictions [N, M, M] under every pair of masks."""
+    """Return each image's predicted class [N, M, M] under every pair of the masks [M, 4]."""
     out = np.zeros((len(images), len(boxes), len(boxes)), int)
     for i in range(len(boxes)):
         for j in range(i, len(boxes)):
@@ -46,6 +46,7 @@ def tables(model: nn.Module, images: torch.Tensor, boxes: np.ndarray) -> np.ndar
 
 
 def defended(table: np.ndarray) -> int:
+    """Return the double-masking prediction for one image, from its table [M, M] of two-mask predictions."""
     votes = Counter(table.diagonal().tolist())
     majority = max(votes, key=lambda label: (votes[label], label))
     for i, row in enumerate(table):
@@ -55,16 +56,18 @@ def defended(table: np.ndarray) -> int:
 
 
 def _tokens(model: Any, image: torch.Tensor, boxes: Iterable[Any], fill: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """One image's tokens [1, prefix + tokens, D] under the boxes, and flags [rows, columns] of the wholly masked."""
-    view, hidden = image.clone(), torch.zeros(image.shape[1:])
+    """Return a masked image's ViT tokens [1, prefix + tokens, D], and flags [rows, columns] of fully hidden ones."""
+    view = image.clone()
+    hidden = torch.zeros(image.shape[1:])
     for top, left, bottom, right in boxes:
-        view[:, top:bottom, left:right], hidden[top:bottom, left:right] = fill, 1
+        view[:, top:bottom, left:right] = fill
+        hidden[top:bottom, left:right] = 1
     gone = nn.functional.avg_pool2d(hidden[None], model.patch_embed.patch_size)[0] == 1
     return model._pos_embed(model.patch_embed(view[None])), gone
 
 
 def dropped(model: Any, image: torch.Tensor, boxes: Iterable[Any], fill: float = 0.0) -> torch.Tensor:
-    """A timm ViT's logits for one image [C, H, W], without the tokens that the boxes hide."""
+    """Return a timm ViT's logits for one image [C, H, W], computed without the tokens that the boxes hide."""
     tokens, gone = _tokens(model, image, boxes, fill)
     kept = torch.cat([torch.ones(model.num_prefix_tokens, dtype=torch.bool), ~gone.flatten()])
     return model.forward_head(model.norm(model.blocks(model.norm_pre(tokens[:, kept]))))[0]
@@ -73,18 +76,23 @@ def dropped(model: Any, image: torch.Tensor, boxes: Iterable[Any], fill: float =
 def windowed(
     model: Any, image: torch.Tensor, boxes: Iterable[Any], window: tuple[int, int], local: int
 ) -> torch.Tensor:
-    """The same for windows, one at a time. `model` is a plain timm ViT with a class token."""
+    """Return a windowed ViT's logits for one image [C, H, W], computed without the windows that the boxes hide.
+
+    `model` is a plain timm ViT with a class token. Its first `local` blocks run on one window at a time.
+    """
     tokens, gone = _tokens(model, image, boxes, 0.0)
-    grid, windows = tokens[0, 1:].unflatten(0, gone.shape), []
+    grid = tokens[0, 1:].unflatten(0, gone.shape)
+    windows = []
     for top in range(0, gone.shape[0], window[0]):
         for left in range(0, gone.shape[1], window[1]):
-            if not gone[area := np.s_[top : top + window[0], left : left + window[1]]].all():
-                own = torch.cat([model.cls_token, grid[area].flatten(0, 1)[None]], dim=1)
-                windows.append(model.blocks[:local](model.norm_pre(own))[0])
+            area = np.s_[top : top + window[0], left : left + window[1]]
+            if not gone[area].all():
+                sequence = torch.cat([model.cls_token, grid[area].flatten(0, 1)[None]], dim=1)
+                windows.append(model.blocks[:local](model.norm_pre(sequence))[0])
     if local == len(model.blocks):
         read = slice(1) if model.global_pool == "token" else slice(1, None)
-        return torch.stack([model.head(model.fc_norm(model.norm(own[read]))).mean(dim=0) for own in windows]).mean(
-            dim=0
-        )
-    joined = torch.cat([torch.stack([own[:1] for own in windows]).mean(dim=0), *(own[1:] for own in windows)])
+        logits = [model.head(model.fc_norm(model.norm(sequence[read]))).mean(dim=0) for sequence in windows]
+        return torch.stack(logits).mean(dim=0)
+    class_token = torch.stack([sequence[:1] for sequence in windows]).mean(dim=0)
+    joined = torch.cat([class_token, *(sequence[1:] for sequence in windows)])
     return model.forward_head(model.norm(model.blocks[local:](joined[None])))[0]

@@ -1,4 +1,4 @@
-"""Ray's part: what a second replica gains, and what one more cell costs."""
+"""Benchmarks of orchestration with Ray: what a second replica gains, and what one more cell costs."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ TRIVIAL: dict[str, Any] = {
 
 
 def run(sweep: dict[str, Any]) -> tuple[float, pd.DataFrame]:
-    """The whole command's seconds in a fresh store, and its results."""
+    """Run a sweep with the command line in a new store, and return the seconds that it took and its results."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "bench.yaml").write_text(json.dumps(sweep))
         command = [sys.executable, "-m", "orchestrator", "run", f"{folder}/bench.yaml", "--store", folder]
@@ -30,6 +30,8 @@ def run(sweep: dict[str, Any]) -> tuple[float, pd.DataFrame]:
 
 
 def replicas(rounds: int) -> None:
+    """Print how much faster a model trains on two one-thread replicas than on one."""
+
     def training_seconds(count: int) -> float:
         sweep = {
             "datasets": [
@@ -45,20 +47,19 @@ def replicas(rounds: int) -> None:
         return float(run(sweep)[1]["training_seconds"].iloc[0])
 
     ratios = [training_seconds(1) / training_seconds(2) for _ in range(rounds)]
-    print(
-        f"greedy training, 2 one-thread replicas against 1: {spread(ratios)}",
-        flush=True,
-    )
+    print(f"greedy training, 2 one-thread replicas against 1: {spread(ratios)}", flush=True)
 
 
 def cells() -> None:
+    """Print the seconds that one more trivial cell adds to a sweep whose cells run one at a time."""
+
     def seconds(count: int) -> float:
         return run(TRIVIAL | {"seeds": list(range(count)), "resources": {"replicas": 1, "max_concurrent": 1}})[0]
 
-    one, many = seconds(1), seconds(101)
-    print(
-        f"one more trivial cell, one at a time: {(many - one) / 100:.2f} s (1 cell {one:.0f} s, 101 cells {many:.0f} s)"
-    )
+    single = seconds(1)
+    many = seconds(101)
+    per_cell = (many - single) / 100
+    print(f"one more trivial cell, one at a time: {per_cell:.2f} s (1 cell {single:.0f} s, 101 cells {many:.0f} s)")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`masksweep report` on a grid of 300 training settings, against `python -c "import timm"`."""
+"""A benchmark of `masksweep report` on a grid of 300 training settings, against `python -c "import timm"`."""
 
 import argparse
 import json
@@ -26,9 +26,10 @@ GRID = TRIVIAL | {
 
 
 def measure(folder: str, rounds: int) -> None:
-    """The report's time includes its copy to MLflow."""
+    """Run the 300-setting sweep in a folder, and print how long its report takes, including the copy to MLflow."""
     seconds_of_run(folder, json.dumps(GRID))
-    times, imports = [], []
+    times = []
+    imports = []
     for _ in range(rounds):
         imports.append(seconds_of("-c", "import timm"))
         times.append(seconds_of("-m", "orchestrator", "report", "bench", "--store", f"{folder}/results"))
@@ -43,7 +44,7 @@ def measure(folder: str, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--keep", metavar="FOLDER", help="for the store, so that the sweep runs only once")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep the store here, so that the sweep runs only once")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         measure(str(Path(options.keep or scratch).absolute()), options.rounds)

@@ -1,4 +1,4 @@
-"""Whole commands: their start against `python -c "import timm"`, and a real run against the literal loop."""
+"""Benchmarks of whole commands: their start-up against importing timm, and a real run against the published loop."""
 
 import argparse
 import json
@@ -20,11 +20,16 @@ from benchmarks.common import ROOT, SHARED, spread, timed
 from benchmarks.orchestration import TRIVIAL
 from tasks.defences.mask_sets import covering_set
 
-MODEL, PATCH, MASKS, LITERAL_BATCH = "resnet18.a1_in1k", 39, 6, 16
+MODEL = "resnet18.a1_in1k"
+PATCH = 39
+MASKS = 6
+LITERAL_BATCH = 16
 PHOTOGRAPHS = SHARED / "data/imagenet-200"
 
 
 def seconds_of(*arguments: str, code: int = 0) -> float:
+    """Run Python with these arguments and return the seconds that it took. Exit if its exit code is not `code`."""
+
     def work() -> None:
         done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
         if done.returncode != code:
@@ -34,19 +39,21 @@ def seconds_of(*arguments: str, code: int = 0) -> float:
 
 
 def seconds_of_run(folder: str, text: str, code: int = 0) -> float:
+    """Write a sweep file with this text into a folder, and return the seconds that `masksweep run` takes on it."""
     Path(folder, "bench.yaml").write_text(text)
     return seconds_of("-m", "orchestrator", "run", f"{folder}/bench.yaml", "--store", f"{folder}/results", code=code)
 
 
 def starting(rounds: int) -> None:
-    """Each round times the import before and after the commands."""
+    """Print the times of four short commands, as ratios to the time of importing timm before and after them."""
     commands = {
         "A typo in a top-level key is reported": (json.dumps(TRIVIAL | {"stratgies": ["rand"]}), 2),
         "Bad YAML is reported": ("datasets: [digits", 2),
         "`run` of one trivial cell, in a new store": (json.dumps(TRIVIAL), 0),
         "`run` of a finished sweep": (json.dumps(TRIVIAL), 0),
     }
-    ratios, imports = defaultdict(list), []
+    ratios = defaultdict(list)
+    imports = []
     for _ in range(rounds + 1):
         with tempfile.TemporaryDirectory() as folder:
             before = seconds_of("-c", "import timm")
@@ -60,6 +67,7 @@ def starting(rounds: int) -> None:
 
 
 def literal_verdicts(images: list[str], labels: np.ndarray) -> list[bool]:
+    """Return whether each sample image is certified, according to the published method written literally."""
     model = timm.create_model(MODEL, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     inputs = torch.stack([transform(Image.open(PHOTOGRAPHS / "val" / image).convert("RGB")) for image in images])
@@ -69,7 +77,10 @@ def literal_verdicts(images: list[str], labels: np.ndarray) -> list[bool]:
 
 
 def whole_run(images: int, rounds: int) -> None:
-    """The command, in a new store, before and after each literal loop. That loop pays for no import."""
+    """Print how much faster a whole `masksweep run` certifies real images than the published loop does.
+
+    The command runs in a new store before and after each loop. The loop's time includes no imports.
+    """
     sweep = {
         "datasets": [{"name": "imagenet", "path": str(PHOTOGRAPHS), "limit": images}],
         "models": [MODEL],
@@ -82,7 +93,8 @@ def whole_run(images: int, rounds: int) -> None:
             seconds = seconds_of_run(folder, json.dumps(sweep))
             return seconds, pd.read_parquet(next(Path(folder).glob("results/steps/*/rows.parquet")))
 
-    runs, loops = [ours()], []
+    runs = [ours()]
+    loops = []
     rows = runs[0][1]
 
     def loop() -> None:
@@ -104,7 +116,7 @@ def whole_run(images: int, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--images", type=int, default=24, help="of the whole run; 0 leaves that out")
+    parser.add_argument("--images", type=int, default=24, help="images in the whole run; 0 skips that run")
     parser.add_argument("--literal-rounds", type=int, default=1)
     options = parser.parse_args()
     if options.rounds:

@@ -1,4 +1,4 @@
-"""What ASHA saves on a grid of 16 rates, and how far its winner falls from the whole grid's."""
+"""A benchmark of tuning with ASHA: the epochs that it saves on 16 learning rates, and how good its winner is."""
 
 import argparse
 import contextlib
@@ -15,8 +15,8 @@ from orchestrator.results.searches import search_results
 RATES = [float(f"{rate:.2g}") for rate in np.geomspace(1e-4, 1e-2, 16)]
 
 
-def _search(store: str, seed: int, scheduler: str) -> tuple[pd.DataFrame, str]:
-    """The certified accuracies, and the epochs spent."""
+def _tune(store: str, seed: int, scheduler: str) -> tuple[pd.DataFrame, str]:
+    """Tune the learning rate with one scheduler, and return the certified accuracies and the epochs spent."""
     overrides = {
         "strategies": ["rand"],
         "seeds": seed,
@@ -31,14 +31,19 @@ def _search(store: str, seed: int, scheduler: str) -> tuple[pd.DataFrame, str]:
 
 
 def _winner(table: pd.DataFrame) -> str:
+    """Format the winning candidate's learning rate and its holdout and test accuracies as table cells."""
     won = table[table["selected"]].set_index("split")
     return f"{won['train_lr']['test']:g} | {won['value']['holdout']:.1%} | {won['value']['test']:.1%}"
 
 
 def compare(seed: int) -> None:
-    """ASHA goes first, so that the grid can reuse the candidates that it has finished."""
+    """Tune with ASHA and with the full grid for one seed, and print a table row that compares their winners.
+
+    ASHA goes first, so that the grid can reuse the candidates that ASHA has finished.
+    """
     with tempfile.TemporaryDirectory() as store:
-        (asha, epochs), (grid, _) = _search(store, seed, "asha"), _search(store, seed, "none")
+        asha, epochs = _tune(store, seed, "asha")
+        grid, _ = _tune(store, seed, "none")
     score = asha[asha["selected"] & (asha["split"] == "holdout")]["value"].item()
     rank = 1 + (grid[grid["split"] == "holdout"]["value"] > score).sum()
     print(f"| {seed} | {epochs} | {_winner(asha)} | {rank} | {_winner(grid)} |", flush=True)
