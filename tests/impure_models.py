@@ -25,7 +25,7 @@ CLOSE_CALL = 1e-3  # of how far the logits move between views. Rounding may deci
 
 
 class Fault(nn.Module):
-    """Adds `strength` times something that it should not see to activations [N, ...]."""
+    """A layer that adds `strength` times a forbidden signal, such as another image or noise, to its input."""
 
     def __init__(self, kind, strength, rng):
         super().__init__()
@@ -107,6 +107,8 @@ PURE = ("nothing", "across_tokens")
 
 
 class Scaled(nn.Module):
+    """A layer that multiplies logits by a factor and adds an offset to each class."""
+
     def __init__(self, factor, offset):
         super().__init__()
         self.register_buffer("offset", offset)
@@ -117,20 +119,21 @@ class Scaled(nn.Module):
 
 
 def _scaled(rng):
-    """Logits of any size, perhaps with one that is huge."""
+    """Return a last layer that gives the logits a random size, and perhaps makes one of them huge."""
     offset = torch.zeros(CLASSES)
     offset[rng.randrange(CLASSES)] = rng.choice([0, 0, 0, 1e8, -1e8, -1e4])
     return Scaled(10.0 ** rng.choice([-6, -2, 0, 0, 0, 3, 6]), offset)
 
 
 def _cnn(fault, rng):
+    """Return a small CNN with the faulty layer at a random depth, and False, since its masks drop no tokens."""
     layers = [nn.Conv2d(3, 4, 4, 2), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(100, CLASSES)]
     layers.insert(rng.randrange(len(layers) + 1), fault)
     return nn.Sequential(*layers, _scaled(rng)), False
 
 
 def _vit(fault, rng):
-    """Its masks drop tokens or windows. The fault, or a library's layer that mixes tokens, stands in for a norm."""
+    """Return a small ViT with a faulty layer or a norm that mixes tokens, and True, since its masks drop tokens."""
     norm = rng.choice([None, "groupnorm1", "layernorm"])
     shape = {"img_size": SIDE, "patch_size": 2, "embed_dim": 8, "depth": 1, "num_heads": 2, "num_classes": CLASSES}
     model = timm.models.VisionTransformer(**shape, global_pool=rng.choice(["token", "avg"]))
@@ -145,7 +148,7 @@ def _vit(fault, rng):
 
 
 def random_model(seed):
-    """The model, whether its masks drop tokens, and the name of its fault."""
+    """Return a random model, whether its masks drop tokens, and the name of its fault."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     kind = rng.choice([*FAULTS, "nothing", "nothing"])
@@ -154,7 +157,7 @@ def random_model(seed):
 
 
 def _plain_logits(model, drops, image, boxes):
-    """[M, M, classes]: each pair of masks by itself, with the pixels under them blanked first."""
+    """Return one image's logits [M, M, classes] under each pair of masks, blanking and scoring one view at a time."""
     scorer, pairs = scorer_for(model, 0.0, drops), np.transpose(np.triu_indices(len(boxes)))
     logits = torch.empty(len(boxes), len(boxes), CLASSES)
     for first, second in pairs:
@@ -167,6 +170,7 @@ def _plain_logits(model, drops, image, boxes):
 
 
 def _is_close_call(logits):
+    """Return whether rounding could change the top class of any of the logits [M, M, classes]."""
     top = logits.flatten(0, 1).double().topk(2)
     moves = (logits.amax((0, 1)) - logits.amin((0, 1)))[top.indices].amax(1)
     return bool((top.values[:, 0] - top.values[:, 1] <= CLOSE_CALL * moves + 1e-5 * top.values[:, 0].abs()).any())
@@ -174,7 +178,7 @@ def _is_close_call(logits):
 
 @torch.no_grad()
 def check(seed):
-    """Returns "refused" or "agreed", and raises AssertionError if a verdict is not the plain model's."""
+    """Certify a random model, and return "refused" or "agreed". Fail if a verdict is not the plain model's."""
     model, drops, kind = random_model(seed)
     images = torch.randn(3, 3, SIDE, SIDE) * torch.tensor([0.3, 1, 4]).view(-1, 1, 1, 1)
     labels = torch.cat([model(image[None]).argmax(1) for image in images])
@@ -198,7 +202,9 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    deadline, seed, counts = time.monotonic() + 60 * float(sys.argv[1]), int((sys.argv[2:] or [0])[0]), Counter()
+    deadline = time.monotonic() + 60 * float(sys.argv[1])
+    seed = int(sys.argv[2]) if sys.argv[2:] else 0
+    counts = Counter()
     while time.monotonic() < deadline:
         try:
             outcome = check(seed)

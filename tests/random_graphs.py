@@ -1,6 +1,6 @@
 """Random CNNs with branches, views, in-place statements and other habits of hand-written code.
 
-`python -m tests.random_graphs MINUTES [FIRST_SEED]` checks one after another, as the quick property test does a few.
+`python -m tests.random_graphs MINUTES [FIRST_SEED]` checks as many as it can in that time. The tests check 80.
 """
 
 import sys
@@ -75,7 +75,7 @@ HAZARDS = [
 
 
 def random_cnn(rng):
-    """A model in evaluation mode, whose `source` is its forward method."""
+    """Return a random CNN in evaluation mode. Its `source` attribute holds the text of its forward method."""
     names, lines, layers = ["x0"], ["x0 = self.stem(images)"], nn.ModuleList()
     risk = rng.choice([0, 0.1, 0.3])
     for number in range(1, rng.integers(3, 12)):
@@ -87,11 +87,10 @@ def random_cnn(rng):
         names += [f"x{number}"] if "{new}" in line else []
     result = names[-1] if rng.random() < 0.5 else f"{names[-1]} + {rng.choice(names)}"
     source = "\n    ".join(["def forward(self, images):", *lines, f"return self.head({result})"])
-    exec(source, scope := {"torch": torch, "F": F, "nn": nn, "LIMIT": LIMIT})
-    model, stride = (
-        type("RandomCnn", (nn.Module,), {"forward": scope["forward"], "source": source})(),
-        rng.integers(1, 3),
-    )
+    scope = {"torch": torch, "F": F, "nn": nn, "LIMIT": LIMIT}
+    exec(source, scope)
+    model = type("RandomCnn", (nn.Module,), {"forward": scope["forward"], "source": source})()
+    stride = rng.integers(1, 3)
     model.stem, model.second_stem = (nn.Conv2d(3, CHANNELS, 3, int(stride), 1) for _ in range(2))
     model.layers, model.scale = layers, nn.Parameter(torch.rand(CHANNELS) + 0.5)
     model.tied, model.tied_norm = nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1), nn.BatchNorm2d(CHANNELS)
@@ -104,7 +103,10 @@ def random_cnn(rng):
 
 
 def check(seed):
-    """Set the scorer up on a dim image, then compare every view of bright ones. Returns the views and the paths."""
+    """Set a scorer up on a dim image, and compare its logits for bright images with a random CNN's own.
+
+    Return the number of views compared, and the names of the optimisations that the scorer used.
+    """
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
     model, size = random_cnn(rng), rng.integers(9, 20, size=2)
@@ -118,8 +120,9 @@ def check(seed):
             ours = [
                 group.score(np.full(len(part), i), *part.T) for i in range(len(group)) for part in np.split(pairs, [4])
             ]
-            plain = torch.stack([literal.forward(model, given[group.members], table[pair], 0.3) for pair in pairs], 1)
-            plain, views = plain.flatten(0, 1), views + len(group) * len(pairs)
+            masked = [literal.forward(nn.Identity(), given[group.members], table[pair], 0.3) for pair in pairs]
+            plain = literal.forward(model, torch.stack(masked, 1).flatten(0, 1), [])
+            views += len(plain)
             error = float((torch.cat(ours) - plain).abs().max() / plain.abs().max())
             assert error < 1e-3 and torch.equal(images, given), f"seed {seed}: off by {error:.2g}\n{model.source}"
         for tensor in model.state_dict().values():
@@ -129,14 +132,17 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    end, seed, totals = time.monotonic() + 60 * float(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0, Counter()
+    end = time.monotonic() + 60 * float(sys.argv[1])
+    seed = int(sys.argv[2]) if sys.argv[2:] else 0
+    totals = Counter()
     while time.monotonic() < end:
         try:
             views, paths = check(seed)
         except Exception as error:
             print(f"seed {seed}: {error!r}" if not isinstance(error, AssertionError) else error, flush=True)
             views, paths = 0, ["FAILED"]
-        totals.update({"graphs": 1, "views": views}), totals.update(paths or ["run as they are"])
+        totals.update({"graphs": 1, "views": views})
+        totals.update(paths or ["run as they are"])
         seed += 1
     print(dict(totals))
     sys.exit(totals["FAILED"] > 0)

@@ -38,7 +38,7 @@ CASES = {  # the architecture, its arguments, the window and the local blocks
 
 
 def case(name):
-    """A scorer, and the literal logits of an image under boxes."""
+    """Return a scorer for one of the cases, and a function that gives an image's literal logits under boxes."""
     arch, args, window, local = CASES[name]
     model = lively(arch, **ARGS | args)
     for parameter in model.parameters():
@@ -168,7 +168,7 @@ def test_mixed_precision_on_a_card_gives_the_float32_verdicts(name):
 
 
 def literal_grad_cam(logits_of, layer, label):
-    """[positions] from the tensors that enter `layer`, each [1, 1 + positions, channels]."""
+    """Return Grad-CAM values [positions] from the tensors that enter `layer`, each [1, 1 + positions, channels]."""
     seen = []
     with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
         gradients = torch.autograd.grad(logits_of()[label], seen)

@@ -1,4 +1,4 @@
-"""What runs on the stand-in card when it is small."""
+"""Training, evaluation and scoring stay within a device's memory, shown on a small stand-in GPU."""
 
 import gc
 
@@ -38,7 +38,7 @@ def test_shrinking_batches_cover_every_item_once(count, start, limits):
 
 
 def squeezed(work, share=0.4):
-    """`work(card, start)` with all the room it wants, and then with a share of what it took after `start()`."""
+    """Run `work(card, start)` with ample memory, and then with a share of what it used after calling `start()`."""
     results, marks = [], []
     for tight in (False, True):
         with StandIn() as card:
@@ -120,7 +120,7 @@ def test_evaluations_halve_their_batch(here, evaluation):
 
 
 def reusing(card, **techniques):
-    """ResNet-50's proportions, at a size that a test can afford."""
+    """Return a prepared scorer for a small model with ResNet-50's proportions, with its images and masks."""
     model = lively("resnet50", layers=(1, 1, 1, 1), channels=(16, 32, 64, 64)).to(card.device)
     scorer = ViewScorer(model, techniques=Techniques(batch_size=256, **techniques))
     scorer.prepare(images := torch.randn(6, 3, 96, 96).to(card.device))
@@ -159,10 +159,10 @@ def test_memory_does_not_grow_with_images_times_masks_times_classes(job):
         images, labels = torch.randn(count, 3, 12, 12), np.zeros(count, int)
         if job == "search":
             search(scorer, images, labels, masks.boxes, lambda losses: grid_pair(losses, masks))
+        elif job == "certify":
+            DoubleMasking(masks.boxes).certify(scorer, images, labels)
         else:
-            DoubleMasking(masks.boxes).certify(scorer, images, labels) if job == "certify" else DoubleMasking(
-                masks.boxes
-            ).predict(scorer, images)
+            DoubleMasking(masks.boxes).predict(scorer, images)
     assert card.peak < 100 << 20 < 4 * count * 36 * classes
 
 
@@ -191,7 +191,7 @@ def test_a_finished_cell_leaves_nothing_on_the_card(here):
     ],
 )
 def test_a_replicas_memory_is_its_share_of_the_jobs(here, monkeypatch, own, files, variables, megabytes):
-    """It has one of the job's four CPUs."""
+    """The replica has one of the job's four CPUs."""
     for name, text in (files | {"own": own}).items():
         (here / name).parent.mkdir(parents=True, exist_ok=True)
         (here / name).write_text(f"{text}\n")

@@ -102,7 +102,7 @@ def windowed_vit(norm):
 
 
 def logits_under_a_mask(scorer, patch):
-    """Of one view, by each way of asking, with this value under its mask."""
+    """Return one view's logits from each of the scorer's entry points, with the value `patch` under its mask."""
     image = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     boxes = covering_set((32, 32), (5, 5), 6, scorer.unit((32, 32))).boxes
     image[..., 8:16, : boxes[0, 3]], first = patch, np.zeros(1, int)

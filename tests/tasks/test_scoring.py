@@ -1,3 +1,5 @@
+"""The view scorer gives the plain model's logits, whichever optimisations it uses."""
+
 import threading
 from functools import cache
 
@@ -12,16 +14,17 @@ from benchmarks import literal
 from tasks.core.boxes import NO_MASK
 from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
-from tasks.scoring import fusing, reuse
+from tasks.scoring import reuse
 from tasks.scoring.class_token import PrefixOnlyBlock
 from tasks.scoring.fast_paths import Techniques
+from tasks.scoring.fusing import fuse
 from tasks.scoring.locality import Locality
 from tasks.scoring.scorer import REUSE, ViewScorer
 from tests.helpers import VIT_ARGS, lively
 
 SHALLOW = {"layers": (1, 1, 1, 1), "channels": (8, 16, 16, 32)}
 FAMILIES = {
-    "resnet18": {"channels": (8, 16, 16, 32)},
+    "resnet18": SHALLOW | {"layers": (2, 1, 1, 1)},  # the second block has an identity shortcut
     "resnet50d": SHALLOW,
     "resnet50": SHALLOW | {"output_stride": 8},
     "resnext50_32x4d": {"layers": (1, 1, 1, 1), "cardinality": 4, "base_width": 32, "channels": (8, 16, 16, 32)},
@@ -32,24 +35,39 @@ FAMILIES = {
     "regnety_002": {},
     "mobilenetv2_035": {},
 }
+# Where depth is not an argument: how many blocks of each stage to keep. The later blocks only repeat those.
+SHORTENED = {
+    "resnetv2_50x1_bit": {"stages.0.blocks": 2, "stages.1.blocks": 1, "stages.2.blocks": 1, "stages.3.blocks": 1},
+    "regnety_002": {"s3": 2, "s4": 1},
+    "mobilenetv2_035": {"blocks.1": 2, "blocks.2": 1, "blocks.3": 1, "blocks.4": 1, "blocks.5": 2},
+}
 
 
 @cache
 def family(name):
-    return lively(name, **FAMILIES[name])
+    """Return a small model with every kind of block that this architecture has."""
+    model = lively(name, **FAMILIES[name])
+    for path, blocks in SHORTENED.get(name, {}).items():
+        stage = model.get_submodule(path)
+        for block, _ in list(stage.named_children())[blocks:]:
+            delattr(stage, block)
+    return model
 
 
 def assert_plain(model, images, boxes, scorer, requests, fill=0.0):
+    """Check the scorer's logits for each array of mask pairs, in turn, against the plain model's."""
     table = np.vstack([boxes, np.zeros(4, int)])
     for group in scorer.groups(images, boxes):
+        found = []
+        views = []
         for pairs in requests:
             image = np.arange(len(pairs)) % len(group)
-            ours = group.score(image, *pairs.T)
-            views = [
-                literal.forward(model, images[group.members][[i]], table[pair], fill)
-                for i, pair in zip(image, pairs, strict=True)
-            ]
-            torch.testing.assert_close(ours, torch.cat(views), rtol=0, atol=3e-5 * float(ours.abs().max()))
+            found.append(group.score(image, *pairs.T))
+            for index, pair in zip(image, pairs, strict=True):
+                views.append(literal.forward(nn.Identity(), images[group.members][[index]], table[pair], fill))
+        expected = literal.forward(model, torch.cat(views), []).split([len(pairs) for pairs in requests])
+        for ours, plain in zip(found, expected, strict=True):
+            torch.testing.assert_close(ours, plain, rtol=0, atol=3e-5 * float(ours.abs().max()))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -68,8 +86,9 @@ def test_reuse_equals_the_plain_model(name, seed, height, width):
 
 @pytest.mark.parametrize(("name", "share"), [("resnet18", 0.36), ("resnet50", 0.40), ("convnext_tiny", 0.76)])
 def test_the_share_of_work_left_at_6x6(name, share):
+    image = torch.zeros(1, 3, 224, 224)
     with torch.inference_mode():
-        reuser = reuse.Reuser(fusing.fuse(lively(name), image := torch.zeros(1, 3, 224, 224)), image)
+        reuser = reuse.Reuser(fuse(lively(name), torch.zeros(1, 3, 32, 32)), image)
     assert reuser.work_share(covering_set((224, 224), (39, 39), 6).boxes) == pytest.approx(share, abs=0.015)
 
 
@@ -77,10 +96,10 @@ def test_the_share_of_work_left_at_6x6(name, share):
     ("name", "last"), [("seresnet18", "layer1_0_downsample_0"), ("resnetv2_50x1_bit", "stem_conv")]
 )
 def test_reuse_stops_at_the_first_layer_that_is_not_local(name, last):
+    image = torch.zeros(1, 3, 64, 64)
     with torch.inference_mode():
-        assert (
-            list(Locality(fusing.fuse(family(name), image := torch.zeros(1, 3, 64, 64)), image).maps)[-1].name == last
-        )
+        local_nodes = list(Locality(fuse(family(name), image), image).maps)
+    assert local_nodes[-1].name == last
 
 
 def test_a_wrong_fast_path_is_found_and_dropped(monkeypatch):
@@ -163,7 +182,7 @@ def test_other_threads_can_call_modules_during_tracing():
             thread.join()
             return x
 
-    assert isinstance(fusing.fuse(Slow(), torch.zeros(1, 3, 2, 2)), torch.fx.GraphModule)
+    assert isinstance(fuse(Slow(), torch.zeros(1, 3, 2, 2)), torch.fx.GraphModule)
     assert [type(result) for result in results] == [torch.Tensor] * 2  # one real run, and the trace
 
 

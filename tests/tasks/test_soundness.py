@@ -7,8 +7,6 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 import masksweep
@@ -27,14 +25,10 @@ from tests.helpers import VIT_ARGS, command, lively, plan_of, run_here, step_ids
 DIM, BRIGHT = torch.full((1, 3, 32, 32), 0.1), torch.full((1, 3, 32, 32), 9.0)
 
 
-@settings(max_examples=80)
-@given(st.integers(0, 10**9))
-def test_no_fast_path_differs_from_the_plain_model_on_random_graphs(seed):
-    assert random_graphs.check(seed)[0] == 42
-
-
-def test_many_of_the_random_graphs_do_take_the_fast_paths():
-    assert sum(REUSE in random_graphs.check(seed)[1] for seed in range(20)) >= 8
+def test_no_fast_path_differs_from_the_plain_model_on_random_graphs():
+    views, paths = zip(*map(random_graphs.check, range(80)), strict=True)
+    assert set(views) == {42}
+    assert sum(REUSE in used for used in paths) >= 32, "too few of the graphs took the fast paths"
 
 
 class Clamping(nn.Module):

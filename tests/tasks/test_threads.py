@@ -24,13 +24,13 @@ def large_enough_for_reuse(monkeypatch):
 
 
 def together(work, arguments):
-    """`work` on each of the arguments three times over, on three threads."""
+    """Run `work` on each of the arguments three times over, on three threads, and return the results in order."""
     with ThreadPoolExecutor(3) as pool:
         return list(pool.map(work, list(arguments) * 3))
 
 
 def sensitive_cnn():
-    """Its labels change from view to view, so that activations of another image would show."""
+    """Return a CNN whose labels change from view to view, so that using another image's activations would show."""
     model = lively("test_resnet")
     with torch.no_grad():
         model.fc.bias -= model(torch.randn(32, 3, 64, 64)).mean(0)
