@@ -1,1 +1,1 @@
-"""Reading a sweep out of the store: tables, chosen cells, saved models, and the mirror in MLflow."""
+"""Reads a sweep's results out of the store, as tables, certificates and saved models."""

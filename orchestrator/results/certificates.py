@@ -1,53 +1,74 @@
-"""The defences that a cell has certified, each with the conditions of its number."""
+"""The defences that a cell has certified, each with its certified accuracy and the conditions of that figure."""
 
-from orchestrator.results.older_maps import doubts_about, may_be_falsely_certified
+from typing import Any
+
 from orchestrator.store.selecting import one_evaluation
 from orchestrator.store.states import CellState
+from orchestrator.store.steps import Manifest
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
-from tasks.defences.claims import Claim
-from tasks.evaluations.declarations import PERCENT, Declarations
+from tasks.defences.claims import Claim, best_first, with_claim
+from tasks.evaluations.declarations import PERCENT
 
 HALF_PRECISION = "That is empirical: it was measured in mixed precision, and the saved model runs in float32."
-CHOSEN_ON_THEM = "A search chose among its candidates on those very images, so the figure may be too high."
+CHOSEN_ON_THEM = "Tuning chose among its candidates on those very images, so the figure may be too high."
 NOT_CHECKED_AGAIN = "An earlier release measured it, and the sweep has not been run since to check that it holds."
 
 
 def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = None) -> list[Claim]:
-    """One claim for each certification that has finished, or only for the one that `evaluation` names."""
-    steps = [step for step in state.record.evaluations if step.defence and step.id in state.manifests]
-    if may_be_falsely_certified(sweep, state.record):
-        steps = []
-    claims = {step.id: claim for step in steps if (claim := _claim(sweep, state, step))}
-    steps = [step for step in steps if step.id in claims]
-    return [claims[step.id] for step in (steps if evaluation is None else [one_evaluation(steps, evaluation)])]
+    """Return a certificate for each of a cell's finished certifications, or for the one that `evaluation` selects.
+
+    There are none if an earlier release may have certified the cell's model falsely.
+    """
+    finished = [] if sweep.may_be_falsely_certified(state.record) else state.finished_evaluations()
+    steps = []
+    certificates = {}
+    for step, manifest in finished:
+        if step.defence and step.defence.metric in manifest.metrics:
+            steps.append(step)
+            certificates[step.id] = _certificate(sweep, state, step, manifest)
+    if evaluation is not None:
+        steps = [one_evaluation(steps, evaluation)]
+    return [certificates[step.id] for step in steps]
 
 
-def _claim(sweep: SweepMap, state: CellState, step: EvaluationRecord) -> Claim | None:
-    assert step.defence is not None and step.id is not None
-    result, declared = state.manifests[step.id].result, (sweep.declarations or {}).get(step.kind, Declarations())
-    metrics = {measured["metric"]: measured for measured in result["metrics"]}
-    if (headline := metrics.pop(step.defence.metric, None)) is None:
-        return None
-    label, split = declared.metric(step.defence.metric).label, state.record.facts.get("split")
+def config_with_best_certificate(sweep: SweepMap, state: CellState) -> dict[str, Any]:
+    """Return the config.json of a cell's model, with the defence that `save-model` chooses when given no options."""
+    certificates = best_first(certificates_of(sweep, state))
+    config = sweep.models[state.record.model_key]["config"]
+    return with_claim(config, certificates[0] if certificates else None)
+
+
+def _certificate(sweep: SweepMap, state: CellState, step: EvaluationRecord, manifest: Manifest) -> Claim:
+    """State a finished certification's accuracy in words, followed by every condition that it holds under."""
+    defence = step.defence
+    assert defence is not None
+    declared = sweep.declarations[step.kind]
+    metrics = manifest.metrics
+    headline = metrics[defence.metric]
+
     images = f"{headline['n']:,} images of {state.record.names['dataset']}"
+    split = state.record.facts.get("split")
     if split not in (None, "all"):
         images += f" ({split})"
-    sentences = [f"{label.capitalize()}: {headline['value']:.1%}.", f"That is the share of {images} that are"]
-    sentences[1] += f" {step.defence.promise}."
-    others = [
+    sentences = [
+        f"{declared.metric(defence.metric).label.capitalize()}: {headline['value']:.1%}.",
+        f"That is the share of {images} that are {defence.promise}.",
+    ]
+    other_shares = [
         f"{declared.metric(name).label} {metrics[name]['value']:.1%}"
         for name in declared.in_order(metrics)
-        if declared.metric(name).unit == PERCENT
+        if name != defence.metric and declared.metric(name).unit == PERCENT
     ]
-    if others:
-        sentences.append(f"On the same images: {', '.join(others)}.")
-    if empirical := step.columns.get("precision") == "mixed":
+    if other_shares:
+        sentences.append(f"On the same images: {', '.join(other_shares)}.")
+    is_empirical = step.columns.get("precision") == "mixed"
+    if is_empirical:
         sentences.append(HALF_PRECISION)
     if state.record.candidate:
         sentences.append(CHOSEN_ON_THEM)
-    if result["skipped"]:
-        sentences.append(f"Unreadable images that were left out: {result['skipped']:,}.")
-    if doubts_about(sweep):
+    if manifest.result["skipped"]:
+        sentences.append(f"Unreadable images that were left out: {manifest.result['skipped']:,}.")
+    if sweep.doubts:
         sentences.append(NOT_CHECKED_AGAIN)
     sentences += sweep.notes_on(state.record)
-    return Claim(step.defence.settings, headline["value"], sentences, empirical, result.get("probe"))
+    return Claim(defence.settings, headline["value"], sentences, is_empirical, manifest.result.get("probe"))

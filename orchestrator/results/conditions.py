@@ -9,19 +9,22 @@ from tasks.evaluations.declarations import Declarations
 
 
 def conditions_of(sweep: SweepMap, state: CellState, step: EvaluationRecord) -> list[str]:
-    """The notes on one evaluation of a cell: those in the sweep's map, then the images that were skipped."""
+    """Return the notes to show beside one evaluation's results: on its data, model, tuning and skipped images."""
     return [*sweep.notes_on(state.record), *skipped_images(state, step)]
 
 
 def drawbacks_of(declared: Declarations, shown: Collection[str]) -> list[str]:
-    """The metrics that are missing beside those shown: declared to stand side by side, and better when lower."""
+    """Return the metrics of an evaluation that show its cost, such as an alert rate, and that are not yet shown.
+
+    These are the metrics that the evaluation declares for its main table, and that are better when lower.
+    """
     return [name for name in declared.side_by_side if name not in shown and declared.metric(name).better == "lower"]
 
 
 def skipped_images(state: CellState, step: EvaluationRecord) -> list[str]:
-    """A sentence each for the cell's training and for this evaluation, if it could not read some of its images."""
+    """Return a sentence for the cell's training, and one for this evaluation, if it skipped unreadable images."""
     images = "the holdout" if state.record.facts.get("split") == "holdout" else "the evaluation"
-    steps = {"training": state.training, images: state.manifests.get(step.id or "")}
+    steps = {"training": state.training, images: state.manifest_of(step)}
     dataset = state.record.names["dataset"]
     return [
         f"Dataset {dataset}: skipped {count(manifest.result['skipped'], 'unreadable image')} in {where}."

@@ -1,9 +1,8 @@
-"""Per-image rows as a Parquet or CSV file."""
+"""Writes per-image results to a Parquet or CSV file, for `masksweep export`."""
 
 import itertools
 import json
 import re
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,17 +10,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
 
+from tasks.core.atomic_files import replacing
 from tasks.core.errors import InputError
 
 KEY_COLUMNS = 5  # dataset, model, strategy, seed and evaluation
 
 
 def spreadsheet_text(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if re.match(r"\s*[=+@-]|[\t\r]", text) else text
 
 
 def _for_csv(table: pa.Table) -> pa.Table:
+    """Prepare a table for CSV: lists become JSON, and text is made safe to open in a spreadsheet."""
     for number, field in enumerate(table.schema):
         if pa.types.is_string(field.type) or pa.types.is_list(field.type):
             convert = spreadsheet_text if pa.types.is_string(field.type) else json.dumps
@@ -31,39 +32,43 @@ def _for_csv(table: pa.Table) -> pa.Table:
 
 
 def _is_an_export(path: Path, columns: list[str]) -> bool:
-    """Whether a file begins and ends with the same columns as these rows. One that a user has added to does not."""
+    """Return whether a file looks like an earlier export, and so may be overwritten.
+
+    Its first columns and its last must be those in `columns`. A file to which a user has added a column fails that.
+    """
     try:
-        found = (csv.open_csv(path).schema if path.suffix.lower() == ".csv" else pq.read_schema(path)).names
+        schema = csv.open_csv(path).schema if path.suffix.lower() == ".csv" else pq.read_schema(path)
+        found = schema.names
     except (pa.ArrowInvalid, UnicodeDecodeError):
         return False
     return found[:KEY_COLUMNS] == columns[:KEY_COLUMNS] and found[-1] == columns[-1]
 
 
 def export_rows(tables: Iterator[pa.Table], path: Path) -> int:
-    """Write Parquet or CSV by the file's ending, one evaluation in memory at a time. Returns the row count."""
+    """Write tables of per-image rows to one Parquet or CSV file, by its extension, and return the number of rows.
 
-    if (ending := path.suffix.lower()) not in (".parquet", ".csv"):
+    Only one table is in memory at a time. An existing file is replaced only if it is empty or an earlier export.
+    """
+    extension = path.suffix.lower()
+    if extension not in (".parquet", ".csv"):
         raise InputError(f"cannot tell the format of {path}. End its name in .parquet or .csv.")
+    writer_class = pq.ParquetWriter
+    if extension == ".csv":
+        writer_class = csv.CSVWriter
+        tables = map(_for_csv, tables)
     first = next(tables)
-    partial, writer, rows = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial"), None, 0
+    rows = 0
     try:
         if path.is_file() and path.stat().st_size and not _is_an_export(path, first.column_names):
             raise InputError(
                 f"{path} exists, and is not a file of rows as export writes them. Move or delete it, or choose "
                 "another name with -o."
             )
-        tables = itertools.chain([first], tables)
         path.parent.mkdir(parents=True, exist_ok=True)
-        for table in map(_for_csv, tables) if ending == ".csv" else tables:
-            writer = writer or (csv.CSVWriter if ending == ".csv" else pq.ParquetWriter)(str(partial), table.schema)
-            writer.write_table(table)
-            rows += len(table)
-        if writer:
-            writer.close()
-        partial.replace(path)
+        with replacing(path) as temporary, writer_class(str(temporary), first.schema) as writer:
+            for table in itertools.chain([first], tables):
+                writer.write_table(table)
+                rows += len(table)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}. Choose another place.") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
     return rows

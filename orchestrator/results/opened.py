@@ -1,26 +1,30 @@
-"""A sweep as the store has it: what every verb but `run` and `plan` starts from."""
+"""Opens a sweep's results in the store. Every command that only reads results starts here."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from orchestrator.results.older_maps import doubts_about, upgraded
 from orchestrator.results.table import image_rows
-from orchestrator.results.tracking.connection import Tracking, failures_explained
-from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
 from orchestrator.sweep.document import KEYS, Document, overridden_keys
 from orchestrator.sweep.source import HARMLESS_KEYS, differences, settings_of
 from tasks.core.errors import InputError, some, suggest
-from tasks.core.registry import EVALUATIONS
 from tasks.evaluations.declarations import Declarations
+
+if TYPE_CHECKING:
+    from orchestrator.results.tracking.connection import Tracking
+    from orchestrator.results.tracking.mirror import Mirror
+
+_RUN_FIRST = "Run the sweep with these overrides first, which redoes no finished step, or leave them out."
 
 
 def existing_store(location: str) -> Store:
+    """Open the store at a path or URI, or raise `InputError` if no sweep has created one there."""
     store = Store(location)
     if not store.exists:
         raise InputError(f"there is no store at {store}. Run a sweep first, or pass --store.")
@@ -29,73 +33,80 @@ def existing_store(location: str) -> Store:
 
 @dataclass(frozen=True)
 class OpenedSweep:
+    """A sweep that has been read from a store: its map of cells and steps, and the current state of each cell."""
+
     store: Store
     sweep: SweepMap
     states: list[CellState]
     notes: list[str] = field(default_factory=list)
-    """What whoever reads the results should know of them."""
+    """Warnings for the reader of the results, such as that the sweep file has changed since the run."""
 
     @classmethod
     def named(cls, store: Store, name: str) -> "OpenedSweep":
+        """Open the latest run of the sweep with this name, without comparing it with any sweep file."""
         sweep = SweepMap.load(store, name)
-        return cls(store, *upgraded(sweep, read_states(store, sweep.cells)))
+        return cls(store, sweep, read_states(store, sweep.cells))
 
     @classmethod
     def open(cls, file: str | Path, overrides: Sequence[str], location: str) -> "OpenedSweep":
-        """`file` is a sweep file, or just the name of a sweep in the store."""
+        """Open a sweep by its file or its name, with warnings if the results may be outdated or wrong.
+
+        Raises:
+            InputError: The sweep has not run, or its latest run was of another file or lacks these overrides.
+        """
         store = Store(location)
-        by_name = not overrides and not Path(file).is_file() and str(file) in store.sweep_names()
-        if by_name:
+        is_name = not overrides and not Path(file).is_file() and str(file) in store.sweep_names()
+        if is_name:
             opened = cls.named(store, str(file))
-            return replace(opened, notes=doubts_about(opened.sweep))
+            return replace(opened, notes=opened.sweep.doubts)
         document = Document.read(file, overrides)
         opened = cls.named(store, document.name)
         source = opened.sweep.source
-        notes = differences(source, document, store) if source else []
-        notes += doubts_about(opened.sweep)
-        return replace(opened, states=_selected(opened, document), notes=notes)
+        changes = differences(source, document, store) if source.is_known else []
+        return replace(opened, states=_selected_states(opened, document), notes=changes + opened.sweep.doubts)
 
     @classmethod
     def all_in(cls, location: str) -> list["OpenedSweep"]:
+        """Open every sweep in the store at this path or URI."""
         store = existing_store(location)
         return [cls.named(store, name) for name in store.sweep_names()]
 
     def image_rows(self, evaluation: str | None) -> Iterator[pa.Table]:
+        """Yield a table of per-image results for each finished evaluation of the given kind."""
         return image_rows(self.store, self.sweep, self.states, evaluation)
 
     def declarations(self, kind: str) -> Declarations:
-        if self.sweep.declarations is not None:
-            return self.sweep.declarations[kind]
-        from tasks.evaluations.base import Evaluation  # an older map has none, and only this needs PyTorch
+        """Return how a kind of evaluation is presented. To be deleted in favour of `sweep.declarations[kind]`."""
+        return self.sweep.declarations[kind]
 
-        return (EVALUATIONS.get(kind) or Evaluation).declarations()
+    def sync(self, tracking: "Tracking") -> "Mirror":
+        """Mirror the sweep to MLflow. To be deleted in favour of `sync_sweep`."""
+        from orchestrator.results.tracking.mirror import sync_sweep
 
-    def sync(self, tracking: Tracking) -> Mirror:
-        def mirror_everything() -> Mirror:
-            mirror = Mirror(self.store, self.sweep, tracking)
-            mirror.everything(self.states)
-            return mirror
-
-        with failures_explained(self.store, tracking.uri):
-            return self.store.files.outlast(mirror_everything)
+        return sync_sweep(self, tracking)
 
 
-def _selected(opened: OpenedSweep, document: Document) -> list[CellState]:
-    """Overrides may choose among the seeds that ran, or repeat those of the run. Any other would be ignored."""
-    states, source, asked = opened.states, opened.sweep.source, settings_of(document)
+def _selected_states(opened: OpenedSweep, document: Document) -> list[CellState]:
+    """Return the cells that a reading command's overrides select.
+
+    An override may choose among the seeds that ran, or repeat one that the run had. Any other is refused, because it
+    would have no effect on the results shown.
+    """
+    states = opened.states
+    source = opened.sweep.source
+    asked = settings_of(document)
     for key in overridden_keys(document.overrides):
         if key not in KEYS and not key.startswith("x-"):
             raise InputError(f"the override of '{key}' names no key of a sweep. {suggest(key, KEYS)}")
-        if key in HARMLESS_KEYS or (source and source.ran.get(key) == asked.get(key)):
+        repeats_the_run = source.is_known and source.ran.get(key) == asked.get(key)
+        if key in HARMLESS_KEYS or repeats_the_run:
             continue
-        remedy = "Run the sweep with these overrides first, which redoes no finished step, or leave them out."
         if key != "seeds":
-            raise InputError(f"the latest run of '{document.name}' is not known to have had this {key}. {remedy}")
-        seeds, ran = (
-            [seed.plain() for seed in document.root.content[key].each()],
-            {s.record.names["seed"] for s in states},
-        )
-        if absent := [seed for seed in seeds if not isinstance(seed, int) or seed not in ran]:
-            raise InputError(f"the latest run of '{document.name}' has no seed {some(absent)}. {remedy}")
+            raise InputError(f"the latest run of '{document.name}' is not known to have had this {key}. {_RUN_FIRST}")
+        seeds = [seed.plain() for seed in document.root.content[key].each()]
+        seeds_run = {state.record.names["seed"] for state in states}
+        absent = [seed for seed in seeds if not isinstance(seed, int) or seed not in seeds_run]
+        if absent:
+            raise InputError(f"the latest run of '{document.name}' has no seed {some(absent)}. {_RUN_FIRST}")
         states = [state for state in states if state.record.names["seed"] in seeds]
     return states

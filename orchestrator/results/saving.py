@@ -1,12 +1,12 @@
-"""`save-model`: a cell's model out of the store."""
+"""Assembles a cell's model from the store, for `masksweep save-model` and `masksweep.load_model`."""
 
 from pathlib import Path
 
 import numpy as np
 
 from orchestrator.results.certificates import certificates_of
+from orchestrator.results.model_sources import GivenWeights, sweep_folders
 from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking.model_files import GivenWeights, sweep_folders
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from orchestrator.store.seen import read_seen, seen_file
@@ -27,10 +27,13 @@ from tasks.training.state import weights_bytes
 
 
 def given_weights(config: Config, given: GivenWeights, search: CodeSearch) -> bytes:
-    """model.safetensors for a cell that trains nothing."""
-    architecture, outputs, kept = architecture_of(config), config["num_classes"], given.kept_outputs
+    """Build the model of a cell that trains nothing, and return its weights as the content of model.safetensors."""
+    architecture = architecture_of(config)
+    outputs = config["num_classes"]
     with building(config, search):
-        model = build_model(architecture, outputs, given.seed, given.origin, given.digest, kept_outputs=kept)
+        model = build_model(
+            architecture, outputs, given.seed, given.origin, given.digest, kept_outputs=given.kept_outputs
+        )
     return weights_bytes(model)
 
 
@@ -42,10 +45,13 @@ def model_parts(
     masks: int | None = None,
     evaluation: str | None = None,
 ) -> tuple[Config, bytes]:
-    """config.json and model.safetensors. The defence is that of the cell's finest certificate, unless one is given."""
+    """Return the config.json and model.safetensors of the cell that the selector `cell` matches.
+
+    The defence is that of the cell's best certificate, unless `patch`, `masks` or `evaluation` asks for another.
+    """
     state = one_cell(opened.states, cell)
-    if reason := state.record.not_applicable:
-        raise InputError(f"{state.record.label} has no model: {reason}. Choose another cell.")
+    if state.record.not_applicable:
+        raise InputError(f"{state.record.label} has no model: {state.record.not_applicable}. Choose another cell.")
     saved = opened.sweep.models[state.record.model_key]
     config = with_defence(saved["config"], certificates_of(opened.sweep, state, evaluation), patch, masks, search)
     if state.training is not None:
@@ -57,7 +63,10 @@ def model_parts(
 
 
 def _record_of_training(opened: OpenedSweep, state: CellState) -> dict[str, bytes]:
-    """The file by which later sweeps keep the model's training images out of their evaluations, if any are known."""
+    """Return, by its name, a file with the hashes of a model's training images, or nothing if none are known.
+
+    Later sweeps that start from the saved model use the file to keep those images out of their evaluations.
+    """
     fingerprints = list(opened.sweep.inherited.get(state.record.model_key, ()))
     if state.training:
         fingerprints.append(state.training.identity["data"])
@@ -69,16 +78,18 @@ def _record_of_training(opened: OpenedSweep, state: CellState) -> dict[str, byte
 def write_model(
     opened: OpenedSweep, cell: str, folder: Path, patch: str | None, masks: int | None, evaluation: str | None
 ) -> str:
-    """Returns what to tell the user."""
+    """Save a cell's model to a new or empty folder, and return a message that says how to load it."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Choose a new or empty folder.")
     search = CodeSearch(sweep_folders(opened.store, opened.sweep))
     config, weights = model_parts(opened, cell, search, patch, masks, evaluation)
-    described, architecture = describe_defence(config, search), architecture_of(config)
+    described = describe_defence(config, search)
+    architecture = architecture_of(config)
     files = {WEIGHTS_FILE: weights} | _record_of_training(opened, one_cell(opened.states, cell)) | config_files(config)
     for name, data in files.items():
         Files(str(folder)).write(name, data)
     loading = f"masksweep.load_model({str(folder)!r})"
-    if not (architecture.windows or architecture.code or "channels" in config["pretrained_cfg"]):
+    timm_can_load_it = not (architecture.windows or architecture.code or "channels" in config["pretrained_cfg"])
+    if timm_can_load_it:
         loading += f", or timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
     return f"Saved to {folder}, {described}\nLoad it with {loading}."

@@ -1,4 +1,4 @@
-"""The tidy results table and the per-image rows, from the store alone."""
+"""Builds a sweep's results table, with one row per metric, and its tables of per-image rows."""
 
 from collections.abc import Iterator
 
@@ -7,13 +7,21 @@ import pyarrow as pa
 from orchestrator.results.conditions import conditions_of
 from orchestrator.store import layout
 from orchestrator.store.parquet import parquet_bytes
-from orchestrator.store.states import DONE, NOT_APPLICABLE, STOPPED, CellState
+from orchestrator.store.states import NOT_APPLICABLE, STOPPED, CellState
 from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import YIELDED, CellRecord, EvaluationRecord, SweepMap
+from orchestrator.store.sweep_map import CellRecord, EvaluationRecord, SweepMap
 from tasks.core.errors import InputError, suggest
 from tasks.core.values import Columns
 
-_KEYS = {"dataset": "string", "model": "string", "strategy": "string", "seed": "int64", "evaluation": "string"}
+# The columns that are not settings, with Arrow's names for their types.
+_KEYS = {
+    "dataset": "string",
+    "model": "string",
+    "strategy": "string",
+    "seed": "int64",
+    "evaluation": "string",
+    "split": "string",
+}
 _VALUES = {"metric": "string", "value": "double", "n": "int64", "ci_low": "double", "ci_high": "double"}
 _NOTES = {
     "skipped": "int64",
@@ -22,6 +30,7 @@ _NOTES = {
     "status": "string",
     "note": "string",
 }
+_STEP_ID = {"step_id": "string"}
 _ORIGINS = {"training_id": "string", "title": "string", "selected": "bool"}
 
 
@@ -29,71 +38,90 @@ def _schema(types: dict[str, str]) -> pa.Schema:
     return pa.schema([(name, pa.type_for_alias(kind)) for name, kind in types.items()])
 
 
-def _split_column(sweep: SweepMap) -> str:
-    """A plug-in's setting keeps its name."""
-    return "data_split" if "split" in sweep.column_types else "split"
-
-
-def _yielding(sweep: SweepMap, columns: Columns) -> Columns:
-    return {name + YIELDED * (name in sweep.column_types): value for name, value in columns.items()}
-
-
-def _step_columns(sweep: SweepMap, record: CellRecord, step: EvaluationRecord) -> Columns:
-    origins = {"training_id": record.training, "title": step.title, "selected": record.selected}
-    own = {"evaluation": step.kind, "step_id": step.id, _split_column(sweep): record.facts.get("split")}
-    return record.columns | step.columns | own | _yielding(sweep, origins)
+def _step_columns(cell: CellRecord, step: EvaluationRecord) -> Columns:
+    """Return the columns that identify one evaluation of a cell: names, settings and step ids."""
+    return {
+        **cell.columns,
+        **step.columns,
+        "evaluation": step.kind,
+        "step_id": step.id,
+        "split": cell.facts.get("split"),
+        "training_id": cell.training,
+        "title": step.title,
+        "selected": cell.selected,
+    }
 
 
 def result_rows(sweep: SweepMap, states: list[CellState]) -> Iterator[Columns]:
-    """A row for each metric, and one without a metric for each evaluation that does not apply or was stopped."""
+    """Yield the rows of the results table: one for each metric of each finished evaluation.
+
+    An evaluation that does not apply, or whose tuning candidate was stopped, gets one row without a metric.
+    """
     for state in states:
-        cell: Columns = {}
+        training_cost: Columns = {}
         if state.training:
-            cell |= {
+            training_cost = {
                 "search_passes": state.training.result["search_passes"],
                 "training_seconds": state.training.result["seconds"],
             }
         for step in state.record.evaluations:
             status = state.status_of(step)
-            row = cell | _step_columns(sweep, state.record, step) | {"status": status}
-            if status == DONE:
-                result = state.manifests[step.id or ""].result
-                row |= {"skipped": result["skipped"], "note": " ".join(conditions_of(sweep, state, step)) or None}
-                yield from ({**row, **metric} for metric in result["metrics"])
-            elif status in (NOT_APPLICABLE, STOPPED):
+            manifest = state.manifest_of(step)
+            row = training_cost | _step_columns(state.record, step) | {"status": status}
+            if status in (NOT_APPLICABLE, STOPPED):
                 yield row | {"note": step.not_applicable or state.cause}
+            elif manifest:
+                row["skipped"] = manifest.result["skipped"]
+                row["note"] = " ".join(conditions_of(sweep, state, step)) or None
+                for metric in manifest.metrics.values():
+                    yield {**row, **metric}
 
 
 def results_table(sweep: SweepMap, states: list[CellState]) -> pa.Table:
-    types = _KEYS | {_split_column(sweep): "string"} | _VALUES | sweep.column_types | _NOTES | {"step_id": "string"}
-    schema = _schema(types | _yielding(sweep, _ORIGINS))
+    """Return the results of these cells as a table with one row per metric. docs/store.md lists its columns."""
+    schema = _schema(_KEYS | _VALUES | sweep.column_types | _NOTES | _STEP_ID | _ORIGINS)
     return pa.Table.from_pylist(list(result_rows(sweep, states)), schema)
 
 
 def write_results(store: Store, sweep: SweepMap, states: list[CellState]) -> None:
+    """Write a sweep's results table to its results.parquet in the store."""
     store.files.write(layout.results_file(sweep.name), parquet_bytes(results_table(sweep, states)))
 
 
-def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str | None) -> Iterator[pa.Table]:
-    """One table for each finished evaluation of that kind, all with the same columns."""
+def _chosen_kind(states: list[CellState], asked: str | None) -> str:
+    """Resolve the kind of evaluation that a user asked for. It may be left out if the sweep has only one."""
     kinds = list(dict.fromkeys(step.kind for state in states for step in state.record.evaluations))
-    wanted = kinds[0] if kind is None and len(kinds) == 1 else (kind or "").lower().replace("-", "_")
-    if wanted not in kinds:
-        raise InputError(
-            f"{f'the sweep has no evaluation {kind!r}' if kind else 'name an evaluation'}. {suggest(kind, kinds)}"
-        )
-    done = [(s, e) for s in states for e in s.record.evaluations if e.kind == wanted and e.id and e.id in s.manifests]
-    if not done:
-        raise InputError(f"no {wanted} evaluation of '{sweep.name}' has finished. See masksweep status.")
-    types = _KEYS | {_split_column(sweep): "string", "step_id": "string"} | sweep.column_types
-    keys = _schema(types | _yielding(sweep, _ORIGINS))
-    for state, step in done:
-        rows = store.table(state.manifests[step.id or ""], layout.ROWS)
-        values = _step_columns(sweep, state.record, step)
-        fields = [field for field in keys if field.name not in rows.column_names]
-        constants = [pa.repeat(pa.scalar(values.get(field.name), field.type), len(rows)) for field in fields]
-        table = pa.table([*constants, *rows.columns], names=[*(field.name for field in fields), *rows.column_names])
-        if "class_name" not in table.column_names:  # a plug-in's own keeps its name
-            names = map(sweep.class_names(state.record).get, rows["label"].to_pylist())
-            table = table.append_column("class_name", pa.array(names, pa.string()))
-        yield table
+    if asked is None and len(kinds) == 1:
+        return kinds[0]
+    kind = (asked or "").lower().replace("-", "_")
+    if kind not in kinds:
+        problem = f"the sweep has no evaluation {asked!r}" if asked else "name an evaluation"
+        raise InputError(f"{problem}. {suggest(asked, kinds)}")
+    return kind
+
+
+def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str | None) -> Iterator[pa.Table]:
+    """Yield a table of per-image results for each finished evaluation of one kind, all with the same columns."""
+    kind = _chosen_kind(states, kind)
+    finished = [
+        (state.record, step, manifest)
+        for state in states
+        for step, manifest in state.finished_evaluations()
+        if step.kind == kind
+    ]
+    if not finished:
+        raise InputError(f"no {kind} evaluation of '{sweep.name}' has finished. See masksweep status.")
+    constants = _schema(_KEYS | _STEP_ID | sweep.column_types | _ORIGINS)
+    for cell, step, manifest in finished:
+        rows = store.table(manifest, layout.ROWS)
+        values = _step_columns(cell, step)
+        # An evaluation chooses the names of its own columns, so those take precedence over any that are added here.
+        columns = {
+            field.name: pa.repeat(pa.scalar(values.get(field.name), field.type), len(rows))
+            for field in constants
+            if field.name not in rows.column_names
+        }
+        columns.update(zip(rows.column_names, rows.columns, strict=True))
+        class_names = map(sweep.class_names(cell).get, rows["label"].to_pylist())
+        columns.setdefault("class_name", pa.array(class_names, pa.string()))
+        yield pa.table(columns)

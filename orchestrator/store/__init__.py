@@ -1,1 +1,1 @@
-"""The store: the only truth about what has been done."""
+"""The store: a folder or bucket that holds every finished step, and is the only record of what has been done."""

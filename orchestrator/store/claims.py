@@ -1,11 +1,10 @@
-"""Who is working on what, with nothing but whole-file writes, so that it holds on NFS and object stores too.
+"""Claims: locks by which processes that share a store avoid doing the same work.
 
-A claimant writes its file and then reads the others; if any live one overlaps, it withdraws. Of two that race, at
-least one sees the other. A holder on this host is alive while its process is; one elsewhere, while it keeps
-rewriting its file.
+They use nothing but whole-file writes, so that they hold on NFS and object stores too. A claimant writes its own file
+and then reads the others, and withdraws if a live one overlaps. Of two claimants that race, at least one sees the
+other. A holder on this host is alive while its process is, and a holder elsewhere while it keeps rewriting its file.
 """
 
-import getpass
 import json
 import math
 import os
@@ -25,16 +24,17 @@ import psutil
 from orchestrator.store import layout
 from orchestrator.store.errors import StoreError
 from orchestrator.store.files import Files
+from orchestrator.store.provenance import user_name
 
 HEARTBEAT_SECONDS = 10.0
 LEASE_SECONDS = 60.0
 FORGOTTEN_SECONDS = 7 * 24 * 3600.0
-PRUNING = "prune"
+PRUNING = "prune"  # the key that `prune` claims
 
 
 @cache
 def _machine() -> str:
-    """Tells apart containers that share a host name but not their processes."""
+    """Return a name for this machine that also tells apart containers which share a host name."""
     parts = [socket.gethostname()]
     with suppress(OSError):
         parts += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
@@ -42,7 +42,10 @@ def _machine() -> str:
 
 
 def _birth(pid: int) -> float | None:
-    """Seconds from boot to the process's start, which tells a reused pid; None if it has ended."""
+    """Return the seconds from boot to a process's start, or None if the process has ended.
+
+    This tells a process from a later one that has the same id.
+    """
     try:
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
@@ -52,6 +55,8 @@ def _birth(pid: int) -> float | None:
 
 @dataclass(frozen=True)
 class Holder:
+    """The content of a claim's file: what is claimed, and by which user and process."""
+
     token: str
     keys: list[str]
     user: str
@@ -60,10 +65,11 @@ class Holder:
     birth: float
     since: str
     beat: int
-    """Counts the renewals. It is 0 while the claim is only being tried for."""
+    """The number of renewals. It is 0 while the process is still trying to acquire the claim."""
 
     @property
     def is_here(self) -> bool:
+        """Whether the claim's process runs on this machine, where it can be checked directly."""
         return self.machine == _machine()
 
     def __str__(self) -> str:
@@ -71,17 +77,20 @@ class Holder:
 
 
 def live_claims(files: Files, own: str | None = None, wanted: Collection[str] = ()) -> list[Holder]:
-    """The holders of all claims that are in force, apart from the caller's `own`.
+    """Return the holders of all claims in force, apart from the caller's own, whose token is `own`.
 
-    With `own`, time is told by that fresh file instead of this machine's clock, and dead claims are deleted. A holder
-    elsewhere may only be cut off from the store, so its claim is deleted only if it holds one of the `wanted` keys.
+    With `own`, the time is taken from that fresh file instead of this machine's clock, and dead claims are deleted. A
+    holder elsewhere may only be cut off from the store, so its claim is deleted only if it has one of the `wanted` keys
+    or is a week old.
     """
     entries = [entry for entry in files.entries(layout.CLAIMS) if entry.base_name.endswith(".json")]
     now = next((entry.mtime_ns / 1e9 for entry in entries if entry.base_name == f"{own}.json"), time.time())
     holders = []
     for entry in entries:
         token = entry.base_name.removesuffix(".json")
-        holder = None if token == own else _read_holder(files, token)
+        if token == own:
+            continue
+        holder = _read_holder(files, token)
         if holder is None:
             continue
         age = now - entry.mtime_ns / 1e9
@@ -94,7 +103,7 @@ def live_claims(files: Files, own: str | None = None, wanted: Collection[str] = 
 
 
 def _read_holder(files: Files, token: str) -> Holder | None:
-    """None if the claim has just been released, or if the file is not a claim."""
+    """Read a claim's file. Return None if the claim has just been released, or if the file is not a claim."""
     data = files.read(layout.claim(token))
     try:
         return Holder(**json.loads(data or b"null"))
@@ -103,7 +112,10 @@ def _read_holder(files: Files, token: str) -> Holder | None:
 
 
 def _is_alive(holder: Holder, age: float, files: Files) -> bool:
-    """Nobody can renew a claim while the store is away, so after an outage every holder gets a new lease."""
+    """Return whether a claim is still in force, `age` seconds after its last renewal.
+
+    Nobody can renew a claim while the store is unavailable, so after an outage every holder gets a new lease.
+    """
     if holder.is_here:
         birth = _birth(holder.pid)
         return birth is not None and abs(birth - holder.birth) < 2
@@ -111,55 +123,67 @@ def _is_alive(holder: Holder, age: float, files: Files) -> bool:
 
 
 def stalls_of(files: Files, holders: list[Holder]) -> Iterator[tuple[Holder, str]]:
-    """The holders that get nowhere, by their own account or because they have stopped renewing their claims."""
+    """Yield each claim holder that reports a stall or has stopped renewing its claim, with the reason."""
     entries = files.entries(layout.CLAIMS) if holders else []
     written = {f"{layout.CLAIMS}/{entry.base_name}": entry.mtime_ns / 1e9 for entry in entries}
     for holder in holders:
         if time.time() - written.get(layout.claim(holder.token), math.inf) > LEASE_SECONDS:
             yield holder, f"{holder} is stopped or frozen"
-        elif (name := layout.stall(holder.token)) in written and (stall := files.read(name)):
-            yield holder, stall.decode(errors="replace")
+        elif layout.stall(holder.token) in written:
+            stall = files.read(layout.stall(holder.token))
+            if stall:
+                yield holder, stall.decode(errors="replace")
 
 
 class Claim:
-    """All of `keys` or none, so that two claimants never wait for each other."""
+    """An exclusive lock on a set of keys, such as step ids, which a background thread renews until it is released.
+
+    All keys are taken together or none is, so two claimants never wait for each other.
+    """
 
     def __init__(self, files: Files, keys: Iterable[str]) -> None:
-        self.files, self.keys, self.token = files, sorted(keys), uuid.uuid4().hex
+        self.files = files
+        self.keys = sorted(keys)
+        self.token = uuid.uuid4().hex
         self.name = layout.claim(self.token)
-        self._since = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+        self.blocker: Holder | None = None
+        """Who was in the way at the last `try_acquire`, if that failed."""
         self.lapsed = False
-        """It was lost while its holder was frozen or cut off. The holder must stop."""
+        """Whether the claim was lost while this process was frozen or cut off. The process must then stop its work."""
+        self._since = time.strftime("%Y-%m-%d %H:%M:%S %Z")
         self._renewed = 0.0
         self._stall: str | None = None
-        self._released, self._heart = threading.Event(), threading.Thread(target=self._beat, daemon=True)
+        self._released = threading.Event()
+        self._heartbeat = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def _write(self, beat: int) -> bool:
-        """Whoever finds a claim expired deletes it. So a renewal is not written, and gives False, if it has gone."""
-        try:
-            user = getpass.getuser()
-        except (KeyError, OSError):
-            user = "someone"
-        holder = Holder(
-            self.token, self.keys, user, _machine(), os.getpid(), _birth(os.getpid()) or 0, self._since, beat
-        )
+        """Write the claim's file with this renewal count, and return whether it was written.
+
+        Whoever finds a claim expired deletes it. A renewal therefore does not recreate a file that has gone.
+        """
+        user = user_name() or "someone"
+        pid = os.getpid()
+        holder = Holder(self.token, self.keys, user, _machine(), pid, _birth(pid) or 0, self._since, beat)
         data = json.dumps(vars(holder)).encode()
         return self.files.write(self.name, data, unless=lambda: beat > 0 and not self.files.is_file(self.name))
 
-    def _beat(self) -> None:
+    def _keep_renewing(self) -> None:
         beat = 1
         while not self._released.wait(HEARTBEAT_SECONDS):
+            beat += 1
             with suppress(StoreError):
-                if not self._renew(beat := beat + 1):
+                if not self._renew(beat):
                     self.lapsed = True
                     return
 
     def _renew(self, beat: int) -> bool:
-        """Return whether the claim still holds."""
+        """Rewrite the claim's file to extend its lease, and return whether the claim still holds."""
         if not self._write(beat):
             return False
-        late, self._renewed = time.time() - self._renewed > LEASE_SECONDS / 2, time.time()
-        if late and any(rival.beat for rival in self._rivals()):  # it may have frozen just before the write
+        is_late = time.time() - self._renewed > LEASE_SECONDS / 2
+        self._renewed = time.time()
+        # This process may have frozen just before the write, and lost the claim meanwhile.
+        if is_late and any(rival.beat for rival in self._rivals()):
             self.files.delete(self.name)
             return False
         return True
@@ -169,52 +193,77 @@ class Claim:
         return [holder for holder in holders if not set(holder.keys).isdisjoint(self.keys)]
 
     def report_stall(self, stall: str | None) -> None:
-        """For `status` to show."""
-        if stall != self._stall:
-            with suppress(StoreError):
-                name, self._stall = layout.stall(self.token), stall
-                self.files.write(name, stall.encode(errors="replace")) if stall else self.files.delete(name)
+        """Record why the claim's holder is making no progress, for `status` to show. None clears the record."""
+        if stall == self._stall:
+            return
+        self._stall = stall
+        with suppress(StoreError):
+            if stall:
+                self.files.write(layout.stall(self.token), stall.encode(errors="replace"))
+            else:
+                self.files.delete(layout.stall(self.token))
 
-    def try_take(self) -> Holder | None:
-        """None if the claim is now ours; otherwise who is in the way."""
+    def try_acquire(self) -> bool:
+        """Try once to acquire the claim, and return whether that succeeded. If not, `blocker` says who is in the way.
+
+        A failure ends with a short random pause, so that two claimants who raced do not race again.
+        """
         try:
             self._write(0)
-            holder = next(iter(self._rivals()), None)
-            if holder:
+            self.blocker = next(iter(self._rivals()), None)
+            if self.blocker:
                 self.files.delete(self.name)
             else:
                 self._write(1)
         except StoreError:
             self._withdraw()
             raise
-        if holder:
-            time.sleep(random.SystemRandom().uniform(0.05, 0.5))  # so that two who raced do not race again
-            return holder
+        if self.blocker:
+            time.sleep(random.SystemRandom().uniform(0.05, 0.5))
+            return False
         self._renewed = time.time()
-        self._heart.start()
-        return None
+        self._heartbeat.start()
+        return True
+
+    def try_take(self) -> Holder | None:
+        """Try once to acquire the claim, and return who is in the way. To be deleted in favour of `try_acquire`."""
+        self.try_acquire()
+        return self.blocker
 
     def take_unless_alive(self, waiting: Callable[[Holder], None]) -> Holder | None:
-        """Like `try_take`, but a holder on another machine is watched until it shows life or its lease ends."""
-        seen: dict[str, int] = {}
-        sightings = 0
-        while holder := self.try_take():
-            if holder.token not in seen and not holder.is_here:
-                waiting(holder)
-            sightings += 1
-            if seen.setdefault(holder.token, holder.beat) != holder.beat or (holder.is_here and sightings > 2):
+        """Acquire the claim and return None, or return the holder in the way once that has proved to be alive.
+
+        A holder on another machine is watched until it renews its claim or its lease ends. `waiting` is called once
+        for each such holder.
+        """
+        first_beats: dict[str, int] = {}
+        failures = 0
+        while not self.try_acquire():
+            holder = self.blocker
+            assert holder is not None
+            if holder.token not in first_beats:
+                first_beats[holder.token] = holder.beat
+                if not holder.is_here:
+                    waiting(holder)
+            failures += 1
+            has_renewed = holder.beat != first_beats[holder.token]
+            if has_renewed or (holder.is_here and failures > 2):  # the first failures may be only a race
                 return holder
         return None
 
     def release(self) -> None:
+        """Stop renewing the claim, and delete its file from the store."""
         self._released.set()
-        if self._heart.is_alive():
-            self._heart.join()
+        if self._heartbeat.is_alive():
+            self._heartbeat.join()
         self.report_stall(None)
         self._withdraw()
 
     def _withdraw(self) -> None:
-        """Delete the claim's file, later if not now. On this host it would hold for as long as the process lives."""
+        """Delete the claim's file, and keep trying in the background if that fails.
+
+        On this host, a file that stayed would keep the claim in force for as long as the process lives.
+        """
         try:
             self.files.delete(self.name)
         except StoreError:

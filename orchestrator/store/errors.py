@@ -1,7 +1,7 @@
-"""The errors of a store, and which failures of a file system are worth waiting out.
+"""The errors that a store raises, and the rules for which file system failures are worth waiting out.
 
-None of these is an `InputError`, a `ValueError` or an `OSError`. A handler that is meant for a missing or malformed
-file therefore cannot mistake a failed read for one.
+None of these errors is an `InputError`, a `ValueError` or an `OSError`. A handler that is meant for a missing or
+malformed file therefore cannot mistake a failed read for one.
 """
 
 import errno
@@ -21,11 +21,12 @@ class StoreFull(StoreError):
 
 
 class StoreAway(StoreError):
-    """The store failed in a way that may pass, such as a lost mount or a busy server."""
+    """The store failed in a way that may be temporary, such as a lost mount or a busy server."""
 
     def __init__(self, problem: str, remedy: str = "Once it is back, run the same command again.") -> None:
         super().__init__(problem, remedy)
-        self.problem, self.remedy = problem, remedy
+        self.problem = problem
+        self.remedy = remedy
 
     def __str__(self) -> str:
         return f"{self.problem}. {self.remedy}"
@@ -35,7 +36,7 @@ class Damaged(StoreError):
     """A file in the store was read whole, but its content is not what was written."""
 
 
-# A disk's errors that no waiting will cure. Any other may come from a network file system that has lost its server.
+# Disk errors that waiting cannot cure. Any other may come from a network file system that has lost its server.
 _LASTING_ON_DISK = {
     errno.EACCES,
     errno.EPERM,
@@ -49,7 +50,7 @@ _LASTING_ON_DISK = {
     errno.EFBIG,
     None,
 }
-# Arrow reports an object store's answer only in words: first those of S3, then those of GCS.
+# Arrow reports an object store's answer only as text. Each pattern's first line is for S3, and its second for GCS.
 _BUSY = re.compile(
     r"SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING|INTERNAL_FAILURE|REQUEST_TIMEOUT|HTTP status (408|429|5\d\d)"
     r"|Status\((UNAVAILABLE|INTERNAL|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED|ABORTED)"
@@ -63,10 +64,14 @@ _NO_CONNECTION = re.compile(r"NETWORK_CONNECTION|CURL error")
 
 
 def store_error(error: Exception, doing: str, local: bool, has_answered: bool) -> StoreError:
-    """Turn a file system's error into the `StoreError` that says whether to wait.
+    """Turn a file system's error into a `StoreError`, which is a `StoreAway` if waiting may cure it.
 
-    `doing` completes "cannot ...". `has_answered` says that the store is known to work. Until then a server that
-    cannot be reached is taken for a wrong address, and is not waited for.
+    Args:
+        error: What the operating system or Arrow raised.
+        doing: The words that complete "cannot ..." in the message.
+        local: Whether the store is a folder, as opposed to a bucket.
+        has_answered: Whether the store is known to work. Until then, a server that cannot be reached is taken for a
+            wrong address, and is not waited for.
     """
     number = getattr(error, "errno", None)
     cause = os.strerror(number) if local and number else one_line(redact(error)).rstrip(".")

@@ -29,34 +29,36 @@ from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 
 T = TypeVar("T")
-SEAL_BYTES = 32
+SEAL_BYTES = 32  # the length of the SHA-256 that ends a sealed file
 
 
 def absolute(location: str) -> str:
-    """A URI as it is, or a path that means the same in any folder."""
+    """Make a store's path absolute, so that it means the same in any working folder. A remote URI is unchanged."""
     if location.startswith("file://"):
         location = url2pathname(urlsplit(location).path)
     return location if re.match(r"\w+://", location) else os.path.abspath(os.path.expanduser(location))
 
 
 class Files:
-    """The files under one folder or URI, by their relative names.
+    """Reads, writes and lists the files under one folder or URI, by their relative names.
 
     Args:
         location: A path, or a URI such as s3://bucket/prefix.
-        patience: How long to wait when an operation fails in a way that may pass.
+        patience: How long to wait when an operation fails in a way that may be temporary.
         is_store: Whether a store is known to be there. If its marker file then goes missing, as it does when a
-            mount is lost, the store counts as away and not as empty.
+            mount is lost, the store counts as unavailable and not as empty.
     """
 
     def __init__(self, location: str, patience: Patience | None = None, is_store: bool = False) -> None:
         self.location = absolute(location)
         self.local = "://" not in self.location
-        self.patience, self.is_store = patience or Patience(), is_store
+        self.patience = patience or Patience()
+        self.is_store = is_store
         self.claim: str | None = None
-        """The file of the claim under which this process writes. After an outage, it writes only if that stands."""
+        """The file of the claim under which this process writes. After an outage, that file must still exist."""
         if self.local:
-            self.fs, root = fs.LocalFileSystem(), self.location
+            self.fs = fs.LocalFileSystem()
+            root = self.location
         else:
             self.fs, root = self.patience.call(lambda: self._once(f"open the store {self}", self._connect))
         self.root = root.rstrip("/")
@@ -72,10 +74,14 @@ class Files:
 
     @property
     def read_only(self) -> bool:
+        """Whether the location is a local folder that this process may not write to."""
         return self.local and os.path.isdir(self.root) and not os.access(self.root, os.W_OK)
 
     def local_folder(self) -> Path:
-        """For what cannot live on a remote or read-only store: MLflow's database, and logs."""
+        """Return a writable local folder for MLflow's database and for logs.
+
+        That is the store's own folder, or one in the cache if the store is remote or read-only.
+        """
         if self.local and not self.read_only:
             return Path(self.root)
         return cache_folder() / "stores" / digest_of(str(self))[:16]
@@ -83,6 +89,7 @@ class Files:
     # Waiting out failures
 
     def _once(self, doing: str, operation: Callable[..., T], *arguments: object) -> T:
+        """Call a file system operation once, and raise its failure as a `StoreError`."""
         try:
             return operation(*arguments)
         except (OSError, pa.ArrowException) as error:  # Arrow makes a ValueError of some of GCS's answers
@@ -102,13 +109,13 @@ class Files:
             raise StoreAway(f"cannot reach the store {self}: {error.strerror}") from None
 
     def wait_until_there(self) -> None:
-        """Return once the store can be seen. Call this before anything that would create a missing folder in it."""
+        """Wait until the store can be seen. Call this before anything that would create its folder if missing."""
         self.patience.call(self._require_store)
 
     def outlast(self, work: Callable[[], T]) -> T:
-        """Do `work` while the store is there, and do it again if the store went away in the meantime.
+        """Call `work` once the store is available, and call it again if the store went away in the meantime.
 
-        This is also for work that opens the store's files by their paths, such as loading a parent's weights.
+        This also protects work that opens the store's files by their paths, such as loading a parent's weights.
         """
 
         def attempt() -> T:
@@ -124,12 +131,16 @@ class Files:
         return self.patience.call(attempt)
 
     def _do(self, action: str, name: str, operation: Callable[..., T], *arguments: object) -> T:
-        """Run one operation on the file `name`. Only a folder can vanish: an object store's "not found" is true."""
+        """Run one operation on the file `name`, with retries if the store is temporarily unavailable.
+
+        A local store is also checked for still being there, since a folder can vanish with its mount. An object
+        store's "not found" can be believed.
+        """
         patiently = self.outlast if self.local else self.patience.call
         return patiently(lambda: self._once(f"{action} {self}/{name}", operation, name, *arguments))
 
     def _list_folders_above(self, name: str) -> None:
-        """NFS remembers for up to a minute that a name was missing, unless its folder is opened again."""
+        """Open the folders above a file, or NFS may go on reporting for a minute that the file is missing."""
         for folder in reversed(Path(name).parents):
             path = Path(self.root, folder)
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(path) as entries:
@@ -138,7 +149,7 @@ class Files:
     # Reading
 
     def read(self, name: str) -> bytes | None:
-        """The whole of one version of the file, or None if there is no such file."""
+        """Return a file's whole content, never a mix of two versions, or None if there is no such file."""
         return self._do("read", name, self._read)
 
     def _read(self, name: str) -> bytes | None:
@@ -149,8 +160,12 @@ class Files:
         return data
 
     def _read_whole(self, name: str) -> bytes | None:
-        """Read in one request: as a stream on GCS, and as a file on S3, where a stream takes one per 256 KB."""
-        path, on_gcs = f"{self.root}/{name}", self.fs.type_name == "gcs"
+        """Read a file in a single request, or return None if it is missing.
+
+        That takes a stream on GCS, and a random-access file on S3, where a stream makes one request per 256 KB.
+        """
+        path = f"{self.root}/{name}"
+        on_gcs = self.fs.type_name == "gcs"
         try:
             file = self.fs.open_input_stream(path, compression=None) if on_gcs else self.fs.open_input_file(path)
         except FileNotFoundError:
@@ -163,7 +178,11 @@ class Files:
         raise StoreAway(f"cannot read {self}/{name}: it changed while it was being read")
 
     def read_sealed(self, name: str) -> bytes | None:
-        """Read a file that `write_sealed` wrote. A damaged one is deleted, and raises `Damaged`."""
+        """Read a file that ends with its own checksum, as `write_sealed` writes it, or return None if it is missing.
+
+        Raises:
+            Damaged: The checksum does not match. The file has been deleted.
+        """
         data = self.read(name)
         if data is None:
             return None
@@ -183,7 +202,7 @@ class Files:
         return kind
 
     def entries(self, folder: str, recursive: bool = False) -> list[fs.FileInfo]:
-        """What a folder holds. One that does not exist holds nothing."""
+        """List the files and folders in a folder, with sizes and times. A missing folder counts as empty."""
         return self._do("list", folder, self._entries, recursive)
 
     def _entries(self, folder: str, recursive: bool) -> list[fs.FileInfo]:
@@ -193,22 +212,26 @@ class Files:
         return self.fs.get_file_info(selector)
 
     def names(self, folder: str) -> list[str]:
-        """Of files and folders. On gs:// a plain listing shows no folders, so they are read off the files' paths."""
-        start = len(f"{self.root}/{folder}".rstrip("/")) + 1
+        """List the names of the files and folders directly in a folder, leaving out temporary files."""
+        # On gs:// a plain listing shows no folders, so they are read off the paths of the files in them.
         entries = self.entries(folder, recursive=self.fs.type_name == "gcs")
-        names = dict.fromkeys(
-            entry.path[start:].split("/")[0] if not self.local else entry.base_name for entry in entries
-        )
-        return [name for name in names if name and not name.endswith(".tmp")]
+        if self.local:
+            names = [entry.base_name for entry in entries]
+        else:
+            start = len(f"{self.root}/{folder}".rstrip("/")) + 1
+            names = [entry.path[start:].split("/")[0] for entry in entries]
+        return [name for name in dict.fromkeys(names) if name and not name.endswith(".tmp")]
 
     # Writing
 
     def write(self, name: str, data: bytes, unless: Callable[[], object] = lambda: False) -> bool:
-        """Write a file so that readers see the old content or the new, and never a part. Return whether it did.
+        """Write a file atomically, so that readers see the old content or the new. Return whether it was written.
 
-        `unless` is asked before every try, since others may have moved on while this process was cut off.
+        The write is skipped if `unless` returns true. That is asked before every try, since other processes may have
+        moved on while this one was cut off from the store.
         """
-        temporary = f"{self.root}/{name}.{uuid.uuid4().hex}.tmp"  # one for all tries, which may be unable to delete it
+        # All tries share one temporary name, because a try that fails may be unable to delete its file.
+        temporary = f"{self.root}/{name}.{uuid.uuid4().hex}.tmp"
 
         def one_try(name: str) -> bool:
             if unless():
@@ -224,6 +247,7 @@ class Files:
         return self._do("write", name, one_try)
 
     def _check_claim(self) -> None:
+        """Refuse to write if another launcher took this process's claim during an outage of the store."""
         if self.claim is not None and self.patience.last_outage > -math.inf and not self.is_file(self.claim):
             raise StoreError(
                 f"another launcher took over while this one was cut off from {self}. See masksweep status."
@@ -246,7 +270,7 @@ class Files:
             raise
 
     def write_sealed(self, name: str, data: bytes) -> None:
-        """Write the content and then its SHA-256, for a file that no manifest vouches for."""
+        """Write a file followed by its SHA-256, so that damage shows even though no manifest lists the file."""
         self.write(name, data + hashlib.sha256(data).digest())
 
     def delete(self, name: str) -> None:

@@ -1,123 +1,160 @@
-"""Every path in a store, from its root. This is format 1, which docs/store.md describes."""
+"""The path of every file and folder in a store, relative to its root. This is format 1 of docs/store.md."""
 
 import uuid
 
+# At the root.
 MARKER = "masksweep-store.json"
-STEPS, WORK, FAILURES, CLAIMS, SWEEPS = "steps", "work", "failures", "claims", "sweeps"
-INDEXES, SHARED, SEEN = "indexes", "shared", "seen"
+STEPS = "steps"
+WORK = "work"
+FAILURES = "failures"
+CLAIMS = "claims"
+SWEEPS = "sweeps"
+INDEXES = "indexes"
+SHARED = "shared"
+SEEN = "seen"
 
 # In a step's folder. An evaluation adds files of its own.
 MANIFEST = "manifest.json"
-WEIGHTS, CURVES, PICKS, PICKS_PICTURE = "model.safetensors", "curves.parquet", "picks.npz", "picks.png"
-ROWS, SCORES = "rows.parquet", "scores.parquet"
+WEIGHTS = "model.safetensors"
+CURVES = "curves.parquet"
+PICKS = "picks.npz"
+PICKS_PICTURE = "picks.png"
+ROWS = "rows.parquet"
+SCORES = "scores.parquet"
 
 # In the store's local folder, which is its root unless that is remote or read-only.
-MLFLOW_DATABASE, MLFLOW_LOCK, MLFLOW_ARTIFACTS = "mlflow.db", "mlflow.lock", "mlartifacts"
+MLFLOW_DATABASE = "mlflow.db"
+MLFLOW_LOCK = "mlflow.lock"
+MLFLOW_ARTIFACTS = "mlartifacts"
 REPORT_PAGE = "index.html"
 
-# In a folder from save-model: the hashes of all that its weights were trained on, in the format of `seen`.
+# In a folder from save-model: the hashes of all images that the weights were trained on, like a file in seen/.
 TRAINED_ON = "trained_on.parquet"
 
 
 def step_folder(step: str) -> str:
+    """Return the folder that holds a finished step's files."""
     return f"{STEPS}/{step}"
 
 
 def step_file(step: str, name: str = MANIFEST) -> str:
+    """Return the path of one of a finished step's files, by default its manifest."""
     return f"{step_folder(step)}/{name}"
 
 
 def work_folder(step: str) -> str:
+    """Return the folder for an unfinished step's checkpoint or chunks, which is deleted when the step finishes."""
     return f"{WORK}/{step}"
 
 
 def checkpoint(step: str) -> str:
+    """Return the path of an unfinished training's checkpoint."""
     return f"{work_folder(step)}/checkpoint"
 
 
 def chunk_folder(step: str, weights: str | None) -> str:
-    """Chunks are filed under their weights, so that those of an earlier training are never mixed in."""
+    """Return the folder for the chunks (slices of the images) that an unfinished evaluation has completed.
+
+    The folder is named by the digest of the trained weights, so that chunks of an earlier training are never mixed in.
+    """
     return f"{work_folder(step)}/{weights or 'given'}"
 
 
 def chunk(step: str, weights: str | None, number: int) -> str:
+    """Return the path of the saved results for one slice of an unfinished evaluation's images."""
     return f"{chunk_folder(step, weights)}/{number}"
 
 
 def prepared(step: str, weights: str | None) -> str:
+    """Return the path of the arrays that an unfinished evaluation computed once, before its first image."""
     return f"{chunk_folder(step, weights)}/prepared"
 
 
 def failure_folder(step: str) -> str:
+    """Return the folder that holds the cause and the evidence of a step's failure."""
     return f"{FAILURES}/{step}"
 
 
 def failure_file(step: str, name: str = "cause.txt") -> str:
+    """Return the path of a file about a step's failure, by default the one that states the cause."""
     return f"{failure_folder(step)}/{name}"
 
 
 def suspect_mark(step: str) -> str:
-    """Says that no chunk of the step may be kept, whoever is still writing any."""
+    """Return the path of the marker which forbids reusing a failed step's partial results, even later ones."""
     return failure_file(step, "suspect")
 
 
 def claim(token: str) -> str:
+    """Return the path of the file by which a process claims some work."""
     return f"{CLAIMS}/{token}.json"
 
 
 def stall(token: str) -> str:
+    """Return the path of the file in which a claim's holder says why it is making no progress."""
     return f"{CLAIMS}/{token}.stall"
 
 
 def new_probe() -> str:
-    """For a file that tests the store, and is deleted at once."""
+    """Return a unique path for a file that tests whether the store is writable, and is deleted at once."""
     return f"{CLAIMS}/{uuid.uuid4().hex}.tmp"
 
 
 def index(fingerprint: str) -> str:
+    """Return the path of the cached list of a dataset's images and labels."""
     return f"{INDEXES}/{fingerprint}"
 
 
 def seen(fingerprint: str) -> str:
-    """The hashes of a training's images, which models that go on from it must not be evaluated on."""
+    """Return the path of the hashes of a training's images, on which models derived from it must not be evaluated."""
     return f"{SEEN}/{fingerprint}"
 
 
 def shared_arrays(key: str) -> str:
+    """Return the path of cached arrays that several steps use, such as saliency maps."""
     return f"{SHARED}/{key}"
 
 
 def sweep_map(sweep: str) -> str:
+    """Return the path of a sweep's map, the record of its cells and their step ids."""
     return f"{SWEEPS}/{sweep}/sweep.json"
 
 
 def results_file(sweep: str) -> str:
+    """Return the path of a sweep's results table."""
     return f"{SWEEPS}/{sweep}/results.parquet"
 
 
 def ray_log(sweep: str) -> str:
+    """Return the path of the file that collects Ray's output while a sweep runs."""
     return f"{SWEEPS}/{sweep}/ray.log"
 
 
 def report_folder(sweep: str) -> str:
+    """Return the default folder of a sweep's report."""
     return f"{SWEEPS}/{sweep}/report"
 
 
 def report_page(sweep: str) -> str:
+    """Return the path of the HTML page of a sweep's report."""
     return f"{report_folder(sweep)}/{REPORT_PAGE}"
 
 
 def comparison_folder(name: str) -> str:
+    """Return the default folder of a report that compares several sweeps."""
     return f"comparisons/{name}"
 
 
 def search_log(sweep: str, key: str) -> str:
+    """Return the path of the log of a tuning study's draws and decisions."""
     return f"{SWEEPS}/{sweep}/search/{key}.json"
 
 
 def kept_folder(sweep: str) -> str:
+    """Return the folder of a sweep's lists of the cells that `prune` must keep."""
     return f"{SWEEPS}/{sweep}/kept"
 
 
 def kept_file(sweep: str, key: str) -> str:
+    """Return the path of one sweep file's list of the cells that `prune` must keep."""
     return f"{kept_folder(sweep)}/{key}.json"

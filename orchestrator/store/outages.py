@@ -1,4 +1,4 @@
-"""The one place where a failing store is waited for."""
+"""Waits for a store that is temporarily unavailable. All retrying of store operations happens here."""
 
 import math
 import time
@@ -13,12 +13,12 @@ from orchestrator.store.errors import StoreAway
 T = TypeVar("T")
 READER_SECONDS = 30.0  # for every command but `run`: nothing is lost if they fail, and someone is waiting
 LONGEST_PAUSE = 2.0
-LEAST_TRIES = 3  # a failure that these cure is not announced, and even a run that is stopping makes them
-SAME_OUTAGE_SECONDS = 15.0
+LEAST_TRIES = 3  # made even by a run that is stopping. A failure that they cure is not announced
+SAME_OUTAGE_SECONDS = 15.0  # reports that are closer together than this are of one outage
 
 
 class Patience:
-    """Retries a store's operations through an outage, with growing pauses. All threads of a process share one.
+    """A policy that retries store operations during an outage, with growing pauses. A process's threads share one.
 
     Args:
         seconds: How long to wait for the store before giving up.
@@ -33,9 +33,10 @@ class Patience:
         in_a_hurry: Callable[[], bool] = lambda: False,
     ) -> None:
         self.seconds = READER_SECONDS if seconds is None else seconds
-        self.on_wait, self.in_a_hurry = on_wait, in_a_hurry
+        self.on_wait = on_wait
+        self.in_a_hurry = in_a_hurry
         self.problem: str | None = None
-        """What is being waited for now, if anything."""
+        """The failure that is being waited out, if any."""
         self.gave_up: StoreAway | None = None
         """The error of the last outage that outlasted `seconds`."""
         self.last_outage = -math.inf
@@ -50,8 +51,8 @@ class Patience:
             # The time counts from the outage's first failure, so that each operation does not get all of it anew.
             nonlocal began
             began = self._failing_since = min(began, self._failing_since, time.monotonic())
-            is_time = time.monotonic() - began >= self.seconds or self.in_a_hurry()
-            return is_time and state.attempt_number >= LEAST_TRIES
+            is_out_of_time = time.monotonic() - began >= self.seconds or self.in_a_hurry()
+            return is_out_of_time and state.attempt_number >= LEAST_TRIES
 
         result = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(StoreAway),
@@ -60,12 +61,14 @@ class Patience:
             before_sleep=self._announce,
             retry_error_callback=lambda state: self._give_up(_error_of(state), time.monotonic() - began),
         )(operation)
-        self.problem, self._failing_since = None, math.inf
+        self.problem = None
+        self._failing_since = math.inf
         return result
 
     def _announce(self, state: tenacity.RetryCallState) -> None:
         if state.attempt_number >= LEAST_TRIES:
-            self.problem, self.last_outage = _error_of(state).problem, time.monotonic()
+            self.problem = _error_of(state).problem
+            self.last_outage = time.monotonic()
             self.on_wait(self.problem)
 
     def _give_up(self, error: StoreAway, waited: float) -> None:
@@ -83,14 +86,16 @@ def _error_of(state: tenacity.RetryCallState) -> StoreAway:
 
 
 class OutageNotice:
-    """Warns once per outage, however many threads and trials report it and however often."""
+    """A callback that warns once per store outage, however many threads and trials report it."""
 
     def __init__(self, terminal: Terminal, seconds: float) -> None:
-        self._terminal, self._seconds = terminal, seconds
+        self._terminal = terminal
+        self._seconds = seconds
         self._last_report = -math.inf
 
     def __call__(self, problem: str) -> None:
         now = time.monotonic()
-        is_new, self._last_report = now - self._last_report > SAME_OUTAGE_SECONDS, now
+        is_new = now - self._last_report > SAME_OUTAGE_SECONDS
+        self._last_report = now
         if is_new:
             self._terminal.warn(f"{problem}. Waiting up to {duration(self._seconds)} for the store to come back.")

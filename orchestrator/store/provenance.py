@@ -1,4 +1,4 @@
-"""What made a result. Recorded in its manifest, never hashed."""
+"""The record of who and what produced a result. It is stored in the step's manifest, and never enters its id."""
 
 import getpass
 import os
@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
 CODE_ROOT = Path(__file__).resolve().parents[2]
 CODE = [CODE_ROOT / name for name in ("tasks", "orchestrator", "masksweep")]
@@ -17,37 +17,43 @@ USER_VARIABLE = "MASKSWEEP_USER"  # tells a job who submitted it
 
 
 class Software(TypedDict):
+    """The versions of the main packages, and masksweep's git commit if it runs from a checkout."""
+
     versions: dict[str, str]
     commit: str | None
 
 
 class Usage(TypedDict):
-    """A replica's use of its device while it worked."""
+    """Readings of a replica's processor, memory and GPU use while it worked on a step."""
 
     times: list[float]
-    """In seconds since 1970: the start, and the end of each stretch that a reading is of."""
+    """In seconds since 1970: the start, and then the end of the interval that each reading covers."""
     readings: dict[str, list[float]]
 
 
 class Provenance(Software):
+    """The software, hardware, time and cell that produced a step."""
+
     device: str
     replicas: int
     threads: int
     finished: str
-    cell: NotRequired[str]
-    """Its label. Older manifests have none."""
+    cell: str
+    """The cell's label, or an empty string if it was not recorded."""
     model: Mapping[str, object]
-    usage: NotRequired[Usage]
-    """Since the cell's last step. Older manifests have none."""
+    usage: Usage
+    """The readings since the cell's previous step."""
 
 
 def user_name() -> str | None:
+    """Return the name of the user who started or submitted the run, or None if the user has no name."""
     with suppress(KeyError, OSError):  # in a container, the user may have no name
         return os.environ.get(USER_VARIABLE) or getpass.getuser()
     return None
 
 
 def version(package: str = "masksweep") -> str:
+    """Return the installed version of a package, or "unknown"."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -56,6 +62,7 @@ def version(package: str = "masksweep") -> str:
 
 @cache
 def software() -> Software:
+    """Return the package versions and the git commit that this process runs with."""
     commit = None
     if (CODE_ROOT / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):

@@ -1,4 +1,4 @@
-"""Finding and deleting what no sweep in the store uses."""
+"""Finds and deletes the steps and caches that no sweep in the store uses, for `masksweep prune`."""
 
 import re
 from collections import Counter
@@ -7,80 +7,91 @@ from collections.abc import Collection
 from orchestrator.store import layout
 from orchestrator.store.claims import PRUNING, Claim, live_claims
 from orchestrator.store.errors import StoreFull
-from orchestrator.store.keeping import all_kept
+from orchestrator.store.kept_cells import all_kept
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellNames, SweepMap
+from orchestrator.store.upgrade import guess_cell_label
 from tasks.core.errors import InputError
 
 _STEP_FOLDERS = (layout.STEPS, layout.WORK, layout.FAILURES)
-_OURS = re.compile("[0-9a-f]{64}")  # a store may lie in a folder that holds the user's own files
 _CACHES = (layout.INDEXES, layout.SHARED)
+_DIGEST = re.compile("[0-9a-f]{64}")  # only such names are deleted, since a store's folder may hold the user's files
 
 
 def unused(store: Store, own: str | None = None) -> dict[str, int]:
-    """Bytes by step id, and by cache folder when no sweep is running. Caches are rebuilt when they are needed."""
+    """Return the size in bytes of everything that can be pruned, by step id or by the name of a cache folder.
+
+    Caches are included only when no sweep is running, and are rebuilt when they are needed. `own` is the token of the
+    caller's claim, which does not count as a running sweep.
+    """
     used = {key for holder in live_claims(store.files, own) for key in holder.keys}
-    idle = not used
+    folders = _STEP_FOLDERS if used else _STEP_FOLDERS + _CACHES
     sweeps = store.sweep_names()
     undecided: set[str] = set()
     for name in sweeps:
         sweep = SweepMap.load(store, name)
         used.update(sweep.step_ids)
-        undecided.update(_names_in_label(cell.names) for cell in sweep.cells if cell.pending)
         used.update(step for cell in all_kept(store, name) for step in (*cell.steps, *cell.sources))
-    sizes: Counter[str] = Counter()
-    for folder in _STEP_FOLDERS + (_CACHES if idle else ()):
-        for entry in store.files.entries(folder, recursive=True):
-            name = entry.path[len(f"{store.files.root}/{folder}/") :].split("/")[0]
-            if entry.is_file and _OURS.fullmatch(name) and name not in used:
-                sizes[folder if folder in _CACHES else name] += entry.size
-    if not sweeps and sizes.keys() - set(_CACHES):
+        undecided.update(_label_prefix(cell.names) for cell in sweep.cells if cell.pending)
+    sizes = _sizes(store, folders, used)
+    steps = sizes.keys() - set(_CACHES)
+    if steps and not sweeps:
         raise InputError(
             f"{store} holds steps but no sweep that names any, so all would be deleted. Run your sweeps again, which "
             "redoes no finished step. To be rid of everything, delete the store itself."
         )
-    wanted_later = _possible_winners(store, sizes.keys() - set(_CACHES), undecided)
+    wanted_later = _possible_winners(store, steps, undecided)
     return {key: size for key, size in sizes.items() if key not in wanted_later}
 
 
-def _names_in_label(names: CellNames) -> str:
+def _sizes(store: Store, folders: tuple[str, ...], used: set[str]) -> Counter[str]:
+    """Add up the bytes in these store folders by step id or cache folder, leaving out the ids in `used`."""
+    sizes: Counter[str] = Counter()
+    for folder in folders:
+        prefix = f"{store.files.root}/{folder}/"
+        for entry in store.files.entries(folder, recursive=True):
+            name = entry.path[len(prefix) :].split("/")[0]
+            if entry.is_file and _DIGEST.fullmatch(name) and name not in used:
+                sizes[folder if folder in _CACHES else name] += entry.size
+    return sizes
+
+
+def _label_prefix(names: CellNames) -> str:
     return f"{names['dataset']} {names['model']} {names['strategy']} "
 
 
 def _possible_winners(store: Store, steps: set[str], undecided: set[str]) -> set[str]:
-    """The finished steps that a cell may turn out to have once its search is decided.
+    """Return the finished steps that may turn out to be needed once a tuning study has chosen its winner.
 
-    Until then the cell has no step ids, so it is known only by how its label begins. A step without a label is kept.
+    Until then the cells to be tested have no step ids, so `undecided` holds only the beginnings of their labels. A step
+    without a label is always kept.
     """
     if not undecided:
         return set()
-    labels = {step: manifest.provenance.get("cell") for step, manifest in store.manifests(steps).items()}
+    labels = {step: manifest.provenance["cell"] for step, manifest in store.manifests(steps).items()}
     return {step for step, label in labels.items() if not label or f"{label} ".startswith(tuple(undecided))}
 
 
 def describe(store: Store, keys: Collection[str]) -> dict[str, tuple[str, str]]:
-    """For each of `unused`'s keys, the cell that made it and its kind."""
+    """Return, for each step id or cache folder that is to be pruned, the label of its cell and the kind of step."""
     described = {key: ("", "cache" if key in _CACHES else "unfinished") for key in keys}
-    for key, manifest in store.manifests(set(keys) - set(_CACHES)).items():
-        identity = manifest.identity
-        older = [manifest.provenance.get("model", {}).get("arch"), identity.get("strategy", {}).get("kind")]
-        older += [f"seed={identity['seed']}"] if "seed" in identity else []
-        described[key] = manifest.provenance.get("cell") or " ".join(map(str, filter(None, older))), identity["kind"]
+    for step, manifest in store.manifests(set(keys) - set(_CACHES)).items():
+        provenance = manifest.provenance
+        label = provenance["cell"] or guess_cell_label(manifest.identity, provenance.get("model", {}))
+        described[step] = (label, manifest.identity["kind"])
     return described
 
 
-def _delete(store: Store, key: str) -> None:
-    if key not in _CACHES:
-        store.forget(key)
-    for name in filter(_OURS.fullmatch, store.files.names(key) if key in _CACHES else ()):
-        store.files.delete(f"{key}/{name}")
-
-
 def delete_unused(store: Store, confirmed: set[str]) -> dict[str, int]:
-    """Looks again under a claim that launchers wait for, since a sweep may have started while the user decided."""
-    claim, deleted = Claim(store.files, [PRUNING]), dict[str, int]()
+    """Delete those of the confirmed steps and caches that are still unused, and return the bytes freed by each.
 
-    def doomed() -> dict[str, int]:
+    A sweep may have started while the user was deciding. So the store is examined again, under a claim that launchers
+    wait for.
+    """
+    claim = Claim(store.files, [PRUNING])
+    deleted: dict[str, int] = {}
+
+    def still_to_delete() -> dict[str, int]:
         found = unused(store, claim.token)
         return {key: size for key, size in found.items() if key in confirmed and key not in deleted}
 
@@ -89,15 +100,28 @@ def delete_unused(store: Store, confirmed: set[str]) -> dict[str, int]:
             holder = claim.take_unless_alive(lambda holder: None)
             break
         except StoreFull:  # no launcher can start either, so it is safe to make room for the claim without it
-            if not (rest := doomed()):
+            remaining = still_to_delete()
+            if not remaining:
                 return deleted
-            _delete(store, largest := max(rest, key=rest.__getitem__))
-            deleted[largest] = rest[largest]
+            largest = max(remaining, key=remaining.__getitem__)
+            _delete(store, largest)
+            deleted[largest] = remaining[largest]
     if holder:
         raise InputError(f"{holder} is pruning this store. Wait for that to end.")
     try:
-        for key in (rest := doomed()):
+        remaining = still_to_delete()
+        for key in remaining:
             _delete(store, key)
-        return deleted | rest
+        return deleted | remaining
     finally:
         claim.release()
+
+
+def _delete(store: Store, key: str) -> None:
+    """Delete a step by its id, or empty the cache folder with this name."""
+    if key not in _CACHES:
+        store.forget(key)
+        return
+    for name in store.files.names(key):
+        if _DIGEST.fullmatch(name):
+            store.files.delete(f"{key}/{name}")

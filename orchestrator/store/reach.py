@@ -1,4 +1,4 @@
-"""Whether another machine can use what a launcher does."""
+"""Checks that a cluster's node can reach the same store, data and weights as the launcher."""
 
 import os
 
@@ -8,14 +8,23 @@ from orchestrator.store.files import Files
 
 
 def what_is_unseen(store: str, proof: str, paths: list[str]) -> str | None:
-    """`proof` is a file that the launcher has just written to the store, and `paths` are data and weights."""
+    """Describe the first thing that this machine cannot reach, or return None if it can reach everything.
+
+    Args:
+        store: The store's path or URI, which must be readable and writable.
+        proof: A file that the launcher has just written to the store. Seeing it shows that the store is the same one.
+        paths: The files and folders of data and weights, which must be readable.
+    """
     try:
         files = Files(store)
         if files.read(proof) is None:
             return f"does not see the store {files}. Put it on a file system that all nodes share, or at s3:// or gs://"
-        files.write(probe := layout.new_probe(), b"")
+        probe = layout.new_probe()
+        files.write(probe, b"")
         files.delete(probe)
     except StoreError as error:
         return f"cannot use the store: {error}".rstrip(".")
-    unseen = next((path for path in paths if not os.access(path, os.R_OK)), None)
-    return unseen and f"cannot read {unseen}. Mount or copy it to the same path on every node"
+    for path in paths:
+        if not os.access(path, os.R_OK):
+            return f"cannot read {path}. Mount or copy it to the same path on every node"
+    return None

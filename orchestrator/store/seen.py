@@ -1,4 +1,4 @@
-"""The hashes of the images that weights were trained on, which they must never be evaluated on."""
+"""Stored hashes of the images that a model was trained on, so that it is never evaluated on those images."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,15 +9,16 @@ from orchestrator.store.steps import Store
 
 
 def seen_file(hashes: np.ndarray) -> bytes:
-    """The content of a file that lists these hashes."""
+    """Serialise the hashes of training images as the content of a Parquet file."""
     return parquet_bytes(pa.table({"hash": hashes}))
 
 
 def hashes_from(data: bytes) -> np.ndarray:
+    """Read the hashes of training images from the content of a file that `seen_file` made."""
     return parquet_table(data)["hash"].to_numpy()
 
 
 def read_seen(store: Store, fingerprint: str) -> np.ndarray | None:
-    """The hashes of the training images with this fingerprint, or None if the store has no record of them."""
+    """Return the hashes of the training images with this fingerprint, or None if the store has no record of them."""
     data = store.files.read_sealed(layout.seen(fingerprint))
     return hashes_from(data) if data else None

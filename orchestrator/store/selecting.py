@@ -1,4 +1,7 @@
-"""Choosing cells and steps by words joined with commas, all of which must fit: `greedy,lr=1e-3,seed=1`."""
+"""Selectors, by which users choose cells and steps: words joined with commas, as in `greedy,lr=1e-3,seed=1`.
+
+A cell or step matches a selector if it has every one of the words.
+"""
 
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
@@ -9,78 +12,106 @@ from orchestrator.store.sweep_map import CellRecord, EvaluationRecord, SweepMap
 from tasks.core.errors import InputError, some, suggest
 from tasks.core.settings import spelling
 
-SHORTEST_ID = 8
+SHORTEST_ID = 8  # a shorter word is never taken for the beginning of a step id
 
 
-def _asked(selector: str) -> set[str]:
+def _selector_words(selector: str) -> set[str]:
     return {word.strip() for word in selector.split(",") if word.strip()}
 
 
-def _meaning(word: str) -> Hashable:
-    """The same however the word is spelled: lr=1e-3 is lr=0.001, and Greedy-3x3 is greedy_3x3."""
+def _normalised(word: str) -> Hashable:
+    """Reduce a selector's word to a form that ignores its spelling: lr=1e-3 equals lr=0.001, and Greedy is greedy."""
     key, _, value = word.partition("=")
     with suppress(InvalidOperation):
-        if (number := Decimal(value)).is_finite():
+        number = Decimal(value)
+        if number.is_finite():
             return spelling(key), number
     return spelling(word)
 
 
-def _fit(asked: Iterable[str], words: Iterable[str]) -> bool:
-    return set(map(_meaning, asked)) <= set(map(_meaning, words))
+def _all_match(asked: Iterable[str], words: Iterable[str]) -> bool:
+    return set(map(_normalised, asked)) <= set(map(_normalised, words))
 
 
-def _words_of(cell: CellRecord) -> set[str]:
+def _cell_words(cell: CellRecord) -> set[str]:
+    """Return the words that select a cell: its whole label, its names, and its settings as `key=value`."""
     names = {cell.names["dataset"], cell.names["model"], cell.names["strategy"], f"seed={cell.names['seed']}"}
-    settings = {word for word in cell.label.split() if "=" in word} | {f"{k}={v}" for k, v in cell.train.items()}
-    return {cell.label, *names, *settings}
+    labelled_settings = {word for word in cell.label.split() if "=" in word}
+    training_settings = {f"{key}={value}" for key, value in cell.train.items()}
+    return {cell.label, *names, *labelled_settings, *training_settings}
 
 
 def one_cell(states: list[CellState], selector: str) -> CellState:
-    """Words as they are written come first, since two names may differ in nothing but their spelling."""
-    asked = _asked(selector)
-    cells = [(s, {*_words_of(s.record), *s.record.label.split(), str(s.record.names["seed"])}) for s in states]
-    hits = [state for state, words in cells if asked <= words] or [
-        state for state, words in cells if _fit(asked, words)
+    """Return the one cell that a selector such as `greedy,seed=1` matches, or raise `InputError`.
+
+    Exact matches come first, since two names may differ only in their spelling. The cell that tests a tuning study's
+    winner comes before that study's candidates.
+    """
+    asked = _selector_words(selector)
+    cells = [
+        (state, {*_cell_words(state.record), *state.record.label.split(), str(state.record.names["seed"])})
+        for state in states
     ]
-    hits = [state for state in hits if not state.record.candidate] or hits  # a search's winner, before its candidates
-    if len(hits) != 1:
-        labels = some((f"'{state.record.label}'" for state in hits or states), 8)
+    matches = [state for state, words in cells if asked <= words]
+    if not matches:
+        matches = [state for state, words in cells if _all_match(asked, words)]
+    matches = [state for state in matches if not state.record.candidate] or matches
+    if len(matches) != 1:
+        labels = some((f"'{state.record.label}'" for state in matches or states), 8)
         raise InputError(
-            f"'{selector}' fits {len(hits)} cells. Choose one by words of its label, joined by commas: {labels}."
+            f"'{selector}' fits {len(matches)} cells. Choose one by words of its label, joined by commas: {labels}."
         )
-    return hits[0]
+    return matches[0]
+
+
+def _evaluation_words(step: EvaluationRecord) -> set[str]:
+    return {*step.shown.split("/"), *(f"{key}={value}" for key, value in step.columns.items())}
 
 
 def one_evaluation(steps: list[EvaluationRecord], selector: str) -> EvaluationRecord:
-    """By a whole title, or else by its parts: `detect,rule hicert`, or `detect,threshold=0.8`."""
+    """Return the one of a cell's finished certifications that a selector matches, or raise `InputError`.
 
-    def words(step: EvaluationRecord) -> set[str]:
-        return {*step.shown.split("/"), *(f"{key}={value}" for key, value in step.columns.items())}
+    The selector is a whole title, or else parts of one: `detect,rule hicert` or `detect,threshold=0.8`.
+    """
+    matches = [step for step in steps if step.title == selector]
+    if not matches:
+        asked = _selector_words(selector.replace("/", ","))
+        matches = [step for step in steps if _all_match(asked, _evaluation_words(step))]
+    if len(matches) != 1:
+        titles = some((step.title for step in matches or steps), 12)
+        remedy = f"Choose from: {titles}." if steps else "Run the sweep first."
+        raise InputError(f"'{selector}' fits {len(matches)} of the cell's finished certificates. {remedy}")
+    return matches[0]
 
-    asked = _asked(selector.replace("/", ","))
-    hits = [step for step in steps if step.title == selector] or [step for step in steps if _fit(asked, words(step))]
-    if len(hits) != 1:
-        known = f"Choose from: {some((step.title for step in hits or steps), 12)}." if steps else "Run the sweep first."
-        raise InputError(f"'{selector}' fits {len(hits)} of the cell's finished certificates. {known}")
-    return hits[0]
+
+def _redoable_steps(cell: CellRecord) -> list[tuple[str, set[str], list[str]]]:
+    """List each step of a cell as its id, the words that select it, and the ids that are redone with it."""
+    shared = {"all", *_cell_words(cell)}
+    steps = []
+    if cell.training:
+        whole_cell = [step for step in (cell.training, cell.unmasked, *cell.step_ids) if step]
+        steps.append((cell.training, shared | {"training"}, whole_cell))
+    for evaluation in cell.evaluations:
+        if evaluation.id:
+            steps.append((evaluation.id, shared | {evaluation.kind, evaluation.title}, [evaluation.id]))
+    return steps
 
 
 def steps_to_redo(sweep: SweepMap, selector: str) -> set[str]:
-    """A step's words are its cell's, all, its kind, its title and its id. A training takes its evaluations along.
+    """Return the ids of the steps that `--redo SELECTOR` discards. A training takes its evaluations with it.
 
-    This discards results, so a name counts only as a whole: `rand` does not redo a strategy named `rand long`.
+    A step is selected by its cell's words, `all`, its kind, its title or the beginning of its id. Since results are
+    discarded, a name must match whole: `rand` does not redo a strategy named `rand long`.
     """
-    asked, chosen, known = _asked(selector), set[str](), set[str]()
+    asked = _selector_words(selector)
+    chosen: set[str] = set()
+    known_words: set[str] = set()
     for cell in sweep.cells:
-        whole = [step for step in (cell.training, cell.unmasked, *cell.step_ids) if step]
-        steps = [(cell.training, {"training"}, whole)] if cell.training else []
-        steps += [(step.id, {step.kind, step.title}, [step.id]) for step in cell.evaluations if step.id]
-        shared = {"all", *_words_of(cell)}
-        for step, own, redone in steps:
-            known |= shared | own
-            not_its_id = [word for word in asked if len(word) < SHORTEST_ID or not step.startswith(word.lower())]
-            if asked and _fit(not_its_id, shared | own):
+        for step, words, redone in _redoable_steps(cell):
+            known_words |= words
+            id_prefixes = {word for word in asked if len(word) >= SHORTEST_ID and step.startswith(word.lower())}
+            if asked and _all_match(asked - id_prefixes, words):
                 chosen.update(redone)
     if not chosen:
-        raise InputError(f"--redo {selector} matches no step. {suggest(selector, known)}")
+        raise InputError(f"--redo {selector} matches no step. {suggest(selector, known_words)}")
     return chosen

@@ -1,4 +1,4 @@
-"""What the store says of each cell of a sweep's map: done, running, failed, stopped or waiting."""
+"""The state of each cell of a sweep according to the store: done, running, failed, stopped or waiting."""
 
 from dataclasses import dataclass, field
 
@@ -7,55 +7,84 @@ from orchestrator.store.claims import live_claims, stalls_of
 from orchestrator.store.steps import Manifest, Store
 from orchestrator.store.sweep_map import CellRecord, EvaluationRecord
 
-DONE, RUNNING, FAILED, WAITING, NOT_APPLICABLE = "done", "running", "failed", "waiting", "not applicable"
+DONE = "done"
+RUNNING = "running"
+FAILED = "failed"
+WAITING = "waiting"
+NOT_APPLICABLE = "not applicable"
 STOPPED = "stopped"
-"""Of a candidate that its search has given up, which is no failure."""
+"""The status of a tuning candidate that was stopped early, which does not count as a failure."""
 
 
 @dataclass
 class CellState:
+    """A snapshot of one cell's progress: which of its steps are finished, have failed, or are being worked on."""
+
     record: CellRecord
     manifests: dict[str, Manifest]
-    """Of the steps that are done."""
+    """The manifests of the finished steps, by step id."""
     failures: dict[str, str] = field(default_factory=dict)
+    """The cause of each failure, by step id."""
     claimed: bool = False
+    """Whether a live process has claimed one of the unfinished steps."""
     started: bool = False
+    """Whether the store shows any trace of work on the cell."""
     stall: str | None = None
-    """Why a cell that is claimed gets nowhere."""
+    """Why the process that has claimed the cell is making no progress, if it is not."""
 
     @property
     def training(self) -> Manifest | None:
-        return self.manifests.get(self.record.training or "")
+        """The manifest of the cell's training, or None if the cell has not finished one."""
+        return self.manifests.get(self.record.training) if self.record.training else None
+
+    def manifest_of(self, evaluation: EvaluationRecord) -> Manifest | None:
+        """Return the manifest of one of the cell's evaluations, or None if that has not finished."""
+        return self.manifests.get(evaluation.id) if evaluation.id else None
+
+    def finished_evaluations(self) -> list[tuple[EvaluationRecord, Manifest]]:
+        """Return each of the cell's finished evaluations together with its manifest, in the sweep's order."""
+        return [(step, self.manifests[step.id]) for step in self.record.evaluations if step.id in self.manifests]
 
     @property
     def missing(self) -> list[str]:
+        """The ids of the cell's unfinished steps."""
         return [step for step in self.record.step_ids if step not in self.manifests]
 
     @property
     def status(self) -> str:
-        if not self.missing:
-            return STOPPED if self.record.stop else WAITING if self.record.pending else DONE
-        return RUNNING if self.claimed else FAILED if self.failures else WAITING
+        """The cell's status: `DONE`, `RUNNING`, `FAILED`, `STOPPED` or `WAITING`."""
+        if self.missing:
+            if self.claimed:
+                return RUNNING
+            return FAILED if self.failures else WAITING
+        if self.record.stop:
+            return STOPPED
+        return WAITING if self.record.pending else DONE
 
     @property
     def cause(self) -> str:
+        """The reason why the cell was stopped or has failed, or an empty string."""
         return self.record.stop.cause if self.record.stop else next(iter(self.failures.values()), "")
 
     @property
     def flaw(self) -> str:
-        """Of a finished candidate: why it cannot win, or why it ranks below its score."""
+        """The reason why a finished tuning candidate cannot win or ranks below its score, or an empty string."""
         return self.record.candidate.flaw if self.record.candidate else ""
 
     @property
     def is_over(self) -> bool:
+        """Whether the cell needs no more work, because it is done or was stopped."""
         return self.status in (DONE, STOPPED)
 
     def metric(self, name: str) -> float | None:
-        """Of its first evaluation, if that has finished. A candidate has no other."""
-        manifest = self.manifests.get(self.record.evaluations[0].id or "")
-        return next((m["value"] for m in manifest.result["metrics"] if m["metric"] == name), None) if manifest else None
+        """Return a metric of the cell's first evaluation, if finished. A tuning candidate has only that evaluation."""
+        manifest = self.manifest_of(self.record.evaluations[0])
+        if manifest is None or name not in manifest.metrics:
+            return None
+        return manifest.metrics[name]["value"]
 
     def status_of(self, evaluation: EvaluationRecord) -> str:
+        """Return the status of one of the cell's evaluations. It has failed if the cell's training has."""
         if evaluation.not_applicable:
             return NOT_APPLICABLE
         if evaluation.id in self.manifests:
@@ -66,28 +95,34 @@ class CellState:
 
 
 def finished_steps(record: CellRecord, manifests: dict[str, Manifest]) -> dict[str, Manifest]:
-    """An evaluation counts only if it was made with the very weights that the store now holds."""
+    """Pick out of `manifests` those of a cell's finished steps.
+
+    An evaluation counts only if it was made with exactly the trained weights that the store holds.
+    """
+    found = {step: manifests[step] for step in record.step_ids if step in manifests}
+    if record.training is None:
+        return found
     weights = manifests[record.training].weights if record.training in manifests else None
-    return {
-        step: manifests[step]
-        for step in record.step_ids
-        if step in manifests and (record.training is None or (weights and manifests[step].weights == weights))
-    }
+    return {step: manifest for step, manifest in found.items() if weights and manifest.weights == weights}
 
 
 def read_states(store: Store, records: list[CellRecord]) -> list[CellState]:
+    """Read the current state of each of these cells from the store."""
     manifests = store.manifests({step for record in records for step in record.step_ids})
     holders = live_claims(store.files)
     claimed = {key for holder in holders for key in holder.keys}
     stalls = {key: stall for holder, stall in stalls_of(store.files, holders) for key in holder.keys}
-    failed, begun = set(store.files.names(layout.FAILURES)), set(store.files.names(layout.WORK))
+    failed = set(store.files.names(layout.FAILURES))
+    begun = set(store.files.names(layout.WORK))
     states = []
     for record in records:
         state = CellState(record, finished_steps(record, manifests))
-        state.failures = {step: cause for step in state.missing if step in failed and (cause := store.failure(step))}
-        state.claimed = not claimed.isdisjoint(state.missing)
-        state.stall = next((stalls[step] for step in state.missing if step in stalls), None)
-        state.started = bool(state.manifests or state.failures or state.claimed or begun.intersection(state.missing))
-        state.started |= record.stop is not None
+        missing = state.missing
+        causes = {step: store.failure(step) for step in missing if step in failed}
+        state.failures = {step: cause for step, cause in causes.items() if cause}
+        state.claimed = not claimed.isdisjoint(missing)
+        state.stall = next((stalls[step] for step in missing if step in stalls), None)
+        has_saved_work = not begun.isdisjoint(missing)
+        state.started = bool(state.manifests or state.failures or state.claimed or has_saved_work or record.stop)
         states.append(state)
     return states

@@ -1,4 +1,7 @@
-"""Steps in the store. A step is done when its manifest exists; that is written last, and vouches for the rest."""
+"""Reads and writes the steps (trainings and evaluations) in a store.
+
+A step is done when its manifest exists. The manifest is written last, and holds the checksums of the other files.
+"""
 
 import hashlib
 import json
@@ -18,49 +21,64 @@ from orchestrator.store.files import Files
 from orchestrator.store.outages import Patience
 from orchestrator.store.parquet import parquet_table
 from orchestrator.store.provenance import Provenance
+from orchestrator.store.upgrade import upgrade_manifest
 from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 from tasks.core.values import Identity, MetricValue
 
 FORMAT = 1
 HASHED_AT_ONCE = 64 << 20  # a larger file is checked by size when a run starts, and by content when it is read
+REMOTE_THREADS = 32
+LIST_FIRST_ABOVE = 64  # for more steps than this, one listing saves asking for each missing manifest
 
 
 class StoredFile(TypedDict):
+    """The size and checksum of one of a step's files, as its manifest lists them."""
+
     bytes: int
     sha256: str
 
 
 class StepResult(TypedDict):
+    """The summary numbers of a finished training or evaluation, as its manifest holds them."""
+
     seconds: float
     skipped: int
-    """Images that could not be read."""
+    """The number of images that could not be read."""
     search_passes: NotRequired[float]
-    """Of a training."""
+    """For a training: the forward passes per image that the mask search took in a masked epoch."""
     metrics: NotRequired[list[MetricValue]]
-    """Of an evaluation."""
+    """For an evaluation: its metrics."""
     probe: NotRequired[list[float]]
-    """Of a certification of a user's own code: the model's `probe_logits`."""
+    """For a certification of a user's own model: its logits on a fixed image, to recognise the model by."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The record of a finished step: its settings, files, results and provenance."""
+
     id: str
     identity: Identity
+    """The settings and inputs whose digest is the id."""
     files: dict[str, StoredFile]
     weights: str | None
     """The SHA-256 of the trained weights that the step made or used."""
     result: StepResult
     provenance: Provenance
 
+    @property
+    def metrics(self) -> dict[str, MetricValue]:
+        """An evaluation's metrics by name, in their stored order. A training has none."""
+        return {measured["metric"]: measured for measured in self.result.get("metrics", ())}
+
 
 class Store:
-    """The finished steps at one path or URI.
+    """The steps and sweeps that are stored at one path or URI.
 
     Args:
         location: A path, or a URI such as s3://bucket/prefix.
         patience: How long to wait when the store fails. The default suits a command that only reads.
-        must_exist: Whether a run has created the store, so that it can only be away and never absent.
+        must_exist: Whether a run has created the store, so that a missing folder means an outage and not a new store.
     """
 
     def __init__(self, location: str, patience: Patience | None = None, must_exist: bool = False) -> None:
@@ -79,26 +97,38 @@ class Store:
         return str(self.files)
 
     def create(self) -> None:
+        """Write the marker file that makes the location a store, unless it is one already."""
         if not self.exists:
             self.files.write(layout.MARKER, json.dumps({"format": FORMAT}).encode())
             self.exists = self.files.is_store = True
 
     def sweep_names(self) -> list[str]:
+        """Return the sorted names of the sweeps that have been run in this store."""
         return sorted(name for name in self.files.names(layout.SWEEPS) if self.files.is_file(layout.sweep_map(name)))
 
     def manifest(self, step: str) -> Manifest | None:
-        """None if the step is not done, or its manifest fails its own checksum."""
+        """Return a step's manifest, or None if the step is not done or the manifest fails its own checksum."""
         data = self.files.read(layout.step_file(step))
         try:
             saved = json.loads(data or b"null")
-            return Manifest(**saved) if saved.pop("checksum") == digest_of(saved) and saved["id"] == step else None
+            checksum = saved.pop("checksum")
+            if checksum != digest_of(saved) or saved["id"] != step:
+                return None
+            upgrade_manifest(saved)
+            return Manifest(**saved)
         except (ValueError, AttributeError, KeyError, TypeError):
             return None
 
     def manifests(self, steps: set[str]) -> dict[str, Manifest]:
-        present = list(steps.intersection(self.files.names(layout.STEPS)) if len(steps) > 64 else steps)
-        with ThreadPoolExecutor(32) as pool:
-            return {m.id: m for m in (map if self.files.local else pool.map)(self.manifest, present) if m}
+        """Return the manifests of those of the given steps that are done, by step id."""
+        if len(steps) > LIST_FIRST_ABOVE:
+            steps = steps.intersection(self.files.names(layout.STEPS))
+        if self.files.local:
+            found = [self.manifest(step) for step in steps]
+        else:
+            with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+                found = list(pool.map(self.manifest, steps))
+        return {manifest.id: manifest for manifest in found if manifest}
 
     def commit(
         self,
@@ -108,22 +138,22 @@ class Store:
         provenance: Provenance,
         weights: str | None = None,
     ) -> Manifest:
-        """A finished step stays as it is: whoever comes second, after a freeze say, gets the first's manifest."""
+        """Store a finished step's files and then its manifest, and return the manifest.
+
+        A step that is already done is never replaced: a process that comes second, after a freeze for example, gets
+        the first one's manifest. `weights` is the digest of the trained weights that an evaluation used.
+        """
         step = digest_of(identity)
         listed: dict[str, StoredFile] = {
             name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
         }
-        made = Manifest(
-            step,
-            identity,
-            listed,
-            listed[layout.WEIGHTS]["sha256"] if layout.WEIGHTS in files else weights,
-            result,
-            provenance,
-        )
+        trains = layout.WEIGHTS in files
+        if trains:
+            weights = listed[layout.WEIGHTS]["sha256"]
+        made = Manifest(step, identity, listed, weights, result, provenance)
         saved = json.loads(json.dumps(vars(made)))
         signed = json.dumps(saved | {"checksum": digest_of(saved)}, indent=1).encode()
-        standing = partial(self._standing, made, trains=layout.WEIGHTS in files)
+        standing = partial(self._standing, made, trains)
         for name, data in (files | {layout.MANIFEST: signed}).items():
             if not self.files.write(layout.step_file(step, name), data, unless=standing):
                 made = standing() or made
@@ -134,15 +164,22 @@ class Store:
         return made
 
     def _standing(self, made: Manifest, trains: bool) -> Manifest | None:
-        """The manifest that must not be replaced. An evaluation gives way only to one of the training's weights."""
-        there = self.manifest(made.id)
-        if there is None or trains or there.weights == made.weights:
-            return there
+        """Return the stored manifest that a commit of `made` must leave in place, or None if the commit may go ahead.
+
+        A stored evaluation of other weights is replaced only by one of the weights that the stored training has.
+        """
+        stored = self.manifest(made.id)
+        if stored is None or trains or stored.weights == made.weights:
+            return stored
         training = self.manifest(made.identity["model"]["training"])
-        return None if training and training.weights == made.weights else there
+        return None if training and training.weights == made.weights else stored
 
     def read(self, manifest: Manifest, name: str) -> bytes:
-        """A step's file. If it is damaged the step is no longer done, so that the next run redoes it."""
+        """Return the content of one of a step's files, after checking it against the manifest.
+
+        Raises:
+            Damaged: The file is missing or altered. The step no longer counts as done, so the next run redoes it.
+        """
         data = self.files.read(layout.step_file(manifest.id, name))
         if data is None or hashlib.sha256(data).hexdigest() != manifest.files[name]["sha256"]:
             if self.manifest(manifest.id) == manifest:
@@ -153,35 +190,32 @@ class Store:
         return data
 
     def table(self, manifest: Manifest, name: str) -> pa.Table:
+        """Read one of a step's Parquet files as a table, after checking it against the manifest."""
         return parquet_table(self.read(manifest, name))
 
     def verify(self, steps: Iterable[str]) -> list[str]:
-        """Take damaged steps off the done list, and say what was wrong with each."""
+        """Check the files of these steps, mark the damaged steps as not done, and describe each problem."""
+        present = set(steps).intersection(self.files.names(layout.STEPS))
+        with ThreadPoolExecutor(1 if self.files.local else REMOTE_THREADS) as pool:
+            return [problem for problem in pool.map(self._verify_step, present) if problem]
 
-        def check(step: str) -> str | None:
-            sizes = {entry.base_name: entry.size for entry in self.files.entries(layout.step_folder(step))}
-            if (manifest := self.manifest(step)) is None:
-                return (
-                    f"{self}/{layout.step_file(step)} is damaged. Its step is redone."
-                    if layout.MANIFEST in sizes
-                    else None
-                )
-            try:
-                for name, file in manifest.files.items():
-                    if file["bytes"] <= HASHED_AT_ONCE or sizes.get(name) != file["bytes"]:
-                        self.read(manifest, name)
-            except Damaged as error:
-                return str(error)
+    def _verify_step(self, step: str) -> str | None:
+        sizes = {entry.base_name: entry.size for entry in self.files.entries(layout.step_folder(step))}
+        manifest = self.manifest(step)
+        if manifest is None:
+            if layout.MANIFEST in sizes:
+                return f"{self}/{layout.step_file(step)} is damaged. Its step is redone."
             return None
-
-        with ThreadPoolExecutor(1 if self.files.local else 32) as pool:
-            return [
-                problem
-                for problem in pool.map(check, set(steps).intersection(self.files.names(layout.STEPS)))
-                if problem
-            ]
+        try:
+            for name, file in manifest.files.items():
+                if file["bytes"] <= HASHED_AT_ONCE or sizes.get(name) != file["bytes"]:
+                    self.read(manifest, name)
+        except Damaged as error:
+            return str(error)
+        return None
 
     def forget(self, step: str) -> None:
+        """Delete all that the store holds of a step, its manifest first."""
         for name in (
             layout.step_file(step),
             layout.step_folder(step),
@@ -191,11 +225,13 @@ class Store:
             self.files.delete(name)
 
     def fail(self, step: str, cause: str, files: dict[str, bytes]) -> None:
+        """Record that a step has failed, with the cause and any files of evidence, such as a traceback."""
         for name, data in files.items():
             self.files.write(layout.failure_file(step, name), data)
         where = f" (see {self}/{layout.failure_folder(step)})" if files else ""
         self.files.write(layout.failure_file(step), f"{redact(cause)}{where}".encode(errors="replace"))
 
     def failure(self, step: str) -> str | None:
+        """Return the recorded cause of a step's failure, or None if it has not failed."""
         cause = self.files.read(layout.failure_file(step))
         return None if cause is None else cause.decode(errors="replace")

@@ -1,62 +1,83 @@
-"""A run's map takes the place of the last one under that name. Nothing that a file still names may get lost by it."""
-
-from contextlib import suppress
+"""Replaces a sweep's stored map when the sweep runs again, without exposing to `prune` any step that a file names."""
 
 from orchestrator.console.terminal import count
 from orchestrator.store import layout
-from orchestrator.store.keeping import EARLIER, Kept, KeptCell, key_of, read_kept, write_kept
+from orchestrator.store.kept_cells import KeptCell, KeptList, key_of_file, read_kept, write_kept
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap, SweepSource
+from orchestrator.store.upgrade import UNKNOWN_FILE_KEY
 from tasks.core.errors import InputError, some
 from tasks.core.hashing import digest_of
+
+
+def take_over(store: Store, sweep: SweepMap) -> list[str]:
+    """Save a run's sweep map over the previous one, and update the list of cells that `prune` must keep.
+
+    Returns:
+        Notes for the user, if the previous map was another file's or finished cells drop out of the results.
+    """
+    source = sweep.source
+    cells = _cells_of(sweep)
+    present = {cell.id for cell in cells}
+    undecided = {str(cell.names) for cell in sweep.cells if cell.pending}
+    notes = []
+
+    previous = _previous_map(store, sweep.name)
+    previous_cells = _cells_of(previous) if previous else []
+    if previous and not previous.source.is_known:
+        write_kept(store, sweep.name, UNKNOWN_FILE_KEY, KeptList(previous_cells))
+    elif previous and previous.source.origin != source.origin and previous.source.from_store != source.from_store:
+        notes.append(
+            f"the results of '{sweep.name}' were those of {previous.source.origin}, and are now this file's. Its steps "
+            "are kept. Give each file a name: of its own to see both."
+        )
+
+    key = key_of_file(source.from_store)
+    kept = read_kept(store, sweep.name, key)
+    write_kept(store, sweep.name, key, _updated_list(kept, cells, source, is_undecided=bool(undecided)))
+    is_whole_run = not source.overridden and not undecided
+    if is_whole_run and any(cell.id in present for cell in read_kept(store, sweep.name, UNKNOWN_FILE_KEY).cells):
+        # The unknown file has cells in common with this one, so it was this file, which has a list of its own.
+        store.files.delete(layout.kept_file(sweep.name, UNKNOWN_FILE_KEY))
+    sweep.save(store)
+
+    earlier_cells = _union(previous_cells, kept.cells)
+    absent = [cell for cell in earlier_cells if cell.id not in present and cell.names not in undecided]
+    return notes + _note_on_absent_cells(store, absent)
+
+
+def _previous_map(store: Store, name: str) -> SweepMap | None:
+    """Load a sweep's stored map. Return None if there is none, or if it is damaged and so has to be rebuilt."""
+    try:
+        return SweepMap.load(store, name)
+    except InputError:
+        return None
 
 
 def _cells_of(sweep: SweepMap) -> list[KeptCell]:
     return [KeptCell(cell.id, cell.label, str(cell.names), cell.step_ids, cell.sources) for cell in sweep.cells]
 
 
-def _joined(old: list[KeptCell], new: list[KeptCell]) -> list[KeptCell]:
+def _union(old: list[KeptCell], new: list[KeptCell]) -> list[KeptCell]:
     return list({(cell.id, *cell.steps): cell for cell in (*old, *new)}.values())
 
 
-def take_over(store: Store, sweep: SweepMap) -> list[str]:
-    """Save the map, and return what the user should be told."""
-    source, notes, last = sweep.source, [], None
-    assert source is not None
-    with suppress(InputError):  # there is none, or it is damaged and this run rebuilds it
-        last = SweepMap.load(store, sweep.name)
-    cells, before = _cells_of(sweep), _cells_of(last) if last else []
-    present = {cell.id for cell in cells}
-    if last and last.source is None:
-        write_kept(store, sweep.name, EARLIER, Kept(before))
-    elif last and last.source and last.source.origin != source.origin and last.source.from_store != source.from_store:
-        notes.append(
-            f"the results of '{sweep.name}' were those of {last.source.origin}, and are now this file's. Its steps are "
-            "kept. Give each file a name: of its own to see both."
-        )
-    kept = read_kept(store, sweep.name, key := key_of(source.from_store))
-    undecided = {str(cell.names) for cell in sweep.cells if cell.pending}
-    write_kept(store, sweep.name, key, _to_keep(kept, cells, source, bool(undecided)))
-    is_whole = not source.overridden and not undecided
-    if is_whole and any(cell.id in present for cell in read_kept(store, sweep.name, EARLIER).cells):
-        store.files.delete(layout.kept_file(sweep.name, EARLIER))  # that was this file, which has now run whole
-    sweep.save(store)
-    absent = [cell for cell in _joined(before, kept.cells) if cell.id not in present and cell.names not in undecided]
-    return notes + _left_out(store, absent)
-
-
-def _to_keep(kept: Kept, cells: list[KeptCell], source: SweepSource, undecided: bool) -> Kept:
-    whole = digest_of(source.written)
-    if not source.overridden:  # while a search is undecided, the cells to be tested may be any that ran before
-        return Kept(_joined(kept.cells, cells) if undecided else cells, whole)
-    if kept.whole_of != whole:  # what the file names by itself is not known, so all that it has run stays
-        return Kept(_joined(kept.cells, cells))
-    # A cell that the file names has other steps once its data or code has changed.
+def _updated_list(kept: KeptList, cells: list[KeptCell], source: SweepSource, is_undecided: bool) -> KeptList:
+    """Return what a sweep file's list of kept cells becomes after a run of that file with these cells."""
+    file_digest = digest_of(source.written)
+    if not source.overridden:
+        # Until a tuning study is decided, any cell that ran before may turn out to be a winner.
+        return KeptList(_union(kept.cells, cells) if is_undecided else cells, file_digest)
+    if kept.whole_of != file_digest:
+        # The file has not run without overrides, so what it names is unknown. Everything that it has run stays.
+        return KeptList(_union(kept.cells, cells))
+    # Add only cells that the file itself names. Those have other steps if their data or code has changed.
     named = {cell.names for cell in kept.cells}
-    return Kept(_joined(kept.cells, [cell for cell in cells if cell.names in named]), whole)
+    return KeptList(_union(kept.cells, [cell for cell in cells if cell.names in named]), file_digest)
 
 
-def _left_out(store: Store, absent: list[KeptCell]) -> list[str]:
+def _note_on_absent_cells(store: Store, absent: list[KeptCell]) -> list[str]:
+    """Return a note that lists the finished cells among those which the new run leaves out, if there are any."""
     done = store.manifests({step for cell in absent for step in cell.steps})
     labels = {cell.id: cell.label for cell in absent if cell.steps and done.keys() >= set(cell.steps)}
     if not labels:

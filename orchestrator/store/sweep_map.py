@@ -1,25 +1,31 @@
-"""A sweep's map from cells to step ids. With it, results are read without the data, the weights or the plug-ins."""
+"""The sweep map: the stored record of a sweep's cells and of the ids of their steps.
+
+With the map, results can be read without the data, the weights or the plug-ins. The field names below are the keys of
+sweep.json.
+"""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
 from typing_extensions import NotRequired, TypedDict  # noqa: UP035  # pydantic refuses typing's before Python 3.12
 
-from orchestrator.store import layout
+from orchestrator.store import layout, upgrade
 from orchestrator.store.searches import Candidate, SearchRecord, Stop
 from orchestrator.store.steps import Store
 from tasks.core.errors import InputError, suggest
-from tasks.core.values import Columns
+from tasks.core.values import Columns, Identity
 from tasks.evaluations.declarations import CertifiedDefence, Declarations, TitlePart
 from tasks.models.weights import Origin
 
-YIELDED = "_builtin"
-"""Ends the name of a built-in setting's column, where a plug-in has that name."""
+YIELDED = "_builtin"  # no loaded map has such a column; to be deleted with its import in report/estimates.py
 
 
 class CellNames(TypedDict):
+    """The dataset, model, strategy and seed of a cell, as the sweep file names them."""
+
     dataset: str
     model: str
     strategy: str
@@ -27,7 +33,7 @@ class CellNames(TypedDict):
 
 
 class ModelFacts(TypedDict, total=False):
-    """Empty while the weights' configuration is not here."""
+    """A cell's model and preprocessing, for display. It is empty until the weights' configuration is downloaded."""
 
     arch: str
     tag: str | None
@@ -39,19 +45,20 @@ class ModelFacts(TypedDict, total=False):
     resize: str
     interpolation: str
     channels: str
-    """Only where it is not rgb."""
+    """The order of the colour channels, present only if it is not rgb."""
     split: str | None
-    """Of the images that are evaluated."""
+    """The split whose images are evaluated."""
     parent: str
-    """The earlier sweep and cell whose weights it starts from."""
+    """The earlier sweep and cell whose weights the model starts from."""
     parent_id: str
+    """The id of the training step that made those weights."""
 
 
 class SavableModel(TypedDict):
-    """What `save-model` needs."""
+    """A model's configuration and the source of its initial weights, which `save-model` needs to rebuild it."""
 
     config: dict[str, Any]
-    """config.json, in timm's layout."""
+    """The content of config.json, in timm's layout."""
     origin: Origin | None
     digest: str | None
     kept_outputs: NotRequired[list[int]]
@@ -59,153 +66,211 @@ class SavableModel(TypedDict):
 
 @dataclass(frozen=True)
 class EvaluationRecord:
+    """One evaluation of one cell, as a sweep map records it."""
+
     id: str | None
+    """The step's id. There is none if the evaluation does not apply, or cannot be planned yet."""
     kind: str
     title: str
     columns: Columns
     not_applicable: str | None
+    """Why the evaluation cannot run on this cell's model, if it cannot."""
     label: str = ""
-    """For people: the title, with any default that is a level of an axis. Older maps have none."""
+    """The title, plus any default setting that the sweep also runs with other values."""
     parts: list[TitlePart] = field(default_factory=list)
-    """The label's settings."""
+    """The label, split into its settings."""
     defence: CertifiedDefence | None = None
+    """The defence that the evaluation certifies, if any."""
 
     @property
     def shown(self) -> str:
+        """The evaluation's name for display: its label, or else its title."""
         return self.label or self.title
 
 
 @dataclass(frozen=True)
 class CellRecord:
+    """One cell (a dataset, model, strategy and seed) and its steps, as a sweep map records it."""
+
     id: str
     label: str
     names: CellNames
     facts: ModelFacts
     training: str | None
+    """The id of the training step, if the cell trains."""
     train: Columns
+    """The training settings."""
     evaluations: list[EvaluationRecord]
     model_key: str
+    """The key of the cell's entries in the map's `models`, `classes`, `notes` and `inherited`."""
     not_applicable: str | None = None
-    """Why its strategy cannot train its model. It then has no steps."""
+    """Why the strategy cannot train the model, if it cannot. The cell then has no steps."""
     unmasked: str | None = None
-    """The id of its training's unmasked phase. Other trainings can go on from that step, but none needs it."""
+    """The id of the training's unmasked phase. Other trainings can continue from that step, but none requires it."""
     candidate: Candidate | None = None
+    """The cell's place in a tuning study, if it is a candidate."""
     selected: bool | None = None
-    """With `tune`: whether its recipe has won."""
+    """In a tuned sweep, whether the cell's hyperparameters have won."""
     pending: bool = False
-    """A search has yet to give it a recipe, and so it has no steps yet."""
+    """Whether the cell still waits for a tuning study to choose its hyperparameters, and so has no steps yet."""
 
     @property
     def stop(self) -> Stop | None:
+        """The record of how a tuning study stopped this cell early, if it did."""
         return self.candidate.stop if self.candidate else None
 
     @property
     def sources(self) -> list[str]:
-        """The steps that its weights come from, apart from its own."""
+        """The ids of the steps that the cell's training starts from: its unmasked phase and its parent's training."""
         return [step for step in (self.unmasked, self.facts.get("parent_id")) if step]
 
     @property
     def step_ids(self) -> list[str]:
-        steps = () if self.stop else (self.training, *(evaluation.id for evaluation in self.evaluations))
+        """The ids of the cell's training and evaluations. A candidate that was stopped early has none."""
+        if self.stop:
+            return []
+        steps = [self.training, *(evaluation.id for evaluation in self.evaluations)]
         return [step for step in steps if step]
 
     @property
     def columns(self) -> Columns:
+        """The cell's names and training settings, as columns of the results table."""
         return {**self.names, **{f"train_{key}": value for key, value in self.train.items()}}
 
 
 @dataclass(frozen=True)
 class SweepSource:
-    """Which file a map came from. Settings and code are held as digests."""
+    """The sweep file that a map came from, with digests of its settings and code by which to notice edits."""
 
     origin: str
     """The file's real path, or a shipped sweep's name."""
     from_store: str
-    """The same, seen from the store, which stays true when the two are moved together."""
+    """The file's path relative to the store, which stays valid when the two are moved together."""
     written: dict[str, str]
-    """The file's own settings."""
+    """A digest of each setting as the file has it."""
     ran: dict[str, str]
-    """The settings with the run's overrides."""
+    """A digest of each setting after the run's overrides."""
     plugins: dict[str, str]
     modules: dict[str, str]
     user: str | None = None
-    """Who ran it. Older maps have none."""
+    """Who ran the sweep."""
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the map recorded its sweep file. If not, `origin` is the sweep's name and all else is empty."""
+        return bool(self.from_store)
 
     @property
     def overridden(self) -> list[str]:
+        """The top-level keys of the sweep file that the run's overrides changed."""
         return sorted(key for key in self.ran if self.ran[key] != self.written.get(key))
 
 
 @dataclass(frozen=True)
 class SweepMap:
+    """The stored record of a sweep's latest run: its cells, their step ids, and what is needed to show results."""
+
     name: str
     cells: list[CellRecord]
     excluded: list[CellNames]
     column_types: dict[str, str]
+    """Arrow's name for the type of each setting's column."""
     published: str | None
+    """The paper whose figures a report shows beside the results."""
     models: dict[str, SavableModel]
-    """By the key that cells name."""
-    source: SweepSource | None = None
-    """Older maps have none."""
-    declarations: dict[str, Declarations] | None = None
-    """By kind of evaluation. Older maps have none."""
+    """Each model, by its cells' `model_key`."""
+    source: SweepSource
+    declarations: Mapping[str, Declarations]
+    """How to present the results of each kind of evaluation in the sweep."""
     searches: dict[str, SearchRecord] = field(default_factory=dict)
+    """The tuning studies, by key."""
     classes: dict[str, dict[int, str]] = field(default_factory=dict)
-    """By the same key as `models`: the name of each output that has one."""
+    """For each model key, the class name of each output that has one."""
     synsets: dict[str, str] = field(default_factory=dict)
-    """Words for those names that are ImageNet's synsets."""
+    """Readable words for the class names that are ImageNet synsets."""
     notes: dict[str, list[str]] = field(default_factory=dict)
-    """By the same key as `models`: what planning noted about the data and the model. Older maps have none."""
+    """For each model key, what planning noted about the data and the model."""
     inherited: dict[str, list[str]] = field(default_factory=dict)
-    """By the same key: the fingerprints of all that its given weights are known to have been trained on."""
-
-    def notes_on(self, cell: CellRecord) -> list[str]:
-        """What a reader of the cell's results should know about its data, its model and its search, in sentences."""
-        return [*self.notes.get(cell.model_key, ()), *self._notes_on_search(cell)]
-
-    def _notes_on_search(self, cell: CellRecord) -> list[str]:
-        """Of a candidate, or of a cell that has a winner's recipe."""
-        candidate = cell.candidate
-        if candidate is None and cell.selected:
-            winners = (one for one in self.cells if one.selected and one.candidate)
-            candidate = next(
-                (one.candidate for one in winners if one.names | {"seed": 0} == cell.names | {"seed": 0}), None
-            )
-        if candidate is None:
-            return []
-        search = self.searches[candidate.search].label
-        if cell.selected and candidate.merit is None:
-            return [
-                f"Search {search}: an earlier release chose the winner, which may always answer one class. Run the "
-                "sweep again to choose afresh; no finished step is redone."
-            ]
-        who = "the winner" if cell.selected else cell.label.removeprefix(search).strip()
-        return [f"Search {search}: {who} {candidate.flaw}."] if candidate.flaw else []
-
-    def class_names(self, cell: CellRecord) -> dict[int, str]:
-        """By output. An older map has only the names that `save-model` writes."""
-        if cell.model_key in self.classes or cell.model_key not in self.models:
-            return self.classes.get(cell.model_key, {})
-        return dict(enumerate(self.models[cell.model_key]["config"].get("label_names", ())))
+    """For each model key, the fingerprints of all data that the initial weights are known to have been trained on."""
 
     @property
     def step_ids(self) -> set[str]:
+        """The ids of all trainings and evaluations in the sweep."""
         return {step for cell in self.cells for step in cell.step_ids}
 
+    def class_names(self, cell: CellRecord) -> dict[int, str]:
+        """Return the class name of each output of a cell's model that has one."""
+        return self.classes.get(cell.model_key, {})
+
+    @property
+    def doubts(self) -> list[str]:
+        """A warning if the sweep last ran in a release whose results could be wrong. Only planning can tell which."""
+        if any(upgrade.is_earlier_config(model["config"]) for model in self.models.values()):
+            return [upgrade.RESULTS_MAY_BE_WRONG]
+        return []
+
+    def may_be_falsely_certified(self, cell: CellRecord) -> bool:
+        """Return whether an earlier release ran this cell, on a kind of model that it could certify wrongly."""
+        if cell.model_key not in self.models or not self.doubts:
+            return False
+        return upgrade.could_be_falsely_certified(self.models[cell.model_key]["config"])
+
+    def notes_on(self, cell: CellRecord) -> list[str]:
+        """Return the sentences that a reader of a cell's results should see about its data, model and tuning."""
+        return [*self.notes.get(cell.model_key, ()), *self._notes_on_tuning(cell)]
+
+    def _notes_on_tuning(self, cell: CellRecord) -> list[str]:
+        """Return a warning about a flawed tuning candidate, also for the cells that use its hyperparameters."""
+        candidate = cell.candidate
+        if candidate is None and cell.selected:
+            candidate = self._winner_behind(cell)
+        if candidate is None:
+            return []
+        study = self.searches[candidate.search].label
+        if cell.selected and candidate.merit is None:
+            return [f"Search {study}: {upgrade.WINNER_MAY_BE_CONSTANT}"]
+        who = "the winner" if cell.selected else cell.label.removeprefix(study).strip()
+        return [f"Search {study}: {who} {candidate.flaw}."] if candidate.flaw else []
+
+    def _winner_behind(self, cell: CellRecord) -> Candidate | None:
+        """Find the winning tuning candidate that has a cell's dataset, model and strategy."""
+        for other in self.cells:
+            if other.selected and other.candidate and other.names | {"seed": 0} == cell.names | {"seed": 0}:
+                return other.candidate
+        return None
+
     def save(self, store: Store) -> None:
+        """Write the map to the store, replacing the previous map of the same sweep name."""
         store.files.write(layout.sweep_map(self.name), json.dumps(self, default=vars).encode())
 
     @classmethod
     def load(cls, store: Store, name: str) -> "SweepMap":
-        if (data := store.files.read(path := layout.sweep_map(name))) is None:
+        """Read the map of the named sweep, and upgrade it if an earlier release wrote it.
+
+        Raises:
+            InputError: The store has no such sweep, or its map is damaged.
+        """
+        path = layout.sweep_map(name)
+        data = store.files.read(path)
+        if data is None:
             known = store.sweep_names()
             others = f" It holds other sweeps. {suggest(name, known)}" if known else ""
             raise InputError(
                 f"the sweep '{name}' has not been run in the store {store}. Run it, or pass --store.{others}"
             )
+
+        def read_identities(steps: set[str]) -> dict[str, Identity]:
+            return {step: manifest.identity for step, manifest in store.manifests(steps).items()}
+
         try:
-            return TypeAdapter(cls).validate_python(json.loads(data))
-        except ValueError as error:
+            saved = json.loads(data)
+            upgrade.upgrade_map(saved, read_identities)
+            sweep = TypeAdapter(cls).validate_python(saved)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{store}/{path} is damaged. Run the sweep again to rebuild it; no step is redone."
             ) from error
+        if sweep.declarations:
+            return sweep
+        kinds = {step.kind for cell in sweep.cells for step in cell.evaluations}
+        return replace(sweep, declarations=upgrade.InstalledDeclarations(kinds))

@@ -1,4 +1,4 @@
-"""The schema of a store's own MLflow database, and migrating it after MLflow has been upgraded."""
+"""Migrates a store's own MLflow database to a new schema after MLflow has been upgraded."""
 
 import os
 import sqlite3
@@ -14,12 +14,13 @@ from tasks.core.errors import InputError
 
 
 def connect(path: Path) -> closing[sqlite3.Connection]:
+    """Open an SQLite database, as a context that closes the connection."""
     return closing(sqlite3.connect(path, timeout=60))
 
 
 @cache
 def known_schemas() -> list[str]:
-    """The revisions of the schema that the installed MLflow knows, with the one that it needs first."""
+    """Return the database schema revisions that the installed MLflow knows, newest first. It needs the newest."""
     from alembic.script import ScriptDirectory
 
     scripts = ScriptDirectory(str(Path(import_mlflow().__path__[0], "store", "db_migrations")))
@@ -27,7 +28,7 @@ def known_schemas() -> list[str]:
 
 
 def _schema_of(path: Path) -> str | None:
-    """None for a database that has yet to be made."""
+    """Return the schema revision of an MLflow database, or None if the database has not been set up yet."""
     if not path.exists():
         return None
     with connect(path) as database:
@@ -38,13 +39,13 @@ def _schema_of(path: Path) -> str | None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """By SQLite's own backup, which is atomic and safe while others have either file open."""
+    """Copy a database with SQLite's own backup, which is atomic and safe while others have either file open."""
     with connect(source) as original, connect(target) as copy:
         original.backup(copy)
 
 
 def migrate(path: Path) -> None:
-    """Bring the database up to the installed MLflow's schema, and keep a backup of it as it was.
+    """Bring an MLflow database up to the installed MLflow's schema, and keep a backup of it as it was.
 
     MLflow's migrations are not atomic, so they run on a copy, which replaces the database only if all succeed.
     """
@@ -55,7 +56,8 @@ def migrate(path: Path) -> None:
         raise InputError(
             f"{path} was written by a newer MLflow than {version('mlflow')}. Upgrade MLflow: pip install -U mlflow."
         )
-    backup, working = (path.with_name(f"{path.name}.{ending}") for ending in (f"{schema}.backup", "migrating"))
+    backup = path.with_name(f"{path.name}.{schema}.backup")
+    working = path.with_name(f"{path.name}.migrating")
     try:
         working.unlink(missing_ok=True)
         _copy(path, backup)

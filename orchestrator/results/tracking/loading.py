@@ -1,4 +1,4 @@
-"""A logged model, loaded: images in, defended labels out."""
+"""Loads a model that masksweep logged to MLflow, as a function from images to the defended model's labels."""
 
 import hashlib
 import json
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from orchestrator.results.model_sources import GivenWeights
 from orchestrator.results.saving import given_weights
-from orchestrator.results.tracking.model_files import GivenWeights, TrainedWeights, read_note
+from orchestrator.results.tracking.model_files import TrainedWeights, read_note
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from tasks.core.devices import best_device, upload
@@ -23,14 +24,16 @@ from tasks.defences.saved_model import SavedModel
 IMAGES_AT_ONCE = 64
 
 
-def _copies(data: Path, weights: TrainedWeights) -> Iterator[bytes | None]:
+def _weight_copies(data: Path, weights: TrainedWeights) -> Iterator[bytes | None]:
+    """Yield each place's copy of a logged model's trained weights, or None: its own folder first, then the stores."""
     yield Files(str(data)).read(layout.WEIGHTS)
     for store in filter(None, (os.environ.get("MASKSWEEP_STORE"), weights.store)):
         yield Files(store).read(layout.step_file(weights.step, layout.WEIGHTS))
 
 
-def _trained(data: Path, weights: TrainedWeights) -> bytes:
-    for copy in _copies(data, weights):
+def _read_trained_weights(data: Path, weights: TrainedWeights) -> bytes:
+    """Return the first copy of a logged model's trained weights that has the correct checksum."""
+    for copy in _weight_copies(data, weights):
         if copy and hashlib.sha256(copy).hexdigest() == weights.sha256:
             return copy
     raise InputError(
@@ -39,36 +42,49 @@ def _trained(data: Path, weights: TrainedWeights) -> bytes:
     )
 
 
-def _picture(image: Any) -> Image.Image:
+def _as_pil_image(image: Any) -> Image.Image:
+    """Convert an array of RGB bytes [H, W, 3] to a PIL image. A PIL image is returned as it is."""
     if isinstance(image, Image.Image):
         return image
-    if (pixels := np.asarray(image)).dtype != np.uint8 or pixels.shape[2:] != (3,):
+    pixels = np.asarray(image)
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
         raise InputError(f"an image must be RGB bytes [H, W, 3], not {pixels.dtype} {list(pixels.shape)}.")
     return Image.fromarray(pixels)
 
 
 class LoggedModel:
-    """What `mlflow.pyfunc.load_model` wraps."""
+    """A defended model that has been loaded from MLflow's files, for `mlflow.pyfunc.load_model` to wrap."""
 
     def __init__(self, data: Path) -> None:
-        config, note = json.loads((data / CONFIG_FILE).read_bytes()), read_note(data)
+        config = json.loads((data / CONFIG_FILE).read_bytes())
+        note = read_note(data)
         search = CodeSearch(folder=data, trust_code=os.environ.get("MASKSWEEP_TRUST_CODE") == "1")
         if isinstance(note, GivenWeights):
             given = note.found_in(os.environ.get("MASKSWEEP_STORE", ""))
             weights = Files(str(data)).read(layout.WEIGHTS) or given_weights(config, given, search)
         else:
-            weights = _trained(data, note)
-        self.saved, self.device = SavedModel.from_parts(config, weights, search), best_device()
+            weights = _read_trained_weights(data, note)
+        self.saved = SavedModel.from_parts(config, weights, search)
+        self.device = best_device()
         self.saved.defended.to(self.device)
 
     def get_raw_model(self) -> SavedModel:
+        """Return the underlying `SavedModel`. MLflow's method of the same name calls this."""
         return self.saved
 
     def predict(self, images: np.ndarray, params: dict[str, Any] | None = None) -> np.ndarray:
-        """Labels [N], with -1 for an alert, from bytes [N, H, W, 3] or an array of N images of any sizes."""
+        """Classify images with the defended model.
+
+        Args:
+            images: RGB bytes [N, H, W, 3], or an object array of N images of any sizes.
+            params: Not used. MLflow's interface requires it.
+
+        Returns:
+            The labels [N], with -1 where the defence raises an alert.
+        """
         labels = np.zeros(len(images), np.int64)
         for start in range(0, len(images), IMAGES_AT_ONCE):
             part = slice(start, start + IMAGES_AT_ONCE)
-            batch = torch.stack([self.saved.transform(_picture(image)) for image in images[part]])
+            batch = torch.stack([self.saved.transform(_as_pil_image(image)) for image in images[part]])
             labels[part] = self.saved.defended(upload(batch, self.device)).cpu().numpy()
         return labels

@@ -1,11 +1,11 @@
-"""A cell's numbers as MLflow's metrics: curves, results, series and the device's use."""
+"""Converts a cell's numbers to MLflow metrics: training curves, results, series of results, and device use."""
 
 import re
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Final, NamedTuple, cast
 
-from orchestrator.results.series import code_of, progressions
+from orchestrator.results.series import Progression, code_of, progressions
 from orchestrator.store.states import CellState
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
 from tasks.core.hashing import digest_of
@@ -16,53 +16,66 @@ _CURVES: Final = {
     **{name: f"train/{name}" for name in ("loss", "accuracy", "search_passes", "images_per_second", "lr")},
     **{name: f"holdout/{name}" for name in ("clean_accuracy", "certified_accuracy", "score")},
 }
-"""Each key of a curve's points, and its metric."""
+"""The MLflow metric key for each value in a training curve's points."""
 _MOST_DECIMALS = 9
 
 
 class Measurement(NamedTuple):
+    """One point of one MLflow metric."""
+
     key: str
     value: float
     step: int = 0
+    """The point's place on MLflow's x axis."""
     time: float | None = None
-    """In seconds since 1970. Default: now."""
+    """In seconds since 1970. The default is the time of logging."""
 
 
 def metric_key(title: str, metric: str) -> str:
-    """MLflow allows few characters in a key, and no part that looks like a way out of a folder."""
+    """Join an evaluation's title and a metric's name into a key that MLflow accepts.
+
+    MLflow allows at most 250 characters from a small set, and no part that looks like a path out of a folder.
+    """
     key = re.sub(r"[^\w .:/-]|\.(?=\.)|(?<=/)[./]", "_", f"{title}/{metric}".replace("%", "pct"))
     return key if len(key) <= 250 else f"{key[:200]}_{digest_of(key)[:8]}/{metric[-40:]}"
 
 
 def is_history(key: str) -> bool:
-    """Its points stay as they were first logged, though a resumed training's speed differs."""
+    """Return whether a metric is a record over time, whose points are never logged again with another value.
+
+    A resumed training repeats some points with a different speed, for example.
+    """
     return key in _CURVES.values() or key.startswith("system/")
 
 
 def curve_points(curve: Curve) -> list[Measurement]:
+    """Convert a training curve to `train/...` and `holdout/...` metrics, by optimiser step."""
     return [
-        Measurement(key, cast(float, value), point["step"])
+        Measurement(key, cast(float, point.get(name)), point["step"])
         for name, key in _CURVES.items()
         for point in curve
-        if (value := point.get(name)) is not None
+        if point.get(name) is not None
     ]
 
 
-def _values(state: CellState, step: EvaluationRecord) -> dict[str, float]:
-    manifest = state.manifests.get(step.id or "")
-    return {measured["metric"]: measured["value"] for measured in manifest.result["metrics"]} if manifest else {}
+def _metric_values(state: CellState, step: EvaluationRecord) -> dict[str, float]:
+    manifest = state.manifest_of(step)
+    return {name: measured["value"] for name, measured in manifest.metrics.items()} if manifest else {}
 
 
 def results(state: CellState) -> Iterator[Measurement]:
+    """Yield a cell's training time and the metrics of its finished evaluations."""
     if state.training:
         yield Measurement("train/seconds", state.training.result["seconds"])
     for step in state.record.evaluations:
-        yield from (Measurement(metric_key(step.title, name), value) for name, value in _values(state, step).items())
+        for name, value in _metric_values(state, step).items():
+            yield Measurement(metric_key(step.title, name), value)
 
 
 def _whole_factor(levels: list[float]) -> int | None:
-    """The least power of ten that makes them all whole numbers of 64 bits, as MLflow's steps are."""
-    for factor in (10**decimals for decimals in range(_MOST_DECIMALS + 1)):
+    """Return the least power of ten that turns all levels into 64-bit whole numbers, or None if there is none."""
+    for decimals in range(_MOST_DECIMALS + 1):
+        factor = 10**decimals
         scaled = [level * factor for level in levels]
         if all(abs(number - round(number)) <= 1e-9 * abs(number) < 1e9 for number in scaled):
             return factor
@@ -70,37 +83,58 @@ def _whole_factor(levels: list[float]) -> int | None:
 
 
 def series(sweep: SweepMap, state: CellState) -> Iterator[Measurement]:
-    """A metric whose steps are the levels of a setting, which MLflow draws as one line for each run."""
+    """Yield a cell's results as `series/...` metrics, with a setting such as the patch size on MLflow's x axis.
+
+    MLflow's chart view then draws one line per run, such as accuracy against the patch size.
+    """
     for kind in dict.fromkeys(step.kind for step in state.record.evaluations):
-        for one in progressions(step for step in state.record.evaluations if step.kind == kind):
-            axis = axis_of(one.setting, (sweep.declarations or {}).get(kind))
-            if (factor := _whole_factor([axis.scale * level for level in one.steps])) is None:
-                continue
-            against = axis.label.lower() + f" in {axis.unit}" * bool(axis.unit) + f" x{factor}" * (factor > 1)
-            for level, step in one.steps.items():
-                for name, value in _values(state, step).items():
-                    key = metric_key("/".join(["series", kind, *one.words]), f"{name} by {against}")
-                    yield Measurement(key, value, round(axis.scale * level * factor))
+        for progression in progressions(step for step in state.record.evaluations if step.kind == kind):
+            yield from _series_points(sweep, state, kind, progression)
+
+
+def _series_points(sweep: SweepMap, state: CellState, kind: str, progression: Progression) -> Iterator[Measurement]:
+    """Yield the points of one curve. MLflow's x values are whole numbers, so the key names any factor applied."""
+    axis = axis_of(progression.setting, sweep.declarations.get(kind))
+    factor = _whole_factor([axis.scale * level for level in progression.steps])
+    if factor is None:
+        return
+    against = axis.label.lower()
+    if axis.unit:
+        against += f" in {axis.unit}"
+    if factor > 1:
+        against += f" x{factor}"
+    title = "/".join(["series", kind, *progression.words])
+    for level, step in progression.steps.items():
+        for name, value in _metric_values(state, step).items():
+            yield Measurement(metric_key(title, f"{name} by {against}"), value, round(axis.scale * level * factor))
 
 
 def series_codes(state: CellState) -> dict[str, str]:
-    """For each kind of evaluation that has results."""
-    steps = (step for step in state.record.evaluations if step.id in state.manifests)
-    return {step.kind: code_of(state.manifests[step.id or ""]) for step in steps}
+    """Return a digest of the code behind each kind of evaluation that a cell has finished."""
+    return {step.kind: code_of(manifest) for step, manifest in state.finished_evaluations()}
 
 
-def span(state: CellState) -> tuple[float | None, float | None]:
-    """When its finished steps began and ended, in seconds since 1970, as far as that is known."""
-    made = [manifest.provenance for manifest in state.manifests.values()]
-    ends = [datetime.fromisoformat(provenance["finished"]).timestamp() for provenance in made]
-    times = [moment for provenance in made if "usage" in provenance for moment in provenance["usage"]["times"]]
-    return min(ends + times, default=None), max(ends + times, default=None)
+class TimeSpan(NamedTuple):
+    """The start and end of the work on a cell, in seconds since 1970. Both are None until a step has finished."""
+
+    start: float | None
+    end: float | None
+
+
+def time_span(state: CellState) -> TimeSpan:
+    """Return when a cell's finished steps began and ended, as far as their manifests tell."""
+    moments = []
+    for manifest in state.manifests.values():
+        moments.append(datetime.fromisoformat(manifest.provenance["finished"]).timestamp())
+        moments += manifest.provenance["usage"]["times"]
+    return TimeSpan(min(moments, default=None), max(moments, default=None))
 
 
 def device_use(state: CellState) -> Iterator[Measurement]:
-    """Under MLflow's own prefix for system metrics. A step is a second since the cell began."""
-    start, _ = span(state)
-    for usage in (m.provenance["usage"] for m in state.manifests.values() if "usage" in m.provenance):
+    """Yield a cell's processor, memory and GPU readings as MLflow system metrics, by seconds since the cell began."""
+    start = time_span(state).start or 0
+    for manifest in state.manifests.values():
+        usage = manifest.provenance["usage"]
         for name, values in usage["readings"].items():
             for moment, value in zip(usage["times"][1:], values, strict=True):
-                yield Measurement(f"system/{name}", value, round(moment - (start or 0)), moment)
+                yield Measurement(f"system/{name}", value, round(moment - start), moment)

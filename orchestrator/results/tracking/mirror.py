@@ -1,30 +1,30 @@
-"""One experiment for a sweep, with a run for each cell, each search and the report. Mirroring twice changes nothing."""
+"""Copies a sweep from the store to MLflow, with a run for each cell, each tuning study and the report."""
 
 import hashlib
 import json
 import os
 import tempfile
-import time
-from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from orchestrator.console.redaction import redact
+from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.searches import SearchResult, search_results
 from orchestrator.results.tracking import measurements, origins
 from orchestrator.results.tracking.connection import (
     EXPERIMENT_VARIABLE,
     Tracking,
     default_uri,
+    failures_explained,
     import_mlflow,
     time_to_upload,
 )
-from orchestrator.results.tracking.measurements import Measurement, metric_key
+from orchestrator.results.tracking.measurements import Measurement, metric_key, time_span
 from orchestrator.results.tracking.models import CellModel, delete_model
-from orchestrator.results.tracking.relocating import all_pages, open_own_database, tidy_models
+from orchestrator.results.tracking.relocating import open_own_database, tidy_models
+from orchestrator.results.tracking.runs import CELL_TAG, GROUP_TAG, SweepRuns
 from orchestrator.store import layout
 from orchestrator.store.states import DONE, FAILED, RUNNING, STOPPED, CellState
 from orchestrator.store.steps import Store
@@ -33,265 +33,265 @@ from tasks.core.hashing import digest_of
 from tasks.core.values import Curve
 
 if TYPE_CHECKING:
-    from mlflow.entities import Metric, Run
+    from mlflow.entities import Run
 
-CELL_TAG, GROUP_TAG = "masksweep.cell", "masksweep.group"  # a run has one: its cell's id, its search's key or REPORT
-STATE_TAG, WEIGHTS_TAG, CREATED_TAG = "masksweep.state", "masksweep.weights_sha256", "masksweep.mirrored"
-SWEEP_TAG, SEARCH_TAG, CODES_TAG = "masksweep.sweep", "masksweep.search", "masksweep.evaluation_code"
-REPORT, REPORT_FILE = "report", "report.html"
-CONTENT_VERSION = 2  # raise it when runs gain something, and earlier ones are brought up to date
-_TRAINING_VIEW = "workflowType=machine_learning"  # or the UI's menus are those for traces
+WEIGHTS_TAG = "masksweep.weights_sha256"
+CAUSE_TAG = "masksweep.cause"
+OUTCOME_TAG = "masksweep.search"  # how a tuning candidate has fared
+CODES_TAG = "masksweep.evaluation_code"
+REPORT_KEY = "report"
+REPORT_FILE = "report.html"
+CONTENT_VERSION = 2  # raise this when runs gain something, so that existing runs are brought up to date
+_TRAINING_VIEW = "workflowType=machine_learning"  # without this, the UI shows its menus for traces
 _STATUSES = {DONE: "FINISHED", STOPPED: "FINISHED", FAILED: "FAILED", RUNNING: "RUNNING"}
 
 
-def _milliseconds(seconds: float | None) -> int:
-    return round(1000 * (time.time() if seconds is None else seconds))
+def sync_sweep(opened: OpenedSweep, tracking: Tracking) -> "Mirror":
+    """Bring MLflow up to date with everything that the store holds of a sweep, and return the mirror.
 
+    Raises:
+        InputError: MLflow could not be updated.
+    """
 
-def _logged_codes(run: "Run") -> dict[str, str]:
-    """By kind of evaluation."""
-    return json.loads(run.data.tags.get(CODES_TAG, "{}"))
+    def mirror_everything() -> Mirror:
+        mirror = Mirror(opened.store, opened.sweep, tracking)
+        mirror.everything(opened.states)
+        return mirror
+
+    with failures_explained(opened.store, tracking.uri):
+        return opened.store.files.outlast(mirror_everything)
 
 
 class Mirror:
+    """Writes one sweep's cells, tuning studies, report and models to MLflow. Writing them again changes nothing."""
+
     def __init__(self, store: Store, sweep: SweepMap, tracking: Tracking) -> None:
         mlflow = import_mlflow()
-        self.store, self.sweep, self.entities, self.upload = store, sweep, mlflow.entities, tracking.upload_weights
+        self.store = store
+        self.sweep = sweep
+        self._upload_weights = tracking.upload_weights
+        self._has_dropped_a_model = False
         folder = store.files.local_folder()
         uri = tracking.uri or default_uri(store)
-        own_database, self._is_the_stores = uri.startswith("sqlite:"), uri == default_uri(store)
-        self._lock = FileLock(folder / layout.MLFLOW_LOCK) if own_database else nullcontext()
-        with self._turn():
-            self.client = open_own_database(store) if self._is_the_stores else mlflow.MlflowClient(uri)
-            self.experiment = self._experiment((folder / layout.MLFLOW_ARTIFACTS).as_uri() if own_database else None)
-            self._runs = self._find_runs()
-        self._logged: dict[str, dict[str, dict[int, float]]] = {}
-        """For a run that is being followed: each metric's value at each step."""
-        self._weights_have_gone = False
+        is_sqlite = uri.startswith("sqlite:")
+        self._uses_own_database = uri == default_uri(store)
+        self._lock = FileLock(folder / layout.MLFLOW_LOCK) if is_sqlite else nullcontext()
+        artifacts = (folder / layout.MLFLOW_ARTIFACTS).as_uri() if is_sqlite else None
+        with self._write_lock():
+            self.client = open_own_database(store) if self._uses_own_database else mlflow.MlflowClient(uri)
+            self._runs = SweepRuns(self.client, sweep, artifacts)
+        self.experiment = self._runs.experiment
 
-    def _turn(self) -> AbstractContextManager[object]:
-        """The lock for writing to MLflow. Both it and MLflow would create the folder of a store that is away."""
+    def _write_lock(self) -> AbstractContextManager[object]:
+        """Wait until the store is available, and return the lock to hold while writing to MLflow.
+
+        Both the lock and MLflow would otherwise create an empty folder in the place of a store that has gone missing.
+        """
         self.store.files.wait_until_there()
         return self._lock
 
-    def _experiment(self, artifacts: str | None) -> str:
-        name = os.environ.get(EXPERIMENT_VARIABLE) or self.sweep.name
-        if (found := self.client.get_experiment_by_name(name)) is None:
-            tags = {"mlflow.experimentKind": "custom_model_development"}  # opens the UI on runs, not traces
-            return self.client.create_experiment(name, artifacts, tags)
-        if found.lifecycle_stage != "active":
-            self.client.restore_experiment(found.experiment_id)
-        return found.experiment_id
+    def everything(self, states: list[CellState]) -> None:
+        """Write all these cells to MLflow, and then the tuning studies, the report and the models.
 
-    def _find_runs(self, query: str = "") -> dict[str, "Run"]:
-        """The newest of each. Restoring an experiment revives the runs of earlier trainings, which go again."""
-        found = all_pages(self.client.search_runs, experiment_ids=[self.experiment], filter_string=query)
-        runs: dict[str, Run] = {}
-        for run in sorted(found, key=lambda run: -int(run.data.tags.get(CREATED_TAG, run.info.start_time))):
-            key = run.data.tags.get(CELL_TAG) or run.data.tags.get(GROUP_TAG)
-            ours = run.data.tags.get(SWEEP_TAG, self.sweep.name) == self.sweep.name
-            if key and ours and runs.setdefault(key, run) is not run:
-                self.client.delete_run(run.info.run_id)
-        return runs
+        Models come last, so that a server which refuses them still gets every number.
+        """
+        for state in states:
+            self.cell(state)
+        for study in search_results(self.sweep, states):
+            self._update_study(study)
+        self._update_report()
+        for state in states:
+            self.model(state)
+        if self._has_dropped_a_model and self._uses_own_database:
+            with self._write_lock():
+                tidy_models(self.store, self.client)
 
-    def _afresh(self, tag: str, key: str) -> "Run | None":
-        """`sync` or `ui` may be mirroring the same sweep."""
-        return self._find_runs(f"tags.`{tag}` = '{key}'").get(key)
-
-    def _create(self, tag: str, key: str, name: str, start: float | None = None) -> "Run":
-        tags = {tag: key, SWEEP_TAG: self.sweep.name, CREATED_TAG: str(_milliseconds(None))}
-        return self.client.create_run(
-            self.experiment, _milliseconds(start), tags | origins.source_tags(self.sweep), name
-        )
-
-    def _is_current(self, key: str, summary: str) -> bool:
-        return key in self._runs and self._runs[key].data.tags.get(STATE_TAG) == summary
-
-    def _log(
-        self, run: "Run", measured: Iterable[Measurement], params: Mapping[str, object], tags: dict[str, str]
-    ) -> None:
-        """Only what is new: a parameter cannot change, and a point that is logged twice is stored twice."""
-        new = {key: value for key, value in params.items() if value is not None and key not in run.data.params}
-        tags = {key: value for key, value in tags.items() if run.data.tags.get(key) != value}
-        self.client.log_batch(
-            run.info.run_id,
-            self._new_metrics(run, measured),
-            [self.entities.Param(key, redact(value)[:500]) for key, value in new.items()],
-            [self.entities.RunTag(*tag) for tag in tags.items()],
-        )
-
-    def _new_metrics(self, run: "Run", measured: Iterable[Measurement]) -> list["Metric"]:
-        logged, new = self._logged.setdefault(run.info.run_id, {}), []
-        for key, value, step, moment in measured:
-            if key not in logged:
-                history = self.client.get_metric_history(run.info.run_id, key) if key in run.data.metrics else []
-                logged[key] = {point.step: point.value for point in sorted(history, key=lambda point: point.timestamp)}
-            if step not in logged[key] or (logged[key][step] != value and not measurements.is_history(key)):
-                logged[key][step] = value
-                new.append(self.entities.Metric(key, value, _milliseconds(moment), step))
-        return new
-
-    def _close(self, key: str, run: "Run", status: str, summary: str, end: float | None = None) -> None:
-        run_id = run.info.run_id
-        if status == "RUNNING":
-            self.client.update_run(run_id, status)
-        else:
-            self.client.set_terminated(run_id, status, _milliseconds(end))
-            self._logged.pop(run_id, None)
-        self.client.set_tag(run_id, STATE_TAG, summary)  # last, so that a half-mirrored run is taken up again
-        self._runs[key] = self.client.get_run(run_id)
+    # Cells
 
     def cell(self, state: CellState, live_curve: Curve | None = None) -> None:
+        """Bring a cell's MLflow run up to date. `live_curve` is the curve so far of a training that is under way."""
         record = state.record
-        if not state.started and record.id not in self._runs:
+        if not state.started and record.id not in self._runs.known:
             return
         status = _STATUSES.get(state.status, "KILLED")
         stamps = {
             step: [manifest.provenance["finished"], manifest.weights] for step, manifest in state.manifests.items()
         }
         about = [record.label, record.facts, record.selected, str(self.store), CONTENT_VERSION]
-        if self._is_current(
-            record.id, summary := digest_of([about, status, stamps, state.cause, len(live_curve or ())])
-        ):
+        content_digest = digest_of([about, status, stamps, state.cause, len(live_curve or ())])
+        if self._runs.is_current(record.id, content_digest):
             return
-        with self._turn():
-            run = self._run_for(state)
-            curve = self.store.table(state.training, layout.CURVES).to_pylist() if state.training else live_curve or []
+        with self._write_lock():
+            run = self._cell_run(state)
             measured = [
-                *measurements.curve_points(record.stop.curve if record.stop else curve),
+                *measurements.curve_points(self._curve(state, live_curve)),
                 *measurements.results(state),
                 *measurements.series(self.sweep, state),
                 *measurements.device_use(state),
             ]
-            self._log(run, measured, {**record.columns, **record.facts}, self._tags(state, run))
-            if len(datasets := origins.datasets(state)) > len(run.inputs.dataset_inputs if run.inputs else ()):
+            self._runs.log(run, measured, {**record.columns, **record.facts}, self._cell_tags(state, run))
+            datasets = origins.datasets(state)
+            logged_datasets = run.inputs.dataset_inputs if run.inputs else []
+            if len(datasets) > len(logged_datasets):
                 self.client.log_inputs(run.info.run_id, datasets)
-            self._pictures(state, run.info.run_id)
+            self._log_pictures(state, run.info.run_id)
             if run.info.run_name != record.label:
                 self.client.update_run(run.info.run_id, name=record.label)
-            self._close(record.id, run, status, summary, measurements.span(state)[1] if state.status == DONE else None)
+            end = time_span(state).end if state.status == DONE else None
+            self._runs.mark_updated(record.id, run, status, content_digest, end)
 
-    def _is_outdated(self, run: "Run", state: CellState) -> bool:
-        """Logged points cannot be replaced, so a new training needs a fresh run, and so does a series by other code."""
-        weights = state.training.weights if state.training else None
-        charted = {key.split("/")[1] for key in run.data.metrics if key.startswith("series/")}
-        before, now = _logged_codes(run), measurements.series_codes(state)
-        edited = any(before[kind] != now[kind] for kind in charted & before.keys() & now.keys())
-        return edited or run.data.tags.get(WEIGHTS_TAG, weights) != weights
+    def _curve(self, state: CellState, live_curve: Curve | None) -> Curve:
+        """Return the training curve of a cell, whether it was stopped early, has finished or is still training."""
+        if state.record.stop:
+            return state.record.stop.curve
+        if state.training:
+            return self.store.table(state.training, layout.CURVES).to_pylist()
+        return live_curve or []
 
-    def _run_for(self, state: CellState) -> "Run":
+    def _cell_run(self, state: CellState) -> "Run":
+        """Return a cell's MLflow run. A new one is created if there is none, or if the old one is outdated."""
         record = state.record
-        run, known = self._afresh(CELL_TAG, record.id), self._runs.get(record.id)
-        if run is not None and self._is_outdated(run, state):
+        run = self._runs.fetch(CELL_TAG, record.id)
+        if run is not None:
+            if not _is_outdated(run, state):
+                self._runs.notice_other_writers(record.id, run)
+                return run
             delete_model(self.client, run)
             self.client.delete_run(run.info.run_id)
-            self._weights_have_gone, run = True, None
-        if run is None:
-            return self._create(CELL_TAG, record.id, record.label, measurements.span(state)[0])
-        if known is None or known.data.tags.get(STATE_TAG) != run.data.tags.get(STATE_TAG):
-            self._logged.pop(run.info.run_id, None)
-        return run
+            self._has_dropped_a_model = True
+        return self._runs.create(CELL_TAG, record.id, record.label, time_span(state).start)
 
-    def _tags(self, state: CellState, run: "Run") -> dict[str, str]:
-        record, training = state.record, state.training
+    def _cell_tags(self, state: CellState, run: "Run") -> dict[str, str]:
+        """Return the tags for a cell's MLflow run. For a tuning candidate, this creates the parent run if need be."""
+        record = state.record
         tags = origins.source_tags(self.sweep) | origins.provenance_tags(state)
         tags[CODES_TAG] = json.dumps(_logged_codes(run) | measurements.series_codes(state))
-        if state.cause or "masksweep.cause" in run.data.tags:
-            tags["masksweep.cause"] = state.cause[:4000]
+        if state.cause or CAUSE_TAG in run.data.tags:
+            tags[CAUSE_TAG] = state.cause[:4000]
         if record.candidate or record.selected:
             outcome = {True: "winner", False: "lost", None: "candidate"}[record.selected]
-            tags[SEARCH_TAG] = STOPPED if record.stop else outcome
+            tags[OUTCOME_TAG] = STOPPED if record.stop else outcome
         if record.candidate:
-            tags["mlflow.parentRunId"] = self._search_run(
-                record.candidate.search, measurements.span(state)[0]
-            ).info.run_id
+            parent = self._study_run(record.candidate.search, time_span(state).start)
+            tags["mlflow.parentRunId"] = parent.info.run_id
         tags["weights"] = "" if record.training else record.facts["weights"]
-        if training:
-            tags["weights"] = f"{self.store}/{layout.step_file(training.id, layout.WEIGHTS)}"
-            tags[WEIGHTS_TAG] = training.weights or ""
+        if state.training:
+            tags["weights"] = f"{self.store}/{layout.step_file(state.training.id, layout.WEIGHTS)}"
+            tags[WEIGHTS_TAG] = state.training.weights or ""
         return tags
 
-    def _pictures(self, state: CellState, run_id: str) -> None:
+    def _log_pictures(self, state: CellState, run_id: str) -> None:
+        """Upload the PNG files of a cell's finished steps to its MLflow run, once the cell is no longer running."""
         if state.status == RUNNING:
             return
         titles = {step.id: step.title for step in state.record.evaluations} | {state.record.training: "training"}
         with tempfile.TemporaryDirectory() as folder:
             for step, manifest in state.manifests.items():
-                for name in (name for name in manifest.files if name.endswith(".png")):
-                    Path(folder, metric_key(titles[step], name).replace("/", "_")).write_bytes(
-                        self.store.read(manifest, name)
-                    )
+                for name in manifest.files:
+                    if name.endswith(".png"):
+                        flat_name = metric_key(titles[step], name).replace("/", "_")
+                        Path(folder, flat_name).write_bytes(self.store.read(manifest, name))
             if os.listdir(folder):
                 with time_to_upload(0):
                     self.client.log_artifacts(run_id, folder, "pictures")
 
     def model(self, state: CellState) -> None:
-        """Once `cell` has mirrored that state."""
-        model, key = CellModel.of(self.store, self.sweep, state), state.record.id
-        if model is None or model.is_logged(self._runs[key], self.upload):
+        """Log a finished cell's defended model to its MLflow run. Call `cell` with the same state first."""
+        key = state.record.id
+        model = CellModel.of(self.store, self.sweep, state)
+        if model is None or model.is_logged(self._runs.known[key], self._upload_weights):
             return
-        with self._turn():
-            run = self.client.get_run(run_id := self._runs[key].info.run_id)
-            if not model.is_logged(run, self.upload):
-                model.log(self.client, run, self.upload)
-            self._runs[key] = self.client.get_run(run_id)
+        run_id = self._runs.known[key].info.run_id
+        with self._write_lock():
+            run = self.client.get_run(run_id)  # another process may have logged the model meanwhile
+            if not model.is_logged(run, self._upload_weights):
+                model.log(self.client, run, self._upload_weights)
+            self._runs.known[key] = self.client.get_run(run_id)
 
-    def _search_run(self, key: str, start: float | None = None) -> "Run":
-        if key not in self._runs:
+    # Tuning studies
+
+    def _study_run(self, key: str, start: float | None) -> "Run":
+        """Return the MLflow run under which a tuning study's candidates are nested, after creating it if need be."""
+        if key not in self._runs.known:
             name = f"search {self.sweep.searches[key].label}"
-            self._runs[key] = self._afresh(GROUP_TAG, key) or self._create(GROUP_TAG, key, name, start)
-        return self._runs[key]
+            self._runs.known[key] = self._runs.fetch(GROUP_TAG, key) or self._runs.create(GROUP_TAG, key, name, start)
+        return self._runs.known[key]
 
-    def _search(self, search: SearchResult) -> None:
-        first, won = search.candidates[0].record, search.winner
-        if first.candidate is None or (key := first.candidate.search) not in self._runs:
+    def _update_study(self, study: SearchResult) -> None:
+        """Give a tuning study's MLflow run its status, and its winner's hyperparameters and score."""
+        first = study.candidates[0].record
+        if first.candidate is None or first.candidate.search not in self._runs.known:
             return
-        statuses = {state.status for state in search.candidates}
-        status = "FINISHED" if won else "RUNNING" if RUNNING in statuses else "KILLED"
-        tags, score = {"masksweep.winner": search.settings(won) if won else ""}, search.score(won) if won else None
-        if not self._is_current(key, summary := digest_of([status, tags, score])):
-            measured = [] if score is None else [Measurement(metric_key("winner", search.record.metric), score)]
-            ends = [end for state in search.candidates if (end := measurements.span(state)[1])]
-            with self._turn():
-                self._log(self._runs[key], measured, first.names, tags)
-                self._close(key, self._runs[key], status, summary, max(ends, default=None))
+        key = first.candidate.search
+        winner = study.winner
+        if winner:
+            status = "FINISHED"
+        elif any(state.status == RUNNING for state in study.candidates):
+            status = "RUNNING"
+        else:
+            status = "KILLED"
+        tags = {"masksweep.winner": study.settings(winner) if winner else ""}
+        score = study.score(winner) if winner else None
+        content_digest = digest_of([status, tags, score])
+        if self._runs.is_current(key, content_digest):
+            return
+        measured = [] if score is None else [Measurement(metric_key("winner", study.record.metric), score)]
+        ends = [time_span(state).end for state in study.candidates]
+        run = self._runs.known[key]
+        with self._write_lock():
+            self._runs.log(run, measured, first.names, tags)
+            self._runs.mark_updated(key, run, status, content_digest, max(filter(None, ends), default=None))
 
-    @property
-    def runs_page(self) -> str:
-        """In MLflow's UI."""
-        return f"#/experiments/{self.experiment}/runs?{_TRAINING_VIEW}"
+    # The report
 
-    @property
-    def report_page(self) -> str | None:
-        if (run := self._runs.get(REPORT)) is None:
-            return None
-        return f"#/experiments/{self.experiment}/runs/{run.info.run_id}/artifacts/{REPORT_FILE}?{_TRAINING_VIEW}"
-
-    def _report(self) -> None:
-        """An artifact needs a run, so the sweep has one for its report."""
+    def _update_report(self) -> None:
+        """Upload the sweep's HTML report, if it has one. MLflow's artifacts belong to runs, so the report gets one."""
         page = self.store.files.read(layout.report_page(self.sweep.name))
-        if page is None or self._is_current(REPORT, summary := hashlib.sha256(page).hexdigest()):
+        if page is None:
             return
-        with self._turn():
-            run = self._afresh(GROUP_TAG, REPORT) or self._create(GROUP_TAG, REPORT, f"report of {self.sweep.name}")
-            self._runs[REPORT] = run
+        content_digest = hashlib.sha256(page).hexdigest()
+        if self._runs.is_current(REPORT_KEY, content_digest):
+            return
+        with self._write_lock():
+            name = f"report of {self.sweep.name}"
+            run = self._runs.fetch(GROUP_TAG, REPORT_KEY) or self._runs.create(GROUP_TAG, REPORT_KEY, name)
+            self._runs.known[REPORT_KEY] = run
             with time_to_upload(len(page)):
                 self.client.log_text(run.info.run_id, page.decode(), REPORT_FILE)
             link = f"[The sweep's report]({self.report_page})"
             self.client.set_tag(run.info.run_id, "mlflow.note.content", link)
-            if not os.environ.get(EXPERIMENT_VARIABLE):  # that experiment's description is the user's
+            if not os.environ.get(EXPERIMENT_VARIABLE):  # the description of a user's own experiment is left alone
                 self.client.set_experiment_tag(self.experiment, "mlflow.note.content", link)
-            self._close(REPORT, run, "FINISHED", summary, run.info.start_time / 1000)
+            self._runs.mark_updated(REPORT_KEY, run, "FINISHED", content_digest, run.info.start_time / 1000)
 
-    def everything(self, states: list[CellState]) -> None:
-        """Models come last, so that a server which refuses them still gets every number."""
-        for state in states:
-            self.cell(state)
-        for search in search_results(self.sweep, states):
-            self._search(search)
-        self._report()
-        for state in states:
-            self.model(state)
-        if self._weights_have_gone and self._is_the_stores:
-            with self._turn():
-                tidy_models(self.store, self.client)
+    @property
+    def runs_page(self) -> str:
+        """The address of the list of the sweep's runs, relative to the root of MLflow's UI."""
+        return f"#/experiments/{self.experiment}/runs?{_TRAINING_VIEW}"
+
+    @property
+    def report_page(self) -> str | None:
+        """The address of the sweep's report, relative to the root of MLflow's UI, or None if it has no report."""
+        run = self._runs.known.get(REPORT_KEY)
+        if run is None:
+            return None
+        return f"#/experiments/{self.experiment}/runs/{run.info.run_id}/artifacts/{REPORT_FILE}?{_TRAINING_VIEW}"
+
+
+def _logged_codes(run: "Run") -> dict[str, str]:
+    """Return the digest of the code behind each kind of evaluation that an MLflow run shows."""
+    return json.loads(run.data.tags.get(CODES_TAG, "{}"))
+
+
+def _is_outdated(run: "Run", state: CellState) -> bool:
+    """Return whether a cell needs a fresh MLflow run, because points that were logged cannot be replaced.
+
+    That is so if the cell was trained again, or if the code behind one of its `series/...` metrics was edited.
+    """
+    weights = state.training.weights if state.training else None
+    was_retrained = run.data.tags.get(WEIGHTS_TAG, weights) != weights
+    kinds_with_series = {key.split("/")[1] for key in run.data.metrics if key.startswith("series/")}
+    logged = _logged_codes(run)
+    current = measurements.series_codes(state)
+    was_edited = any(logged[kind] != current[kind] for kind in kinds_with_series & logged.keys() & current.keys())
+    return was_retrained or was_edited

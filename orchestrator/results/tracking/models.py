@@ -1,19 +1,20 @@
-"""A cell's defended model as an MLflow model. Writing one takes no PyTorch, and none holds a pickle."""
+"""Logs a cell's defended model to MLflow. The logged model holds no pickle, and logging rarely needs PyTorch."""
 
 import json
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import numpy as np
 
-from orchestrator.results.certificates import certificates_of
+from orchestrator.results.certificates import config_with_best_certificate
+from orchestrator.results.model_sources import GivenWeights, sweep_folders
 from orchestrator.results.tracking import model_files
 from orchestrator.results.tracking.connection import time_to_upload
-from orchestrator.results.tracking.model_files import GivenWeights, TrainedWeights, Weights
+from orchestrator.results.tracking.model_files import TrainedWeights, Weights
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from orchestrator.store.provenance import software
@@ -23,64 +24,72 @@ from orchestrator.store.sweep_map import SweepMap
 from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 from tasks.core.saved_code import CodeSearch, config_files
-from tasks.defences.claims import best_first, with_claim
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-NAME, LOADER = "model", "masksweep.pyfunc"
-ID_TAG, STAMP_TAG, WHERE_TAG = "masksweep.model_id", "masksweep.model_stamp", "masksweep.model_weights"
-MOST_PARAMETER_LETTERS = 6000  # MLflow's limit
-WITH_IT = "with the model, or named by it"
+NAME = "model"
+LOADER = "masksweep.pyfunc"
+ID_TAG = "masksweep.model_id"
+STAMP_TAG = "masksweep.model_stamp"  # a digest of the logged model's config and weights
+WHERE_TAG = "masksweep.model_weights"  # SELF_CONTAINED, or the store that the model reads its weights from
+SELF_CONTAINED = "with the model, or named by it"
+MAX_PARAMETER_LENGTH = 6000  # MLflow's limit
 
 
 class CellModel:
+    """A finished cell's model with its best certified defence, ready to be logged to MLflow."""
+
     def __init__(self, store: Store, sweep: SweepMap, state: CellState) -> None:
-        self.store, self.state, saved = store, state, sweep.models[state.record.model_key]
-        claims = best_first(certificates_of(sweep, state))
-        self.config: dict[str, Any] = with_claim(saved["config"], claims[0] if claims else None)
-        self._code = CodeSearch(model_files.sweep_folders(store, sweep))
-        self.weights: Weights = GivenWeights.of(saved, state.record.names["seed"])
+        self.store = store
+        self.state = state
+        self.config = config_with_best_certificate(sweep, state)
+        self._code = CodeSearch(sweep_folders(store, sweep))
+        self.weights: Weights
         if state.training:
             self.weights = TrainedWeights(str(store), state.training.id, state.training.weights or "")
-        self.stamp = digest_of(
-            [json.dumps(self.config), state.training.weights if state.training else repr(self.weights)]
-        )
-        if isinstance(self.weights, GivenWeights):  # after the stamp, so that a move does not log the model again
-            self.weights = self.weights.found_in(str(store))
+            weights_identity = state.training.weights
+        else:
+            given = GivenWeights.of(sweep.models[state.record.model_key], state.record.names["seed"])
+            self.weights = given.found_in(str(store))
+            weights_identity = repr(given)  # with the recorded path, so that moving the store logs nothing again
+        self.stamp = digest_of([json.dumps(self.config), weights_identity])
 
     @classmethod
     def of(cls, store: Store, sweep: SweepMap, state: CellState) -> "CellModel | None":
-        """None for a search's candidate, a model without a head, and a cell that has yet to finish."""
+        """Return a cell's model, or None if the cell is unfinished, is a tuning candidate, or has no classifier."""
         record = state.record
         if state.status != DONE or not state.manifests or record.candidate or record.model_key not in sweep.models:
             return None
         return cls(store, sweep, state) if sweep.models[record.model_key]["config"]["num_classes"] else None
 
     def is_logged(self, run: "Run", upload: bool) -> bool:
+        """Return whether an MLflow run already has this very model, and can reach its weights."""
         where = run.data.tags.get(WHERE_TAG)
-        is_reachable = where == WITH_IT or (not upload and where == str(self.store))
+        is_reachable = where == SELF_CONTAINED or (not upload and where == str(self.store))
         return run.data.tags.get(STAMP_TAG) == self.stamp and is_reachable
 
     def _weights_to_upload(self) -> bytes | None:
-        """Weights from a hub or a seed can be had anywhere, and so are only named."""
+        """Return the weights to upload to an MLflow server, or None if a hub or a seed provides them anywhere."""
         if self.state.training:
             return self.store.read(self.state.training, layout.WEIGHTS)
         if isinstance(self.weights, GivenWeights) and self.weights.origin and self.weights.origin.kind == "path":
-            from orchestrator.results.saving import given_weights
+            from orchestrator.results.saving import given_weights  # imports PyTorch
 
             with suppress(InputError):  # the file, or the model's module, is not on this machine
                 return given_weights(self.config, self.weights, self._code)
         return None
 
     def _write(self, folder: Path, run_id: str, model_id: str) -> None:
+        """Write all files of the MLflow model into a folder, apart from the weights."""
         from mlflow import pyfunc
         from mlflow.models import Model, ModelSignature
         from mlflow.types import Schema, TensorSpec
         from mlflow.utils.environment import _PythonEnv
 
-        images, labels = TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3)), TensorSpec(np.dtype(np.int64), (-1,))
+        images = TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))
+        labels = TensorSpec(np.dtype(np.int64), (-1,))
         model = Model(NAME, run_id, signature=ModelSignature(Schema([images]), Schema([labels])), model_id=model_id)
         pyfunc.add_to_model(model, LOADER, data=model_files.DATA_FOLDER, python_env="python_env.yaml")
         model.save(str(folder / "MLmodel"))
@@ -89,28 +98,34 @@ class CellModel:
         versions = software()["versions"]
         pins = [f"{name}=={versions[name].partition('+')[0]}\n" for name in ("torch", "torchvision", "timm", "pillow")]
         (folder / "requirements.txt").write_text("".join(pins))
-        model_files.write_note(data := folder / model_files.DATA_FOLDER, self.weights)
+        data = folder / model_files.DATA_FOLDER
+        model_files.write_note(data, self.weights)
         for name, content in config_files(self.config).items():
             Files(str(data)).write(name, content)
 
+    def _params(self) -> dict[str, str]:
+        """Return the model's MLflow parameters: its cell, its defence and its certificate."""
+        accuracy = self.config["certified_accuracy"]
+        params = {key: str(value) for key, value in self.config["defence"].items()}
+        params["cell"] = self.state.record.label
+        params["certified_accuracy"] = "not certified" if accuracy is None else str(accuracy)
+        if self.config["certificate"]:
+            params["certificate"] = " ".join(self.config["certificate"])[:MAX_PARAMETER_LENGTH]
+        return params
+
     def log(self, client: "MlflowClient", run: "Run", upload: bool) -> None:
-        """It takes the place of the run's earlier model. The run's tags say so last, so a broken try is made again."""
+        """Log the model to an MLflow run, in place of any earlier one. `upload` sends the weights to a server too.
+
+        The tags that mark the model as logged are set last, so that an interrupted attempt is made again.
+        """
         from mlflow.entities import LoggedModelOutput, RunTag
 
-        run_id, accuracy = run.info.run_id, self.config["certified_accuracy"]
+        run_id = run.info.run_id
         delete_model(client, run)
-        params = {key: str(value) for key, value in self.config["defence"].items()}
-        params |= {
-            "cell": self.state.record.label,
-            "certified_accuracy": str("not certified" if accuracy is None else accuracy),
-        }
-        if self.config["certificate"]:
-            params["certificate"] = " ".join(self.config["certificate"])[:MOST_PARAMETER_LETTERS]
-        logged = client.create_logged_model(run.info.experiment_id, NAME, run_id, params=params)
+        logged = client.create_logged_model(run.info.experiment_id, NAME, run_id, params=self._params())
         client.log_batch(run_id, tags=[RunTag(ID_TAG, logged.model_id), RunTag(STAMP_TAG, "")])
-        in_store = logged.artifact_location.startswith(
-            f"{(self.store.files.local_folder() / layout.MLFLOW_ARTIFACTS).as_uri()}/"
-        )
+        own_artifacts = (self.store.files.local_folder() / layout.MLFLOW_ARTIFACTS).as_uri()
+        in_store = logged.artifact_location.startswith(f"{own_artifacts}/")
         with tempfile.TemporaryDirectory() as folder:
             self._write(Path(folder), run_id, logged.model_id)
             weights = self._weights_to_upload() if upload and not in_store else None
@@ -119,21 +134,23 @@ class CellModel:
             with time_to_upload(len(weights or b"")):
                 client.log_model_artifacts(logged.model_id, folder)
         if in_store and isinstance(self.weights, TrainedWeights):
-            there = Path(url2pathname(urlsplit(logged.artifact_location).path), model_files.DATA_FOLDER)
-            model_files.link_weights(there, self.store, self.weights)
+            data = Path(url2pathname(urlsplit(logged.artifact_location).path), model_files.DATA_FOLDER)
+            model_files.link_weights(data, self.store, self.weights)
         client.finalize_logged_model(logged.model_id, "READY")
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
-        where = WITH_IT if upload or in_store else str(self.store)
+        where = SELF_CONTAINED if upload or in_store else str(self.store)
         client.log_batch(run_id, tags=[RunTag(WHERE_TAG, where), RunTag(STAMP_TAG, self.stamp)])
 
 
 def delete_model(client: "MlflowClient", run: "Run") -> None:
-    """MLflow only hides it, so a version in the registry goes on working."""
+    """Delete an MLflow run's logged model, if any. MLflow only hides it, so a registered version keeps working."""
     from mlflow.exceptions import MlflowException
 
-    if model_id := run.data.tags.get(ID_TAG):
-        try:
-            client.delete_logged_model(model_id)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
+    model_id = run.data.tags.get(ID_TAG)
+    if not model_id:
+        return
+    try:
+        client.delete_logged_model(model_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise

@@ -1,4 +1,4 @@
-"""Where a cell's results come from, in MLflow's terms: its data sets, its source, its user and its device."""
+"""MLflow tags and inputs that say where a cell's results come from: the sweep file, user, datasets and device."""
 
 import json
 from typing import TYPE_CHECKING
@@ -9,17 +9,19 @@ from orchestrator.store.sweep_map import SweepMap
 if TYPE_CHECKING:
     from mlflow.entities import DatasetInput
 
-DIGEST_LENGTH = 32  # MLflow takes no whole SHA-256
+DIGEST_LENGTH = 32  # a whole SHA-256 is too long for MLflow
 
 
 def source_tags(sweep: SweepMap) -> dict[str, str]:
-    source = sweep.source
-    tags = {"mlflow.source.type": "LOCAL", "mlflow.source.name": source.origin if source else sweep.name}
-    return tags | ({"mlflow.user": source.user} if source and source.user else {})
+    """Return MLflow's standard tags for the sweep file and the user who ran it."""
+    tags = {"mlflow.source.type": "LOCAL", "mlflow.source.name": sweep.source.origin}
+    if sweep.source.user:
+        tags["mlflow.user"] = sweep.source.user
+    return tags
 
 
 def _fingerprints(state: CellState) -> dict[str, str]:
-    """Of the images for training and for evaluation, as its finished steps have them."""
+    """Return the fingerprints of the images that a cell's finished steps used, under "training" and "eval"."""
     return {
         "training" if step == state.record.training else "eval": manifest.identity["data"]
         for step, manifest in state.manifests.items()
@@ -27,23 +29,30 @@ def _fingerprints(state: CellState) -> dict[str, str]:
 
 
 def provenance_tags(state: CellState) -> dict[str, str]:
+    """Return MLflow tags for the data fingerprints, devices and masksweep versions of a cell's finished steps."""
     tags = {f"masksweep.{role}_fingerprint": fingerprint for role, fingerprint in _fingerprints(state).items()}
-    if made := [manifest.provenance for manifest in state.manifests.values()]:
-        tags["masksweep.device"] = ", ".join(sorted({provenance["device"] for provenance in made}))
-        releases = {provenance["commit"] or provenance["versions"]["masksweep"] for provenance in made}
+    provenances = [manifest.provenance for manifest in state.manifests.values()]
+    if provenances:
+        devices = {provenance["device"] for provenance in provenances}
+        releases = {provenance["commit"] or provenance["versions"]["masksweep"] for provenance in provenances}
+        tags["masksweep.device"] = ", ".join(sorted(devices))
         tags["masksweep.version"] = ", ".join(sorted(releases))
     return tags
 
 
 def datasets(state: CellState) -> list["DatasetInput"]:
+    """Describe the training and evaluation images of a cell's finished steps as MLflow dataset inputs."""
     from mlflow.entities import Dataset, DatasetInput, InputTag
 
-    found = []
+    name = state.record.names["dataset"]
+    split = state.record.facts.get("split")
+    inputs = []
     for role, fingerprint in _fingerprints(state).items():
-        split = state.record.facts.get("split") if role == "eval" else None
-        facts = {"fingerprint": fingerprint} | ({"split": split} if split else {})
-        name, digest = state.record.names["dataset"], fingerprint[:DIGEST_LENGTH]
+        facts = {"fingerprint": fingerprint}
+        if role == "eval" and split:
+            facts["split"] = split
+        digest = fingerprint[:DIGEST_LENGTH]
         dataset = Dataset(name, digest, "code", json.dumps({"tags": facts}), profile=json.dumps(facts))
         tags = {"mlflow.data.context": role} | facts
-        found.append(DatasetInput(dataset, [InputTag(*tag) for tag in tags.items()]))
-    return found
+        inputs.append(DatasetInput(dataset, [InputTag(*tag) for tag in tags.items()]))
+    return inputs
