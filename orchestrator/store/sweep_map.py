@@ -228,9 +228,9 @@ class SweepMap:
             return []
         study = self.searches[candidate.search].label
         if cell.selected and candidate.merit is None:
-            return [f"Search {study}: {upgrade.WINNER_MAY_BE_CONSTANT}"]
+            return [f"Tuning of {study}: {upgrade.WINNER_MAY_BE_CONSTANT}"]
         who = "the winner" if cell.selected else cell.label.removeprefix(study).strip()
-        return [f"Search {study}: {who} {candidate.flaw}."] if candidate.flaw else []
+        return [f"Tuning of {study}: {who} {candidate.flaw}."] if candidate.flaw else []
 
     def _winner_behind(self, cell: CellRecord) -> Candidate | None:
         """Find the winning tuning candidate that has a cell's dataset, model and strategy."""

@@ -14,6 +14,7 @@ from PIL import Image
 
 import masksweep
 from orchestrator.results.tracking.connection import Tracking
+from orchestrator.results.tracking.mirror import sync_sweep
 from tasks.core import user_code
 from tests.helpers import CNN, command, plan_of, run_here, step_ids, write_folders
 
@@ -85,7 +86,7 @@ def test_a_candidates_number_is_said_to_be_on_the_holdout(here):
     run_here(datasets=[digits], models=[CNN], train=train, tune={"scheduler": "none"})
     text = saved("--cell", "candidate=1")
     assert "(holdout)" in text
-    assert "A search chose among its candidates on those very images" in text
+    assert "Tuning chose among its candidates on those very images" in text
 
 
 def test_a_saved_model_takes_only_the_size_that_was_certified(here):
@@ -213,7 +214,7 @@ def test_an_older_folder_without_a_record_of_its_code_loses_its_certificate(here
 
 def test_a_logged_model_checks_its_code_too(here, own_code, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{here}/results/mlflow.db")
-    mirror = run_here(models=[OWN]).sync(Tracking(uri))
+    mirror = sync_sweep(run_here(models=[OWN]), Tracking(uri))
     (logged,) = mirror.client.search_logged_models([mirror.experiment])
     assert "that are right under a 5px patch" in logged.params["certificate"]
     images = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)

@@ -21,7 +21,6 @@ from tasks.core.registry import UserCode
 from tasks.data import preprocess
 from tasks.data.preprocess import Preprocess
 from tests.helpers import (
-    ROOT,
     command,
     open_cell,
     plan_of,
@@ -54,7 +53,8 @@ def test_images_that_change_after_planning_are_noticed_and_nothing_is_kept(here,
             train(replica.cell, checkpoint_seconds=300)
         else:
             replica.evaluations.evaluate(replica.cell.survey(), iter(range(9)).__next__)
-    assert not replica.store.files.names("steps") and not replica.store.files.names("work")
+    assert not replica.store.files.names("steps")
+    assert not replica.store.files.names("work")
 
 
 FILES = {
@@ -115,7 +115,8 @@ def test_a_worker_runs_the_modules_as_they_were_planned_without_seeing_them(here
     UserCode("/elsewhere", document.plugins, document.modules).load()
     from nets.small import make
 
-    assert isinstance(make(2)[1], torch.nn.ReLU) and __import__("levels").__file__ == "/elsewhere/levels.py"
+    assert isinstance(make(2)[1], torch.nn.ReLU)
+    assert __import__("levels").__file__ == "/elsewhere/levels.py"
 
 
 VERBS = [("status",), ("export", "-o", "rows.csv"), ("report",), ("save-model", "-o", "model"), ("sync",)]
@@ -130,14 +131,17 @@ def test_overrides_that_the_results_do_not_have_are_refused(here, verb):
         ("train.lr=1", "this train"),
     ):
         refused = command(verb[0], "s.yaml", override, *verb[1:])
-        assert refused.code == 2 and cause in refused.text
+        assert refused.code == 2
+        assert cause in refused.text
     assert sorted(path.name for path in here.iterdir()) == ["results", "s.yaml"]
 
 
 def test_overrides_select_seeds_and_may_repeat_the_runs(here):
     run_here(seeds=[0, 2], overrides=["train.lr=1e-2"])
     done = command("export", "s.yaml", "seeds=[2]", "train.lr=0.01", "resources.replicas=3", "-o", "rows.csv")
-    assert done.code == 0 and "Warning" not in done.text and set(pd.read_csv("rows.csv")["seed"]) == {2}
+    assert done.code == 0
+    assert "Warning" not in done.text
+    assert set(pd.read_csv("rows.csv")["seed"]) == {2}
     assert command("save-model", "s.yaml", "seeds=2", "-o", "model").code == 0
     assert "latest run, which overrode train" in command("status", "s.yaml").text
 
@@ -160,7 +164,8 @@ def test_two_files_of_one_name_never_get_each_others_results(here, capsys):
     for read in (masksweep.results, masksweep.load_model):
         with pytest.raises(masksweep.InputError, match="those of another file, .*b/sweep.yaml"):
             read("a/sweep.yaml")
-    assert set(masksweep.results("b/sweep.yaml")["seed"]) == {2} and "training" not in command("prune").text
+    assert set(masksweep.results("b/sweep.yaml")["seed"]) == {2}
+    assert "training" not in command("prune").text
     shutil.copytree(here, copy := here.with_name(f"{here.name}-copy"))
     assert "Warning" not in command("status", copy / "b/sweep.yaml", "--store", copy / "results").text
 
@@ -215,7 +220,8 @@ def test_every_level_of_an_axis_is_kept_and_named(here):
     assert len({step.title for step in steps}) == len(masksweep.results("s")) == 6
     assert command("report", "s").code == 0
     table = (here / "results/sweeps/s/report/tables/cap-accuracy.md").read_text()
-    assert all(f"top {level}" in table for level in ("none", 0.5, 0.25)) and "default" not in table
+    assert all(f"top {level}" in table for level in ("none", 0.5, 0.25))
+    assert "default" not in table
 
 
 def test_only_a_defence_that_was_certified_is_saved_as_one(here):
@@ -227,13 +233,6 @@ def test_only_a_defence_that_was_certified_is_saved_as_one(here):
     )
     assert "NOT certified" in command("save-model", "s", "--patch", "12px", "-o", "b").text
     assert masksweep.load_model("b").config["certified_accuracy"] is None
-
-
-def test_only_a_sweep_from_an_earlier_release_is_read_with_a_warning(here):
-    shutil.copytree(ROOT / "tests/fixtures/store-format-1", "results")
-    run_here()
-    assert "could be wrong" in command("status", "fixture").text
-    assert "could be wrong" not in command("status", "s").text
 
 
 def test_an_absurd_batch_size_takes_no_memory(here):

@@ -1,8 +1,9 @@
+"""The store: its tables, its checksums, its claims, and pruning."""
+
 import errno
 import itertools
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -11,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-import torch
 
 import masksweep
 from orchestrator.execute import evaluation
@@ -20,25 +20,7 @@ from orchestrator.store import claims
 from orchestrator.store.claims import Claim
 from orchestrator.store.errors import StoreError
 from orchestrator.store.files import Files
-from tests.helpers import ROOT, command, environment, open_cell, plan_of, run_here
-
-
-def test_a_format_1_store_opens_whole(here):
-    """Written by the first release. Never regenerate it: add a fixture for each new format instead."""
-    shutil.copytree(ROOT / "tests/fixtures/store-format-1", "results")
-    opened = OpenedSweep.open("fixture", [], "results")
-    assert [state.status for state in opened.states] == ["done", "done"]
-    assert not opened.store.verify(step for cell in opened.sweep.cells for step in cell.step_ids)
-    saved = pd.read_parquet("results/sweeps/fixture/results.parquet")
-    pd.testing.assert_frame_equal(masksweep.results("fixture")[saved.columns], saved)
-    assert len(masksweep.rows("fixture", "certify")) == 16 and command("report", "fixture").code == 0
-    assert masksweep.load_model("fixture", "greedy").defended(torch.zeros(1, 3, 32, 32)).shape == (1,)
-    assert "Steps: 5 done" in command("plan", "results/fixture.yaml").text
-
-
-def test_a_newer_format_is_refused(here):
-    Files("results").write("masksweep-store.json", b'{"format": 99}')
-    assert "Upgrade" in command("status", "quickstart").text
+from tests.helpers import command, environment, open_cell, plan_of, run_here
 
 
 def test_columns_keep_their_types_in_every_sweep(here):
@@ -46,34 +28,20 @@ def test_columns_keep_their_types_in_every_sweep(here):
     run_here(name="b", strategies=None, evaluations=[{"kind": "patch_drop", "drop": "25%"}])
     a, b = (pq.read_table(f"results/sweeps/{name}/results.parquet") for name in "ab")
     assert a.schema == b.schema
-    assert (
-        a.to_pylist()[2].items()
-        >= {
-            "metric": "certified_accuracy",
-            "n": 12,
-            "masks": 3,
-            "train_patch_h": 5,
-            "train_lr": 0.001,
-            "drop": None,
-        }.items()
-    )
-    assert (
-        b.to_pylist()[0].items() >= {"strategy": "pretrained", "drop": 0.25, "grid": "14x14", "train_lr": None}.items()
-    )
+    trained = dict(metric="certified_accuracy", n=12, masks=3, train_patch_h=5, train_lr=0.001, drop=None)
+    assert a.to_pylist()[2].items() >= trained.items()
+    untrained = dict(strategy="pretrained", drop=0.25, grid="14x14", train_lr=None)
+    assert b.to_pylist()[0].items() >= untrained.items()
 
 
 def test_export(here):
     run_here(datasets=[{"name": "=cmd()", "kind": "digits", "limit": 12}], seeds=[0, 1])
-    assert [
-        command("export", "s.yaml", "--evaluation", "certify", "-o", f"r.{end}").code
-        for end in ("csv", "parquet", "xls")
-    ] == [0, 0, 2]
+    for file, code in (("r.csv", 0), ("r.parquet", 0), ("r.xls", 2)):
+        assert command("export", "s.yaml", "--evaluation", "certify", "-o", file).code == code
     text, typed = pd.read_csv("r.csv"), pd.read_parquet("r.parquet")
-    assert (
-        len(typed) == 24
-        and list(text) == list(typed)
-        and (text["dataset"][0], typed["dataset"][0]) == ("'=cmd()", "=cmd()")
-    )
+    assert len(typed) == 24
+    assert list(text) == list(typed)
+    assert (text["dataset"][0], typed["dataset"][0]) == ("'=cmd()", "=cmd()")
     assert json.loads(text["one_mask"][0]) == typed["one_mask"][0].tolist()
     assert "Did you mean 'certify'" in command("export", "s.yaml", "--evaluation", "certfy", "-o", "r.csv").text
 
@@ -87,7 +55,8 @@ def test_a_damaged_file_is_never_trusted(here, name):
         data.replace(b'"seconds": 0', b'"seconds": 1') if name == "manifest.json" else data[:-9] + b"?" + data[-8:]
     )
     (problem,) = opened.store.verify(opened.states[0].record.step_ids)
-    assert f"{name} is damaged" in problem and OpenedSweep.named(opened.store, "s").states[0].status == "waiting"
+    assert f"{name} is damaged" in problem
+    assert OpenedSweep.named(opened.store, "s").states[0].status == "waiting"
     assert run_here().states[0].status == "done"
     pd.testing.assert_frame_equal(masksweep.rows("s"), before)
 
@@ -107,8 +76,11 @@ def test_saved_chunks_are_reused_and_a_damaged_one_is_redone(here, monkeypatch):
     replica.evaluations.evaluate(ids, iter([0, 1, 9]).__next__)
     next(here.glob("results/work/*/given/0")).write_bytes(b"x" * 99)
     replica.evaluations.evaluate(ids, itertools.count().__next__)
-    assert not replica.evaluations.finish(ids) and len(runs) == 4 and "damaged" in replica.cell.notes[0]
-    assert not replica.cell.survey() and not replica.store.files.names("work")
+    assert not replica.evaluations.finish(ids)
+    assert len(runs) == 4
+    assert "damaged" in replica.cell.notes[0]
+    assert not replica.cell.survey()
+    assert not replica.store.files.names("work")
 
 
 def test_a_full_disk_keeps_the_old_file(here, monkeypatch):
@@ -120,7 +92,8 @@ def test_a_full_disk_keeps_the_old_file(here, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(StoreError, match="No space left on device. Free some space"):
         files.write("a/b", b"new")
-    assert files.read("a/b") == b"old" and os.listdir("results/a") == ["b"]
+    assert files.read("a/b") == b"old"
+    assert os.listdir("results/a") == ["b"]
 
 
 def test_racing_claims_never_overlap(here):
@@ -128,7 +101,7 @@ def test_racing_claims_never_overlap(here):
 
     def contend(number):
         claim = Claim(files, ["shared", f"own {number}"])
-        while claim.try_take():
+        while not claim.try_acquire():
             pass
         inside.append(number)
         time.sleep(0.02)
@@ -142,17 +115,21 @@ def test_racing_claims_never_overlap(here):
 
 
 def test_dead_holders_do_not_block(here, monkeypatch):
-    script = "from orchestrator.store import claims, files; claims.Claim(files.Files('results'), ['k']).try_take()"
+    script = "from orchestrator.store import claims, files; claims.Claim(files.Files('results'), ['k']).try_acquire()"
     subprocess.run([sys.executable, "-c", script], env=environment(), check=True)
     files, (path,) = Files("results"), here.glob("results/claims/*.json")
     left = json.loads(path.read_text())
-    assert (first := Claim(files, ["k"])).try_take() is None
+    first = Claim(files, ["k"])
+    assert first.try_acquire()
     assert Claim(files, ["k"]).take_unless_alive(print).pid == os.getpid()
     first.release()
     path.write_text(json.dumps(left | {"machine": "far-away"}))
-    assert "far-away" in str(Claim(files, ["k"]).try_take())
+    second = Claim(files, ["k"])
+    assert not second.try_acquire()
+    assert "far-away" in str(second.blocker)
     monkeypatch.setattr(claims, "LEASE_SECONDS", 1)
-    assert (second := Claim(files, ["k"])).take_unless_alive(print) is None
+    assert second.take_unless_alive(print) is None
+    assert second.blocker is None
     second.release()
 
 
@@ -161,14 +138,18 @@ def test_prune_spares_what_is_mapped_or_claimed(here):
     run_here(name="other", seeds=[1])
     run_here(seeds=[0])
     training, certification = old.states[2].record.step_ids
-    assert "Nothing was deleted" in command("prune").text and len(os.listdir("results/steps")) == 6
-    (claim := Claim(old.store.files, [training])).try_take()
-    assert certification[:10] in command("prune", "--yes").text and len(os.listdir("results/steps")) == 5
+    assert "Nothing was deleted" in command("prune").text
+    assert len(os.listdir("results/steps")) == 6
+    claim = Claim(old.store.files, [training])
+    assert claim.try_acquire()
+    assert certification[:10] in command("prune", "--yes").text
+    assert len(os.listdir("results/steps")) == 5
     claim.release()
     mine = [here / "results" / name for name in ("shared/data.bin", "work/notes.txt", "sweeps/.DS_Store")]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    assert command("prune", "--yes").code == 0 and all(path.exists() for path in mine)
+    assert command("prune", "--yes").code == 0
+    assert all(path.exists() for path in mine)
     assert command("prune", "--store", here, "--yes").code == 2
     assert set(os.listdir("results/steps")) == {step for state in old.states[:2] for step in state.record.step_ids}

@@ -1,3 +1,5 @@
+"""What the mirror in MLflow holds, and the readings of a device's use that it shows."""
+
 import getpass
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ from orchestrator.execute import usage
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.tracking.connection import Tracking
 from orchestrator.results.tracking.measurements import metric_key
-from orchestrator.results.tracking.mirror import Mirror
+from orchestrator.results.tracking.mirror import Mirror, sync_sweep
 from tests.helpers import run_here
 from tests.standin import StandIn
 
@@ -30,15 +32,16 @@ def test_two_mirrors_make_one_run_and_new_weights_replace_it(here):
     opened.store.commit(old.identity, files, old.result, old.provenance)
     mirror.everything(OpenedSweep.named(opened.store, "s").states)
     (fresh,) = client.search_runs([mirror.experiment])
-    assert fresh.info.run_id != run.info.run_id and not any(key.startswith("certify") for key in fresh.data.metrics)
+    assert fresh.info.run_id != run.info.run_id
+    assert not any(key.startswith("certify") for key in fresh.data.metrics)
 
 
 def test_a_run_has_its_series_its_origins_and_its_devices_use(here, monkeypatch):
     monkeypatch.setattr(usage, "FIRST_INTERVAL", 1e-3)
     drops = {"kind": "patch_drop", "grid": 4, "drop": [0, 0.125, 0.5]}
     opened = run_here(evaluations=[drops, {"kind": "certify", "masks": [2, 3], "patch": ["3px", "5px"]}])
-    mirror, values = opened.sync(Tracking()), masksweep.results("s").set_index(["title", "metric"])["value"]
-    (run,) = opened.sync(Tracking()).client.search_runs([mirror.experiment])
+    mirror, values = sync_sweep(opened, Tracking()), masksweep.results("s").set_index(["title", "metric"])["value"]
+    (run,) = sync_sweep(opened, Tracking()).client.search_runs([mirror.experiment])
 
     def points(key):
         return sorted((point.step, point.value) for point in mirror.client.get_metric_history(run.info.run_id, key))
@@ -54,11 +57,11 @@ def test_a_run_has_its_series_its_origins_and_its_devices_use(here, monkeypatch)
     assert (run.data.tags["mlflow.user"], run.data.tags["mlflow.source.name"]) == (getpass.getuser(), f"{here}/s.yaml")
     inputs = [{tag.key: tag.value for tag in one.tags} | vars(one.dataset) for one in run.inputs.dataset_inputs]
     training, scored = sorted(inputs, key=lambda one: one["mlflow.data.context"], reverse=True)
-    assert (scored["_name"], scored["split"]) == ("digits", "test") and scored["fingerprint"] != training["fingerprint"]
+    assert (scored["_name"], scored["split"]) == ("digits", "test")
+    assert scored["fingerprint"] != training["fingerprint"]
     assert training["fingerprint"] == opened.states[0].training.identity["data"]
-    assert (
-        points("system/cpu_utilization_percentage") and run.data.metrics["system/process_memory_usage_megabytes"] > 100
-    )
+    assert points("system/cpu_utilization_percentage")
+    assert run.data.metrics["system/process_memory_usage_megabytes"] > 100
 
 
 SCALED = """
@@ -81,7 +84,7 @@ def test_a_series_never_mixes_the_results_of_two_versions_of_a_plug_in(here):
     for factor, gains in ((10, [1, 9]), (100, [1, 5])):
         (here / "p.py").write_text(SCALED % factor)
         opened = run_here(plugins=["p.py"], strategies=None, evaluations=[{"kind": "scaled", "gain": gains}])
-        mirror = opened.sync(Tracking())
+        mirror = sync_sweep(opened, Tracking())
     (run,) = mirror.client.search_runs([mirror.experiment])
     history = mirror.client.get_metric_history(run.info.run_id, "series/scaled/ink by gain")
     assert sorted((point.step, point.value) for point in history) == [(1, 100), (5, 500)]
@@ -97,8 +100,10 @@ def test_a_long_steps_readings_stay_few_and_keep_their_mean(monkeypatch):
         meter.tick()
     taken = meter.take()
     busy = taken["readings"]["cpu_utilization_percentage"]
-    assert set(busy) == {50} and usage.MOST_READINGS / 2 <= len(busy) == len(taken["times"]) - 1 < usage.MOST_READINGS
-    assert taken["times"][-1] > 4800 and meter.take()["times"][0] == taken["times"][-1]
+    assert set(busy) == {50}
+    assert usage.MOST_READINGS / 2 <= len(busy) == len(taken["times"]) - 1 < usage.MOST_READINGS
+    assert taken["times"][-1] > 4800
+    assert meter.take()["times"][0] == taken["times"][-1]
 
 
 @pytest.mark.parametrize(("kind", "has_a_load"), [("cuda", True), ("mps", False)])
@@ -107,7 +112,8 @@ def test_a_cards_use_is_read_without_waiting_for_it(monkeypatch, kind, has_a_loa
     with StandIn(kind) as card:
         readings = usage.UsageMeter(card.device, threads=1).take()["readings"]
     assert readings.get("gpu_0_utilization_percentage") == ([87] if has_a_load else None)
-    assert "gpu_0_memory_usage_megabytes" in readings and not card.waits
+    assert "gpu_0_memory_usage_megabytes" in readings
+    assert not card.waits
 
 
 def test_metric_keys():
