@@ -3,9 +3,11 @@
 import itertools
 import re
 from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 from moto.server import ThreadedMotoServer
+from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
 
 import masksweep
 from orchestrator.store import outages
@@ -48,12 +50,27 @@ def gcs(here, monkeypatch):
         yield proxy
 
 
+@pytest.fixture
+def arrow_tries_once(monkeypatch):
+    """Make Arrow's S3 client report a failure at once, where it would first retry for six seconds."""
+
+    def filesystem_at(location):
+        filesystem, root = downloads.filesystem_at(location)
+        if filesystem.type_name == "s3":
+            options = dict(parse_qsl(urlsplit(location).query))
+            once = AwsStandardS3RetryStrategy(max_attempts=1)
+            filesystem = S3FileSystem(access_key="key", secret_key="secret", retry_strategy=once, **options)
+        return filesystem, root
+
+    monkeypatch.setattr("orchestrator.store.files.filesystem_at", filesystem_at)
+
+
 def is_download(method, path):
     return method == "GET" and ("alt=media" in path or "/storage/" not in path)
 
 
 def test_a_refused_manifest_stops_an_export(s3):
-    step = run_here(location=s3.direct, seeds=[0, 1, 2]).states[1].record.evaluations[0].id
+    step = run_here(location=s3.direct, strategies=None, seeds=[0, 1]).states[1].record.evaluations[0].id
     s3.meddle = lambda method, path: 403 if f"{step}/manifest.json" in path else None
     done = command("export", "s", "--store", s3.location, "-o", "r.csv")
     assert done.code == 2
@@ -88,6 +105,7 @@ def test_a_file_that_is_replaced_during_a_read_comes_whole(request, kind, new):
 def test_a_busy_server_is_waited_for_as_long_as_was_asked(request, kind, monkeypatch):
     monkeypatch.setattr(outages, "LEAST_TRIES", 1)
     proxy, problems = request.getfixturevalue(kind), []
+    request.getfixturevalue("arrow_tries_once")  # only after the bucket has been created
     Store(proxy.direct).create()
 
     def recover(problem):
@@ -113,7 +131,7 @@ def test_a_wrong_bucket_fails_at_once(s3):
 
 
 @pytest.mark.heavy
-def test_a_wrong_address_is_not_waited_for(here):
+def test_a_wrong_address_is_not_waited_for(here, arrow_tries_once):
     problems = []
     with pytest.raises(masksweep.StoreError, match="Fix that"):
         Store(s3_at(f"127.0.0.1:{free_port()}", "bucket"), outages.Patience(20, problems.append))

@@ -16,6 +16,7 @@ import torch
 import masksweep
 from orchestrator.report.estimates import collect
 from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.tracking.background import BackgroundMirror
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
 from tests.helpers import ROOT, command, environment, run_here
@@ -25,6 +26,12 @@ SECOND_RELEASE = ROOT / "tests/fixtures/store-release-2"
 SWEEPS = [(FIRST_RELEASE, "fixture"), (SECOND_RELEASE, "trained"), (SECOND_RELEASE, "tuned")]
 each_sweep = pytest.mark.parametrize(("fixture", "name"), SWEEPS, ids=[name for _, name in SWEEPS])
 pytestmark = pytest.mark.filterwarnings("ignore:.*an earlier release")
+
+
+@pytest.fixture
+def no_mlflow(monkeypatch):
+    """Keep `report` from sending the sweep to MLflow."""
+    monkeypatch.setattr(BackgroundMirror, "finish", lambda *args: None)
 
 
 def saved_results(name):
@@ -47,15 +54,18 @@ def test_an_older_sweep_opens_whole(here, fixture, name):
     assert len(rows) == saved.query("evaluation == 'certify' and metric == 'certified_accuracy'")["n"].sum()
     assert rows["class_name"].tolist() == [str(label) for label in rows["label"]]
     assert "could be wrong" in command("status", name).text
-    assert "Nothing to prune" in command("prune").text
+    before = step_files()
+    assert command("prune", "--yes").code == 0
+    assert step_files() == before
 
 
 @pytest.mark.parametrize(
     ("fixture", "name", "cell", "size"), [(FIRST_RELEASE, "fixture", "greedy", 32), (SECOND_RELEASE, "tuned", "", 8)]
 )
-def test_an_older_sweep_gives_a_report_and_a_model(here, fixture, name, cell, size):
+def test_an_older_sweep_gives_a_report_a_mirror_and_a_model(here, no_mlflow, fixture, name, cell, size):
     shutil.copytree(fixture, "results")
     assert command("report", name).code == 0
+    assert command("sync", name).code == 0
     saved = masksweep.load_model(name, cell)
     assert saved.defended(torch.zeros(1, 3, size, size)).shape == (1,)
     assert saved.config["defence"]["masks"] == 3
@@ -84,7 +94,7 @@ def test_an_older_winner_is_shown_with_a_warning(here):
     assert notes.str.contains("an earlier release chose the winner").all()
 
 
-def test_a_plug_ins_column_gives_way_to_the_built_in_one_and_both_keep_their_values(here):
+def test_a_plug_ins_column_gives_way_to_the_built_in_one_and_both_keep_their_values(here, no_mlflow):
     shutil.copytree(SECOND_RELEASE, "results")
     saved = saved_results("clashing").drop(columns="note")
     renames = {name: f"{name}_plugin" for name in ("shape", "train_holes", "split", "selected")}

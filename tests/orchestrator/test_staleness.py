@@ -13,6 +13,7 @@ from PIL import Image
 
 import masksweep
 from orchestrator.execute.training import train
+from orchestrator.results.tracking.background import BackgroundMirror
 from orchestrator.results.tracking.connection import Tracking
 from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.sweep.document import Document
@@ -85,16 +86,15 @@ def own_code(here):
         (here / name).write_text(text)
 
 
-@pytest.mark.parametrize(
-    ("edited", "redone"),
-    [("nets/acts.py", [0, 1, 2, 3]), ("levels.py", [1]), ("more.py", [1, 2]), ("nets/unused.py", [])],
-)
-def test_editing_an_imported_module_redoes_the_steps_that_use_it(here, own_code, edited, redone):
+def test_editing_an_imported_module_redoes_the_steps_that_use_it(here, own_code):
     before = run_here(**OWN_CODE).states[0].record.step_ids
-    (here / edited).write_text(FILES[edited] + "EDITED = True\n")
-    assert (f"{edited} has changed since" in command("status", "s.yaml").text) == bool(redone)
-    after = step_ids(plan_of(**OWN_CODE))
-    assert [number for number in range(4) if before[number] != after[number]] == redone
+    steps_redone = {"nets/acts.py": [0, 1, 2, 3], "levels.py": [1], "more.py": [1, 2], "nets/unused.py": []}
+    for edited, redone in steps_redone.items():
+        (here / edited).write_text(FILES[edited] + "EDITED = True\n")
+        assert (f"{edited} has changed since" in command("status", "s.yaml").text) == bool(redone), edited
+        after = step_ids(plan_of(**OWN_CODE))
+        assert [number for number in range(4) if before[number] != after[number]] == redone, edited
+        (here / edited).write_text(FILES[edited])
 
 
 def test_a_module_that_is_imported_by_a_computed_name_enters_the_ids(here):
@@ -122,17 +122,14 @@ def test_a_worker_runs_the_modules_as_they_were_planned_without_seeing_them(here
 VERBS = [("status",), ("export", "-o", "rows.csv"), ("report",), ("save-model", "-o", "model"), ("sync",)]
 
 
-@pytest.mark.parametrize("verb", VERBS, ids=lambda verb: verb[0])
-def test_overrides_that_the_results_do_not_have_are_refused(here, verb):
+def test_overrides_that_the_results_do_not_have_are_refused(here):
     run_here()
-    for override, cause in (
-        ("seeds=[2]", "no seed 2"),
-        ("nonsense.key=1", "names no key"),
-        ("train.lr=1", "this train"),
-    ):
-        refused = command(verb[0], "s.yaml", override, *verb[1:])
-        assert refused.code == 2
-        assert cause in refused.text
+    causes = {"seeds=[2]": "no seed 2", "nonsense.key=1": "names no key", "train.lr=1": "this train"}
+    for verb, *options in VERBS:
+        for override, cause in causes.items():
+            refused = command(verb, "s.yaml", override, *options)
+            assert refused.code == 2, (verb, override)
+            assert cause in refused.text, (verb, override)
     assert sorted(path.name for path in here.iterdir()) == ["results", "s.yaml"]
 
 
@@ -203,7 +200,8 @@ def test_the_masks_really_used_are_recorded_and_shown(here):
     assert "with 8x8 masks" in command("save-model", "s", "-o", "model").text
 
 
-def test_every_level_of_an_axis_is_kept_and_named(here):
+def test_every_level_of_an_axis_is_kept_and_named(here, monkeypatch):
+    monkeypatch.setattr(BackgroundMirror, "finish", lambda *args: None)  # the report need not go to MLflow
     (here / "p.py").write_text(
         "import masksweep\n@masksweep.register\nclass Cap(masksweep.Occlusion):\n    kind = 'cap'\n"
         "    top: float | None = 0.5\n"
