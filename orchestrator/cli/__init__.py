@@ -1,4 +1,7 @@
-"""The command line, with a file for each verb. Each imports what it needs when it runs, so --help answers at once."""
+"""The masksweep command line, with one module per command.
+
+Each command makes its slow imports only when it runs, so that --help answers at once.
+"""
 
 from orchestrator.cli.app import main
 

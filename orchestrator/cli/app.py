@@ -1,4 +1,4 @@
-"""The list of verbs, and the errors that are shown without a traceback."""
+"""The entry point of the command line: registers each command, and shows expected errors without a traceback."""
 
 import atexit
 import gc
@@ -32,7 +32,7 @@ from tasks.core.errors import MasksweepError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-VERBS: dict[str, Callable[..., None]] = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "plan": plan.plan,
     "doctor": doctor.doctor,
@@ -48,8 +48,8 @@ VERBS: dict[str, Callable[..., None]] = {
     "save-model": save_model.save_model,
     "prune": prune.prune,
 }
-for _name, _verb in VERBS.items():
-    app.command(_name)(_verb)
+for _name, _command in COMMANDS.items():
+    app.command(_name)(_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -64,15 +64,16 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Sweeps of mask training, patch certification and occlusion studies. Start with: masksweep run demo"""
+    """Run sweeps of mask training, patch certification and occlusion evaluations. Try 'masksweep run demo' first."""
 
 
 def main() -> None:
-    # In an ASCII locale no accented name could be read, written or printed.
+    """Run the masksweep command line, and exit with status 2 on an error that can be explained in words."""
+    # In an ASCII locale Python cannot open a path with an accent, and only a restart changes how paths are encoded.
     if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     gc.set_threshold(100_000)  # imports and a large plan make many lasting objects, so collect less often
-    atexit.register(gc.freeze)  # or the collections on leaving would take up to a second
+    atexit.register(gc.freeze)  # garbage collection at exit would otherwise take up to a second
     try:
         app(prog_name="masksweep")
     except MasksweepError as error:

@@ -1,4 +1,4 @@
-"""`masksweep init`: a starter sweep that runs as it stands."""
+"""The `masksweep init` command, which writes a commented sweep file that runs without changes."""
 
 import json
 import shlex
@@ -16,7 +16,7 @@ STARTER = f"""\
 # Every dataset x model x strategy x seed is one cell. `masksweep list` shows every name and setting.
 
 datasets:
-  - digits                                # embedded; also cifar10, cifar100, svhn, imagenette, imagenet
+  - digits                                # needs no download; also cifar10, cifar100, svhn, imagenette, imagenet
   # - {{name: pets, path: data/pets}}       # your own: train/ and val/ with a folder for each class, or Parquet
 
 models:
@@ -27,12 +27,12 @@ models:
     args: {{patch_size: 8, embed_dim: 64, depth: 3, num_heads: 2}}
   # - resnet18.a1_in1k
 
-strategies: [rand, greedy]                # pretrained evaluates the weights as they are
+strategies: [rand, greedy]                # add pretrained to evaluate the weights without training
 seeds: [0]
-patch: 5px                                # or a share of the input, such as 3%
+patch: 5px                                # or a share of the input's area, such as 3%
 
-train:                                    # a list here is one more axis: lr: [1e-3, 2e-3]
-  unmasked_epochs: 10                     # a new head or random weights need some
+train:                                    # a list gives a cell for each value, as in lr: [1e-3, 2e-3]
+  unmasked_epochs: 10                     # epochs without masks first, for a new head or random weights
   epochs: 5
   optimizer: adamw
   lr: 2e-3
@@ -43,19 +43,26 @@ evaluations:
   - {{kind: patch_drop, grid: 4, drop: [0%, 25%, 50%]}}
 
 # exclude: [{{dataset: pets, strategy: greedy}}]
-# resources: {{replicas: 2, gpus_per_replica: 1}}     # default: fit what the cluster has
+# resources: {{replicas: 2, gpus_per_replica: 1}}     # default: chosen to fit the machine or cluster
 """
 
 
-def init(file: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("sweep.yaml")) -> None:
-    """Write a commented starter sweep, and the schema that editors check it with."""
+def init(
+    file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The sweep file to write.")] = Path("sweep.yaml"),
+) -> None:
+    """Write a commented sweep file to start from.
+
+    A JSON Schema is written beside the file, so that editors can check and complete it.
+    """
     if file.exists():
         raise InputError(f"{file} already exists. Name another file: masksweep init NAME.yaml")
     from orchestrator.sweep.schema import json_schema
 
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(STARTER)
-    terminal, schema, text = Terminal(), file.with_name(SCHEMA), json.dumps(json_schema(), indent=1) + "\n"
+    terminal = Terminal()
+    schema = file.with_name(SCHEMA)
+    text = json.dumps(json_schema(), indent=1) + "\n"
     if not schema.exists():
         schema.write_text(text)
         terminal.say(f"Wrote {file} and {schema}.")

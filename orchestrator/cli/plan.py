@@ -1,10 +1,11 @@
-"""`masksweep plan`"""
+"""The `masksweep plan` command, which checks a sweep and lists the work that a run would do."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.arguments import STORE, File, Overrides, StoreAt, read_sweep
+from orchestrator import DEFAULT_STORE
+from orchestrator.cli.arguments import File, Overrides, StoreLocation, read_sweep
 from orchestrator.console.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -15,16 +16,19 @@ if TYPE_CHECKING:
 def plan(
     file: File,
     overrides: Overrides = None,
-    store: StoreAt = STORE,
+    store: StoreLocation = DEFAULT_STORE,
     measure: Annotated[
-        bool, typer.Option("--measure", help="Time a short probe, and estimate hours on this device.")
+        bool, typer.Option("--measure", help="Time a little of the work here, and estimate the hours for all of it.")
     ] = False,
     address: Annotated[
-        str | None, typer.Option(help="The sweep is bound for a cluster, so paths may be missing here.")
+        str | None,
+        typer.Option(help="The cluster that will run the sweep. Paths missing on this machine are then no error."),
     ] = None,
 ) -> None:
-    """Check a sweep, and list its steps and their cost. Downloads nothing and starts no Ray."""
+    """Check a sweep, and list its steps and their cost.
 
+    Nothing is downloaded, and Ray is not started.
+    """
     document = read_sweep(file, overrides)
     from orchestrator.plan.listing import show_plan
     from orchestrator.plan.planner import make_plan
@@ -38,7 +42,7 @@ def plan(
 
 
 def _stopwatch(planned: "Plan") -> "Stopwatch":
-    """With the device and the threads that a replica would get on this machine."""
+    """Return a timer for the planned work that uses the device and threads that a run would use on this machine."""
     import torch
 
     from orchestrator.cluster.sizing import Demand, Node, choose_shape
@@ -46,7 +50,8 @@ def _stopwatch(planned: "Plan") -> "Stopwatch":
     from tasks.core.allotment import allotted_cpus
     from tasks.core.devices import best_device, take_gpu
 
-    here, wanted = Node("here", allotted_cpus(), torch.cuda.device_count()), planned.grid.resources
+    here = Node("here", allotted_cpus(), torch.cuda.device_count())
+    wanted = planned.grid.resources
     batches = [cell.training.recipe.batch_size for cell in planned.cells if cell.training]
     shape = choose_shape(wanted, [here], Demand(len(planned.cells), min(batches, default=None)))
     if wanted.gpus_per_replica == 0:

@@ -1,11 +1,12 @@
-"""`masksweep save-model`"""
+"""The `masksweep save-model` command, which copies one cell's model out of the store into a folder."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.arguments import STORE, File, Overrides, StoreAt, open_sweep
+from orchestrator import DEFAULT_STORE
+from orchestrator.cli.arguments import File, Overrides, StoreLocation, open_sweep
 from orchestrator.console.terminal import Terminal
 
 
@@ -13,15 +14,24 @@ def save_model(
     file: File,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     overrides: Overrides = None,
-    cell: Annotated[str, typer.Option(help="Words of the cell's label, such as greedy,seed=1.")] = "",
-    patch: Annotated[str | None, typer.Option(help="Default: that of the cell's finest certificate.")] = None,
-    masks: Annotated[int | None, typer.Option(help="Masks a side. Default: as for --patch.")] = None,
-    evaluation: Annotated[
-        str | None, typer.Option(help="Whose defence to save, by words of its title, such as smooth,band=19.")
+    cell: Annotated[str, typer.Option(help="Words from the label of the cell to save, such as greedy,seed=1.")] = "",
+    patch: Annotated[
+        str | None,
+        typer.Option(help="The patch size to defend against. Default: that of the cell's finest certificate."),
     ] = None,
-    store: StoreAt = STORE,
+    masks: Annotated[
+        int | None, typer.Option(help="The number of masks per side. Default: that of the cell's finest certificate.")
+    ] = None,
+    evaluation: Annotated[
+        str | None,
+        typer.Option(help="Words from the title of the evaluation whose defence to save, such as smooth,band=19."),
+    ] = None,
+    store: StoreLocation = DEFAULT_STORE,
 ) -> None:
-    """Write a cell's weights, preprocessing and mask settings as a folder that timm loads."""
+    """Save a cell's weights, preprocessing and defence to a folder.
+
+    masksweep.load_model loads the folder. For most models, so does timm.
+    """
     opened = open_sweep(file, overrides, store)
     from orchestrator.results.saving import write_model
 

@@ -1,11 +1,12 @@
-"""`masksweep status`"""
+"""The `masksweep status` command, which shows how far each cell of a sweep has got."""
 
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.cli.arguments import STORE, File, Overrides, StoreAt, open_sweep, read_sweep
+from orchestrator import DEFAULT_STORE
+from orchestrator.cli.arguments import File, Overrides, StoreLocation, open_sweep, read_sweep
 from orchestrator.console.terminal import Terminal, count
 from orchestrator.sweep.document import Document, shipped_sweeps
 
@@ -14,51 +15,64 @@ if TYPE_CHECKING:
     from orchestrator.store.steps import Store
 
 
-def status(file: File, overrides: Overrides = None, store: StoreAt = STORE) -> None:
-    """Show each cell as done, running, failed (with the cause), stopped or waiting."""
+def status(file: File, overrides: Overrides = None, store: StoreLocation = DEFAULT_STORE) -> None:
+    """Show how far each cell of a sweep has got.
+
+    A cell is done, running, stalled, failed, stopped by tuning, waiting or not applicable. The cause of any problem is
+    shown beside it.
+    """
     from orchestrator.results.searches import search_results
     from orchestrator.store.steps import Store
 
-    known = Store(store).sweep_names()
-    is_file = Path(file).expanduser().is_file() or (file in shipped_sweeps() and (overrides or file not in known))
-    if is_file and Document.read(file, overrides or []).name not in known:
-        _show_planned(Terminal(), read_sweep(file, overrides), Store(store))
-    else:
-        opened, terminal = open_sweep(file, overrides, store), Terminal()
-        _show(terminal, opened.states)
-        for search in search_results(opened.sweep, opened.states):
-            if search.failure:
-                terminal.warn(search.failure)
+    terminal = Terminal()
+    stored_names = Store(store).sweep_names()
+    is_shipped = file in shipped_sweeps() and (bool(overrides) or file not in stored_names)
+    is_file = Path(file).expanduser().is_file() or is_shipped
+    if is_file and Document.read(file, overrides or []).name not in stored_names:
+        _show_sweep_never_run(terminal, read_sweep(file, overrides), Store(store))
+        return
+    opened = open_sweep(file, overrides, store)
+    _show_cells(terminal, opened.states)
+    for study in search_results(opened.sweep, opened.states):
+        if study.failure:
+            terminal.warn(study.failure)
 
 
-def _show_planned(terminal: Terminal, document: Document, store: "Store") -> None:
+def _show_sweep_never_run(terminal: Terminal, document: Document, store: "Store") -> None:
+    """Plan a sweep that has not been run, and show its cells. Other sweeps may have finished some of their steps."""
     from orchestrator.plan.planner import make_plan
     from orchestrator.store.states import read_states
     from orchestrator.sweep.grid import expand
 
     cells = make_plan(expand(document, store)).cells
-    # A cell whose inputs are not here has no step ids yet.
+    # A cell whose data or weights are not on this machine has no step ids yet.
     records = [replace(cell.record(), pending=not cell.record().step_ids and cell.has_work) for cell in cells]
-    _show(terminal, read_states(store, records))
+    _show_cells(terminal, read_states(store, records))
     terminal.say(f"'{document.name}' has not been run in the store {store}. Run it, or pass --store.")
 
 
-def _show(terminal: Terminal, states: list["CellState"]) -> None:
+def _status_and_cause(state: "CellState") -> tuple[str, str]:
     from orchestrator.store.states import FAILED, NOT_APPLICABLE, STOPPED
 
+    if state.record.not_applicable:
+        return NOT_APPLICABLE, state.record.not_applicable
+    if state.stall:
+        return "stalled", state.stall
+    if state.status in (FAILED, STOPPED):
+        return state.status, state.cause
+    return state.status, f"it {state.flaw}" if state.flaw else ""
+
+
+def _show_cells(terminal: Terminal, states: list["CellState"]) -> None:
     rows = []
+    totals = Counter[str]()
     for state in states:
-        steps = f"{len(state.manifests)}/{len(state.record.step_ids)}" * (
-            not state.record.pending and not state.record.stop
-        )
-        status, cause = ("stalled", state.stall) if state.stall else (state.status, state.cause)
-        if state.record.not_applicable:
-            status, cause = NOT_APPLICABLE, state.record.not_applicable
-        if status not in (FAILED, NOT_APPLICABLE, STOPPED, "stalled"):
-            cause = f"it {state.flaw}" if state.flaw else ""
-        rows.append([state.record.label, status, steps, cause or ""])
-    terminal.table(["cell", "status", "steps", "cause" if any(row[3] for row in rows) else ""], rows)
-    totals = Counter(row[1] for row in rows)
-    terminal.say(
-        f"\n{count(len(states), 'cell')}: {', '.join(f'{number:,} {status}' for status, number in totals.items())}."
-    )
+        record = state.record
+        status, cause = _status_and_cause(state)
+        steps = "" if record.pending or record.stop else f"{len(state.manifests)}/{len(record.step_ids)}"
+        rows.append([record.label, status, steps, cause])
+        totals[status] += 1
+    has_causes = any(cause for *_, cause in rows)
+    terminal.table(["cell", "status", "steps", "cause" if has_causes else ""], rows)
+    summary = ", ".join(f"{number:,} {status}" for status, number in totals.items())
+    terminal.say(f"\n{count(len(states), 'cell')}: {summary}.")

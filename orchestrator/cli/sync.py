@@ -1,6 +1,7 @@
-"""`masksweep sync`"""
+"""The `masksweep sync` command, which copies a sweep's results from the store to MLflow."""
 
-from orchestrator.cli.arguments import STORE, File, Overrides, StoreAt, TrackingUri, UploadWeights, open_sweep
+from orchestrator import DEFAULT_STORE
+from orchestrator.cli.arguments import File, Overrides, StoreLocation, TrackingUri, UploadWeights, open_sweep
 from orchestrator.console.terminal import Terminal, count
 from orchestrator.results.tracking.connection import Tracking
 
@@ -8,11 +9,15 @@ from orchestrator.results.tracking.connection import Tracking
 def sync(
     file: File,
     overrides: Overrides = None,
-    store: StoreAt = STORE,
+    store: StoreLocation = DEFAULT_STORE,
     tracking_uri: TrackingUri = None,
     upload_weights: UploadWeights = True,
 ) -> None:
-    """Rebuild MLflow's copy of a sweep from the store, with no duplicates."""
+    """Copy a sweep's results from the store to MLflow.
+
+    Runs that MLflow already has are updated, not duplicated.
+    """
     opened = open_sweep(file, overrides, store)
     opened.sync(Tracking(tracking_uri, upload_weights))
-    Terminal().say(f"MLflow has {count(sum(state.started for state in opened.states), 'run')} of {opened.sweep.name}.")
+    runs = sum(state.started for state in opened.states)
+    Terminal().say(f"MLflow has {count(runs, 'run')} of {opened.sweep.name}.")

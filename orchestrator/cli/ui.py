@@ -1,4 +1,4 @@
-"""`masksweep ui`"""
+"""The `masksweep ui` command, which serves MLflow's web interface for the results in a store."""
 
 import os
 import socket
@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.arguments import STORE, Overrides, StoreAt, open_sweep
+from orchestrator import DEFAULT_STORE
+from orchestrator.cli.arguments import Overrides, StoreLocation, open_sweep
 from orchestrator.console.terminal import Terminal
 from orchestrator.results.tracking.connection import QUIET, Tracking, default_uri
 from tasks.core.errors import InputError
@@ -18,41 +19,49 @@ if TYPE_CHECKING:
 
 
 def ui(
-    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="Default: every sweep in the store.")] = None,
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="The sweep to show. Default: every sweep in the store.")
+    ] = None,
     overrides: Overrides = None,
-    store: StoreAt = STORE,
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    store: StoreLocation = DEFAULT_STORE,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on, at 127.0.0.1.")] = 5000,
 ) -> None:
-    """Bring the store's own MLflow database up to date, and serve MLflow's UI on it."""
+    """Browse results in MLflow's web interface.
+
+    The MLflow database in the store is brought up to date first.
+    """
     from orchestrator.results.opened import OpenedSweep
 
-    _serve([open_sweep(file, overrides, store)] if file else OpenedSweep.all_in(store), port, Terminal())
+    sweeps = [open_sweep(file, overrides, store)] if file else OpenedSweep.all_in(store)
+    _serve(sweeps, port, Terminal())
 
 
-def _say_where(mirrors: list["Mirror"], server: str, terminal: Terminal) -> None:
-    """Never the server's own address or its list of experiments, where MLflow asks for traces and shows no runs."""
+def _print_links(mirrors: list["Mirror"], server: str, terminal: Terminal) -> None:
+    """Print direct links to each sweep's runs and report in MLflow's web interface.
+
+    MLflow's front page is not linked, because it asks for traces and shows no runs.
+    """
     terminal.say("MLflow is starting (Ctrl-C stops it).")
     for mirror in mirrors:
-        name = mirror.sweep.name
-        terminal.say(f"Runs of {name}: {server}{mirror.runs_page}")
-        terminal.say(
-            f"  its report: {server + page if (page := mirror.report_page) else 'none yet; see masksweep report'}"
-        )
+        terminal.say(f"Runs of {mirror.sweep.name}: {server}{mirror.runs_page}")
+        page = mirror.report_page
+        link = server + page if page else "none yet; see masksweep report"
+        terminal.say(f"  its report: {link}")
 
 
 def _serve(sweeps: list["OpenedSweep"], port: int, terminal: Terminal) -> None:
-    """Becomes the server, so that whatever stops this process stops it."""
+    """Replace this process with MLflow's server, so that any signal sent to the command reaches the server."""
     if not sweeps:
         raise InputError("the store holds no sweep yet. Run one first.")
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         raise InputError(f"port {port} is taken. Choose another with --port.") from error
-    _say_where([sweep.sync(Tracking()) for sweep in sweeps], f"http://127.0.0.1:{port}/", terminal)
+    _print_links([sweep.sync(Tracking()) for sweep in sweeps], f"http://127.0.0.1:{port}/", terminal)
     uri = default_uri(sweeps[0].store)
     options = ["--backend-store-uri", uri, "--registry-store-uri", uri, "--host", "127.0.0.1", "--port", str(port)]
     environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}
     command = [sys.executable, "-P", "-m", "mlflow", "server", *options, "--workers", "1", "--no-serve-artifacts"]
-    command += ["--uvicorn-opts", "--log-level warning"]  # or a line for each request buries the address
+    command += ["--uvicorn-opts", "--log-level warning"]  # a log line per request would bury the links
     os.chdir(sweeps[0].store.files.local_folder())
     os.execve(sys.executable, command, environment)

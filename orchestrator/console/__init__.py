@@ -1,1 +1,1 @@
-"""The terminal: text, progress and signals."""
+"""The user's terminal: printing messages, showing progress, and handling Ctrl-C and other signals."""

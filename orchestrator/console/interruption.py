@@ -1,4 +1,7 @@
-"""Ctrl-C, SIGTERM and a closed terminal: at once while there is nothing to save, and after saving while there is."""
+"""Handles Ctrl-C, SIGTERM and a closed terminal, so that a run saves its work before it exits.
+
+A command that has nothing to save yet exits at once.
+"""
 
 import faulthandler
 import os
@@ -12,78 +15,88 @@ from orchestrator.console.terminal import Terminal
 
 SAVE_SECONDS = 80.0
 # Whoever sends SIGTERM, such as SLURM or Kubernetes, soon follows it with SIGKILL.
-SAVE_SECONDS_ON_SIGTERM, EXIT_SECONDS_ON_SIGTERM = 9.0, 13.0
+SAVE_SECONDS_ON_SIGTERM = 9.0
+EXIT_SECONDS_ON_SIGTERM = 13.0
 
 
 class Interruption:
-    """Handles the signals that end a command, for as long as it is entered as a context manager."""
+    """A context manager that handles the signals which end a command: SIGINT, SIGTERM and SIGHUP.
+
+    A signal exits at once, until `defer` is called. After that the first signal only asks the run to save and stop,
+    and a further Ctrl-C exits at once.
+    """
 
     def __init__(self, terminal: Terminal) -> None:
-        self.terminal, self.exit_code, self._deferred = terminal, 0, False
-        self._terminated, self._ended = False, threading.Event()
+        self.terminal = terminal
+        self.exit_code = 0
+        self._deferred = False
+        self._terminated = False
+        self._ended = threading.Event()
 
     def __enter__(self) -> Self:
-        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup means go on
-        self._before = {
-            number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)
-        }
-        heard, told = os.pipe()
-        os.set_blocking(told, False)
-        self._wakeup_before = signal.set_wakeup_fd(told)
-        threading.Thread(target=self._keep_deadline, args=(heard,), daemon=True).start()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a closed terminal must not stop the run
+            numbers.append(signal.SIGHUP)
+        self._earlier_handlers = {number: signal.signal(number, self._handle) for number in numbers}
+        read_end, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        self._earlier_wakeup = signal.set_wakeup_fd(write_end)
+        threading.Thread(target=self._enforce_deadline, args=(read_end,), daemon=True).start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._ended.set()
-        os.close(signal.set_wakeup_fd(self._wakeup_before))
-        for number, handler in self._before.items():
+        os.close(signal.set_wakeup_fd(self._earlier_wakeup))
+        for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
 
     def defer(self) -> None:
-        """From here on a first signal only asks the run to stop."""
+        """Make the first signal ask the run to save and stop, instead of exiting at once."""
         self._deferred = True
 
     def requested(self) -> bool:
+        """Return whether a signal has asked the run to stop."""
         return bool(self.exit_code)
 
     def seconds_to_save(self) -> float:
-        """How long the running cells may take to save their work."""
+        """Return how long the running cells may take to save their work after a signal."""
         return SAVE_SECONDS_ON_SIGTERM if self._terminated else SAVE_SECONDS
 
     def _handle(self, number: int, frame: Any) -> None:
-        is_first = not self.requested()
-        if is_first:
-            self.exit_code = 128 + number
-        self._terminated |= number == signal.SIGTERM
-        if not is_first and number == signal.SIGINT:
-            os._exit(self.exit_code)
-        if is_first and not self._deferred:
+        if number == signal.SIGTERM:
+            self._terminated = True
+        if self.requested():
+            if number == signal.SIGINT:
+                os._exit(self.exit_code)
+            return
+        self.exit_code = 128 + number
+        if not self._deferred:
             sys.exit(self.exit_code)
-        if is_first:
-            self._say("\nSaving and stopping. Press Ctrl-C again to stop at once.")
+        self._say("\nSaving and stopping. Press Ctrl-C again to stop at once.")
 
-    def _keep_deadline(self, heard: int) -> None:
+    def _enforce_deadline(self, signal_pipe: int) -> None:
         """End the process in time after a SIGTERM, even if its main thread hangs in a library and runs no handler.
 
-        Ray's processes end with this one, and the store is whole at any moment.
+        Exiting abruptly is safe: Ray's processes end with this process, and every write to the store is atomic.
         """
-        with open(heard, "rb", buffering=0) as numbers:
+        with open(signal_pipe, "rb", buffering=0) as numbers:
             while number := numbers.read(1):
                 if number[0] == signal.SIGTERM and not self._ended.wait(EXIT_SECONDS_ON_SIGTERM):
                     self._say("Stopped. To resume from the last checkpoint, run the same command again.")
                     os._exit(self.exit_code or 128 + signal.SIGTERM)
 
     def _say(self, text: str) -> None:
-        """Without the terminal's lock, which the interrupted code may hold."""
+        """Print a message from a signal handler, bypassing the terminal's lock, which the interrupted code may hold."""
         with suppress(OSError, ValueError):
             os.write(self.terminal.err.file.fileno(), f"{text}\n".encode())
 
 
 def leave_signals_to_the_launcher() -> None:
-    """Have this process outlive the signals that go to a whole job. The launcher ends it once the work is saved.
+    """Make a worker process survive Ctrl-C and the other signals that are sent to all of a command's processes.
 
-    The signals are caught, because the processes that this one starts would inherit a signal that is ignored or
-    blocked. `faulthandler` does that, since `signal.signal` works only on the main thread.
+    The main masksweep process ends the worker once its work is saved. The signals are caught, rather than ignored or
+    blocked, because the worker's children would inherit either of those. `faulthandler` catches them, because
+    `signal.signal` works only on the main thread.
     """
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     nowhere = os.open(os.devnull, os.O_WRONLY)

@@ -1,4 +1,4 @@
-"""Progress and time left for each running cell and for the sweep: bars on a terminal, a line now and then in a log."""
+"""Shows the progress and time left of running work: as bars on a terminal, or as occasional lines in a log."""
 
 import time
 from dataclasses import dataclass, field
@@ -8,29 +8,45 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from orchestrator.console.terminal import Terminal, clean, duration
 
-LINE_SECONDS = 20
-SWEEP = "the whole sweep"
+LINE_SECONDS = 20  # the shortest time between two log lines about the same work
+SWEEP_LABEL = "the whole sweep"
 
 
 @dataclass
-class _Row:
+class _Bar:
+    """One progress bar, with the measurements from which its time left is estimated."""
+
     task: TaskID
-    first: tuple[float, float] | None = None
-    """The time and the share at which work was first seen, so that resumed work does not count as speed."""
-    printed: float = field(default_factory=time.monotonic)
+    start: tuple[float, float] | None = None
+    """The time of the first progress report, and the work done by then."""
+    last_printed: float = field(default_factory=time.monotonic)
+
+    def seconds_left(self, done: float, left: float) -> float | None:
+        """Estimate the seconds left from the mean speed so far, or return None if no speed is known yet.
+
+        Speed is measured from the first call, so that work resumed from a checkpoint does not count. Rich's own
+        estimate starts again whenever the total changes, which a sweep's often does.
+        """
+        now = time.monotonic()
+        if self.start is None:
+            self.start = (now, done)
+        start_time, done_at_start = self.start
+        if done <= done_at_start:
+            return None
+        return (now - start_time) / (done - done_at_start) * left
 
 
 class CellProgress:
+    """A context manager that shows a progress bar for each running cell, and one for the whole sweep."""
+
     def __init__(self, terminal: Terminal) -> None:
-        self.terminal, self.rows = terminal, dict[str, _Row]()
-        self._sweep: _Row | None = None
-        columns = (
+        self._terminal = terminal
+        self._bars: dict[str, _Bar] = {}
+        self._sweep_bar: _Bar | None = None
+        self._display = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(20),
             TextColumn("{task.fields[state]}", markup=False),
-        )
-        self.bars = Progress(
-            *columns,
             console=terminal.out,
             transient=True,
             disable=not terminal.out.is_terminal,
@@ -40,42 +56,50 @@ class CellProgress:
         )
 
     def __enter__(self) -> Self:
-        self.bars.start()
+        self._display.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        if not self.bars.disable:
-            self.bars.stop()
+        if not self._display.disable:
+            self._display.stop()
 
     def update(self, label: str, phase: str, share: float) -> None:
-        if label not in self.rows:
-            self.rows[label] = _Row(self.bars.add_task(clean(label), total=1, state=""))
-        row, now, state = self.rows[label], time.monotonic(), phase
+        """Show what the cell with this label is doing, and the share of its work that is done, from 0 to 1."""
+        if label not in self._bars:
+            self._bars[label] = self._add_bar(label)
+        bar = self._bars[label]
+        state = phase
         if share > 0:
-            row.first = row.first or (now, share)
             state += f", {share:.0%}"
-            if share > row.first[1]:
-                state += f", about {duration((now - row.first[0]) / (share - row.first[1]) * (1 - share))} left"
-        self._show(row, label, share, state)
+            seconds = bar.seconds_left(share, 1 - share)
+            if seconds is not None:
+                state += f", about {duration(seconds)} left"
+        self._show(bar, label, share, state)
 
     def update_sweep(self, done: float, left: float, may_shrink: bool) -> None:
-        """In passes, of which `done` counts only this run's."""
+        """Show the whole sweep's time left, given the forward passes that this run has done and has yet to do.
+
+        `may_shrink` means that tuning may stop some of the work early, so that the estimate is an upper bound.
+        """
         if not done:
             return
-        now = time.monotonic()
-        row = self._sweep = self._sweep or _Row(self.bars.add_task(SWEEP, total=1, state=""), (now, done))
-        if row.first and done > row.first[1]:
-            seconds = (now - row.first[0]) / (done - row.first[1]) * left
-            self._show(
-                row, SWEEP, done / (done + left), f"{'at most' if may_shrink else 'about'} {duration(seconds)} left"
-            )
-
-    def _show(self, row: _Row, label: str, share: float, state: str) -> None:
-        self.bars.update(row.task, completed=share, state=state)
-        if self.bars.disable and time.monotonic() - row.printed > LINE_SECONDS:
-            row.printed = time.monotonic()
-            self.terminal.say(f"  {label}: {state}")
+        if self._sweep_bar is None:
+            self._sweep_bar = self._add_bar(SWEEP_LABEL)
+        seconds = self._sweep_bar.seconds_left(done, left)
+        if seconds is not None:
+            qualifier = "at most" if may_shrink else "about"
+            self._show(self._sweep_bar, SWEEP_LABEL, done / (done + left), f"{qualifier} {duration(seconds)} left")
 
     def remove(self, label: str) -> None:
-        if row := self.rows.pop(label, None):
-            self.bars.remove_task(row.task)
+        """Remove the progress bar of the cell with this label, if it has one."""
+        if label in self._bars:
+            self._display.remove_task(self._bars.pop(label).task)
+
+    def _add_bar(self, label: str) -> _Bar:
+        return _Bar(self._display.add_task(clean(label), total=1, state=""))
+
+    def _show(self, bar: _Bar, label: str, share: float, state: str) -> None:
+        self._display.update(bar.task, completed=share, state=state)
+        if self._display.disable and time.monotonic() - bar.last_printed > LINE_SECONDS:
+            bar.last_printed = time.monotonic()
+            self._terminal.say(f"  {label}: {state}")

@@ -7,4 +7,5 @@ _QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|secret|password|signature|key|cred
 
 
 def redact(text: object) -> str:
+    """Return the text without the user names, passwords and secret query values of any URIs in it."""
     return _QUERY.sub(r"\1***", _USER.sub("", str(text)))

@@ -1,1 +1,1 @@
-"""From a sweep file to its cells."""
+"""Reads and validates a sweep file, and expands it into its grid of cells."""

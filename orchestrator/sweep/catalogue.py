@@ -1,4 +1,4 @@
-"""What `masksweep list` prints: all that a sweep file may name."""
+"""Prints the output of `masksweep list`: every name and setting that a sweep file can use."""
 
 import inspect
 from collections.abc import Collection
@@ -14,33 +14,48 @@ from tasks.models.model import Model
 from tasks.training.recipe import Recipe
 
 
+def _describe_setting(cls: type[Settings], key: str) -> str:
+    """Return one line of help for a setting: its name, its default, any choices, and its description."""
+    field = cls.model_fields[key]
+    default_levels = getattr(cls, "levels", {}).get(key)
+    text = key
+    if default_levels:
+        text += f"={default_levels}"
+    else:
+        if not field.is_required() and field.default is not None and not isinstance(field.default, Settings):
+            text += f"={field.default}"
+        choices = choices_of(field.annotation)
+        if len(choices) > 1:
+            text += f" ({' | '.join(choices)})"
+    return f"{text}  {field.description or ''}".rstrip()
+
+
 def _show_settings(terminal: Terminal, cls: type[Settings], skip: Collection[str] = ()) -> None:
-    for key, field in cls.model_fields.items():
+    for key in cls.model_fields:
         if key not in skip:
-            levels = getattr(cls, "levels", {}).get(key)
-            default = levels or (None if field.is_required() or isinstance(field.default, Settings) else field.default)
-            choices = (
-                f"({' | '.join(choices)})" if len(choices := choices_of(field.annotation)) > 1 and not levels else ""
-            )
-            head = key if default is None else f"{key}={default}"
-            terminal.say(f"      {' '.join(filter(None, (head, choices)))}  {field.description or ''}".rstrip())
+            terminal.say(f"      {_describe_setting(cls, key)}")
 
 
 def show_catalogue(terminal: Terminal) -> None:
+    """Print every strategy, evaluation and dataset with its settings, then the other settings and example sweeps."""
     for heading, registry in (("Strategies", STRATEGIES), ("Evaluations", EVALUATIONS), ("Datasets", DATASETS)):
         terminal.say(heading, "bold")
         for kind, cls in registry.all().items():
-            terminal.say(f"  {kind:<18}{(inspect.getdoc(cls) or ' ').splitlines()[0]}")
-            _show_settings(terminal, cls, Dataset.model_fields if registry is DATASETS and cls is not Dataset else ())
+            summary = (inspect.getdoc(cls) or " ").splitlines()[0]
+            terminal.say(f"  {kind:<18}{summary}")
+            # The settings that all datasets have are shown once, under the base class.
+            inherited = Dataset.model_fields if registry is DATASETS and cls is not Dataset else ()
+            _show_settings(terminal, cls, skip=inherited)
         terminal.say()
     for heading, settings in (
-        ("A model", Model),
-        ("preprocess", Preprocess),
-        ("train", Recipe),
-        ("resources", Resources),
+        ("Settings of a model", Model),
+        ("Settings under preprocess", Preprocess),
+        ("Settings under train", Recipe),
+        ("Settings under resources", Resources),
     ):
         terminal.say(heading, "bold")
         _show_settings(terminal, settings)
     terminal.say("\nShipped sweeps", "bold")
     for name, path in shipped_sweeps().items():
-        terminal.say(f"  {name:<28}{path.read_text().splitlines()[0].removeprefix('# ')}")
+        summary = path.read_text().splitlines()[0].removeprefix("# ")
+        terminal.say(f"  {name:<28}{summary}")

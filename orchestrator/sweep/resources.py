@@ -1,4 +1,4 @@
-"""What a trial asks of the cluster. None of it bears on a step's id."""
+"""The `resources:` section of a sweep file, which says how the run uses CPUs and GPUs."""
 
 from pydantic import ValidationError, field_validator
 
@@ -7,22 +7,24 @@ from tasks.core.settings import Positive, Rate, Settings
 
 
 class Resources(Settings):
+    """The CPUs, GPUs and time limits of a run. Changing them never causes a finished step to run again."""
+
     replicas: Positive | None = None
-    """Model replicas that share each cell. Default: one, or more when the cells would leave devices idle."""
+    """The number of model copies that share each cell's work. Default: one, or more if devices would be idle."""
     gpus_per_replica: Rate | None = None
-    """1, 0, or a fraction, which gets that share of the card's memory. Default: 1 if the cluster has GPUs."""
+    """1 for a whole GPU, 0 for none, or a fraction for that share of a GPU's memory. Default: 1 if there are GPUs."""
     cpus_per_replica: Positive | None = None
-    """Also the replica's thread count."""
+    """The number of CPUs, and of threads, that each replica gets."""
     max_concurrent: Positive | None = None
-    """The most cells at once."""
+    """The maximum number of cells that run at once."""
     checkpoint_seconds: Rate = 300
-    """The time between a training's checkpoints, and so about the most that a crash can cost."""
+    """The time between training checkpoints, which is about the most work that a crash can lose."""
     stall_seconds: Positive = 120
-    """After this long without progress a cell is reported as stalled, and a team with a silent member restarts."""
+    """The time without progress before a cell is reported as stalled, or restarted if a replica is not answering."""
     store_wait_seconds: Rate = 600
     """How long a run waits for a store that has stopped answering, before it gives up."""
     wait: bool = False
-    """Wait for missing nodes even if the cluster is not seen to autoscale."""
+    """Whether to wait for missing nodes even if the cluster does not appear to autoscale."""
 
     @field_validator("gpus_per_replica")
     @classmethod
@@ -33,7 +35,10 @@ class Resources(Settings):
 
 
 def resources_of(document: Document) -> Resources:
-    """A sweep file's resources, ahead of planning. Wrong ones give the defaults, and planning then reports them."""
+    """Return a sweep file's `resources:` settings without validating the rest of the file.
+
+    Invalid settings give the defaults here, and are reported later, when the sweep is planned.
+    """
     try:
         return Resources.model_validate(document.root.plain().get("resources") or {})
     except ValidationError:

@@ -1,4 +1,7 @@
-"""The sweep file's JSON Schema, for editors. It is built from the settings classes, so it cannot drift."""
+"""Builds the JSON Schema with which editors check and complete sweep files.
+
+The schema is generated from the settings classes, so it always matches what masksweep accepts.
+"""
 
 from typing import Any
 
@@ -16,6 +19,12 @@ from tasks.training.recipe import Recipe
 
 Schema = dict[str, Any]
 _TEXT: Schema = {"type": "string"}
+_PATCH: Schema = {
+    "type": "string",
+    "description": "The patch size, as a share of the input's area (3%) or in pixels (39px, 16x64px).",
+}
+_TRAIN: Schema = {"$ref": "#/$defs/train"}
+_PREPROCESS: Schema = {"$ref": "#/$defs/preprocess"}
 
 
 def _one_or_list(schema: Schema) -> Schema:
@@ -27,65 +36,86 @@ def _object(properties: Schema, closed: bool = True) -> Schema:
     return {"type": "object", "properties": properties, "additionalProperties": not closed}
 
 
+def _built_in(registry: Registry) -> dict[str, type[Settings]]:
+    return {kind: cls for kind, cls in sorted(registry.all().items()) if "plugin" not in cls.code()}
+
+
 def _names(registry: Registry) -> Schema:
-    """Suggests the built-in names, and allows those of plug-ins."""
-    return {"anyOf": [{"enum": sorted(k for k, cls in registry.all().items() if "plugin" not in cls.code())}, _TEXT]}
+    """Return a schema that suggests a registry's built-in names, but accepts any text, which may name a plug-in."""
+    return {"anyOf": [{"enum": list(_built_in(registry))}, _TEXT]}
+
+
+def _fields(cls: type[Settings], definitions: Schema, allow_lists: bool = False) -> Schema:
+    """Return the schema of each field of a settings class, and add the types that they refer to to `definitions`."""
+    schema = cls.model_json_schema()
+    definitions.update(schema.get("$defs", {}))
+    fields = {}
+    for key, field in schema["properties"].items():
+        untitled = {keyword: value for keyword, value in field.items() if keyword != "title"}
+        fields[key] = _one_or_list(untitled) if allow_lists else untitled
+    return fields
+
+
+def _define_train(definitions: Schema) -> None:
+    """Add the schema of a `train:` section, whose numbers may also be lists or tuning ranges, to `definitions`."""
+    recipe = _fields(Recipe, definitions, allow_lists=True)
+    for key in numeric_settings():
+        recipe[key]["anyOf"].append({"$ref": "#/$defs/range"})
+    ends = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
+    description = "A range from which tuning draws values. The sweep must have tune."
+    definitions["range"] = _object(dict.fromkeys(RANGES, ends)) | {"description": description}
+    definitions["train"] = _object(recipe | {"patch": _one_or_list(_PATCH)})
+
+
+def _evaluation(definitions: Schema) -> Schema:
+    """Return the schema of one entry under `evaluations:`, whose allowed settings depend on its kind."""
+    rules = [
+        {
+            "if": {"properties": {"kind": {"const": kind}}},
+            "then": _object({"kind": _TEXT} | _fields(cls, definitions, allow_lists=True)),
+        }
+        for kind, cls in _built_in(EVALUATIONS).items()
+    ]
+    return _object({"kind": _names(EVALUATIONS)}, closed=False) | {"required": ["kind"], "allOf": rules}
 
 
 def json_schema() -> Schema:
+    """Return the JSON Schema of a sweep file."""
     definitions: Schema = {}
-
-    def fields(cls: type[Settings], axes: bool = False) -> Schema:
-        schema = cls.model_json_schema()
-        definitions.update(schema.get("$defs", {}))
-        plain = {key: {k: v for k, v in value.items() if k != "title"} for key, value in schema["properties"].items()}
-        return {key: _one_or_list(value) if axes else value for key, value in plain.items()}
-
-    patch = {"type": "string", "description": "A share of the input (3%), or pixels (39px, 16x64px)."}
-    ends = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
-    recipe = fields(Recipe, axes=True)
-    for key in numeric_settings():
-        recipe[key]["anyOf"].append({"$ref": "#/$defs/range"})
-    definitions["range"] = _object(dict.fromkeys(RANGES, ends)) | {"description": "Only with tune."}
-    definitions["train"] = _object(recipe | {"patch": _one_or_list(patch)})
-    model = fields(Model)
-    model["weights"] = {"anyOf": [model["weights"], _object(fields(ParentCell)) | {"required": ["sweep"]}]}
-    by = _object({"kind": _names(EVALUATIONS), "metric": _TEXT}, closed=False) | {"required": ["kind"]}
-    definitions["preprocess"] = _object(fields(Preprocess))
-    train = {"train": {"$ref": "#/$defs/train"}}
-    shared = {"name": _TEXT, "patch": patch, "preprocess": {"$ref": "#/$defs/preprocess"}} | train
-    evaluation = _object({"kind": _names(EVALUATIONS)}, closed=False) | {
-        "required": ["kind"],
-        "allOf": [
-            {"if": {"properties": {"kind": {"const": kind}}}, "then": _object({"kind": _TEXT} | fields(cls, axes=True))}
-            for kind, cls in sorted(EVALUATIONS.all().items())
-            if "plugin" not in cls.code()
-        ],
-    }
-    dataset = _object(shared | {"kind": _names(DATASETS)} | fields(Dataset), closed=False)
-    strategy = _object({"name": _TEXT, "kind": _names(STRATEGIES)} | train, closed=False)
-    rule = _object(
+    _define_train(definitions)
+    model = _fields(Model, definitions)
+    parent = _object(_fields(ParentCell, definitions)) | {"required": ["sweep"]}
+    model["weights"] = {"anyOf": [model["weights"], parent]}
+    definitions["preprocess"] = _object(_fields(Preprocess, definitions))
+    evaluation = _evaluation(definitions)
+    criterion = _object({"kind": _names(EVALUATIONS), "metric": _TEXT}, closed=False) | {"required": ["kind"]}
+    entry = {"name": _TEXT, "patch": _PATCH, "preprocess": _PREPROCESS, "train": _TRAIN}
+    dataset = _object(entry | {"kind": _names(DATASETS)} | _fields(Dataset, definitions), closed=False)
+    strategy = _object({"name": _TEXT, "kind": _names(STRATEGIES), "train": _TRAIN}, closed=False)
+    exclusion = _object(
         {key: _one_or_list({"type": ["string", "integer"]}) for key in ("dataset", "model", "strategy", "seed")}
     )
     properties = {
         "name": _TEXT,
         "datasets": _one_or_list({"anyOf": [_names(DATASETS), dataset]}),
-        "models": _one_or_list({"anyOf": [_TEXT, _object(shared | model)]}),
+        "models": _one_or_list({"anyOf": [_TEXT, _object(entry | model)]}),
         "strategies": _one_or_list({"anyOf": [_names(STRATEGIES), strategy]}),
         "seeds": _one_or_list({"type": "integer", "minimum": 0}),
-        "patch": patch,
-        "preprocess": shared["preprocess"],
-        **train,
-        "tune": _object(fields(Tune) | {"by": {"anyOf": [_names(EVALUATIONS), by]}}),
+        "patch": _PATCH,
+        "preprocess": _PREPROCESS,
+        "train": _TRAIN,
+        "tune": _object(_fields(Tune, definitions) | {"by": {"anyOf": [_names(EVALUATIONS), criterion]}}),
         "evaluations": _one_or_list({"anyOf": [_names(EVALUATIONS), evaluation]}),
-        "exclude": _one_or_list(rule),
-        "resources": _object(fields(Resources)),
+        "exclude": _one_or_list(exclusion),
+        "resources": _object(_fields(Resources, definitions)),
         "plugins": _one_or_list(_TEXT),
         "published": {"enum": list(PUBLISHED)},
     }
-    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "masksweep sweep file"}
-    return (
-        header
-        | _object(properties)
-        | {"required": ["datasets", "models"], "patternProperties": {"^x-": {}}, "$defs": definitions}
-    )
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "masksweep sweep file",
+        **_object(properties),
+        "required": ["datasets", "models"],
+        "patternProperties": {"^x-": {}},
+        "$defs": definitions,
+    }

@@ -1,4 +1,4 @@
-"""Which file a sweep's map came from, and whether what is asked for now is still what ran."""
+"""Records which sweep file produced a sweep's stored results, and detects later changes to the file or its code."""
 
 import hashlib
 import os
@@ -20,29 +20,35 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _in_order(value: Any) -> Any:
+def _canonical(value: Any) -> Any:
+    """Return nested dicts and lists in a form that does not depend on the order of the dicts' keys."""
     if isinstance(value, dict):
-        return sorted((key, _in_order(item)) for key, item in value.items())
-    return tuple(map(_in_order, value)) if isinstance(value, list) else value
+        return sorted((key, _canonical(item)) for key, item in value.items())
+    return tuple(map(_canonical, value)) if isinstance(value, list) else value
 
 
 def settings_of(document: Document, with_overrides: bool = True) -> dict[str, str]:
-    """A digest for each top-level key. Digests, because a value may be a URL with a token in it."""
+    """Return a digest of each top-level setting of a sweep file that can affect the results.
+
+    Digests are stored instead of values, because a value may be a URL with a token in it.
+    """
     top = (document.root if with_overrides else document.written).plain()
-    bearing = {key: value for key, value in top.items() if key not in HARMLESS_KEYS and not key.startswith("x-")}
-    return {key: _digest(ascii(_in_order(value)).encode()) for key, value in bearing.items()}
+    relevant = {key: value for key, value in top.items() if key not in HARMLESS_KEYS and not key.startswith("x-")}
+    return {key: _digest(ascii(_canonical(value)).encode()) for key, value in relevant.items()}
 
 
-def _seen_from(store: Store, origin: str) -> str:
-    return (
-        os.path.relpath(origin, os.path.realpath(store.files.root)) if store.files.local and "/" in origin else origin
-    )
+def _relative_to_store(store: Store, origin: str) -> str:
+    """Return a sweep file's path relative to a local store, which stays the same when both are moved together."""
+    if store.files.local and "/" in origin:
+        return os.path.relpath(origin, os.path.realpath(store.files.root))
+    return origin
 
 
 def source_of(document: Document, store: Store) -> SweepSource:
+    """Return the record of a sweep file that is stored with its results: its path, and digests of its contents."""
     return SweepSource(
         document.origin,
-        _seen_from(store, document.origin),
+        _relative_to_store(store, document.origin),
         settings_of(document, with_overrides=False),
         settings_of(document),
         {name: _digest(text.encode()) for name, text in document.plugins.items()},
@@ -52,24 +58,43 @@ def source_of(document: Document, store: Store) -> SweepSource:
 
 
 def _changed_code(source: SweepSource, base: str) -> list[str]:
-    """Of the plug-ins and modules that are within reach: a result can be read without them."""
-    plugins = {name: Path(base, os.path.expanduser(os.path.expandvars(name))) for name in source.plugins}
-    now = {name: _digest(read_text(path).encode()) for name, path in plugins.items() if path.is_file()}
-    now |= {name: _digest(path.read_bytes()) for name in source.modules if (path := Path(base, name)).is_file()}
-    return [name for name, digest in now.items() if digest not in (source.plugins.get(name), source.modules.get(name))]
+    """Return the user's plug-in and module files that have been edited since the sweep ran.
+
+    Missing files are not listed, because results can be read without them.
+    """
+    current = {}
+    for name in source.plugins:
+        path = Path(base, os.path.expanduser(os.path.expandvars(name)))
+        if path.is_file():
+            current[name] = _digest(read_text(path).encode())
+    for name in source.modules:
+        path = Path(base, name)
+        if path.is_file():
+            current[name] = _digest(path.read_bytes())
+    return [
+        name for name, digest in current.items() if digest not in (source.plugins.get(name), source.modules.get(name))
+    ]
 
 
 def differences(source: SweepSource, document: Document, store: Store) -> list[str]:
-    """What a reader of the results should know. Another file's results are refused."""
-    notes, same_text = [], settings_of(document, with_overrides=False) == source.written
-    if document.origin != source.origin and _seen_from(store, document.origin) != source.from_store:
-        if not same_text:
+    """Return a warning for each way in which a sweep file differs from the one that produced the stored results.
+
+    Raises `InputError` if the results came from another file with other settings, which only shares the sweep's name.
+    """
+    notes = []
+    same_settings = settings_of(document, with_overrides=False) == source.written
+    same_file = document.origin == source.origin or _relative_to_store(store, document.origin) == source.from_store
+    if not same_file:
+        if not same_settings:
             raise InputError(
                 f"the results of '{document.name}' in {store} are those of another file, {source.origin}. Run "
-                f"{document.filename} again, which redoes no finished step, and give each file a name: of its own."
+                f"{document.filename} again, which redoes no finished step, and give each file its own name: key."
             )
         notes.append(f"these results were made from {source.origin}, and its paths are relative to that file.")
-    if changed := [document.filename] * (not same_text) + _changed_code(source, document.base):
+    changed = _changed_code(source, document.base)
+    if not same_settings:
+        changed.insert(0, document.filename)
+    if changed:
         verb = "has" if len(changed) == 1 else "have"
         notes.append(f"{some(changed)} {verb} changed since the sweep ran. These are the results of that run.")
     return notes

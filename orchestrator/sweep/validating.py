@@ -1,4 +1,4 @@
-"""From a sweep file's values to settings, with each complaint at its line."""
+"""Turns a sweep file's values into validated settings, and reports each error at its file and line."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from orchestrator.sweep.document import Value
+from orchestrator.sweep.values import Value
 from tasks.core.errors import InputError, suggest
 from tasks.core.registry import EVALUATIONS
 from tasks.core.settings import Count, Patch, Settings
@@ -18,16 +18,19 @@ MAX_CELLS = 100_000
 MAX_EVALUATIONS = 2_000
 S = TypeVar("S", bound=Settings)
 Pairs = dict[str, Value]
+"""The keys and values of one YAML mapping."""
 
 
 class Scalars(Settings):
+    """The types of a sweep file's patch size and seed, which belong to no other class of settings."""
+
     patch: Patch | None = None
     seeds: Count = 0
 
 
 @contextmanager
 def located(at: Value, about: str = "") -> Iterator[None]:
-    """Give the science's complaints a file and a line."""
+    """Add a sweep file's name and line number to any `InputError` that is raised inside the `with` block."""
     try:
         yield
     except InputError as error:
@@ -35,9 +38,15 @@ def located(at: Value, about: str = "") -> Iterator[None]:
 
 
 def validated(cls: type[S], pairs: Pairs, at: Value, also: tuple[str, ...] = ()) -> S:
+    """Build settings of class `cls` from a YAML mapping, or raise an `InputError` at the line of the faulty value.
+
+    `at` locates errors that belong to no single key. `also` lists keys that the caller handles itself, so that they
+    can be suggested for a typo.
+    """
     try:
         return cls(**{key: value.plain() for key, value in pairs.items()})
     except ValidationError as failure:
+        # An unknown key is reported first, since a typo may also be why another key is missing.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
         culprit = pairs.get(str(error["loc"][0]), at) if error["loc"] else at
         if error["type"] == "extra_forbidden" and len(error["loc"]) == 1:
@@ -46,27 +55,38 @@ def validated(cls: type[S], pairs: Pairs, at: Value, also: tuple[str, ...] = ())
 
 
 def combinations(pairs: Pairs, at: Value, most: int) -> Iterator[Pairs]:
+    """Expand a mapping whose values may be lists into every combination of single values, up to a limit of `most`."""
     axes = [value.each() if isinstance(value.content, list) else [value] for value in pairs.values()]
-    if (count := math.prod(map(len, axes))) > most:
+    count = math.prod(map(len, axes))
+    if count > most:
         at.refuse(f"these lists make {count:,} combinations, over the limit of {most:,}. Split the sweep.")
     return (dict(zip(pairs, values, strict=True)) for values in itertools.product(*axes))
 
 
 def take_patch(pairs: Pairs) -> str | None:
+    """Remove the `patch` key from a mapping, and return its validated patch size, or None if the key is absent."""
     value = pairs.pop("patch", None)
     return validated(Scalars, {"patch": value}, value).patch if value else None
 
 
 def read_evaluations(values: Value) -> list[tuple[Evaluation, Value]]:
+    """Read a sweep file's `evaluations:`, and return each evaluation with the entry that it came from.
+
+    An entry whose settings are lists gives one evaluation for each combination of their values.
+    """
     found = []
     for at in values.each():
         pairs = at.mapping("kind")
-        if (kind := pairs.pop("kind", None) or pairs.pop("name", None)) is None:
+        kind = pairs.pop("kind", None) or pairs.pop("name", None)
+        if kind is None:
             at.refuse(f"an evaluation needs a kind:. {suggest('', EVALUATIONS.all())}")
         with located(kind):
             cls = EVALUATIONS.find(kind.content)
-        levels = {key: Value([Value(level, at.where) for level in each], at.where) for key, each in cls.levels.items()}
-        found += [(validated(cls, one, at), at) for one in combinations(levels | pairs, at, MAX_EVALUATIONS)]
+        default_lists = {
+            key: Value([Value(level, at.where) for level in levels], at.where) for key, levels in cls.levels.items()
+        }
+        for combination in combinations(default_lists | pairs, at, MAX_EVALUATIONS):
+            found.append((validated(cls, combination, at), at))
         if len(found) > MAX_EVALUATIONS:
             at.refuse(f"a sweep may have at most {MAX_EVALUATIONS:,} evaluations. Split it.")
     return found
