@@ -1,59 +1,83 @@
-"""The columns of one evaluation's tables. Their headings say what differs, and the caption says the rest once."""
+"""Arranges an evaluation's results into table columns, with headings that name only the settings that differ."""
 
 from dataclasses import dataclass
 
-from orchestrator.report.estimates import Series, grouped
+from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.store.states import NOT_APPLICABLE
 from tasks.evaluations.declarations import Declarations
 
-Words = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
-"""A column's words on each of three lines."""
+HeadingWords = tuple[tuple[str, ...], ...]
+"""The words that describe a column, for each of the header's three rows from the top down."""
+_HEADER_ROWS = range(3)
 
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a results table: the results that share a dataset and the settings of their evaluation."""
+
     headings: tuple[str, ...]
     dataset: str
-    series: list[Series]
+    results: list[PooledResult]
 
 
-def _finest_setting(all_series: list[Series]) -> str | None:
-    """The one with the most levels, which goes on the bottom line."""
-    levels = grouped(
-        dict.fromkeys(part for series in all_series for part in series.step.parts), lambda part: part.setting
-    )
+def _most_varied_setting(results: list[PooledResult]) -> str | None:
+    """Return the evaluation setting that takes the most different values, which belongs in the lowest header row."""
+    parts = dict.fromkeys(part for result in results for part in result.evaluation.parts)
+    levels = grouped(parts, lambda part: part.setting)
     return max(levels, key=lambda setting: len(levels[setting]), default=None)
 
 
-def _words(series: Series, declared: Declarations, finest: str | None) -> Words:
-    """The data set on top, unless the evaluation declares groups, as Table A1 has."""
-    dataset, words = series.line.dataset, dict(series.step.parts)
-    if declared.column_groups and words.keys() >= set(declared.column_groups):
+def _heading_words(result: PooledResult, declared: Declarations, bottom_setting: str | None) -> HeadingWords:
+    """Return the words that describe a result's table column, divided among three header rows.
+
+    The dataset goes in the top row, unless the evaluation declares its own grouping of columns.
+    """
+    dataset = result.config.dataset
+    texts = dict(result.evaluation.parts)
+    if declared.column_groups and texts.keys() >= set(declared.column_groups):
         above, below = declared.column_groups
-        return (f"{words[above]} {above}", *series.settings((above, below))), (dataset,), (f"{words[below]} {below}",)
-    bottom = tuple(part.text for part in series.step.parts if part.setting == finest)
-    return (dataset,), tuple(series.settings([finest or ""])), bottom
+        top = (f"{texts[above]} {above}", *result.setting_words(without=(above, below)))
+        return top, (dataset,), (f"{texts[below]} {below}",)
+    middle = tuple(result.setting_words(without=[bottom_setting or ""]))
+    bottom = tuple(part.text for part in result.evaluation.parts if part.setting == bottom_setting)
+    return (dataset,), middle, bottom
 
 
-def columns_of(all_series: list[Series], declared: Declarations) -> tuple[list[Column], list[str]]:
-    """The columns, and the settings that they share."""
-    # A study that does not apply keeps its levels unresolved, so it heads a column only where nothing else does.
-    applied = {series.line.dataset for series in all_series if series.status != NOT_APPLICABLE}
-    heading = [s for s in all_series if s.status != NOT_APPLICABLE or s.line.dataset not in applied]
-    finest = _finest_setting(heading)
-    found = grouped(heading, lambda series: _words(series, declared, finest))
-    first = next(iter(found))
-    shared = [[word for word in first[line] if all(word in words[line] for words in found)] for line in range(3)]
-    lines = [line for line in range(3) if any(set(words[line]) - set(shared[line]) for words in found)]
-    places = {
-        start: place for place, start in enumerate(dict.fromkeys(words[:n] for words in found for n in (1, 2, 3)))
-    }
+def _in_header_order(columns: list[HeadingWords]) -> list[HeadingWords]:
+    """Order table columns so that those under the same upper heading are adjacent, and otherwise as they came."""
+
+    def prefixes(words: HeadingWords) -> list[HeadingWords]:
+        return [words[: row + 1] for row in _HEADER_ROWS]
+
+    first_seen = dict.fromkeys(prefix for words in columns for prefix in prefixes(words))
+    places = {prefix: place for place, prefix in enumerate(first_seen)}
+    return sorted(columns, key=lambda words: [places[prefix] for prefix in prefixes(words)])
+
+
+def arrange_columns(results: list[PooledResult], declared: Declarations) -> tuple[list[Column], list[str]]:
+    """Group one kind of evaluation's results into table columns.
+
+    Returns the columns, and the settings that all of them share, which belong in the caption rather than the header.
+    """
+    # An evaluation that does not apply has unresolved settings, so it heads a column only if nothing else does.
+    datasets_evaluated = {result.config.dataset for result in results if result.status != NOT_APPLICABLE}
+    results = [
+        result
+        for result in results
+        if result.status != NOT_APPLICABLE or result.config.dataset not in datasets_evaluated
+    ]
+    bottom_setting = _most_varied_setting(results)
+    by_words = grouped(results, lambda result: _heading_words(result, declared, bottom_setting))
+    first = next(iter(by_words))
+    shared = [[word for word in first[row] if all(word in words[row] for words in by_words)] for row in _HEADER_ROWS]
+    varying_rows = [row for row in _HEADER_ROWS if any(set(words[row]) - set(shared[row]) for words in by_words)]
     columns = []
-    for words in sorted(found, key=lambda words: [places[words[:n]] for n in (1, 2, 3)]):
-        headings = tuple(", ".join(word for word in words[line] if word not in shared[line]) for line in lines)
-        headings = headings if any(headings) or not lines else (*headings[:-1], "default")
-        columns.append(Column(headings, found[words][0].line.dataset, found[words]))
-    said = [word for line in shared for word in line]
-    if len({column.dataset for column in columns}) == 1 and columns[0].dataset in said:
-        said.remove(columns[0].dataset)
-    return columns, said
+    for words in _in_header_order(list(by_words)):
+        headings = [", ".join(word for word in words[row] if word not in shared[row]) for row in varying_rows]
+        if headings and not any(headings):
+            headings[-1] = "default"
+        columns.append(Column(tuple(headings), by_words[words][0].config.dataset, by_words[words]))
+    shared_settings = [word for words in shared for word in words]
+    if len({column.dataset for column in columns}) == 1 and columns[0].dataset in shared_settings:
+        shared_settings.remove(columns[0].dataset)  # the caption names the dataset anyway
+    return columns, shared_settings

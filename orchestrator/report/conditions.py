@@ -1,22 +1,28 @@
-"""The notes that go with a table's numbers: on the data, the models, their searches and skipped images."""
+"""Collects the notes that are printed with a table: caveats about the data, the models, tuning and skipped images."""
 
-from orchestrator.report.estimates import Series
-from orchestrator.report.table import listed
+from orchestrator.report.estimates import PooledResult
+from orchestrator.report.wording import join_with_and
 from orchestrator.results.conditions import conditions_of
 
 
-def conditions_of_series(series: Series) -> list[str]:
-    """Over the seeds that have finished."""
-    finished = (
-        (state, step) for state, step in zip(series.states, series.steps, strict=True) if step.id in state.manifests
-    )
-    return list(dict.fromkeys(note for state, step in finished for note in conditions_of(series.sweep, state, step)))
+def conditions_of_result(result: PooledResult) -> list[str]:
+    """Return the notes on how one result was measured, gathered from its finished seeds without repeats."""
+    notes = []
+    for state, evaluation in zip(result.states, result.evaluations, strict=True):
+        if evaluation.id in state.manifests:
+            notes += conditions_of(result.sweep, state, evaluation)
+    return list(dict.fromkeys(notes))
 
 
-def conditions_among(all_series: list[Series]) -> list[str]:
-    """Each note once. Where sweeps are compared, it begins with the sweeps that it holds for."""
-    sweeps: dict[str, dict[str, None]] = {}
-    for series in all_series:
-        for note in conditions_of_series(series):
-            sweeps.setdefault(note, {})[series.line.sweep] = None
-    return [f"({listed(list(own))}) {note}" if any(own) else note for note, own in sweeps.items()]
+def conditions_among(results: list[PooledResult]) -> list[str]:
+    """Return the notes on how any of these results were measured, without repeats.
+
+    If the report compares several sweeps, each note begins with the names of the sweeps that it applies to.
+    """
+    sweeps_by_note: dict[str, dict[str, None]] = {}
+    for result in results:
+        for note in conditions_of_result(result):
+            sweeps_by_note.setdefault(note, {})[result.config.sweep] = None
+    return [
+        f"({join_with_and(list(sweeps))}) {note}" if any(sweeps) else note for note, sweeps in sweeps_by_note.items()
+    ]

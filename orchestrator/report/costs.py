@@ -1,4 +1,4 @@
-"""Accuracy against what it cost: a training's seconds and passes, and a certificate's passes."""
+"""Plots accuracy against its cost: the time and forward passes of training, and the forward passes of certifying."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,110 +6,144 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from orchestrator.report.curves import Headline
-from orchestrator.report.estimates import Line, Series, grouped, short_names
-from orchestrator.report.figures import SHAPES, Point, Trace, chart, scatter
+from orchestrator.report.charts import SHAPES, Point, Trace, line_chart, scatter_chart
+from orchestrator.report.estimates import Configuration, PooledResult, describe_images, grouped, short_names
+from orchestrator.report.headline import Headline
 from orchestrator.report.palette import Palette, best_of_each_hue
-from orchestrator.report.plots import MOST_NAMES, Plot, charts, pages, shown_of, spread_out
-from orchestrator.report.table import capital, slug
-from orchestrator.report.tables import images_of
+from orchestrator.report.plots import MOST_NAMES, Plot, best_only_note, chart_plots, evenly_spaced, split_panels
+from orchestrator.report.wording import join_sentences, slug, subset_note, upper_first
 from orchestrator.store import layout
 from orchestrator.store.steps import Manifest, Store
 from tasks.core.arrays import from_npz
 
-MOST_CONDITIONS = 3
+MOST_EVALUATIONS = 3
 
 
 def training_passes(store: Store, training: Manifest) -> float:
-    """Measured, for all the images. A view that is trained on counts three, and a searched one counts one."""
-    views = from_npz(store.read(training, layout.PICKS))["boxes"].shape[1]
+    """Return the total number of forward passes that a finished training used, counting a backward pass as two.
+
+    So a view of an image that is trained on counts as three, and one that the mask search only scores counts as one.
+    """
+    masked_views = from_npz(store.read(training, layout.PICKS))["boxes"].shape[1]
     total = 0.0
     for point in store.table(training, layout.CURVES).to_pylist():
-        trained = 0 if point["loss"] is None else views if point["phase"] == "masked" else 1
-        total += point["images"] * (point["search_passes"] + 3 * trained)
+        if point["loss"] is None:
+            views_trained = 0
+        elif point["phase"] == "masked":
+            views_trained = masked_views
+        else:
+            views_trained = 1
+        total += point["images"] * (point["search_passes"] + 3 * views_trained)
     return total
 
 
-def _against(headline: Headline, name: str, costs: dict[Line, float], label: str, against: str) -> Iterator[Plot]:
-    """Past the legend's room, every line is still a point, but only its hue is named."""
-    costed = [series for series in headline.estimates if series.line in costs]
-    conditions = list(dict.fromkeys(series.condition for series in costed))
-    shown, names = spread_out(conditions, MOST_CONDITIONS), headline.names(list(costs))
-    if crowded := len(set(names.values())) > MOST_NAMES:
-        names = {line: headline.palette.family(line) for line in costs}
+def _cost_plots(
+    headline: Headline, name: str, costs: dict[Configuration, float], x_label: str, against: str
+) -> Iterator[Plot]:
+    """Yield charts of the main metric against a cost of training, with a point for each configuration.
+
+    If the legend cannot name every configuration, all are still drawn, but the legend names only their colours.
+    """
+    results = [result for result in headline.estimates if result.config in costs]
+    evaluations = list(dict.fromkeys(result.settings_label for result in results))
+    shown = evenly_spaced(evaluations, MOST_EVALUATIONS)
+    names = headline.legend_names(list(costs))
+    crowded = len(set(names.values())) > MOST_NAMES
+    if crowded:
+        names = {config: headline.palette.hue_name(config) for config in costs}
+    groups = grouped(
+        (result for result in results if result.settings_label in shown),
+        lambda result: (headline.panel_title(result.config, result.settings_label), names[result.config]),
+    )
     panels: dict[str, list[Trace]] = {}
-    chosen = [series for series in costed if series.condition in shown]
-    for (title, called), own in grouped(chosen, lambda s: (headline.panel(s.line, s.condition), names[s.line])).items():
-        trace = headline.trace(called, [(costs[series.line], series) for series in own], joined=False)
+    for (title, label), group in groups.items():
+        trace = headline.trace(label, [(costs[result.config], result) for result in group], joined=False)
         panels.setdefault(title, []).append(replace(trace, low=None, high=None) if crowded else trace)
-    draw = partial(chart, x_label=label, y_label=headline.axis_label)
+    draw = partial(line_chart, x_label=x_label, y_label=headline.axis_label)
     caption = headline.caption(against, intervals=not crowded)
-    left_out = shown_of(len(shown), len(conditions), "evaluations")
-    return charts(slug(f"{headline.kind} {name}"), caption, panels, draw, headline.sign, left_out)
+    left_out = subset_note(len(shown), len(evaluations), "evaluations")
+    return chart_plots(slug(f"{headline.kind} {name}"), caption, panels, draw, headline.sign, left_out)
 
 
 def training_cost_plots(headline: Headline) -> Iterator[Plot]:
-    by_line = {series.line: series for series in headline.estimates}
-    seconds = {line: mean for line, series in by_line.items() if (mean := series.training_mean("seconds"))}
-    if len(seconds) < 2:
+    """Yield charts of an evaluation's main metric against the forward passes and the time that training took."""
+    seconds = {}
+    trained = {}
+    for config, result in {result.config: result for result in headline.estimates}.items():
+        if mean := result.training_mean("seconds"):
+            seconds[config] = mean
+            trained[config] = result
+    if len(trained) < 2:
         return
     passes = {}
-    for line in seconds:
-        each = [
-            training_passes(by_line[line].store, state.training) for state in by_line[line].states if state.training
-        ]
-        passes[line] = sum(each) / len(each)
+    for config, result in trained.items():
+        per_seed = [training_passes(result.store, training) for training in result.trainings]
+        passes[config] = sum(per_seed) / len(per_seed)
     unit, divisor = ("millions", 1e6) if max(passes.values()) > 2e6 else ("thousands", 1e3)
-    against = "the passes of the whole training (a searched view counts one, and a view trained on three)"
-    scaled = {line: value / divisor for line, value in passes.items()}
-    yield from _against(headline, "passes", scaled, f"Training passes ({unit})", against)
+    against = "the total forward passes of training, including the mask search (a backward pass counts as two)"
+    scaled = {config: value / divisor for config, value in passes.items()}
+    yield from _cost_plots(headline, "passes", scaled, f"Training passes ({unit})", against)
     unit, divisor = ("h", 3600) if max(seconds.values()) > 7200 else ("s", 1)
-    scaled = {line: value / divisor for line, value in seconds.items()}
-    yield from _against(headline, "cost", scaled, f"Training time ({unit})", "measured training time")
+    scaled = {config: value / divisor for config, value in seconds.items()}
+    yield from _cost_plots(headline, "cost", scaled, f"Training time ({unit})", "measured training time")
 
 
-def _how(series: Series) -> str:
-    return ", ".join([series.step.kind, *series.settings(("patch", "patches", "shape", "asked"))])
+def _defence_name(result: PooledResult) -> str:
+    """Return a legend's name for the defence that a result certifies, leaving out the settings of the attack."""
+    return ", ".join([result.evaluation.kind, *result.setting_words(without=("patch", "patches", "shape", "asked"))])
 
 
-def _certified(series: Series) -> tuple[float, float, float] | None:
-    """In percent, with its interval."""
-    if (estimate := series.estimate(series.step.defence.metric) if series.step.defence else None) is None:
+def _guarantee(result: PooledResult) -> str:
+    defence = result.evaluation.defence
+    return upper_first(defence.promise) if defence else ""
+
+
+def _certified_percent(result: PooledResult) -> tuple[float, float, float] | None:
+    """Return a result's certified accuracy and the two ends of its confidence interval in percent, if it has any."""
+    defence = result.evaluation.defence
+    estimate = result.estimate(defence.metric) if defence else None
+    if estimate is None:
         return None
     return 100 * estimate.value, 100 * (estimate.low or 0), 100 * (estimate.high or 0)
 
 
-def _draw_defences(page: dict[str, list[Series]], names: dict[Line, str], palette: Palette) -> Figure:
-    panels = {
-        promise: [
-            Point(names[s.line], palette.hue(s.line), _how(s), s.step.defence.cost.of(s.views_an_image()), *percents)
-            for s in own
-            if s.step.defence and (percents := _certified(s))
-        ]
-        for promise, own in page.items()
-    }
-    return scatter(panels, "Passes an image", "Certified accuracy (%)")
+def _draw_defences(panels: dict[str, list[PooledResult]], names: dict[Configuration, str], palette: Palette) -> Figure:
+    points: dict[str, list[Point]] = {title: [] for title in panels}
+    for title, results in panels.items():
+        for result in results:
+            defence = result.evaluation.defence
+            percents = _certified_percent(result)
+            if defence and percents:
+                passes = defence.cost.of(result.views_per_image())
+                hue = palette.hue(result.config)
+                points[title].append(Point(names[result.config], hue, _defence_name(result), passes, *percents))
+    return scatter_chart(points, "Forward passes per image", "Certified accuracy (%)")
 
 
-def defence_plots(all_series: list[Series], palette: Palette) -> Iterator[Plot]:
-    """For the series of all the kinds that declare `against_passes`: a panel for each promise."""
-    values = {series: percents[0] for series in all_series if (percents := _certified(series))}
-    for dataset, own in grouped(values, lambda series: series.line.dataset).items():
-        by_line = grouped(own, lambda series: series.line)
-        merits = {line: max(map(values.__getitem__, theirs)) for line, theirs in by_line.items()}
-        lines = best_of_each_hue(merits, palette.hue, merits.__getitem__, MOST_NAMES)
-        ways = spread_out(every_way := list(dict.fromkeys(map(_how, own))), len(SHAPES))
-        notes = (
-            shown_of(len(lines), len(merits), "lines, the best of each hue"),
-            shown_of(len(ways), len(every_way), "defences"),
+def defence_plots(results: list[PooledResult], palette: Palette) -> Iterator[Plot]:
+    """Yield charts that compare defences by certified accuracy and by forward passes per image, for each dataset.
+
+    Defences share a panel only if their certificates guarantee the same thing.
+    """
+    certified = {result: percents[0] for result in results if (percents := _certified_percent(result))}
+    for dataset, on_dataset in grouped(certified, lambda result: result.config.dataset).items():
+        if len(on_dataset) < 2:
+            continue
+        by_config = grouped(on_dataset, lambda result: result.config)
+        merits = {config: max(certified[result] for result in group) for config, group in by_config.items()}
+        configs = best_of_each_hue(merits, palette.hue, merits.__getitem__, MOST_NAMES)
+        all_defences = list(dict.fromkeys(map(_defence_name, on_dataset)))
+        defences = evenly_spaced(all_defences, len(SHAPES))
+        left_out = join_sentences(
+            best_only_note(len(configs), len(merits)), subset_note(len(defences), len(all_defences), "defences")
         )
         caption = (
-            f"Certified accuracy, with 95% intervals, against the mean work of a certificate, on {images_of(own)}. "
-            "A pass is the whole model on a whole image, and a view that drops tokens or shares blocks counts as its "
-            "part of one. Double masking stops at the first wrong view, so a model that certifies less also costs less."
+            "Certified accuracy, with 95% confidence intervals, against the mean cost of certifying an image, on "
+            f"{describe_images(on_dataset)}. One forward pass is the whole model run on a whole image, so a masked "
+            "view that drops tokens or reuses blocks counts as a fraction of a pass. Double masking stops at the "
+            "first misclassified view, so a model that certifies fewer images also costs less."
         )
-        kept = [series for series in own if series.line in lines and _how(series) in ways]
-        promises = grouped(kept, lambda series: capital(series.step.defence.promise if series.step.defence else ""))
-        for page in pages(promises) if len(own) > 1 else ():
-            draw = partial(_draw_defences, page, short_names(lines), palette)
-            yield Plot(slug(f"defences {dataset}"), caption, draw, "defences", " ".join(filter(None, notes)))
+        kept = [result for result in on_dataset if result.config in configs and _defence_name(result) in defences]
+        for panels in split_panels(grouped(kept, _guarantee)):
+            draw = partial(_draw_defences, panels, short_names(configs), palette)
+            yield Plot(slug(f"defences {dataset}"), caption, draw, "defences", left_out)

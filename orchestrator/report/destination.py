@@ -1,11 +1,11 @@
-"""Where a report goes, and which of the files that are already there belong to it."""
+"""The folder that a report is written to, and how to tell which files there came from the same sweep's report."""
 
 import html
 import os
 import re
 from collections.abc import Collection, Sequence
 
-from orchestrator.report.folder import SharedFolder, Written, content_digest
+from orchestrator.report.shared_folder import FolderRecord, SharedFolder, content_digest
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from orchestrator.store.steps import Store
@@ -19,48 +19,58 @@ _LISTED = re.compile(r"Files: ((?:tables|figures)/[a-z0-9-]+)(\.tex, \.md, \.csv
 
 
 def _times_written(folder: SharedFolder) -> dict[str, float]:
-    """Of each file in the folder, in its tables and in its figures, in seconds."""
+    """Return the modification time, in seconds, of each file in a report's folder and its two subfolders."""
     start = len(f"{folder.files.root}/{folder.prefix}")
     parts = ((folder.prefix + part).rstrip("/") for part in ("", "tables", "figures"))
     entries = (entry for part in parts for entry in folder.files.entries(part) if entry.is_file)
     return {entry.path[start:]: entry.mtime_ns / 1e9 for entry in entries}
 
 
-def _record_from_page(folder: SharedFolder, also: Collection[str]) -> Written | None:
-    """For a report without a record. Its page names the sweep and lists the files, to which `also` adds some.
+def _record_from_page(folder: SharedFolder, also: Collection[str]) -> FolderRecord | None:
+    """Work out which files belong to a report whose record is missing, from the list of files in its HTML page.
 
-    The page was written right after the last of the files, so whatever is newer than that has been edited.
+    The names in `also` count as the report's too. The page was written right after the last of the files, so any
+    file that is newer has been edited. Returns None if the folder holds no report.
     """
     page = (folder.read(layout.REPORT_PAGE) or b"").decode(errors="replace")
-    if (title := _TITLE.search(page)) is None:
+    title = _TITLE.search(page)
+    if title is None:
         return None
     times = _times_written(folder)
     listed = [stem + ending for stem, endings in _LISTED.findall(page) for ending in endings.split(", ")]
-    own = {name: times[name] for name in (*listed, *also, layout.REPORT_PAGE) if name in times}
-    finished = own[layout.REPORT_PAGE]
-    if not folder.prefix:  # a store's page is also rewritten alone, whenever the report is sent elsewhere
-        finished = min(finished, max((own[name] for name in listed if name in own), default=finished))
-    record = Written(html.unescape(title[1]))
-    for name, time in own.items():
+    report_times = {name: times[name] for name in (*listed, *also, layout.REPORT_PAGE) if name in times}
+    finished = report_times[layout.REPORT_PAGE]
+    if not folder.prefix:  # not in a store, where the page alone is rewritten whenever the report is sent elsewhere
+        finished = min(finished, max((times[name] for name in listed if name in times), default=finished))
+    record = FolderRecord(html.unescape(title[1]))
+    for name, time in report_times.items():
         record.files[name] = [] if time > finished + CLOCK_SLACK else [content_digest(folder.read(name) or b"")]
     return record
 
 
 class Destination:
-    """A folder for one report. `prefix` is its path in a store, and is empty for a folder of the user's."""
+    """The folder that one report is written to, which may also hold the user's files but no other sweep's report.
+
+    `prefix` is the folder's path within a store, and is empty for a folder that the user chose.
+    """
 
     def __init__(self, files: Files, prefix: str, name: str, stores: Sequence[Store]) -> None:
-        self.folder, self.name = SharedFolder(files, prefix, RECORD), name
+        self.folder = SharedFolder(files, prefix, RECORD)
+        self.name = name
         full = [str(store) for store in stores]
         # A relative path stays true when the folder and the store are moved together, and a full one when they are not.
         relative = [os.path.relpath(path, str(self.folder)) for path in full]
         self.stores = [digest_of(paths)[:16] for paths in (full, relative)]
 
     def own_files(self, to_write: Collection[str] = ()) -> dict[str, list[str]]:
-        """What this report wrote there before. Raises `InputError` if the folder holds another sweep's report."""
+        """Return the files that an earlier version of this report wrote to the folder, with their digests.
+
+        Raises `InputError` if the folder holds another sweep's report.
+        """
         folder = self.folder
-        # A store's page may be a copy of one that was sent elsewhere, and then lists other files than lie beside it.
-        if (found := folder.record() or _record_from_page(folder, to_write if folder.prefix else ())) is None:
+        # A store's page may be a copy of one that was sent elsewhere, and then may not list the files beside it.
+        found = folder.record() or _record_from_page(folder, also=to_write if folder.prefix else ())
+        if found is None:
             return {}
         same_store = not found.stores or not set(found.stores).isdisjoint(self.stores)
         if found.name == self.name and same_store:
@@ -74,4 +84,5 @@ class Destination:
         return {}
 
     def write(self, contents: dict[str, bytes], keep_the_rest: bool = False) -> None:
-        self.folder.update(Written(self.name, self.stores, self.own_files(contents)), contents, keep_the_rest)
+        """Write the report's files, and delete those left over from its last version unless `keep_the_rest` is set."""
+        self.folder.update(FolderRecord(self.name, self.stores, self.own_files(contents)), contents, keep_the_rest)

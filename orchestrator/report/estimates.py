@@ -1,14 +1,18 @@
-"""From a sweep's steps to estimates. Only seeds are ever pooled: all else that differs makes another estimate."""
+"""Groups a sweep's stored evaluations by what was evaluated, and averages their metrics over seeds.
+
+Only seeds are ever averaged. Evaluations that differ in anything else are kept apart.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from orchestrator.report.wording import join_with_and
 from orchestrator.store import layout
 from orchestrator.store.states import DONE, FAILED, NOT_APPLICABLE, CellState
 from orchestrator.store.steps import Manifest, Store
@@ -18,9 +22,12 @@ from tasks.evaluations.published import PUBLISHED, PublishedResult
 
 T = TypeVar("T")
 K = TypeVar("K")
+_SQUARE_PATCH = re.compile(r"patch_h=(\d+) patch_w=\1\b")
+_SPLIT_NAMES = {"all": "no split", "holdout": "holdout"}
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Group items into lists by the value of `key`, keeping their order."""
     groups: dict[K, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -28,184 +35,235 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 @dataclass(frozen=True)
-class Line:
-    """One way to get weights for one data set: a model, a strategy, and any training settings that vary."""
+class Configuration:
+    """A dataset, model, strategy and training recipe: everything that identifies a cell of a sweep except its seed."""
 
     dataset: str
     model: str
     strategy: str
     variant: str
+    """The training settings that vary within the sweep, such as "lr=0.01"."""
     sweep: str = ""
-    """Only where several are compared."""
+    """The sweep's name, if the report compares several sweeps."""
 
     @property
     def method(self) -> str:
-        return f"{self.strategy} {re.sub(_SQUARE_PATCH, _PATCH_SIDE, self.variant)}".strip()
+        """The strategy followed by any training settings that vary, such as "greedy lr=0.01"."""
+        variant = _SQUARE_PATCH.sub(r"patch=\1px", self.variant)
+        return f"{self.strategy} {variant}".strip()
 
     @property
     def columns(self) -> dict[str, str]:
+        """The configuration's fields as columns of a CSV file, with `sweep` only if several sweeps are compared."""
         return {key: value for key, value in vars(self).items() if value or key != "sweep"}
 
     def __str__(self) -> str:
-        return " ".join(filter(None, (self.sweep and f"{self.sweep}:", self.dataset, self.model, self.method)))
-
-
-_SQUARE_PATCH, _PATCH_SIDE = r"patch_h=(\d+) patch_w=\1\b", r"patch=\1px"
+        name = f"{self.dataset} {self.model} {self.method}"
+        return f"{self.sweep}: {name}" if self.sweep else name
 
 
 def short_names(
-    lines: Collection[Line], keys: Iterable[str] = ("sweep", "dataset", "model", "method")
-) -> dict[Line, str]:
-    """Names that show only what varies."""
-    varying = [key for key in keys if len({getattr(line, key) for line in lines}) > 1]
-    return {line: " ".join(getattr(line, key) for key in varying) or f"{line.model} {line.method}" for line in lines}
+    configs: Collection[Configuration], keys: Iterable[str] = ("sweep", "dataset", "model", "method")
+) -> dict[Configuration, str]:
+    """Return a name for each configuration, for legends and headings, made of only the fields that differ."""
+    varying = [key for key in keys if len({getattr(config, key) for config in configs}) > 1]
+    if not varying:
+        return {config: f"{config.model} {config.method}" for config in configs}
+    return {config: " ".join(getattr(config, key) for key in varying) for config in configs}
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A metric's mean over seeds, with its 95% confidence interval over images if the metric has one."""
+
     value: float
     low: float | None
     high: float | None
     spread: float | None
-    """The standard deviation over seeds."""
+    """The standard deviation over seeds, or None with a single seed."""
     seeds: int
     images: int
 
 
 @dataclass(eq=False)
-class Series:
-    """One evaluation of one line, over its seeds."""
+class PooledResult:
+    """One evaluation of one model and training recipe, gathered over all the seeds that it was run with."""
 
     store: Store
     sweep: SweepMap
-    line: Line
-    step: EvaluationRecord
+    config: Configuration
+    evaluation: EvaluationRecord
+    """The first seed's evaluation, whose settings all the seeds share."""
     states: list[CellState] = field(default_factory=list)
-    steps: list[EvaluationRecord] = field(default_factory=list)
-    """Each state's own step."""
+    """The state of each seed's cell."""
+    evaluations: list[EvaluationRecord] = field(default_factory=list)
+    """Each seed's own evaluation, in the order of `states`."""
     statuses: list[str] = field(default_factory=list)
     manifests: dict[str, Manifest] = field(default_factory=dict)
-    """By step id, so that seeds which share a step count once."""
+    """The finished evaluations by step id, so that seeds which share a step count once."""
 
     @property
     def status(self) -> str:
-        return next((s for s in (DONE, NOT_APPLICABLE, FAILED) if s in self.statuses), "unfinished")
-
-    def settings(self, without: Collection[str] = ()) -> list[str]:
-        """The evaluation's settings in words."""
-        return [part.text for part in self.step.parts if part.setting not in without]
+        """The overall status: done if any seed is done; otherwise not applicable, failed or unfinished."""
+        return next((status for status in (DONE, NOT_APPLICABLE, FAILED) if status in self.statuses), "unfinished")
 
     @property
-    def condition(self) -> str:
-        """The evaluation's title without its kind."""
-        return ", ".join(self.settings()) or "default"
+    def lacks_seeds(self) -> bool:
+        """Whether some seeds have finished the evaluation and others have not."""
+        return self.status == DONE and set(self.statuses) != {DONE}
+
+    def setting_words(self, without: Collection[str] = ()) -> list[str]:
+        """Return the evaluation's settings in words, such as ["5px", "3x3"], except those named in `without`."""
+        return [part.text for part in self.evaluation.parts if part.setting not in without]
+
+    @property
+    def settings_label(self) -> str:
+        """The evaluation's settings as one label, such as "5px, 3x3", or "default" if there are none to show."""
+        return ", ".join(self.setting_words()) or "default"
 
     @property
     def split(self) -> str | None:
-        """None for a sweep that last ran before splits were recorded."""
+        """The dataset split that was evaluated, or None if the sweep last ran before splits were recorded."""
         return next((state.record.facts.get("split") for state in self.states), None)
 
     @property
-    def first(self) -> Manifest:
-        """The step of its first finished seed."""
+    def first_manifest(self) -> Manifest:
+        """The stored record of the first seed that has finished the evaluation."""
         return next(iter(self.manifests.values()))
 
     @property
     def fingerprint(self) -> str | None:
-        """Of its images. Their names say nothing, since two data sets may both number theirs."""
-        return self.first.identity["data"] if self.manifests else None
+        """A digest of the evaluated images, or None if no seed has finished.
+
+        The images' names would not do, because two datasets may both simply number their images.
+        """
+        return self.first_manifest.identity["data"] if self.manifests else None
 
     @property
-    def patched_input(self) -> str | None:
-        """The input's size, if the evaluation has a patch: the same pixels are less of a threat to a larger one."""
-        return self.states[0].record.facts.get("image_size") if self.step.columns.get("patch_h") else None
+    def patched_input_size(self) -> str | None:
+        """The model's input size if the evaluation involves a patch, and otherwise None.
 
-    @property
-    def partial(self) -> bool:
-        return self.status == DONE and set(self.statuses) != {DONE}
+        A patch of the same size in pixels is less of a threat to a larger input.
+        """
+        return self.states[0].record.facts.get("image_size") if self.evaluation.columns.get("patch_h") else None
 
     @cached_property
     def metrics(self) -> list[str]:
+        """The names of the metrics that any finished seed has reported."""
         return list(
             dict.fromkeys(m["metric"] for manifest in self.manifests.values() for m in manifest.result["metrics"])
         )
 
     def scores_of(self, manifest: Manifest) -> pd.DataFrame:
-        """Each metric by image."""
+        """Return one seed's per-image scores, with a row per image and a column per metric."""
         table = self.store.table(manifest, layout.SCORES)
         columns = {name: table[name].to_numpy() for name in table.column_names}
-        return pd.DataFrame(columns, index=pd.Index(columns.pop("image"), dtype=object))
+        images = pd.Index(columns.pop("image"), dtype=object)
+        return pd.DataFrame(columns, index=images)
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """Averaged over the seeds."""
+        """The per-image scores averaged over the seeds, with a row per image and a column per metric."""
         frames = list(map(self.scores_of, self.manifests.values()))
         return frames[0] if len(frames) == 1 else pd.concat(frames).groupby(level=0, sort=False).mean()
+
+    def image_labels(self) -> pd.Series:
+        """Return the true class number of each labelled image, indexed by the image's name."""
+        rows = self.store.table(self.first_manifest, layout.ROWS).select(["image", "label"]).drop_null()
+        labels = pd.Series(rows["label"].to_numpy(), rows["image"].to_pylist())
+        return labels[~labels.index.duplicated()]
 
     @cached_property
     def _class_names(self) -> dict[int, str]:
         return self.sweep.class_names(self.states[0].record)
 
     def class_name(self, output: int) -> str:
+        """Return a readable name for the class that one of the model's outputs stands for."""
         name = self._class_names.get(output, f"class {output}")
         return self.sweep.synsets.get(name, name)
 
+    @property
+    def trainings(self) -> list[Manifest]:
+        """The stored record of each seed's training, for the seeds that have finished training."""
+        return [state.training for state in self.states if state.training]
+
     def training_mean(self, key: Literal["seconds", "search_passes"]) -> float | None:
-        values = [state.training.result[key] for state in self.states if state.training]
+        """Return the mean over seeds of a training's duration or mask search cost, or None if nothing was trained."""
+        values = [training.result[key] for training in self.trainings]
         return sum(values) / len(values) if values else None
 
-    def views_an_image(self) -> float:
-        """For an evaluation that declares `against_passes`."""
-        rows = (self.store.table(manifest, layout.ROWS) for manifest in self.manifests.values())
-        return float(np.mean([table["passes"].to_numpy().mean() for table in rows]))
+    def views_per_image(self) -> float:
+        """Return the mean number of masked views that were scored per image, from the evaluation's `passes` column."""
+        tables = (self.store.table(manifest, layout.ROWS) for manifest in self.manifests.values())
+        return float(np.mean([table["passes"].to_numpy().mean() for table in tables]))
 
     def estimate(self, metric: str) -> Estimate | None:
+        """Return a metric's mean over the finished seeds, with its uncertainty, or None if no seed reported it."""
         found = [m for manifest in self.manifests.values() for m in manifest.result["metrics"] if m["metric"] == metric]
         if not found:
             return None
-        values, images = [m["value"] for m in found], min(m["n"] for m in found)
+        values = [seed["value"] for seed in found]
+        images = min(seed["n"] for seed in found)
         mean = sum(values) / len(values)
         low, high = wilson_interval(mean, images) if found[0]["ci_low"] is not None else (None, None)
-        return Estimate(
-            mean, low, high, float(np.std(values, ddof=1)) if len(values) > 1 else None, len(values), images
-        )
+        spread = float(np.std(values, ddof=1)) if len(values) > 1 else None
+        return Estimate(mean, low, high, spread, len(values), images)
 
     def published(self, metric: str) -> PublishedResult | None:
+        """Return the value that the paper named by the sweep reports for this metric and these settings, if any."""
         if self.sweep.published not in PUBLISHED or self.split == "holdout":
             return None
-        columns = (self.states[0].record.columns if self.states else {}) | self.step.columns
+        columns = (self.states[0].record.columns if self.states else {}) | self.evaluation.columns
         newer = {key.removesuffix(YIELDED): value for key, value in columns.items() if key.endswith(YIELDED)}
-        ours = vars(self.line) | columns | newer | {"evaluation": self.step.kind}
-        return next(
-            (f for f in PUBLISHED[self.sweep.published].figures if f.metric == metric and f.applies_to(ours)), None
-        )
+        settings = vars(self.config) | columns | newer | {"evaluation": self.evaluation.kind}
+        figures = PUBLISHED[self.sweep.published].figures
+        return next((figure for figure in figures if figure.metric == metric and figure.applies_to(settings)), None)
 
 
-def lines_of(states: list[CellState]) -> list[Line]:
-    """Each cell's line. A training setting is named if it varies within a data set, model and strategy."""
-    seen: dict[tuple[Any, ...], set[Any]] = {}
-    names = [(n["dataset"], n["model"], n["strategy"]) for n in (state.record.names for state in states)]
-    for name, state in zip(names, states, strict=True):
-        for key, value in state.record.train.items():
-            seen.setdefault((*name, key), set()).add(str(value))
-    return [
-        Line(
-            *name, " ".join(f"{key}={value}" for key, value in state.record.train.items() if len(seen[*name, key]) > 1)
-        )
-        for name, state in zip(names, states, strict=True)
-    ]
+def _configurations(states: list[CellState]) -> list[Configuration]:
+    """Return each cell's configuration, naming the training settings that vary for its dataset, model and strategy."""
+    records = [state.record for state in states]
+    groups = [(record.names["dataset"], record.names["model"], record.names["strategy"]) for record in records]
+    values_seen: dict[tuple[str, ...], set[str]] = {}
+    for group, record in zip(groups, records, strict=True):
+        for key, value in record.train.items():
+            values_seen.setdefault((*group, key), set()).add(str(value))
+    configs = []
+    for group, record in zip(groups, records, strict=True):
+        varying = (f"{key}={value}" for key, value in record.train.items() if len(values_seen[*group, key]) > 1)
+        configs.append(Configuration(*group, " ".join(varying)))
+    return configs
 
 
-def collect(store: Store, sweep: SweepMap, states: list[CellState]) -> list[Series]:
-    """A search's candidates are left out, since their scores are on the holdout."""
-    found: dict[tuple[Line, str], Series] = {}
+def pool_seeds(store: Store, sweep: SweepMap, states: list[CellState]) -> list[PooledResult]:
+    """Group the evaluations of a sweep's cells into results that differ in more than their seed.
+
+    Tuning candidates are left out, because they were scored on the holdout rather than the test split.
+    """
+    results: dict[tuple[Configuration, str], PooledResult] = {}
     states = [state for state in states if not state.record.candidate]
-    for line, state in zip(lines_of(states), states, strict=True):
-        for step in state.record.evaluations:
-            series = found.setdefault((line, step.title), Series(store, sweep, line, step))
-            series.states.append(state)
-            series.steps.append(step)
-            series.statuses.append(state.status_of(step))
-            if step.id in state.manifests:
-                series.manifests[step.id] = state.manifests[step.id]
-    return list(found.values())
+    for config, state in zip(_configurations(states), states, strict=True):
+        for evaluation in state.record.evaluations:
+            result = results.setdefault((config, evaluation.title), PooledResult(store, sweep, config, evaluation))
+            result.states.append(state)
+            result.evaluations.append(evaluation)
+            result.statuses.append(state.status_of(evaluation))
+            if evaluation.id in state.manifests:
+                result.manifests[evaluation.id] = state.manifests[evaluation.id]
+    return list(results.values())
+
+
+def describe_images(results: list[PooledResult]) -> str:
+    """Say which images some results were measured on, for a caption: "digits (test split, 360 images)"."""
+    descriptions = []
+    for dataset, same_dataset in grouped(results, lambda result: result.config.dataset).items():
+        splits = dict.fromkeys(result.split for result in same_dataset if result.split)
+        facts = [_SPLIT_NAMES.get(split, f"{split} split") for split in splits]
+        steps = [manifest.result["metrics"] for result in same_dataset for manifest in result.manifests.values()]
+        counts = {max(metric["n"] for metric in metrics) for metrics in steps if metrics}
+        if len(counts) == 1:
+            facts.append(f"{min(counts):,} images")
+        elif counts:
+            facts.append(f"{min(counts):,} to {max(counts):,} images")
+        descriptions.append(f"{dataset} ({', '.join(facts)})" if facts else dataset)
+    return join_with_and(descriptions)

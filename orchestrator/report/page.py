@@ -1,4 +1,4 @@
-"""Writes a report: every table and figure as files, and one self-contained page."""
+"""Writes a report: each table and figure as its own files, and one HTML page that contains them all."""
 
 import base64
 import warnings
@@ -12,12 +12,13 @@ import jinja2
 
 from orchestrator.console.progress import CellProgress
 from orchestrator.console.terminal import Terminal, count
-from orchestrator.report.contents import Section, sections_of
+from orchestrator.report.charts import render_figure
+from orchestrator.report.contents import Section, build_sections
 from orchestrator.report.destination import Destination
-from orchestrator.report.figures import save_figure
 from orchestrator.report.formats import to_csv, to_latex, to_markdown
-from orchestrator.report.plots import Plot, within
-from orchestrator.report.table import Table, distinct_slug
+from orchestrator.report.plots import Plot, choose_plots
+from orchestrator.report.table import Table
+from orchestrator.report.wording import distinct_slug
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.store import layout
 from orchestrator.store.errors import StoreError
@@ -26,118 +27,155 @@ from orchestrator.store.provenance import version
 from orchestrator.store.states import FAILED
 from tasks.core.errors import InputError, some
 
-PIXELS_AN_INCH = 130  # on the page
+PIXELS_PER_INCH = 130  # the scale of figures on the HTML page
 
 
 @dataclass(frozen=True)
 class ReportOptions:
+    """The user's choices for a report: where to write it, whether to show intervals, and how many figures to draw."""
+
     folder: Path | None
-    """Default: in the store."""
+    """The folder to write to, or None for the report's own folder in the store."""
     intervals: bool
     most_figures: int
 
 
-class _SavedTable(NamedTuple):
+class _RenderedTable(NamedTuple):
     table: Table
     stem: str
 
 
-class _SavedPlot(NamedTuple):
+class _RenderedPlot(NamedTuple):
     plot: Plot
     stem: str
     width: int
     png: str
-    """In base64."""
+    """The PNG file in base64, to embed in the page."""
 
 
-class _SavedSection(NamedTuple):
+class _RenderedSection(NamedTuple):
     title: str
-    tables: list[_SavedTable]
-    plots: list[_SavedPlot]
+    tables: list[_RenderedTable]
+    plots: list[_RenderedPlot]
     notes: list[str]
 
 
 @dataclass
-class _Writer:
-    """Collects a report's files. None is written until all of them are known to be safe to write."""
+class _ReportFiles:
+    """A report's files, gathered in memory so that none is written until all are known to be safe to write."""
 
-    report: str
-    """Its name, which keeps its labels apart from another report's in one paper."""
+    report_name: str
+    """The start of each LaTeX label, which keeps two reports' tables apart in one paper."""
     contents: dict[str, bytes] = field(default_factory=dict)
-    used: set[str] = field(default_factory=set)
+    _stems: set[str] = field(default_factory=set)
 
-    def _stem(self, kind: str, name: str) -> str:
-        stems = (f"{kind}/{name}{f'-{number}' * (number > 1)}" for number in range(1, len(self.used) + 2))
-        self.used.add(stem := next(stem for stem in stems if stem not in self.used))
+    def _unused_stem(self, folder: str, name: str) -> str:
+        """Reserve a file path without its ending, adding a number to the name if it is already taken."""
+        stem = f"{folder}/{name}"
+        number = 1
+        while stem in self._stems:
+            number += 1
+            stem = f"{folder}/{name}-{number}"
+        self._stems.add(stem)
         return stem
 
-    def table(self, table: Table) -> _SavedTable:
-        stem = self._stem("tables", table.name)
-        label = f"tab:{distinct_slug(self.report)}-{stem.removeprefix('tables/')}"
+    def add_table(self, table: Table) -> _RenderedTable:
+        """Render a table as LaTeX, Markdown and CSV, and add the three files to the report."""
+        stem = self._unused_stem("tables", table.name)
+        label = f"tab:{distinct_slug(self.report_name)}-{stem.removeprefix('tables/')}"
         for ending, text in (("tex", to_latex(table, label)), ("md", to_markdown(table)), ("csv", to_csv(table))):
             self.contents[f"{stem}.{ending}"] = text.encode(errors="replace")
-        return _SavedTable(table, stem)
+        return _RenderedTable(table, stem)
 
-    def plot(self, plot: Plot) -> _SavedPlot:
-        stem, figure = self._stem("figures", plot.name), plot.draw()
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of a letter that the font lacks
-            rendered = {ending: save_figure(figure, ending) for ending in ("png", "pdf")}
-        for ending, data in rendered.items():
-            self.contents[f"{stem}.{ending}"] = data
-        width = round(figure.get_figwidth() * PIXELS_AN_INCH)
-        return _SavedPlot(plot, stem, width, base64.b64encode(rendered["png"]).decode())
+    def add_plot(self, plot: Plot) -> _RenderedPlot:
+        """Draw a figure as PNG and PDF, and add the two files to the report."""
+        stem = self._unused_stem("figures", plot.name)
+        figure = plot.draw()
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # the font may lack a letter of a name
+            for ending in ("png", "pdf"):
+                self.contents[f"{stem}.{ending}"] = render_figure(figure, ending)
+        width = round(figure.get_figwidth() * PIXELS_PER_INCH)
+        return _RenderedPlot(plot, stem, width, base64.b64encode(self.contents[f"{stem}.png"]).decode())
 
 
-def _save(sections: list[Section], writer: _Writer, most_figures: int, terminal: Terminal) -> list[_SavedSection]:
-    plots = [plot for section in sections for plot in section.plots]
-    chosen, saved = {id(plot) for plot in within(plots, most_figures)}, dict[int, _SavedPlot]()
-    more = f" {len(plots) - len(chosen):,} more are left out; --figures {len(plots)} draws all." * (
-        len(chosen) < len(plots)
-    )
-    terminal.say(f"Drawing {count(len(chosen), 'figure')}.{more}")
+def _draw_plots(plots: list[Plot], files: _ReportFiles, most: int, terminal: Terminal) -> dict[int, _RenderedPlot]:
+    """Draw at most `most` of a report's figures, showing progress, and return them by the `id` of their `Plot`."""
+    chosen = {id(plot) for plot in choose_plots(plots, most)}
+    message = f"Drawing {count(len(chosen), 'figure')}."
+    if len(chosen) < len(plots):
+        message += f" {len(plots) - len(chosen):,} more are left out; --figures {len(plots)} draws all."
+    terminal.say(message)
+    drawn: dict[int, _RenderedPlot] = {}
     with CellProgress(terminal) as progress:
-        for plot in (plot for plot in plots if id(plot) in chosen):
-            progress.update("figures", f"{len(saved) + 1} of {len(chosen)}", len(saved) / len(chosen))
-            saved[id(plot)] = writer.plot(plot)
-    done = []
+        for plot in plots:
+            if id(plot) in chosen:
+                progress.update("figures", f"{len(drawn) + 1} of {len(chosen)}", len(drawn) / len(chosen))
+                drawn[id(plot)] = files.add_plot(plot)
+    return drawn
+
+
+def _render_sections(
+    sections: list[Section], files: _ReportFiles, most_figures: int, terminal: Terminal
+) -> list[_RenderedSection]:
+    """Render each section's tables and figures into the report's files, with a note on any figures left out."""
+    plots = [plot for section in sections for plot in section.plots]
+    drawn = _draw_plots(plots, files, most_figures, terminal)
+    rendered = []
     for section in sections:
-        absent = Counter(plot.family or plot.name for plot in section.plots if id(plot) not in chosen)
-        sorts = some((f"{number:,} of {family}" for family, number in absent.items()), 12)
-        notes = section.notes + [f"Figures left out: {sorts}. --figures {len(plots)} draws all."] * bool(absent)
-        drawn = [saved[id(plot)] for plot in section.plots if id(plot) in chosen]
-        done.append(_SavedSection(section.title, list(map(writer.table, section.tables)), drawn, notes))
-    return done
+        notes = list(section.notes)
+        left_out = Counter(plot.family or plot.name for plot in section.plots if id(plot) not in drawn)
+        if left_out:
+            sorts = some((f"{family} ({number:,})" for family, number in left_out.items()), 12)
+            notes.append(f"Figures left out: {sorts}. --figures {len(plots)} draws all.")
+        tables = [files.add_table(table) for table in section.tables]
+        figures = [drawn[id(plot)] for plot in section.plots if id(plot) in drawn]
+        rendered.append(_RenderedSection(section.title, tables, figures, notes))
+    return rendered
 
 
-def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, terminal: Terminal) -> str:
-    """Of one sweep or several, by what they are to be called. Returns the page's location.
-
-    The store keeps a copy of one sweep's page for MLflow, if it can be written and replaces nothing of the user's.
-    """
-    store, name = next(iter(sweeps.values())).store, ", ".join(sweeps)
-    in_store = layout.report_folder(name) if len(sweeps) == 1 else layout.comparison_folder(distinct_slug(name))
-    if options.folder is None and store.files.read_only:
-        raise InputError(f"the store {store} is read-only. Write the report elsewhere with -o FOLDER.")
-    stores = [opened.store for opened in sweeps.values()]
-    files, prefix = (Files(str(options.folder)), "") if options.folder else (store.files, f"{in_store}/")
-    destination = Destination(files, prefix, name, stores)
-    destination.own_files()  # another sweep's folder is refused before anything is drawn
-    states = [(called, state) for called, opened in sweeps.items() for state in opened.states]
-    terminal.say(f"Making the tables of {count(len(states), 'cell')}.")
-    sections, writer = sections_of(sweeps, options.intervals), _Writer(name)
+def _render_page(name: str, sweeps: dict[str, OpenedSweep], sections: list[_RenderedSection]) -> bytes:
+    """Return the report's HTML page, which opens with a count of the cells by status and the causes of any failures."""
+    failed = [
+        (sweep_name if len(sweeps) > 1 else "", state)
+        for sweep_name, opened in sweeps.items()
+        for state in opened.states
+        if state.status == FAILED
+    ]
+    totals = Counter(state.status for opened in sweeps.values() for state in opened.states)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
-    page = environment.get_template("page.html").render(
-        name=name,
-        version=version(),
-        totals=Counter(state.status for _, state in states),
-        failed=[(called * (len(sweeps) > 1), state) for called, state in states if state.status == FAILED],
-        sections=_save(sections, writer, options.most_figures, terminal),
-    )
-    page_file = {layout.REPORT_PAGE: page.encode(errors="replace")}
-    destination.write(writer.contents | page_file)
+    template = environment.get_template("page.html")
+    page = template.render(name=name, version=version(), totals=totals, failed=failed, sections=sections)
+    return page.encode(errors="replace")
+
+
+def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, terminal: Terminal) -> str:
+    """Write the report of one or more sweeps, and return the location of its HTML page.
+
+    The keys of `sweeps` are the names that the report uses for them. When a single sweep's report goes to a folder
+    outside the store, the store also gets a copy of the page for MLflow to show, if that is possible and safe.
+    """
+    name = ", ".join(sweeps)
+    stores = [opened.store for opened in sweeps.values()]
+    store = stores[0]
+    folder = layout.report_folder(name) if len(sweeps) == 1 else layout.comparison_folder(distinct_slug(name))
+    in_store = Destination(store.files, f"{folder}/", name, stores)
+    if options.folder:
+        destination = Destination(Files(str(options.folder)), "", name, stores)
+    elif store.files.read_only:
+        raise InputError(f"the store {store} is read-only. Write the report elsewhere with -o FOLDER.")
+    else:
+        destination = in_store
+    destination.own_files()  # refuses another sweep's folder before anything is drawn
+
+    cells = sum(len(opened.states) for opened in sweeps.values())
+    terminal.say(f"Making the tables for {count(cells, 'cell')}.")
+    files = _ReportFiles(name)
+    sections = _render_sections(build_sections(sweeps, options.intervals), files, options.most_figures, terminal)
+    page_file = {layout.REPORT_PAGE: _render_page(name, sweeps, sections)}
+    destination.write(files.contents | page_file)
     if options.folder and len(sweeps) == 1:
         with suppress(InputError, StoreError):
-            Destination(store.files, f"{in_store}/", name, stores).write(page_file, keep_the_rest=True)
+            in_store.write(page_file, keep_the_rest=True)
     return f"{destination.folder}/{layout.REPORT_PAGE}"

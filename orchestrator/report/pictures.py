@@ -1,4 +1,4 @@
-"""The pictures and mask maps that steps saved, each with whose it is and what was predicted."""
+"""Plots the pictures that evaluations saved, such as example inputs, and heat maps of where masks cause failures."""
 
 import io
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from orchestrator.report.estimates import Line, Series, grouped, short_names
-from orchestrator.report.figures import PAGE, heat_maps
+from orchestrator.report.charts import PAGE_INCHES, HeatMap, heat_maps
+from orchestrator.report.estimates import Configuration, PooledResult, grouped, short_names
 from orchestrator.report.palette import Palette, best_of_each_hue
-from orchestrator.report.plots import MOST_PANELS, Plot, shown_of
+from orchestrator.report.plots import MOST_PANELS, Plot
 from orchestrator.report.sheets import Strip, sheet
-from orchestrator.report.table import in_digits, slug
+from orchestrator.report.wording import format_value, slug, subset_note
 from orchestrator.store import layout
 from tasks.core.arrays import Arrays, from_npz
 from tasks.core.pictures import tiles_of
@@ -28,104 +28,132 @@ from tasks.evaluations.declarations import (
 )
 
 
-def _arrays(series: Series) -> Arrays:
-    return from_npz(series.store.read(series.first, ARRAYS_FILE)) if ARRAYS_FILE in series.first.files else {}
+def _saved_arrays(result: PooledResult) -> Arrays:
+    manifest = result.first_manifest
+    return from_npz(result.store.read(manifest, ARRAYS_FILE)) if ARRAYS_FILE in manifest.files else {}
 
 
-def _map_in(series: Series, declared: Declarations) -> MaskMap | None:
-    saved = _arrays(series)
-    return next((one for one in declared.mask_maps if one.array in saved), None)
+def _saved_mask_map(result: PooledResult, declared: Declarations) -> MaskMap | None:
+    """Return the first of an evaluation's declared counts by mask position for which this result saved an array."""
+    saved = _saved_arrays(result)
+    return next((mask_map for mask_map in declared.mask_maps if mask_map.array in saved), None)
 
 
-def _draw_mask_maps(chosen: dict[str, Series], about: MaskMap) -> Figure:
+def _draw_mask_maps(results: dict[str, PooledResult], mask_map: MaskMap) -> Figure:
     panels = {}
-    for name, series in chosen.items():
-        each = [
-            from_npz(series.store.read(manifest, ARRAYS_FILE))[about.array]
-            / max(m["n"] for m in manifest.result["metrics"])
-            for manifest in series.manifests.values()
-        ]
-        shares = 100 * np.mean(each, axis=(0, *range(3, each[0].ndim + 1)))
-        rows, columns = ([str(number + 1) for number in range(count)] for count in shares.shape)
-        panels[name] = shares, rows, columns
-    return heat_maps(panels, "Mask column", "Mask row", f"{about.scale} (%)")
+    for name, result in results.items():
+        per_seed = []
+        for manifest in result.manifests.values():
+            counts = from_npz(result.store.read(manifest, ARRAYS_FILE))[mask_map.array]
+            per_seed.append(counts / max(m["n"] for m in manifest.result["metrics"]))
+        # Average over the seeds, and over any axes after the mask's row and column.
+        percents = 100 * np.mean(per_seed, axis=(0, *range(3, per_seed[0].ndim + 1)))
+        rows, columns = ([str(number + 1) for number in range(length)] for length in percents.shape)
+        panels[name] = HeatMap(percents, rows, columns)
+    return heat_maps(panels, "Mask column", "Mask row", f"{mask_map.scale} (%)")
 
 
 def mask_map_plots(
-    all_series: list[Series], declared: Declarations, palette: Palette, merits: dict[Line, float]
+    results: list[PooledResult], declared: Declarations, palette: Palette, merits: dict[Configuration, float]
 ) -> Iterator[Plot]:
-    done = [
-        series for series in all_series if declared.mask_maps and series.metrics and ARRAYS_FILE in series.first.files
-    ]
-    for condition, own in grouped(done, lambda series: series.condition).items():
-        by_line = {series.line: series for series in own}
-        lines = best_of_each_hue(by_line, palette.hue, lambda line: merits.get(line, -np.inf), MOST_PANELS)
-        if about := _map_in(by_line[lines[0]], declared):
-            chosen = {
-                name: by_line[line]
-                for line, name in short_names(lines).items()
-                if _map_in(by_line[line], declared) == about
-            }
-            caption = f"{about.heading} at {condition}: {about.caption}."
-            draw = partial(_draw_mask_maps, chosen, about)
-            yield Plot(
-                slug(f"failures {condition}"), caption, draw, "failures", shown_of(len(chosen), len(by_line), "lines")
-            )
+    """Yield heat maps of the share of images that fail at each mask position, with one figure per evaluation."""
+    if not declared.mask_maps:
+        return
+    finished = [result for result in results if result.metrics and ARRAYS_FILE in result.first_manifest.files]
+    for settings_label, same_settings in grouped(finished, lambda result: result.settings_label).items():
+        by_config = {result.config: result for result in same_settings}
+        configs = best_of_each_hue(by_config, palette.hue, lambda config: merits.get(config, -np.inf), MOST_PANELS)
+        mask_map = _saved_mask_map(by_config[configs[0]], declared)
+        if mask_map is None:
+            continue
+        chosen = {
+            name: by_config[config]
+            for config, name in short_names(configs).items()
+            if _saved_mask_map(by_config[config], declared) == mask_map
+        }
+        caption = f"{mask_map.heading} at {settings_label}: {mask_map.caption}."
+        draw = partial(_draw_mask_maps, chosen, mask_map)
+        left_out = subset_note(len(chosen), len(by_config), "configurations")
+        yield Plot(slug(f"failures {settings_label}"), caption, draw, "failures", left_out)
 
 
-def _about_examples(series: Series, declared: Declarations, count: int) -> list[str]:
-    """For each example: its name, its class and the prediction. Nothing, if it is not known which images they are."""
-    arrays, table = _arrays(series), series.store.table(series.first, layout.ROWS)
+def _example_labels(result: PooledResult, declared: Declarations, count: int) -> list[str]:
+    """Return a label for each of an evaluation's example pictures: the image's name, true class and prediction.
+
+    The list is empty if it is not known which images the examples are.
+    """
+    arrays = _saved_arrays(result)
+    table = result.store.table(result.first_manifest, layout.ROWS)
     if not (declared.answer in table.column_names or declared.sheets or EXAMPLE_ROWS in arrays):
         return []
-    rows = (
-        table.slice(0, 4096).to_pandas(integer_object_nulls=True).drop_duplicates("image")
-    )  # of repeats, the first is shown
+    # If an image was evaluated several times, its picture is of the first time.
+    rows = table.slice(0, 4096).to_pandas(integer_object_nulls=True).drop_duplicates("image")
     rows = rows.iloc[arrays[EXAMPLE_ROWS]] if EXAMPLE_ROWS in arrays else rows[:count]
     answers = arrays.get(EXAMPLE_ANSWERS, rows.get(declared.answer, [None] * len(rows)))
-    about = []
+    labels = []
     for image, label, answer in zip(rows["image"], rows["label"], answers, strict=True):
         lines = [f"image {image}" if image.isdecimal() else image.rpartition("/")[2]]
-        lines += [] if label is None else [f"is {series.class_name(label)}"]
-        lines += [] if answer is None else ["alert" if answer < 0 else f"\u2192 {series.class_name(answer)}"]
-        about.append("\n".join(lines))
-    return about if len(about) == count else []
+        if label is not None:
+            lines.append(f"true: {result.class_name(label)}")
+        if answer is not None:
+            lines.append("alert" if answer < 0 else f"\u2192 {result.class_name(answer)}")
+        labels.append("\n".join(lines))
+    return labels if len(labels) == count else []
 
 
-def _heading(series: Series, declared: Declarations) -> str:
-    """With the first seed's headline result."""
-    results = {m["metric"]: m for m in series.first.result["metrics"]}
-    heading = f"{series.line}, {', '.join([series.step.kind, *series.settings()])}"
-    for name in declared.in_order(results)[:1]:
-        about, found = declared.metric(name), results[name]
-        heading += f": {about.label} {in_digits(found['value'], about)}{about.unit} on {found['n']:,} images"
+def _picture_heading(result: PooledResult, declared: Declarations) -> str:
+    """Return a picture's heading: the model and evaluation that it comes from, and the first seed's main metric."""
+    metrics = {m["metric"]: m for m in result.first_manifest.result["metrics"]}
+    heading = f"{result.config}, {', '.join([result.evaluation.kind, *result.setting_words()])}"
+    if metrics:
+        name = declared.in_order(metrics)[0]
+        about = declared.metric(name)
+        value = format_value(metrics[name]["value"], about)
+        heading += f": {about.label} {value}{about.unit} on {metrics[name]['n']:,} images"
     return heading
 
 
-def _draw_picture(series: Series, declared: Declarations, name: str) -> Figure:
-    picture, heading = Image.open(io.BytesIO(series.store.read(series.first, name))), _heading(series, declared)
-    tiles = tiles_of(picture, size_of(series.states[0].record.facts["image_size"]))
+def _draw_picture(result: PooledResult, declared: Declarations, name: str) -> Figure:
+    """Draw a picture that an evaluation saved. A grid of example images is cut up so that each can be labelled."""
+    picture = Image.open(io.BytesIO(result.store.read(result.first_manifest, name)))
+    heading = _picture_heading(result, declared)
+    tiles = tiles_of(picture, size_of(result.states[0].record.facts["image_size"]))
     if tiles is not None and name == EXAMPLES_FILE and len(tiles) == 1:
-        return sheet([Strip(heading, list(tiles), _about_examples(series, declared, tiles.shape[1]))], widest_tile=1.2)
+        above = _example_labels(result, declared, tiles.shape[1])
+        return sheet([Strip(heading, list(tiles), above)], widest_tile=1.2)
     if tiles is not None and name in declared.sheets:
         above = ["image", *(f"{declared.sheets[name]} {number}" for number in range(tiles.shape[1] - 1))]
-        return sheet([Strip(heading, list(tiles), above, _about_examples(series, declared, len(tiles)))])
-    inches = min(picture.width / 130, PAGE, 8 * picture.width / picture.height)
+        return sheet([Strip(heading, list(tiles), above, _example_labels(result, declared, len(tiles)))])
+    inches = min(picture.width / 130, PAGE_INCHES, 8 * picture.width / picture.height)
     return sheet([Strip(heading, [[np.asarray(picture.convert("RGB"))]])], widest_tile=inches)
 
 
-def picture_plots(all_series: list[Series], declared: Declarations) -> Iterator[Plot]:
-    """Of the example inputs, only each data set's first line at the middle level."""
-    found = [(s, name) for s in all_series if s.manifests for name in s.first.files if name.endswith(".png")]
-    chosen = [(series, name) for series, name in found if name != EXAMPLES_FILE]
-    for own in grouped((s for s, name in found if name == EXAMPLES_FILE), lambda series: series.line.dataset).values():
-        first_line = [series for series in own if series.line == own[0].line]
-        chosen.append((first_line[len(first_line) // 2], EXAMPLES_FILE))
-    for series, name in chosen:
-        stem = name.removesuffix(".png")
-        what = "Inputs as the model saw them" if name == EXAMPLES_FILE else f"The {stem}"
-        caption = f"{what}: {series.line}, {series.step.shown}, first seed."
+def _picture_caption(result: PooledResult, declared: Declarations, name: str) -> str:
+    subject = "Inputs as the model saw them" if name == EXAMPLES_FILE else f"The {name.removesuffix('.png')}"
+    caption = f"{subject}: {result.config}, {result.evaluation.shown}, first seed."
+    if name == EXAMPLES_FILE or name in declared.sheets:
         answer = "prediction" if declared.answer in (None, "prediction") else f"{declared.answer} label"
-        caption += f" Any arrow points to the {answer}." * (name == EXAMPLES_FILE or name in declared.sheets)
-        draw = partial(_draw_picture, series, declared, name)
-        yield Plot(slug(f"{series.step.title} {series.line.model} {stem}"), caption, draw, f"{series.step.kind} {stem}")
+        caption += f" Any arrow points to the {answer}."
+    return caption
+
+
+def picture_plots(results: list[PooledResult], declared: Declarations) -> Iterator[Plot]:
+    """Yield a figure for each picture that these evaluations saved.
+
+    Example inputs look much alike, so they are shown once per dataset: for its first model, at the middle setting.
+    """
+    finished = [result for result in results if result.manifests]
+    saved = [(result, name) for result in finished for name in result.first_manifest.files if name.endswith(".png")]
+    chosen = [(result, name) for result, name in saved if name != EXAMPLES_FILE]
+    with_examples = [result for result, name in saved if name == EXAMPLES_FILE]
+    for same_dataset in grouped(with_examples, lambda result: result.config.dataset).values():
+        of_first_config = [result for result in same_dataset if result.config == same_dataset[0].config]
+        chosen.append((of_first_config[len(of_first_config) // 2], EXAMPLES_FILE))
+    for result, name in chosen:
+        stem = name.removesuffix(".png")
+        yield Plot(
+            slug(f"{result.evaluation.title} {result.config.model} {stem}"),
+            _picture_caption(result, declared, name),
+            partial(_draw_picture, result, declared, name),
+            f"{result.evaluation.kind} {stem}",
+        )

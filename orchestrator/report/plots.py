@@ -1,4 +1,4 @@
-"""A figure before it is drawn, and the bounds that keep a large sweep's report small and quick."""
+"""Describes figures before they are drawn, and limits their number and size so that large reports stay quick."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,42 +8,47 @@ from typing import TypeVar
 import numpy as np
 from matplotlib.figure import Figure
 
+from orchestrator.report.charts import Trace
 from orchestrator.report.estimates import grouped
-from orchestrator.report.figures import Trace
 from orchestrator.report.palette import best_of_each_hue
+from orchestrator.report.wording import join_sentences, subset_note
 
-MOST_PANELS, MOST_NAMES = 9, 12
+MOST_PANELS = 9
+MOST_NAMES = 12  # in a legend
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A figure that a report may include: its file name, its caption, and a function that draws it on demand."""
+
     name: str
     caption: str
     draw: Callable[[], Figure]
     family: str = ""
-    """Figures of one sort, which take turns when not all can be drawn. Default: those of its name."""
+    """The sort of figure, so that a report with too many can keep some of each sort. Default: its name."""
     left_out: str = ""
-    """What it has no room for."""
+    """A note on any data that the figure has no room for."""
 
 
-def pages(panels: dict[str, T]) -> Iterator[dict[str, T]]:
+def split_panels(panels: dict[str, T]) -> Iterator[dict[str, T]]:
+    """Split a chart's panels into groups that are small enough for one figure each."""
     items = list(panels.items())
     return (dict(items[start : start + MOST_PANELS]) for start in range(0, len(items), MOST_PANELS))
 
 
-def spread_out(items: Sequence[T], most: int) -> list[T]:
-    """The first, the last, and others evenly between."""
-    return [
-        items[place] for place in np.unique(np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int))
-    ]
+def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
+    """Return at most `most` items: the first, the last, and others evenly spaced between them."""
+    places = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
+    return [items[place] for place in np.unique(places)]
 
 
-def shown_of(shown: int, total: int, what: str) -> str:
-    return f"It shows {shown:,} of {total:,} {what}." if shown < total else ""
+def best_only_note(shown: int, total: int) -> str:
+    """Return a caption's note that a figure has room for only the best few of its curves, or "" if it shows all."""
+    return subset_note(shown, total, "configurations: the best of each colour")
 
 
-def charts(
+def chart_plots(
     name: str,
     caption: str,
     panels: dict[str, list[Trace]],
@@ -51,18 +56,25 @@ def charts(
     sign: int = 1,
     left_out: str = "",
 ) -> Iterator[Plot]:
-    """Of too many traces, it keeps each hue's best. `sign` is -1 if lower is better."""
-    for page in pages(panels):
-        by_name = grouped((trace for traces in page.values() for trace in traces), lambda trace: trace.name)
-        hues = {name: own[0].hue for name, own in by_name.items()}
-        merits = {name: sign * float(np.mean([y for trace in own for y in trace.y])) for name, own in by_name.items()}
+    """Yield as many figures as a chart's panels need, keeping only the best curves if the legend would overflow.
+
+    `sign` is 1 if higher values are better, and -1 if lower values are.
+    """
+    for group in split_panels(panels):
+        by_name = grouped((trace for traces in group.values() for trace in traces), lambda trace: trace.name)
+        hues = {label: traces[0].hue for label, traces in by_name.items()}
+        merits = {
+            label: sign * float(np.mean([y for trace in traces for y in trace.y])) for label, traces in by_name.items()
+        }
         kept = best_of_each_hue(by_name, hues.__getitem__, merits.__getitem__, MOST_NAMES)
-        fewer = {title: [trace for trace in traces if trace.name in kept] for title, traces in page.items()}
-        note = " ".join(filter(None, (left_out, shown_of(len(kept), len(by_name), "lines, the best of each hue"))))
-        yield Plot(name, caption, partial(draw, {title: own for title, own in fewer.items() if own}), left_out=note)
+        thinned = {title: [trace for trace in traces if trace.name in kept] for title, traces in group.items()}
+        not_empty = {title: traces for title, traces in thinned.items() if traces}
+        note = join_sentences(left_out, best_only_note(len(kept), len(by_name)))
+        yield Plot(name, caption, partial(draw, not_empty), left_out=note)
 
 
-def within(plots: list[Plot], most: int) -> list[Plot]:
-    """Each family's first figure, then each one's second, and so on."""
-    turns = [pair for own in grouped(plots, lambda plot: plot.family or plot.name).values() for pair in enumerate(own)]
-    return [plot for _, plot in sorted(turns, key=lambda pair: pair[0])[:most]]
+def choose_plots(plots: list[Plot], most: int) -> list[Plot]:
+    """Choose at most `most` figures to draw: the first of each sort, then the second of each sort, and so on."""
+    families = grouped(plots, lambda plot: plot.family or plot.name)
+    numbered = [pair for family in families.values() for pair in enumerate(family)]
+    return [plot for _, plot in sorted(numbered, key=lambda pair: pair[0])[:most]]

@@ -1,4 +1,4 @@
-"""`preview`: what each strategy and occlusion does to a few of the user's images, before any training."""
+"""Draws the pictures for `masksweep preview`: each strategy's masks and each occlusion, on a few images."""
 
 import textwrap
 from collections.abc import Iterator
@@ -10,10 +10,12 @@ from orchestrator.console.terminal import Terminal
 from orchestrator.plan.loading import load_untrained
 from orchestrator.plan.planner import ready_plan
 from orchestrator.plan.steps import Cell
-from orchestrator.report.figures import save_figure
-from orchestrator.report.folder import SharedFolder, Written
-from orchestrator.report.sheets import gallery
-from orchestrator.report.table import slug
+from orchestrator.report.charts import render_figure
+from orchestrator.report.estimates import grouped
+from orchestrator.report.plots import evenly_spaced
+from orchestrator.report.shared_folder import FolderRecord, SharedFolder
+from orchestrator.report.sheets import image_columns
+from orchestrator.report.wording import slug
 from orchestrator.store.files import Files
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
@@ -25,56 +27,81 @@ from tasks.core.hashing import digest_of
 from tasks.core.settings import pixels
 from tasks.evaluations.loaded import EXAMPLES, Chunk
 
-MOST_LEVELS = 4
+MOST_LEVELS = 4  # for each kind of evaluation
+ImageColumns = Iterator[tuple[str, np.ndarray]]
+"""The columns of a preview picture, each a title and a uint8 array of images [N, 3, H, W]."""
 
 
-def _in_lines(title: str) -> str:
-    """Narrow enough for one column."""
+def _wrapped_title(title: str) -> str:
+    """Break an evaluation's title into lines that are short enough to stand above one column of images."""
     kind, _, settings = title.partition("/")
     return "\n".join([kind, *textwrap.wrap(settings.replace("/", ", "), 18)])
 
 
-def _columns(cells: list[Cell]) -> Iterator[tuple[str, np.ndarray]]:
-    loaded = load_untrained(cells[0], best_device())
-    chunk = Chunk(loaded, loaded.images.decode(np.unique(np.linspace(0, len(loaded.images) - 1, EXAMPLES).astype(int))))
-    yield "input", chunk.decoded.pixels.numpy()
+def _strategy_columns(cells: list[Cell], chunk: Chunk) -> ImageColumns:
+    """Yield a column of example images under the masks that each training strategy chooses for them."""
+    device = chunk.loaded.device
     trainings = {cell.names["strategy"]: cell.training for cell in cells if cell.training}
-    for name, step in trainings.items():
-        if step.strategy.masks_images and not step.not_applicable:
-            fill, settings = chunk.preprocess.fill_value(step.recipe.colour(step.strategy)), step.strategy.model_dump()
-            drop = step.recipe.drops(step.strategy)
-            masker = Masker(
-                loaded.model, step.strategy.kind, patch=pixels(step.patch), fill=fill, drop_tokens=drop, **settings
-            )
-            boxes = masker.boxes(chunk.images, upload(chunk.labels, loaded.device), chunk.decoded.indices)
-            views = make_views(chunk.images, upload(boxes, loaded.device), upload(fill, loaded.device))
-            for view in range(count := step.strategy.views):
-                yield (
-                    name + (f"\nview {view + 1}" if count > 1 else ""),
-                    chunk.preprocess.to_pixels(views[view::count]).numpy(),
-                )
-    for kind in dict.fromkeys(step.evaluation.kind for step in cells[0].evaluations):
-        steps = [step for step in cells[0].evaluations if step.evaluation.kind == kind and not step.not_applicable]
-        for index in np.unique(np.linspace(0, len(steps) - 1, MOST_LEVELS).round().astype(int)) if steps else ():
-            if (images := steps[index].evaluation.illustrate(chunk)) is not None:
-                yield _in_lines(steps[index].title), chunk.preprocess.to_pixels(images).numpy()
+    for name, training in trainings.items():
+        strategy = training.strategy
+        if not strategy.masks_images or training.not_applicable:
+            continue
+        fill = chunk.preprocess.fill_value(training.recipe.colour(strategy))
+        masker = Masker(
+            chunk.loaded.model,
+            strategy.kind,
+            patch=pixels(training.patch),
+            fill=fill,
+            drop_tokens=training.recipe.drops(strategy),
+            **strategy.model_dump(),
+        )
+        boxes = masker.boxes(chunk.images, upload(chunk.labels, device), chunk.decoded.indices)
+        views = make_views(chunk.images, upload(boxes, device), upload(fill, device))
+        for view in range(strategy.views):
+            title = f"{name}\nview {view + 1}" if strategy.views > 1 else name
+            yield title, chunk.preprocess.to_pixels(views[view :: strategy.views]).numpy()
+
+
+def _occlusion_columns(cell: Cell, chunk: Chunk) -> ImageColumns:
+    """Yield a column of example images as altered by each kind of evaluation, at a few of its settings."""
+    for same_kind in grouped(cell.evaluations, lambda step: step.evaluation.kind).values():
+        applicable = [step for step in same_kind if not step.not_applicable]
+        for step in evenly_spaced(applicable, MOST_LEVELS):
+            images = step.evaluation.illustrate(chunk)
+            if images is not None:
+                yield _wrapped_title(step.title), chunk.preprocess.to_pixels(images).numpy()
+
+
+def _preview_columns(cells: list[Cell]) -> ImageColumns:
+    """Yield the columns of one dataset and model's preview: the inputs, each strategy's masks, and each occlusion."""
+    # Load the model of a cell that trains and applies, if there is one, since its head fits the dataset's labels.
+    cells = sorted(
+        cells, key=lambda cell: (bool(cell.training and cell.training.not_applicable), cell.training is None)
+    )
+    loaded = load_untrained(cells[0], best_device())
+    indices = np.unique(np.linspace(0, len(loaded.images) - 1, EXAMPLES).astype(int))
+    chunk = Chunk(loaded, loaded.images.decode(indices))
+    yield "input", chunk.decoded.pixels.numpy()
+    yield from _strategy_columns(cells, chunk)
+    yield from _occlusion_columns(cells[0], chunk)
 
 
 def write_previews(document: Document, store: Store, folder: Path, terminal: Terminal) -> None:
-    """One picture for each data set and model. Searches use the weights as they stand before training."""
-    pairings: dict[tuple[str, str], list[Cell]] = {}
-    for cell in ready_plan(expand(document, store), terminal.say).cells:
-        if not cell.candidate:
-            pairings.setdefault((cell.names["dataset"], cell.names["model"]), []).append(cell)
-    pictures, lines = {}, []
-    for number, ((dataset, model), cells) in enumerate(pairings.items(), 1):
-        # First comes one that applies, with a head that fits the training's labels.
-        cells.sort(key=lambda cell: (bool(cell.training and cell.training.not_applicable), cell.training is None))
+    """Write a picture of a sweep's masks and occlusions for each of its datasets and models, and print the paths.
+
+    Strategies that search for their masks do so with the model's starting weights, since nothing is trained.
+    """
+    plan = ready_plan(expand(document, store), terminal.say)
+    cells = [cell for cell in plan.cells if not cell.candidate]
+    groups = grouped(cells, lambda cell: (cell.names["dataset"], cell.names["model"]))
+    pictures = {}
+    messages = []
+    for number, ((dataset, model), group) in enumerate(groups.items(), 1):
         name = f"{number}-{slug(f'{dataset} {model}')}.png"
-        pictures[name] = save_figure(gallery(list(_columns(cells))), "png")
-        lines.append(f"{dataset}, {model}: {folder / name}")
+        pictures[name] = render_figure(image_columns(list(_preview_columns(group))), "png")
+        messages.append(f"{dataset}, {model}: {folder / name}")
     # Each sweep has a record of its own, so that several can share the default folder.
     shared = SharedFolder(Files(str(folder)), "", f".masksweep-preview-{digest_of(document.name)[:8]}.json")
-    shared.update(shared.record() or Written(document.name), pictures)
-    for line in lines:
-        terminal.say(line)
+    shared.update(shared.record() or FolderRecord(document.name), pictures)
+    for message in messages:
+        terminal.say(message)

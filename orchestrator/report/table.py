@@ -1,127 +1,113 @@
-"""A table, whatever it is written as, and numbers and names in words."""
+"""The contents of a report's table, independent of whether it is written as HTML, LaTeX, Markdown or CSV."""
 
 import itertools
-import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tasks.core.hashing import digest_of
+from orchestrator.report.wording import upper_first
 from tasks.core.values import Columns
-from tasks.evaluations.declarations import PERCENT, Axis, Metric
 
 NAME = "name"
-LONGEST_SLUG = 80
-MOST_CONDITIONS = 10  # under one table, so that it still fits a page
+MOST_CONDITIONS = 10  # notes under one table, so that it still fits on a page
 
 
 @dataclass(frozen=True)
 class TableEntry:
+    """The text at one row and column of a table, with any small print under it and how to highlight it."""
+
     text: str
     state: str = "done"
-    """done, excluded, failed, unfinished, not-applicable; or name, for text."""
+    """For a result: done, excluded, failed, unfinished or not-applicable. For a name or other words: `NAME`."""
     detail: str = ""
+    """Small print, such as a confidence interval."""
     published: str = ""
+    """Small print that gives a paper's value."""
     mark: Literal["best", "tied", ""] = ""
 
 
 @dataclass
 class Table:
+    """A table in a report: its caption, headings, rows and notes, and the unrounded numbers for its CSV file."""
+
     name: str
+    """The name of its files, without their ending."""
     caption: str
     header: list[tuple[str, ...]]
-    """For each column, its headings from the top down. They stand on the bottom line, if others have more."""
+    """Each column's headings from the top down. A column with fewer headings than others has them at the bottom."""
     rows: list[list[TableEntry]] = field(default_factory=list)
     records: list[Columns] = field(default_factory=list)
-    """The same content as tidy numbers, for the CSV."""
+    """The rows of the CSV file."""
     note: str = ""
     folded: bool = False
-    """The page shows only its caption at first."""
+    """Whether the HTML page shows only the caption until the reader opens the table."""
     conditions: list[str] = field(default_factory=list)
-    """Notes on the data and the models behind its numbers, each a sentence."""
+    """Sentences about the data and models that the numbers were measured with."""
 
     @property
     def shown_conditions(self) -> list[str]:
-        shown, more = self.conditions[:MOST_CONDITIONS], len(self.conditions) - MOST_CONDITIONS
-        return [*shown, f"The report's page has {more:,} more of these notes."] if more > 0 else shown
+        """As many notes on the data and models as fit under the table, followed by a count of any others."""
+        shown = self.conditions[:MOST_CONDITIONS]
+        if len(self.conditions) > MOST_CONDITIONS:
+            shown.append(f"The report's HTML page has {len(self.conditions) - MOST_CONDITIONS:,} more of these notes.")
+        return shown
 
     @property
     def name_columns(self) -> int:
-        """How many lead each row."""
+        """The number of columns at the left of the table that hold names rather than numbers."""
         return sum(1 for _ in itertools.takewhile(lambda entry: entry.state == NAME, self.rows[0]))
 
     @property
     def heading_rows(self) -> list[list[tuple[str, int]]]:
-        """From the top down: each heading, with the columns that it spans."""
+        """The table's header rows from the top down, each a list of headings with the number of columns they span."""
         depth = max(map(len, self.header))
         padded = [("",) * (depth - len(headings)) + headings for headings in self.header]
-        above = [
-            [(top[-1], len(list(run))) for top, run in itertools.groupby(column[:level] for column in padded)]
-            for level in range(1, depth)
-        ]
-        return [*above, [(column[-1], 1) for column in padded]]
+        rows = []
+        for level in range(1, depth):
+            runs = itertools.groupby(headings[:level] for headings in padded)
+            rows.append([(headings[-1], len(list(run))) for headings, run in runs])
+        rows.append([(headings[-1], 1) for headings in padded])
+        return rows
 
     @property
     def shown_rows(self) -> list[list[TableEntry]]:
-        """A leading name stands only in the first of its rows."""
+        """The table's rows as printed, with leading names left blank where they repeat the row above."""
         shown = [list(row) for row in self.rows]
-        for row, here, above in zip(shown[1:], self.rows[1:], self.rows, strict=False):
+        for shown_row, row, above in zip(shown[1:], self.rows[1:], self.rows, strict=False):
             for column in range(self.name_columns - 1):
-                if here[column].text != above[column].text:
+                if row[column].text != above[column].text:
                     break
-                row[column] = replace(here[column], text="")
+                shown_row[column] = replace(row[column], text="")
         return shown
 
     def part(self, rows: slice, columns: list[int]) -> "Table":
+        """Return a copy of the table with only the given rows and columns."""
         kept = [[row[column] for column in columns] for row in self.rows[rows]]
         return replace(self, header=[self.header[column] for column in columns], rows=kept)
 
-    def drop_repeated(self, *headings: str) -> dict[str, str]:
-        """Remove those of these columns that say the same in every row, and return what they said. One name stays."""
-        said = {
-            column: (heading, texts.pop())
-            for column, (*_, heading) in enumerate(self.header)
-            if heading in headings and len(texts := {row[column].text for row in self.rows}) == 1
-        }
-        if said.keys() >= set(range(self.name_columns)):
-            said.pop(self.name_columns - 1, None)
-        rest = self.part(slice(None), [column for column in range(len(self.header)) if column not in said])
-        self.header, self.rows = rest.header, rest.rows
-        return {heading: text for heading, text in said.values() if text}
+    def drop_constant_columns(self, *headings: str) -> dict[str, str]:
+        """Remove each named column that has the same text in every row, and return those texts by heading.
 
-    def state_repeated_once(self, *headings: str) -> None:
-        if said := self.drop_repeated(*headings):
-            self.caption += f" {capital('; '.join(f'{heading.lower()}: {text}' for heading, text in said.items()))}."
+        At least one column of names is always kept.
+        """
+        constant = {}
+        for column, (*_, heading) in enumerate(self.header):
+            if heading in headings and len({row[column].text for row in self.rows}) == 1:
+                constant[column] = (heading, self.rows[0][column].text)
+        if constant.keys() >= set(range(self.name_columns)):
+            constant.pop(self.name_columns - 1, None)
+        rest = self.part(slice(None), [column for column in range(len(self.header)) if column not in constant])
+        self.header = rest.header
+        self.rows = rest.rows
+        return {heading: text for heading, text in constant.values() if text}
+
+    def move_constants_to_caption(self, *headings: str) -> None:
+        """Remove each named column that has the same text in every row, and state that text in the caption instead."""
+        constants = self.drop_constant_columns(*headings)
+        if constants:
+            sentence = "; ".join(f"{heading.lower()}: {text}" for heading, text in constants.items())
+            self.caption += f" {upper_first(sentence)}."
 
 
-def names(*texts: str) -> list[TableEntry]:
+def name_entries(*texts: str) -> list[TableEntry]:
+    """Return table entries for texts that are names rather than numbers, and so are aligned to the left."""
     return [TableEntry(text, NAME) for text in texts]
-
-
-def titled(declared: Metric | Axis) -> str:
-    """The label with its unit."""
-    return f"{declared.label} ({declared.unit})" if declared.unit else declared.label
-
-
-def in_digits(value: float, metric: Metric) -> str:
-    return f"{100 * value:.1f}" if metric.unit == PERCENT else f"{value:.4g}"
-
-
-def capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
-def small(text: str) -> str:
-    return text[:1].lower() + text[1:]
-
-
-def listed(words: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:LONGEST_SLUG] or "x"
-
-
-def distinct_slug(text: str) -> str:
-    """Names in other scripts, and long ones, stay apart."""
-    return slug(text) if text.isascii() and len(text) <= LONGEST_SLUG else f"{slug(text)}-{digest_of(text)[:6]}"

@@ -9,10 +9,10 @@ from matplotlib.colors import to_rgb
 from PIL import Image
 
 import masksweep
-from orchestrator.report.contents import sections_of
+from orchestrator.report.charts import Trace, line_chart
+from orchestrator.report.contents import build_sections
 from orchestrator.report.costs import training_passes
-from orchestrator.report.figures import Trace, chart
-from orchestrator.report.plots import MOST_NAMES, MOST_PANELS, charts
+from orchestrator.report.plots import MOST_NAMES, MOST_PANELS, chart_plots
 from tasks.core.registry import STRATEGIES
 from tasks.evaluations.misses import MISSES_FILE, read_misses
 from tests.helpers import CNN, command, run_here, write_folders
@@ -34,7 +34,7 @@ def grid(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plots(grid):
-    return {plot.name: plot for section in sections_of({"s": grid}, True) for plot in section.plots}
+    return {plot.name: plot for section in build_sections({"s": grid}, True) for plot in section.plots}
 
 
 def legend(figure):
@@ -104,10 +104,10 @@ def test_a_gallery_counts_the_images_that_only_one_certifies(grid, plots):
 def test_a_chart_of_hundreds_of_lines_keeps_each_hues_best_and_says_so():
     traces = [Trace(f"line {n}", n % 3, [0, 1], [n, n]) for n in range(300)]
     panels = {f"panel {n}": traces for n in range(MOST_PANELS + 1)}
-    first, _ = charts("name", "Caption.", panels, lambda page: chart(page, "x", "y"))
+    first, _ = chart_plots("name", "Caption.", panels, lambda page: line_chart(page, "x", "y"))
     figure = first.draw()
     assert set(legend(figure)) == {f"line {n}" for n in range(300 - MOST_NAMES, 300)} and figure.get_figheight() < 8
-    assert "12 of 300 lines" in first.left_out
+    assert "12 of 300 configurations" in first.left_out
 
 
 def test_a_report_draws_as_many_figures_as_asked_and_names_the_rest(grid, here):

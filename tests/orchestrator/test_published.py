@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.report.estimates import Line, Series
+from orchestrator.report.estimates import Configuration, PooledResult
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.store.sweep_map import EvaluationRecord
 from tasks.evaluations.published import PUBLISHED
@@ -51,7 +51,9 @@ def test_each_figure_of_the_occlusion_tables_stands_where_the_paper_has_it(share
 def beside(model, strategy, **settings):
     step = EvaluationRecord(None, "certify", "", {"patch_h": 39, "patch_w": 39} | settings, None)
     sweep = SimpleNamespace(published="greedy-cutout")
-    found = Series(None, sweep, Line("imagenet", model, strategy, ""), step).published("certified_accuracy")
+    found = PooledResult(None, sweep, Configuration("imagenet", model, strategy, ""), step).published(
+        "certified_accuracy"
+    )
     return found and found.percent
 
 

@@ -163,4 +163,4 @@ def test_what_ui_prints_leads_to_runs_a_series_and_the_report(report):
         expect(page.locator(".scatterlayer .js-line").nth(1)).to_be_attached()
 
         page.goto(its_report)
-        expect(page.frame_locator("iframe").get_by_role("heading", name="set-up")).to_be_attached()
+        expect(page.frame_locator("iframe").get_by_role("heading", name="Set-up")).to_be_attached()

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 import masksweep
-from orchestrator.report.contents import sections_of
-from orchestrator.report.estimates import Series, collect
+from orchestrator.report.contents import build_sections
+from orchestrator.report.estimates import PooledResult, pool_seeds
 from orchestrator.report.formats import to_latex, to_markdown
 from orchestrator.report.ranking import rank
-from orchestrator.report.table import Table, TableEntry, names
+from orchestrator.report.table import Table, TableEntry, name_entries
 from tasks.evaluations.salient_drop import SalientDrop
 from tests.helpers import CNN, TINY, command, run_here
 
@@ -33,7 +33,7 @@ class Known(masksweep.Evaluation):
 
 
 def tables_of(opened, intervals=True):
-    return {table.name: table for section in sections_of({"s": opened}, intervals) for table in section.tables}
+    return {table.name: table for section in build_sections({"s": opened}, intervals) for table in section.tables}
 
 
 def texts(table):
@@ -65,7 +65,7 @@ def test_the_best_is_bold_its_peers_are_underlined_and_zeros_are_neither(here):
 
 def test_holm_counts_every_pair_and_other_images_are_not_compared():
     def series(hits, first_image=0):
-        made = type("Known", (Series,), {"metrics": ["accuracy"]})(None, None, None, None)
+        made = type("Known", (PooledResult,), {"metrics": ["accuracy"]})(None, None, None, None)
         images = range(first_image, first_image + 100)
         made.scores = pd.DataFrame({"accuracy": 1.0 * (np.arange(100) < hits)}, index=images)
         return made
@@ -104,7 +104,7 @@ def grid(tmp_path_factory):
 
 
 def test_only_seeds_are_pooled(grid):
-    assert [len(series.manifests) for series in collect(grid.store, grid.sweep, grid.states)] == [2] * 4
+    assert [len(result.manifests) for result in pool_seeds(grid.store, grid.sweep, grid.states)] == [2] * 4
 
 
 def test_clean_and_certified_stand_side_by_side(grid):
@@ -134,7 +134,7 @@ def test_the_set_up_gives_the_recipe(grid):
 
 
 def test_a_table_too_large_for_a_page_goes_on_in_further_floats():
-    rows = [names(f"row {r}") + [TableEntry(f"<{r}.{c}>") for c in range(30)] for r in range(60)]
+    rows = [name_entries(f"row {r}") + [TableEntry(f"<{r}.{c}>") for c in range(30)] for r in range(60)]
     latex = to_latex(Table("t", "Caption.", [("Name",), *((f"c{c}",) for c in range(30))], rows), "tab:t")
     assert latex.count(r"\begin{table*}") == 6 and latex.count(r"\label{tab:t}") == 1
     assert all(latex.count(rf"\textless{{}}{r}.{c}\textgreater") == 1 for r in range(60) for c in range(30))

@@ -1,0 +1,285 @@
+"""Builds an evaluation's results tables, with a row per model and strategy and a column per dataset and setting."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Literal
+
+from orchestrator.report.columns import Column, arrange_columns
+from orchestrator.report.conditions import conditions_among, conditions_of_result
+from orchestrator.report.estimates import Configuration, PooledResult, describe_images, grouped, short_names
+from orchestrator.report.ranking import Ranking, comparable_groups, rank, ranks_across_models
+from orchestrator.report.table import NAME, Table, TableEntry, name_entries
+from orchestrator.report.wording import format_value, join_with_and, label_with_unit, slug, upper_first
+from orchestrator.results.conditions import drawbacks_of
+from orchestrator.store.states import NOT_APPLICABLE
+from tasks.core.values import Columns
+from tasks.evaluations.declarations import PERCENT, Declarations
+from tasks.evaluations.published import PUBLISHED
+
+_PLACEHOLDERS = {NOT_APPLICABLE: "n/a", "excluded": "\u2013"}
+_SEARCH_PASSES = "Search passes"
+
+
+def _row_of(config: Configuration) -> Configuration:
+    """Return the key of a configuration's table row, which leaves out the dataset because datasets are columns."""
+    return replace(config, dataset="")
+
+
+def _placeholder(status: str, published: str = "") -> TableEntry:
+    return TableEntry(_PLACEHOLDERS.get(status, status), slug(status), published=published)
+
+
+def _search_passes_entry(results: list[PooledResult]) -> TableEntry:
+    """Return the table entry for the mean forward passes per image that the mask search used in training."""
+    means = [result.training_mean("search_passes") for result in results]
+    passes = [mean for mean in means if mean is not None]
+    return TableEntry(f"{sum(passes) / len(passes):.1f}".removesuffix(".0") if passes else "")
+
+
+class _Standings:
+    """Which results are the best on one metric, and which are not significantly worse, across a table's columns."""
+
+    def __init__(self, rankings: list[Ranking]) -> None:
+        self.best = {result for ranking in rankings for result in ranking.best}
+        self.best_or_tied = {result for ranking in rankings for result in ranking.best_or_tied}
+        self._all_equal = {result for ranking in rankings if not ranking.best for result in ranking.best_or_tied}
+
+    def mark(self, result: PooledResult) -> Literal["best", "tied", ""]:
+        """Return how to highlight a result in a table. Nothing is highlighted in a group whose results are equal."""
+        if result in self.best:
+            return "best"
+        return "tied" if result in self.best_or_tied and result not in self._all_equal else ""
+
+
+class EvaluationTables:
+    """Builds all the tables for one kind of evaluation, such as certify, from its results."""
+
+    def __init__(self, results: list[PooledResult], declared: Declarations, intervals: bool = True) -> None:
+        self.results = results
+        self.declared = declared
+        self.intervals = intervals
+        self.kind = results[0].evaluation.kind
+        self.across_models = ranks_across_models(results)
+        self.columns, self.shared_settings = arrange_columns(results, declared)
+        self.metrics = declared.in_order(metric for result in results for metric in result.metrics)
+        sweeps = {result.config.sweep: result.sweep for result in results}
+        self.excluded = {
+            Configuration(cell["dataset"], cell["model"], cell["strategy"], "", name)
+            for name, sweep in sweeps.items()
+            for cell in sweep.excluded
+        }
+        self.conditions = conditions_among(results)
+        self.rankings = {metric: list(self._rank(metric)) for metric in self.metrics}
+
+    def tables(self) -> Iterator[Table]:
+        """Yield the table of any metrics that are shown side by side, then one per metric, then the paired tests."""
+        main = {metric: heading for metric, heading in self.declared.side_by_side.items() if metric in self.metrics}
+        if main:
+            yield self._side_by_side_table(main)
+        # With nothing finished, one table still shows each cell's status.
+        for metric in self.metrics or [next(iter(self.declared.metrics), "results")]:
+            about = self.declared.metric(metric)
+            table = self._table(f"{self.kind} {metric}", label_with_unit(about), {metric: upper_first(about.label)})
+            yield replace(table, folded=bool(main))
+        if tests := self._paired_tests_table():
+            yield tests
+
+    def _rank(self, metric: str) -> Iterator[Ranking]:
+        """Rank the comparable results in each table column, if the metric says whether higher or lower is better."""
+        better = self.declared.metric(metric).better
+        if not better:
+            return
+        for column in self.columns:
+            with_metric = [result for result in column.results if metric in result.metrics]
+            for rivals in comparable_groups(with_metric, self.across_models):
+                if len(rivals) > 1:
+                    yield rank(rivals, metric, lowest_wins=better == "lower")
+
+    def _rows(self) -> dict[Configuration, list[PooledResult]]:
+        """Return the results in each table row, grouped by model. A strategy that was excluded gets an empty row."""
+        rows = grouped(self.results, lambda result: _row_of(result.config))
+        present = {replace(row, variant="") for row in rows}
+        rows |= {row: [] for row in sorted(map(_row_of, self.excluded), key=str) if row not in present}
+        by_model = grouped(rows, lambda row: (row.sweep, row.model))
+        return {row: rows[row] for same_model in by_model.values() for row in same_model}
+
+    def _entry(self, result: PooledResult, metric: str, standings: _Standings) -> tuple[TableEntry, Columns]:
+        """Return the printed table entry and the CSV row for one metric of one result."""
+        record: Columns = {
+            **result.config.columns,
+            "evaluation": result.evaluation.title,
+            "metric": metric,
+            "status": result.status,
+            "split": result.split,
+            "search_passes": result.training_mean("search_passes"),
+        }
+        published = ""
+        cited = result.published(metric)
+        if cited:
+            published = f"published {cited.percent:g}"
+            record["published"] = round(cited.percent / 100, 6)
+        estimate = result.estimate(metric)
+        if estimate is None:
+            status = NOT_APPLICABLE if result.manifests else result.status
+            return _placeholder(status, published), record | {"status": status}
+        about = self.declared.metric(metric)
+        text = format_value(estimate.value, about)
+        if estimate.spread is not None:
+            text += f" \u00b1{format_value(estimate.spread, about)}"
+        if result.lacks_seeds:
+            text += "\u2020"
+        interval = ""
+        if self.intervals and estimate.low is not None and estimate.high is not None:
+            interval = f"[{format_value(estimate.low, about)}, {format_value(estimate.high, about)}]"
+        record |= vars(estimate)
+        record["best_or_tied"] = result in standings.best_or_tied
+        record["best"] = result in standings.best
+        record["note"] = " ".join(conditions_of_result(result))
+        return TableEntry(text, detail=interval, published=published, mark=standings.mark(result)), record
+
+    def _missing_entry(
+        self, row: Configuration, in_row: list[PooledResult], column: Column, metric: str
+    ) -> tuple[TableEntry, Columns]:
+        """Return the printed entry and the CSV row for a place in a table that has no result, saying why not."""
+        config = replace(row, dataset=column.dataset)
+        applies = all(result.status != NOT_APPLICABLE for result in in_row if result.config == config)
+        only_in_other_sweeps = bool(row.sweep) and applies
+        is_excluded = replace(config, variant="") in self.excluded or only_in_other_sweeps
+        status = "excluded" if is_excluded else NOT_APPLICABLE
+        title = column.results[0].evaluation.title
+        return _placeholder(status), {**config.columns, "evaluation": title, "metric": metric, "status": status}
+
+    def _drawback_notes(self, shown: Collection[str]) -> Iterator[str]:
+        """Yield a note with the range of each cost that a table's metrics hide, such as a detector's alert rate."""
+        for metric in drawbacks_of(self.declared, shown):
+            about = self.declared.metric(metric)
+            estimates = (result.estimate(metric) for result in self.results)
+            values = [estimate.value for estimate in estimates if estimate]
+            if values:
+                ends = dict.fromkeys(format_value(value, about) for value in (min(values), max(values)))
+                yield f"{upper_first(label_with_unit(about))} of these results: {' to '.join(ends)}."
+
+    def _header(self, metrics: dict[str, str]) -> list[tuple[str, ...]]:
+        header: list[tuple[str, ...]] = [("Sweep",), ("Model",), ("Strategy",), (_SEARCH_PASSES,)]
+        for column in self.columns:
+            if len(metrics) == 1 and column.headings:
+                header.append(column.headings)  # the caption names the metric
+            else:
+                header += [(*column.headings, heading) for heading in metrics.values()]
+        return header
+
+    def _table(self, name: str, subject: str, metrics: dict[str, str]) -> Table:
+        """Build a results table of the given metrics, which map to their headings. `subject` opens the caption."""
+        conditions = [*self._drawback_notes(metrics), *self.conditions]
+        table = Table(slug(name), "", self._header(metrics), conditions=conditions)
+        standings = {metric: _Standings(self.rankings.get(metric, [])) for metric in metrics}
+        results_by_row = [{_row_of(result.config): result for result in column.results} for column in self.columns]
+        for row, in_row in self._rows().items():
+            entries = [*name_entries(row.sweep, row.model, row.method), _search_passes_entry(in_row)]
+            for column, by_row in zip(self.columns, results_by_row, strict=True):
+                result = by_row.get(row)
+                for metric in metrics:
+                    if result is None:
+                        entry, record = self._missing_entry(row, in_row, column, metric)
+                    else:
+                        entry, record = self._entry(result, metric, standings[metric])
+                    entries.append(entry)
+                    table.records.append(record)
+            table.rows.append(entries)
+        constants = table.drop_constant_columns("Sweep", "Model", "Strategy", _SEARCH_PASSES)
+        common_names = [constants[heading] for heading in ("Model", "Strategy") if heading in constants]
+        if common_names:
+            subject += f" of {', '.join(common_names)}"
+        table.caption = (
+            f"{upper_first(subject)} on {describe_images(self.results)}. "
+            f"Evaluation: {', '.join([self.kind, *self.shared_settings])}."
+        )
+        table.note = " ".join(self._legend(table, metrics, constants.get(_SEARCH_PASSES)))
+        return table
+
+    def _legend(self, table: Table, metrics: Collection[str], constant_search_passes: str | None) -> Iterator[str]:
+        """Yield a sentence to explain each symbol, highlight and caveat that occurs in a results table."""
+        entries = [entry for row in table.rows for entry in row if entry.state != NAME]
+        if (_SEARCH_PASSES,) in table.header:
+            yield "Search passes: forward passes per image to choose its masks in training."
+        elif constant_search_passes not in (None, "0"):
+            yield f"Forward passes per image to choose its masks in training: {constant_search_passes}."
+        if any(entry.detail for entry in entries):
+            yield "Brackets: 95% Wilson interval over images."
+        if any("\u00b1" in entry.text for entry in entries):
+            yield "\u00b1: standard deviation over seeds."
+        if any("\u2020" in entry.text for entry in entries):
+            yield "\u2020: some seeds have not finished."
+        if any(entry.mark == "best" for entry in entries):
+            per_model = not self.across_models and ("Model",) in table.header
+            yield "Bold: each model's best in the column." if per_model else "Bold: the best in the column."
+        if any(entry.mark == "tied" for entry in entries):
+            yield "Underlined: not significantly worse than the best (paired test, Holm's correction, 5% level)."
+        if any(entry.state == "excluded" for entry in entries):
+            yield "\u2013: not in the sweep."
+        if any(result.evaluation.columns.get("precision") == "mixed" for result in self.results):
+            yield "Mixed: scored in half precision, with close calls scored again in float32."
+        if any(not ranking.tests for metric in metrics for ranking in self.rankings.get(metric, [])):
+            yield "Rows scored on different images are not compared."
+        if any(len({result.patched_input_size for result in column.results}) > 1 for column in self.columns):
+            yield "Patch sizes are in input pixels, so a model is not compared with models of other input sizes."
+        if any(entry.published for entry in entries):
+            papers = {result.sweep.published for result in self.results if any(map(result.published, self.metrics))}
+            citations = join_with_and(sorted(PUBLISHED[paper].citation for paper in papers if paper))
+            yield f"Published figures are from {citations}, not measured here."
+
+    def _side_by_side_table(self, metrics: dict[str, str]) -> Table:
+        """Build the table that shows several metrics together, such as clean and certified accuracy."""
+        labels = []
+        for metric, heading in metrics.items():
+            about = self.declared.metric(metric)
+            is_plain = heading.lower() in about.label
+            labels.append(about.short_label if is_plain else f"{heading.lower()} ({about.short_label})")
+        # The last metric supplies the ending that all share, as in "clean and certified" + " accuracy (%)".
+        last = self.declared.metric(list(metrics)[-1])
+        ending = label_with_unit(last).removeprefix(last.short_label)
+        return self._table(self.kind, join_with_and(labels) + ending, metrics)
+
+    def _paired_tests_table(self) -> Table | None:
+        """Build the table of significance tests of each best result against the others, if there are any tests."""
+        tests = [
+            (metric, test)
+            for metric, rankings in self.rankings.items()
+            for ranking in rankings
+            for test in ranking.tests
+        ]
+        if not tests:
+            return None
+        lead = "Lead (points)" if all(self.declared.metric(metric).unit == PERCENT for metric, _ in tests) else "Lead"
+        headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Compared with", lead, "p", "Adjusted p")
+        caption = f"Paired significance tests for {self.kind} on {describe_images(self.results)}."
+        table = Table(slug(f"{self.kind} paired tests"), caption, [(heading,) for heading in headings], folded=True)
+        table.note = (
+            "The test is McNemar's exact test on the same images, or a paired t-test on each image's mean where there "
+            "are several seeds or repeats. Adjusted p: after Holm's correction. The tests ask whether these trained "
+            "models differ on new images, not whether they would differ if trained with new seeds."
+        )
+        table.conditions = self.conditions
+        configs = {result.config for result in self.results}
+        if self.across_models:
+            names = short_names(configs, ("sweep", "model", "method"))
+        else:
+            names = {config: config.method for config in configs}
+        for metric, test in tests:
+            best, other = test.best.config, test.other.config
+            about = self.declared.metric(metric)
+            texts = {
+                "dataset": best.dataset,
+                "model": best.model if best.model == other.model else "",
+                "evaluation": test.best.settings_label,
+                "metric": metric,
+                "best": names[best],
+                "against": names[other],
+            }
+            shown = texts | {"metric": about.label}
+            numbers = (format_value(test.lead, about), f"{test.p_value:.2g}", f"{test.adjusted:.2g}")
+            table.rows.append([*name_entries(*shown.values()), *map(TableEntry, numbers)])
+            table.records.append({**texts, "lead": test.lead, "p": test.p_value, "holm_p": test.adjusted})
+        table.drop_constant_columns("Dataset")
+        table.move_constants_to_caption("Model", "Evaluation", "Metric")
+        return table
