@@ -28,7 +28,9 @@ def noted(tmp_path_factory):
         (broken := data / split / "cat/0.png").write_bytes(broken.read_bytes()[:200])
     evaluations = [{"kind": "certify", "masks": 3, "precision": "mixed"}, DETECT]
     opened = run_here(folder, datasets=[{"name": "pets", "path": data, "on_corrupt": "skip"}], evaluations=evaluations)
-    run_here(folder, name="other", datasets=[{"name": "digits", "holdout": "1%"}], strategies=["pretrained"])
+    run_here(
+        folder, name="other", datasets=[{"name": "digits", "holdout": "1%", "limit": 8}], strategies=["pretrained"]
+    )
     options = "--store", opened.store, "--figures", 0
     assert command("compare", "s", "other", *options, "-o", folder / "both").code == 0
     write_report({"s": opened}, ReportOptions(folder / "out", True, 0), Terminal())

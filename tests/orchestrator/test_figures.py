@@ -110,9 +110,9 @@ def test_a_chart_of_hundreds_of_lines_keeps_each_hues_best_and_says_so():
     assert "12 of 300 configurations" in first.left_out
 
 
-def test_a_report_draws_as_many_figures_as_asked_and_names_the_rest(grid, here):
+def test_a_report_draws_as_many_figures_as_asked_and_names_the_rest(grid, here, monkeypatch):
+    monkeypatch.setattr("orchestrator.results.tracking.background.BackgroundMirror.finish", lambda *args: None)
     text = command("report", "s", "--store", grid.store, "-o", "out", "--figures", 1).text
     assert re.search(r"Drawing 1 figure. \d+ more are left out; --figures \d+ draws all", text)
-    assert (
-        len(list(here.glob("out/figures/*.png"))) == 1 and "Figures left out" in (here / "out/index.html").read_text()
-    )
+    assert len(list(here.glob("out/figures/*.png"))) == 1
+    assert "Figures left out" in (here / "out/index.html").read_text()

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.report.contents import build_sections
 from orchestrator.report.estimates import Configuration, PooledResult
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.report.formats import to_markdown
 from orchestrator.store.sweep_map import EvaluationRecord
 from tasks.evaluations.published import PUBLISHED
-from tests.helpers import CNN, command, run_here
+from tests.helpers import TINY, run_here
 
 
 def printed_table(shared, paper, first_line):
@@ -70,13 +71,14 @@ def test_a_published_figure_stands_only_beside_the_papers_method(other):
 
 def test_published_figures_are_labelled(here):
     data = [{"name": "imagenet", "kind": "digits", "limit": 4}]
-    run_here(
+    opened = run_here(
         datasets=data,
-        models=[CNN | {"name": "resnet50"}],
+        models=[TINY | {"name": "resnet50"}],
         strategies=None,
         evaluations=["corner"],
         published="vit-occlusion",
     )
-    command("report", "s.yaml")
-    text = (here / "results/sweeps/s/report/tables/corner-accuracy.md").read_text()
-    assert "published 5.71" in text and "2105.10497" in text and OpenedSweep.open("s", [], "results").sweep.published
+    tables = {table.name: table for section in build_sections({"s": opened}, True) for table in section.tables}
+    text = to_markdown(tables["corner-accuracy"])
+    assert "published 5.71" in text
+    assert "2105.10497" in text

@@ -1,6 +1,5 @@
 """One sweep's report: as files, in LaTeX, in a browser, and in MLflow's UI."""
 
-import contextlib
 import csv
 import re
 import shutil
@@ -18,6 +17,7 @@ pytestmark = pytest.mark.heavy
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 
 NAME = "=a<script>&_%$x^$|\\"
+FIGURES = 11  # enough for one of each sort
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,14 @@ def report(tmp_path_factory):
         models=[TINY, CNN],
         strategies=["rand", "greedy"],
         seeds=[0, 1],
-        exclude=[{"dataset": "more", "strategy": "greedy"}],
+        exclude=[
+            {"strategy": "greedy", "dataset": "more"},
+            {"strategy": "greedy", "model": "cnn"},
+            # Only the first model and strategy on the first dataset has two seeds.
+            {"seed": 1, "dataset": "more"},
+            {"seed": 1, "model": "cnn"},
+            {"seed": 1, "strategy": "greedy"},
+        ],
         evaluations=[
             {"kind": "certify", "masks": 3, "exhaustive": True},
             {"kind": "patch_drop", "drop": [0, 0.5]},
@@ -42,14 +49,12 @@ def report(tmp_path_factory):
             "attention",
         ],
     )
-    failed, unfinished = (
-        [s.record.evaluations[0].id for s in opened.states if s.record.label.startswith(f"more {m}")]
-        for m in ("tiny", "cnn")
-    )
-    for step in failed + unfinished:
-        opened.store.forget(step)
-    opened.store.fail(failed[0], "<b>out of luck</b>", {})
-    assert command("report", "s", "--store", folder / "results", "-o", folder / "out").code == 0
+    certifications = {state.record.label: state.record.evaluations[0].id for state in opened.states}
+    failed, unfinished = (certifications[f"more {model} rand seed=0"] for model in ("tiny", "cnn"))
+    opened.store.forget(failed)
+    opened.store.forget(unfinished)
+    opened.store.fail(failed, "<b>out of luck</b>", {})
+    assert command("report", "s", "--store", folder / "results", "-o", folder / "out", "--figures", FIGURES).code == 0
     return folder
 
 
@@ -57,9 +62,8 @@ def test_tables_hold_the_stored_numbers_and_names_stay_text(report):
     tables = report / "out/tables"
     with (tables / "certify-undefended-accuracy.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert {row["status"] for row in rows} == {"done", "excluded", "failed", "unfinished"} and rows[0][
-        "dataset"
-    ] == f"'{NAME}"
+    assert {row["status"] for row in rows} == {"done", "excluded", "failed", "unfinished"}
+    assert rows[0]["dataset"] == f"'{NAME}"
     stored = pd.read_parquet(report / "results/sweeps/s/results.parquet")
     values = stored.query(
         "dataset == @NAME and model == 'tiny' and strategy == 'rand' and metric == 'undefended_accuracy'"
@@ -74,10 +78,8 @@ def test_tables_hold_the_stored_numbers_and_names_stay_text(report):
     assert r"=a\<script\>\&\_%\$x^\$\|\\" in (tables / "certify-certified-accuracy.md").read_text()
     figures = {path.stem for path in (report / "out/figures").glob("*.pdf")}
     assert figures == {path.stem for path in (report / "out/figures").glob("*.png")}
-    assert all(
-        any(word in name for name in figures)
-        for word in ("cost", "patch-drop-accuracy", "sites", "curves", "masks", "failures", "attention")
-    )
+    sorts = ("cost", "patch-drop-accuracy", "sites", "curves", "masks", "failures", "attention")
+    assert [sort for sort in sorts if not any(sort in name for name in figures)] == []
 
 
 ARTICLE = r"""\documentclass[twocolumn]{article}
@@ -105,52 +107,48 @@ def test_the_report_belongs_to_the_sweep(report):
     client = mlflow.MlflowClient(f"sqlite:///{report}/results/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
     (holder,) = [run for run in runs if "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]]
-    assert holder.info.run_name == "report of s" and sum("masksweep.cell" in run.data.tags for run in runs) == 12
+    assert holder.info.run_name == "report of s"
+    assert sum("masksweep.cell" in run.data.tags for run in runs) == 6
 
 
-@contextlib.contextmanager
+@pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[only_loopback])
-        yield chromium.new_page(viewport={"width": 1600, "height": 1000})
+        options = [only_loopback, "--disable-gpu", "--disable-software-rasterizer"]  # an emulated GPU is slow
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page(viewport={"width": 1600, "height": 1000}, reduced_motion="reduce") as opened:
+        yield opened
 
 
 @needs_chromium
-def test_the_page_in_a_browser(report):
-    with browser() as page:
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((report / "out/index.html").as_uri())
-        for width in (1280, 375):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert (
-            page.evaluate("[...document.images].every(image => image.naturalWidth > 0) && document.images.length") > 8
-        )
-        assert (
-            NAME in page.inner_text("body")
-            and "<b>out of luck</b>" in page.inner_text("body")
-            and not page.locator("script").count()
-        )
-        states = ("done", "excluded", "failed", "unfinished", "not-applicable")
-        assert (
-            len(
-                {
-                    page.locator(f"td.{state}").first.evaluate("cell => getComputedStyle(cell).background")
-                    for state in states
-                }
-            )
-            == 5
-        )
-        assert len([url for url in requests if not url.startswith("data:")]) == 1
+def test_the_page_in_a_browser(report, page):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((report / "out/index.html").as_uri())
+    for width in (1280, 375):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == FIGURES
+    text = page.inner_text("body")
+    assert NAME in text
+    assert "<b>out of luck</b>" in text
+    assert not page.locator("script").count()
+    states = ("done", "excluded", "failed", "unfinished", "not-applicable")
+    entries = [page.locator(f"td.{state}").first for state in states]
+    assert len({entry.evaluate("entry => getComputedStyle(entry).background") for entry in entries}) == len(states)
+    assert len([url for url in requests if not url.startswith("data:")]) == 1
 
 
 @needs_chromium
-def test_what_ui_prints_leads_to_runs_a_series_and_the_report(report):
+def test_what_ui_prints_leads_to_runs_a_series_and_the_report(report, page):
     expect.set_options(timeout=90_000)
     port = free_port()
-    with server(MASKSWEEP, "ui", "--port", port, port=port, cwd=report) as ui, browser() as page:
+    with server(MASKSWEEP, "ui", "--port", port, port=port, cwd=report) as ui:
         runs, its_report = re.findall(r"http://\S+", ui.text)
         page.goto(runs)
         for name in ("more tiny rand seed=0", "more cnn rand seed=0"):
