@@ -16,18 +16,22 @@ from orchestrator.report.plots import MOST_NAMES, MOST_PANELS, chart_plots
 from tasks.core.registry import STRATEGIES
 from tasks.evaluations.misses import MISSES_FILE, read_misses
 from tests.helpers import CNN, command, run_here, write_folders
+from tests.linear_model import write_linear_model
 
-RATES, PATCHES, IMAGES = (0.003, 0.01), (1, 2), 128
+RATES = (0.003, 0.01)
+PATCHES = (1, 2)
+IMAGES = 128
 
 
 @pytest.fixture(scope="module")
 def grid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grid")
     return run_here(
-        tmp_path_factory.mktemp("grid"),
-        datasets=[{"name": "digits", "limit": {"train": IMAGES, "eval": 40}}],
-        models=[CNN],
+        folder,
+        datasets=[{"name": "digits", "limit": {"train": IMAGES, "eval": 20}}],
+        models=[write_linear_model(folder)],
         strategies=["plain", "rand"],
-        train={"unmasked_epochs": 2, "epochs": 3, "batch_size": 16, "optimizer": "adamw", "lr": RATES},
+        train={"unmasked_epochs": 2, "epochs": 3, "batch_size": 32, "optimizer": "adamw", "lr": RATES},
         evaluations=[{"kind": "certify", "masks": [2, 3], "patch": [f"{side}px" for side in PATCHES]}],
     )
 
@@ -59,7 +63,7 @@ def test_certified_accuracy_is_a_curve_against_each_numeric_setting(grid, plots)
 
 def test_a_strategy_keeps_its_hue_and_curves_mark_where_masking_starts(plots):
     hues = {"plain": set(), "rand": set()}
-    for name in ("certify-certified-accuracy-by-train-lr", "certify-passes", "curves-digits-cnn"):
+    for name in ("certify-certified-accuracy-by-train-lr", "certify-passes", "curves-digits-linear"):
         for label, handle in legend(figure := plots[name].draw()).items():
             hue = round(colorsys.rgb_to_hls(*to_rgb(handle.get_color()))[0], 3)
             hues.get(label.split()[0], set()).add(hue)
@@ -92,7 +96,7 @@ def test_a_kept_miss_has_masks_that_do_fool_the_model(here):
 
 
 def test_a_gallery_counts_the_images_that_only_one_certifies(grid, plots):
-    gallery = plots["gallery-digits-cnn-1px-3x3"]
+    gallery = plots["gallery-digits-linear-1px-3x3"]
     rows = masksweep.rows("s", store=str(grid.store)).query("patch_h == 1 and masks == 3")
     certified = rows.pivot(index="image", columns=["strategy", "train_lr"], values="certified")
     claims = re.findall(r"(\w+) lr=(\S+) certifies (\d+) images? that (\w+) lr=(\S+) does not", gallery.caption)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.heavy
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 
 NAME = "=a<script>&_%$x^$|\\"
-FIGURES = 11  # enough for one of each sort
+FIGURES = 14  # enough for one of each sort
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     data = [
         {"name": name, "kind": "digits", "limit": {"train": 16, "eval": size}}
-        for name, size in ((NAME, 12), ("more", 16))
+        for name, size in ((NAME, 4), ("more", 8))
     ]
     opened = run_here(
         folder,
@@ -37,9 +37,8 @@ def report(tmp_path_factory):
         exclude=[
             {"strategy": "greedy", "dataset": "more"},
             {"strategy": "greedy", "model": "cnn"},
-            # Only the first model and strategy on the first dataset has two seeds.
+            # Two seeds are needed only for one strategy on the first dataset.
             {"seed": 1, "dataset": "more"},
-            {"seed": 1, "model": "cnn"},
             {"seed": 1, "strategy": "greedy"},
         ],
         evaluations=[
@@ -69,7 +68,7 @@ def test_tables_hold_the_stored_numbers_and_names_stay_text(report):
         "dataset == @NAME and model == 'tiny' and strategy == 'rand' and metric == 'undefended_accuracy'"
     )["value"]
     assert [float(rows[0][key]) for key in ("value", "spread", "seeds", "images")] == pytest.approx(
-        [values.mean(), values.std(), 2, 12]
+        [values.mean(), values.std(), 2, 4]
     )
     assert (
         r"=a\textless{}script\textgreater{}\&\_\%\$x\textasciicircum{}\$\textbar{}\textbackslash{}"
@@ -108,7 +107,7 @@ def test_the_report_belongs_to_the_sweep(report):
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
     (holder,) = [run for run in runs if "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]]
     assert holder.info.run_name == "report of s"
-    assert sum("masksweep.cell" in run.data.tags for run in runs) == 6
+    assert sum("masksweep.cell" in run.data.tags for run in runs) == 7
 
 
 @pytest.fixture(scope="module")

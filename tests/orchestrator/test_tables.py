@@ -14,6 +14,7 @@ from orchestrator.report.ranking import rank
 from orchestrator.report.table import Table, TableEntry, name_entries
 from tasks.evaluations.salient_drop import SalientDrop
 from tests.helpers import CNN, TINY, command, run_here
+from tests.linear_model import write_linear_model
 
 KNOWN = """
 import masksweep
@@ -93,12 +94,13 @@ def test_a_slash_in_a_setting_does_not_split_a_title():
 
 @pytest.fixture(scope="module")
 def grid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grid")
     return run_here(
-        tmp_path_factory.mktemp("grid"),
-        datasets=[{"name": "digits", "limit": {"train": 128, "eval": 40}}],
-        models=[CNN],
+        folder,
+        datasets=[{"name": "digits", "limit": {"train": 128, "eval": 20}}],
+        models=[write_linear_model(folder)],
         seeds=[0, 1],
-        train={"epochs": 4, "batch_size": 16, "optimizer": "adamw", "lr": [0.003, 0.01]},
+        train={"epochs": 4, "batch_size": 32, "optimizer": "adamw", "lr": [0.003, 0.01]},
         evaluations=[{"kind": "certify", "masks": 3, "patch": ["1px", "2px"]}],
     )
 
@@ -151,7 +153,7 @@ def test_compare_pairs_only_sweeps_that_share_their_images(here):
         datasets = [{"name": "digits", "kind": "digits", "limit": 50} | data]
         sweep = {"plugins": ["known.py"], "strategies": None, "evaluations": ["known"]}
         run_here(name=name, datasets=datasets, models=[of_width(width)], **sweep)
-    assert command("compare", "a", "b", "c", "-o", "out").code == 0
+    assert command("compare", "a", "b", "c", "-o", "out", "--figures", 1).code == 0
     done = [row for row in records(here / "out/tables/known-accuracy.csv") if row["status"] == "done"]
     assert [(row["sweep"], row["dataset"], row["value"]) for row in done] == [
         ("a", "digits of a", "0.8"),
@@ -193,9 +195,8 @@ def test_compare_matches_a_data_set_without_results_by_its_name(here):
 
 def test_one_patch_on_two_input_sizes_is_not_ranked(here):
     models = [TINY, TINY | {"name": "larger", "image_size": 64}]
-    tables = tables_of(
-        run_here(models=models, strategies=None, evaluations=["corner", {"kind": "certify", "masks": 2}])
-    )
+    evaluations = [{"kind": "corner", "corner": "top_left"}, {"kind": "certify", "masks": 2}]
+    tables = tables_of(run_here(models=models, strategies=None, evaluations=evaluations))
     assert "other input sizes" in tables["certify"].note
     assert "certify-paired-tests" not in tables and "corner-paired-tests" in tables
     assert ["architecture's arguments", "all", "patch_size 8; embed_dim 16; depth 2; num_heads 2"] in texts(

@@ -15,8 +15,8 @@ OWN = Path("tables/certify.tex")
 def sweeps(tmp_path_factory):
     """Two sweeps in one store."""
     folder = tmp_path_factory.mktemp("sweeps")
-    run_here(folder, name="a")
-    run_here(folder, name="b", evaluations=[{"kind": "patch_drop", "drop": 0.5}])
+    run_here(folder, name="a", strategies=None)
+    run_here(folder, name="b", strategies=None, evaluations=[{"kind": "patch_drop", "drop": 0.5}])
     return folder / "results"
 
 
