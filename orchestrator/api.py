@@ -15,9 +15,9 @@ import pandas as pd
 import pyarrow as pa
 
 from orchestrator import DEFAULT_STORE, STORE_VARIABLE
+from orchestrator.results.model_sources import sweep_folders
 from orchestrator.results.opened import OpenedSweep
 from orchestrator.results.table import results_table
-from orchestrator.results.tracking.model_files import sweep_folders
 from orchestrator.store.provenance import CODE_ROOT
 from tasks.core.errors import InputError
 from tasks.core.saved_code import CONFIG_FILE, CodeSearch

@@ -55,8 +55,7 @@ def open_sweep(file: str, overrides: list[str] | None, store: str) -> "OpenedSwe
     opened = OpenedSweep.open(file, overrides or [], store)
     for note in opened.notes:
         Terminal().warn(note)
-    source = opened.sweep.source
-    overridden_in_run = set(source.overridden) if source else set()
+    overridden_in_run = set(opened.sweep.source.overridden)
     not_repeated = sorted(overridden_in_run - set(overridden_keys(overrides or ())))
     if not_repeated:
         Terminal().warn(f"these are the results of the latest run, which overrode {', '.join(not_repeated)}.")

@@ -17,7 +17,9 @@ def sync(
 
     Runs that MLflow already has are updated, not duplicated.
     """
+    from orchestrator.results.tracking.mirror import sync_sweep
+
     opened = open_sweep(file, overrides, store)
-    opened.sync(Tracking(tracking_uri, upload_weights))
+    sync_sweep(opened, Tracking(tracking_uri, upload_weights))
     runs = sum(state.started for state in opened.states)
     Terminal().say(f"MLflow has {count(runs, 'run')} of {opened.sweep.name}.")

@@ -51,13 +51,15 @@ def _print_links(mirrors: list["Mirror"], server: str, terminal: Terminal) -> No
 
 def _serve(sweeps: list["OpenedSweep"], port: int, terminal: Terminal) -> None:
     """Replace this process with MLflow's server, so that any signal sent to the command reaches the server."""
+    from orchestrator.results.tracking.mirror import sync_sweep
+
     if not sweeps:
         raise InputError("the store holds no sweep yet. Run one first.")
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         raise InputError(f"port {port} is taken. Choose another with --port.") from error
-    _print_links([sweep.sync(Tracking()) for sweep in sweeps], f"http://127.0.0.1:{port}/", terminal)
+    _print_links([sync_sweep(sweep, Tracking()) for sweep in sweeps], f"http://127.0.0.1:{port}/", terminal)
     uri = default_uri(sweeps[0].store)
     options = ["--backend-store-uri", uri, "--registry-store-uri", uri, "--host", "127.0.0.1", "--port", str(port)]
     environment = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}

@@ -81,7 +81,7 @@ def build_sections(sweeps: dict[str, OpenedSweep], intervals: bool) -> list[Sect
     merits: dict[Configuration, float] = {}  # from the first evaluation with results; they choose the training curves
     defended = []
     for kind, same_kind in grouped(results, lambda result: result.evaluation.kind).items():
-        declared = next(opened for opened in sweeps.values() if opened.sweep is same_kind[-1].sweep).declarations(kind)
+        declared = same_kind[-1].sweep.declarations[kind]
         headline = Headline.of(same_kind, declared, palette)
         sections.append(_evaluation_section(same_kind, declared, headline, intervals))
         if headline and not merits:

@@ -16,7 +16,7 @@ from orchestrator.report.wording import join_with_and
 from orchestrator.store import layout
 from orchestrator.store.states import DONE, FAILED, NOT_APPLICABLE, CellState
 from orchestrator.store.steps import Manifest, Store
-from orchestrator.store.sweep_map import YIELDED, EvaluationRecord, SweepMap
+from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
 from tasks.core.statistics import wilson_interval
 from tasks.evaluations.published import PUBLISHED, PublishedResult
 
@@ -150,9 +150,7 @@ class PooledResult:
     @cached_property
     def metrics(self) -> list[str]:
         """The names of the metrics that any finished seed has reported."""
-        return list(
-            dict.fromkeys(m["metric"] for manifest in self.manifests.values() for m in manifest.result["metrics"])
-        )
+        return list(dict.fromkeys(name for manifest in self.manifests.values() for name in manifest.metrics))
 
     def scores_of(self, manifest: Manifest) -> pd.DataFrame:
         """Return one seed's per-image scores, with a row per image and a column per metric."""
@@ -199,7 +197,7 @@ class PooledResult:
 
     def estimate(self, metric: str) -> Estimate | None:
         """Return a metric's mean over the finished seeds, with its uncertainty, or None if no seed reported it."""
-        found = [m for manifest in self.manifests.values() for m in manifest.result["metrics"] if m["metric"] == metric]
+        found = [manifest.metrics[metric] for manifest in self.manifests.values() if metric in manifest.metrics]
         if not found:
             return None
         values = [seed["value"] for seed in found]
@@ -214,8 +212,7 @@ class PooledResult:
         if self.sweep.published not in PUBLISHED or self.split == "holdout":
             return None
         columns = (self.states[0].record.columns if self.states else {}) | self.evaluation.columns
-        newer = {key.removesuffix(YIELDED): value for key, value in columns.items() if key.endswith(YIELDED)}
-        settings = vars(self.config) | columns | newer | {"evaluation": self.evaluation.kind}
+        settings = vars(self.config) | columns | {"evaluation": self.evaluation.kind}
         figures = PUBLISHED[self.sweep.published].figures
         return next((figure for figure in figures if figure.metric == metric and figure.applies_to(settings)), None)
 
@@ -259,8 +256,8 @@ def describe_images(results: list[PooledResult]) -> str:
     for dataset, same_dataset in grouped(results, lambda result: result.config.dataset).items():
         splits = dict.fromkeys(result.split for result in same_dataset if result.split)
         facts = [_SPLIT_NAMES.get(split, f"{split} split") for split in splits]
-        steps = [manifest.result["metrics"] for result in same_dataset for manifest in result.manifests.values()]
-        counts = {max(metric["n"] for metric in metrics) for metrics in steps if metrics}
+        steps = [manifest.metrics for result in same_dataset for manifest in result.manifests.values()]
+        counts = {max(metric["n"] for metric in metrics.values()) for metrics in steps if metrics}
         if len(counts) == 1:
             facts.append(f"{min(counts):,} images")
         elif counts:

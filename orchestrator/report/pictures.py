@@ -45,7 +45,7 @@ def _draw_mask_maps(results: dict[str, PooledResult], mask_map: MaskMap) -> Figu
         per_seed = []
         for manifest in result.manifests.values():
             counts = from_npz(result.store.read(manifest, ARRAYS_FILE))[mask_map.array]
-            per_seed.append(counts / max(m["n"] for m in manifest.result["metrics"]))
+            per_seed.append(counts / max(metric["n"] for metric in manifest.metrics.values()))
         # Average over the seeds, and over any axes after the mask's row and column.
         percents = 100 * np.mean(per_seed, axis=(0, *range(3, per_seed[0].ndim + 1)))
         rows, columns = ([str(number + 1) for number in range(length)] for length in percents.shape)
@@ -103,7 +103,7 @@ def _example_labels(result: PooledResult, declared: Declarations, count: int) ->
 
 def _picture_heading(result: PooledResult, declared: Declarations) -> str:
     """Return a picture's heading: the model and evaluation that it comes from, and the first seed's main metric."""
-    metrics = {m["metric"]: m for m in result.first_manifest.result["metrics"]}
+    metrics = result.first_manifest.metrics
     heading = f"{result.config}, {', '.join([result.evaluation.kind, *result.setting_words()])}"
     if metrics:
         name = declared.in_order(metrics)[0]

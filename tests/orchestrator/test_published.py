@@ -62,9 +62,7 @@ def test_a_published_figure_is_found_by_its_settings():
     assert beside("vit-b", "greedy", masks=6) == 62.3
 
 
-@pytest.mark.parametrize(
-    "other", [{}, {"fill": "drop"}, {"patches_builtin": 2}, {"train_fill": "drop"}, {"train_holes": 1}]
-)
+@pytest.mark.parametrize("other", [{}, {"fill": "drop"}, {"patches": 2}, {"train_fill": "drop"}, {"train_holes": 1}])
 def test_a_published_figure_stands_only_beside_the_papers_method(other):
     assert beside("resnetv2", "cutout", masks=3, **other) == (None if other else 45.1)
 
