@@ -55,7 +55,7 @@ def _evaluation_setting_plots(headline: Headline, declared: Declarations) -> Ite
 
 def _varying_settings(settings: dict[Configuration, Columns]) -> dict[Configuration, list[str]]:
     """Return, for each configuration, the training settings that vary within its dataset, model and strategy."""
-    varying = {}
+    varying: dict[Configuration, list[str]] = {}
     for configs in grouped(settings, lambda config: replace(config, variant="")).values():
         keys = [key for key in settings[configs[0]] if len({repr(settings[config].get(key)) for config in configs}) > 1]
         varying |= dict.fromkeys(configs, keys)
