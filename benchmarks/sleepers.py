@@ -1,4 +1,4 @@
-"""A plug-in that sleeps in place of computing, so that scheduling can be measured on devices that are not there."""
+"""A plug-in that sleeps instead of computing, so that scheduling over many GPUs can be measured without any."""
 
 import os
 import time
@@ -12,19 +12,23 @@ from tasks.models.setup import ModelSetup
 
 @masksweep.register
 class Sleep(masksweep.Evaluation):
+    """An evaluation that only sleeps, and logs when and in which process each chunk of images ran."""
+
     kind = "sleep"
 
     seconds: float
-    """For each image."""
+    """The time to sleep per image."""
     log: str
-    """Gets a line for each chunk: its process, its cell's seed and image count, its first image, its start and end."""
+    """A file that gets a line per chunk: process id, the cell's seed and image count, first image, start and end."""
 
-    def passes(self, subject: ModelSetup) -> float:
+    def passes(self, setup: ModelSetup) -> float:
         return self.seconds
 
     def run(self, chunk: Chunk, prepared: Arrays) -> masksweep.Outcome:
-        now, seconds = time.time(), self.seconds * len(chunk)
+        start = time.time()
+        seconds = self.seconds * len(chunk)
+        fields = (os.getpid(), chunk.loaded.seed, len(chunk.loaded.images), chunk.keys[0], start, start + seconds)
         with Path(self.log).open("a") as log:
-            print(os.getpid(), chunk.loaded.seed, len(chunk.loaded.images), chunk.keys[0], now, now + seconds, file=log)
+            print(*fields, file=log)
         time.sleep(seconds)
         return masksweep.Outcome({"prediction": chunk.labels})

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tasks.data.source import ArraySource as ArraySource
     from tasks.data.source import Source as Source
     from tasks.defences.base import ALERT as ALERT
-    from tasks.defences.defended import DefendedModel as DefendedModel
+    from tasks.defences.defended_model import DefendedModel as DefendedModel
     from tasks.defences.detection import Detection as Detection
     from tasks.defences.double_masking import Certificate as Certificate
     from tasks.defences.mask_sets import MaskSet as MaskSet
@@ -65,7 +65,7 @@ _EXPORTS = {
     "tasks.data.preprocess": ("Preprocess",),
     "tasks.data.source": ("ArraySource", "Source"),
     "tasks.defences.base": ("ALERT",),
-    "tasks.defences.defended": ("DefendedModel",),
+    "tasks.defences.defended_model": ("DefendedModel",),
     "tasks.defences.detection": ("Detection",),
     "tasks.defences.double_masking": ("Certificate",),
     "tasks.defences.mask_sets": ("MaskSet",),
@@ -85,7 +85,7 @@ _MODULES = {name: module for module, names in _EXPORTS.items() for name in names
 
 
 def _import_own(package: str) -> None:
-    """Import a package from beside this one, whatever a `tasks.py` in the user's folder would shadow."""
+    """Import one of masksweep's internal packages, even if a file such as the user's `tasks.py` would shadow it."""
     source = Path(__file__).resolve().parent.with_name(package) / "__init__.py"
     if package not in sys.modules and not source.exists():  # Ray ships each package to a folder of its own
         importlib.import_module(package)
@@ -96,11 +96,12 @@ def _import_own(package: str) -> None:
         spec.loader.exec_module(sys.modules[package])
     elif getattr(sys.modules[package], "PART_OF", None) != "masksweep":
         raise ImportError(
-            f"masksweep needs the module name '{package}', which {sys.modules[package]} has taken. Rename that."
+            f"masksweep needs the module name '{package}', but {sys.modules[package]} has taken it. Rename that module."
         )
 
 
 def _load(name: str) -> object:
+    """Import a public name on first use. This serves as the module's `__getattr__`."""
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("masksweep")
     if name not in _MODULES:
@@ -114,5 +115,6 @@ def __dir__() -> list[str]:
     return sorted(_MODULES)
 
 
-if not TYPE_CHECKING:  # a checker that saw __getattr__ would accept any name
-    __all__, __getattr__ = sorted(_MODULES), _load
+if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any name
+    __all__ = sorted(_MODULES)
+    __getattr__ = _load

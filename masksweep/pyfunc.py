@@ -1,4 +1,4 @@
-"""MLflow loads a logged model through this module. Every logged model names it, so it must keep its name."""
+"""The entry point through which MLflow loads a logged model. Each logged model names this module: never rename it."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ from masksweep import _import_own
 
 
 def _load_pyfunc(data_path: str) -> object:
+    """Load the logged model in a folder. MLflow calls this function by its name."""
     _import_own("tasks")
     _import_own("orchestrator")
     from orchestrator.results.tracking.loading import LoggedModel

@@ -1,4 +1,4 @@
-"""Certification and the strategies, for a model and a training loop of the user's own."""
+"""The Python API for a user's own model and training loop: `certify` and `Masker`. Neither needs Ray."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -20,10 +20,10 @@ from tasks.core.settings import patch_size, spelling
 from tasks.core.sizes import image_size
 from tasks.defences.arguments import checked_images, checked_labels, labelled_batches
 from tasks.defences.base import Verdict
-from tasks.defences.defended import DefendedModel, GivenFill, scorer_with
+from tasks.defences.defended_model import DefendedModel, GivenFill, scorer_for_user_model
 from tasks.defences.detection import Detection
 from tasks.defences.double_masking import Certificate
-from tasks.defences.options import DefenceName, MoreSettings
+from tasks.defences.options import DefenceKeywords, DefenceName
 from tasks.defences.smoothing import Vote
 from tasks.evaluations.verdicts import verdict_columns
 from tasks.scoring.dropping import TokenScorer
@@ -44,25 +44,58 @@ def certify(
     exhaustive: bool = False,
     drop_tokens: bool = False,
     defence: DefenceName = "certify",
-    **settings: Unpack[MoreSettings],
+    **settings: Unpack[DefenceKeywords],
 ) -> pd.DataFrame:
-    """One row for each image. Takes the model's input [N, C, H, W] with labels, or a loader of such pairs.
+    """Certify a model against adversarial patches on labelled images.
 
-    The other arguments are `DefendedModel`'s.
+    Args:
+        model: Maps images [N, C, H, W] to logits or probabilities [N, classes], each image independently of the others.
+        images: The model's own preprocessed input [N, C, H, W], or a loader of (images, labels) pairs.
+        labels: The true class numbers [N]. Leave them out with a loader.
+        patch: The largest patch to certify against, as a share of the input ("3%") or in pixels ("39px", "16x64px").
+        masks: The number of masks per side, so 6 gives a grid of 36.
+        fill: A masked pixel's value in the model's input, or "drop". See `DefendedModel`.
+        exhaustive: Whether double masking scores every pair of masks, instead of stopping at the first wrong one.
+        drop_tokens: Whether to remove a timm ViT's fully masked tokens, instead of only filling them.
+        defence: "certify" (double masking), "detect" (the label or an alert) or "smooth" (bands of columns vote).
+        **settings: The defence's other settings, as for `DefendedModel`.
+
+    Returns:
+        A table with one row per image. It always has the columns `label`, `certified` and `passes`. The others are
+        attributes of the defence's verdict: a `Certificate`, a `Detection` or a `Vote`.
+
+    Raises:
+        InputError: The images, labels or settings are invalid, or the model cannot be certified, as when it is random.
     """
     defended = DefendedModel(model, patch, masks, fill, drop_tokens=drop_tokens, defence=defence, **settings)
     tables = []
-    for batch, truth in labelled_batches(images, labels):
-        verdicts = defended.certify(batch, truth, exhaustive)
+    for batch, true_labels in labelled_batches(images, labels):
+        verdicts = defended.certify(batch, true_labels, exhaustive)
         columns = verdict_columns(verdicts, _VERDICTS[spelling(defence)].COLUMNS)
-        tables.append(pa.table({"label": checked_labels(truth, len(verdicts)), **columns}))
+        tables.append(pa.table({"label": checked_labels(true_labels, len(verdicts)), **columns}))
     if not tables:
         raise InputError("the loader gave no images.")
     return pa.concat_tables(tables).to_pandas()
 
 
 class Masker:
-    """A strategy in your own loop: `views, targets = masker(images, labels)`, then train on those as usual."""
+    """Applies a masking strategy to batches in your own training loop.
+
+    Call `views, targets = masker(images, labels)`, and train on those as usual. A view is an image with masks applied,
+    and a strategy gives one or more views per image.
+
+    Args:
+        model: The model being trained. Strategies that search for the worst masks run it.
+        strategy: The strategy's name, such as "greedy" or "rand_3x3".
+        patch: The patch size that the masks must cover, as a share of the input ("3%") or in pixels ("39px").
+        fill: A masked pixel's value in the model's input, or "drop". See `DefendedModel`.
+        seed: The seed of the strategy's random draws.
+        drop_tokens: Whether to remove a timm ViT's fully masked tokens. If so, train on the result of `logits`.
+        **settings: The strategy's own settings, as in a sweep file.
+
+    Raises:
+        InputError: The strategy is unknown, or one of its settings is invalid.
+    """
 
     def __init__(
         self,
@@ -82,29 +115,44 @@ class Masker:
             raise InputError(f"strategy {cls.kind}: {cls.explain(error.errors()[0])}") from None
         self.patch = patch
         self.memory: dict[int, np.ndarray] = {}
-        """By image index, for strategies that remember. Save it with your checkpoint."""
-        self._model, self._make_scorer = model, partial(scorer_with, model, fill, drop_tokens)
+        """What a strategy such as `recall` remembers of each image, by its index. Save this with your checkpoint."""
+        self._model = model
+        self._make_scorer = partial(scorer_for_user_model, model, fill, drop_tokens)
         self._scorer: ViewScorer | None = None
         self._rng = np.random.default_rng(seed)
 
     def _scorer_for(self, images: torch.Tensor) -> ViewScorer:
-        """The scorer is made at first use, so that the model may still be moved after this object is made."""
+        """Return the scorer of masked views. It is made at first use, so the model may change device until then."""
         with device_lock(device_of(self._model)):
-            self._scorer = self._scorer or self._make_scorer(images)
+            if self._scorer is None:
+                self._scorer = self._make_scorer(images)
             return self._scorer
 
     def boxes(self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None) -> np.ndarray:
-        """The masks [N, views, masks, 4] that the strategy picks. `recall` needs each image's index in the data set."""
+        """Choose the masks for a batch, without applying them.
+
+        Args:
+            images: The model's own preprocessed input, [N, C, H, W].
+            labels: The true class numbers, [N].
+            indices: Each image's index in the data set, [N]. Only a strategy with a memory (`recall`) needs them.
+
+        Returns:
+            Boxes [N, views, masks, 4], each (top, left, bottom, right) with the last two exclusive.
+
+        Raises:
+            InputError: The images, labels or patch are invalid, or the strategy needs `indices`.
+        """
         if self.strategy.memory_size and indices is None:
             raise InputError(f"{self.strategy.kind} remembers each image: pass indices, their numbers in the data set.")
         images = checked_images(images).detach()
-        truth, patch = checked_labels(labels, len(images)), patch_size(self.patch, image_size(images))
+        true_labels = checked_labels(labels, len(images))
+        patch = patch_size(self.patch, image_size(images))
         keys = range(len(images)) if indices is None else torch.as_tensor(indices).tolist()
         scorer = self._scorer_for(images)
         with device_lock(scorer.device):
             memory = np.array([self.memory.get(key, np.full(self.strategy.memory_size, -1)) for key in keys])
             scorer.refresh(images)
-            batch = Batch(images, truth, patch, scorer, self._rng.spawn(len(images)), memory)
+            batch = Batch(images, true_labels, patch, scorer, self._rng.spawn(len(images)), memory)
             boxes = self.strategy.checked_choice(batch)
             if self.strategy.memory_size:
                 self.memory.update(zip(keys, memory, strict=True))
@@ -113,8 +161,16 @@ class Masker:
     def __call__(
         self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views [N * views, C, H, W] and their labels."""
-        scorer = self._scorer_for(images := checked_images(images))
+        """Choose the masks for a batch and apply them. The arguments are those of `boxes`.
+
+        Returns:
+            The masked images [N * views, C, H, W], with each image's views together, and their labels [N * views].
+
+        Raises:
+            InputError: As for `boxes`, or the masks drop tokens, in which case use `logits`.
+        """
+        images = checked_images(images)
+        scorer = self._scorer_for(images)
         if isinstance(scorer, TokenScorer):
             raise InputError("a view that lacks tokens is not an image. Train on masker.logits(images, labels).")
         boxes = upload(self.boxes(images, labels, indices), images.device)
@@ -124,8 +180,19 @@ class Masker:
     def logits(
         self, images: torch.Tensor, labels: torch.Tensor, indices: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The model's logits [N * views, classes] for those views, with gradients, and their labels."""
-        boxes, image = self.boxes(images, labels, indices), np.arange(len(images)).repeat(self.strategy.views)
-        scorer = self._scorer_for(images := checked_images(images))
-        logits = scorer.with_gradients(upload(images, scorer.device), image, np.concatenate(boxes))
+        """Choose the masks for a batch and run the model on the masked images. The arguments are those of `boxes`.
+
+        Unlike calling the masker, this also works when masks drop tokens or windows.
+
+        Returns:
+            The logits [N * views, classes], with gradients, and their labels [N * views].
+
+        Raises:
+            InputError: As for `boxes`.
+        """
+        boxes = self.boxes(images, labels, indices)
+        image_of_view = np.arange(len(images)).repeat(self.strategy.views)
+        images = checked_images(images)
+        scorer = self._scorer_for(images)
+        logits = scorer.with_gradients(upload(images, scorer.device), image_of_view, np.concatenate(boxes))
         return logits, labels.repeat_interleave(self.strategy.views)

@@ -1,1 +1,1 @@
-"""Defences: mask sets, and the rules that turn views into a prediction and a verdict."""
+"""Defences against adversarial patches: sets of masks, and rules that turn masked predictions into certificates."""

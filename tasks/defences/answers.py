@@ -1,8 +1,8 @@
-"""The model's answers to views, and running a defence's rule on many images at once.
+"""Runs a defence's rule on many images at once, and caches the model's answers to their views.
 
-A rule is a generator that yields the views which it lacks, so that one image's logic reads straight through while many
-images share each batch. What a rule asks for depends on its image alone: never on the batch size, on the image's
-neighbours, or on what other rules have had scored.
+A view is an image with masks applied. A rule is a generator that yields the numbers of the views that it still needs,
+and returns its result. One image's logic therefore reads straight through, while many images share each batch. What a
+rule asks for depends on its image alone: never on the batch size, on other images, or on what is already cached.
 """
 
 from collections.abc import Generator, Hashable
@@ -18,109 +18,138 @@ from tasks.scoring.group import Group
 from tasks.scoring.scorer import ViewScorer
 
 UNKNOWN = -1
+"""Stands in for the prediction of a view that has not been scored."""
 T = TypeVar("T")
 Rule = Generator[np.ndarray, None, T]
+"""A generator that yields arrays of view numbers to be scored, and returns a `T`."""
 
 
 class Answers:
-    """What has been scored of one image, by view."""
+    """The model's outputs so far for the views of one image, indexed by view number."""
 
     def __init__(self, views: Views) -> None:
         self.top = np.full(views.count, UNKNOWN, np.int32)
+        """The predicted class."""
         self.confidence = np.zeros(views.count, np.float32)
         """The top softmax value."""
         self.margin = np.zeros(1 + views.singles, np.float32)
-        """The true label's lead, in the first views."""
+        """The true label's margin. It is kept only for the unmasked image and the views that hide least."""
 
     def make_room(self, views: Views) -> None:
-        if (more := views.count - len(self.top)) > 0:
-            self.top = np.pad(self.top, (0, more), constant_values=UNKNOWN)
-            self.confidence = np.pad(self.confidence, (0, more))
+        """Grow the arrays, if necessary, to hold an answer for each of `views`."""
+        extra = views.count - len(self.top)
+        if extra > 0:
+            self.top = np.pad(self.top, (0, extra), constant_values=UNKNOWN)
+            self.confidence = np.pad(self.confidence, (0, extra))
 
 
 class SharedAnswers:
-    """For several defences of one model, in one precision, on the same labelled images."""
+    """A cache of model outputs that lets several defences share views, so that no view is scored twice.
+
+    All its users must have the same model, precision and labelled images.
+    """
 
     def __init__(self, images: int) -> None:
         self._images = images
-        self._kept: dict[Hashable, list[Answers]] = {}
+        self._cache: dict[Hashable, list[Answers]] = {}
 
-    def of(self, scorer: ViewScorer, views: Views) -> list[Answers]:
-        if (key := (scorer, views.key)) not in self._kept:
-            self._kept[key] = [Answers(views) for _ in range(self._images)]
-        for image, own in enumerate(self._kept[key]):
-            own.make_room(views)
-            own.top[UNMASKED] = max(others[image].top[UNMASKED] for others in self._kept.values())
-        return self._kept[key]
+    def for_views(self, scorer: ViewScorer, views: Views) -> list[Answers]:
+        """Return each image's cached answers for this scorer and these views.
+
+        The prediction for the unmasked image is the same for all scorers and views, so it is copied between them.
+        """
+        key = (scorer, views.key)
+        if key not in self._cache:
+            self._cache[key] = [Answers(views) for _ in range(self._images)]
+        for image, answers in enumerate(self._cache[key]):
+            answers.make_room(views)
+            answers.top[UNMASKED] = max(cached[image].top[UNMASKED] for cached in self._cache.values())
+        return self._cache[key]
 
 
 class Inquiry:
-    """What one rule has asked about one image."""
+    """One rule's access to the model's answers for one image, with a record of which views the rule asked for."""
 
     def __init__(self, answers: Answers, views: Views) -> None:
-        self.answers, self.asked = answers, np.zeros(views.count, bool)
+        self.answers = answers
+        self.asked = np.zeros(views.count, bool)
 
     def top(self, views: np.ndarray) -> Rule[np.ndarray]:
-        """The predictions for these views."""
+        """Return the predicted class of each view, after yielding any views that have not been scored yet."""
         self.asked[views] = True
-        if len(missing := views[self.answers.top[views] == UNKNOWN]):
+        missing = views[self.answers.top[views] == UNKNOWN]
+        if len(missing):
             yield distinct(missing)
         return self.answers.top[views]
 
     def top_of(self, view: int) -> Rule[int]:
-        return int((yield from self.top(np.array([view])))[0])
+        """Return the predicted class of a single view, after yielding the view if it has not been scored yet."""
+        predicted = yield from self.top(np.array([view]))
+        return int(predicted[0])
 
     @property
     def passes(self) -> int:
-        """The masked views that were needed, whoever had them scored."""
+        """The number of masked views that the rule asked for, whether or not they were already cached."""
         return int(self.asked[1:].sum())
 
 
 def distinct(views: np.ndarray) -> np.ndarray:
-    """The first of each, in their order."""
-    return views[np.sort(np.unique(views, return_index=True)[1])]
+    """Remove repeats from an array of view numbers, keeping the first of each in its place."""
+    _, first_places = np.unique(views, return_index=True)
+    return views[np.sort(first_places)]
 
 
 def _top_class(logits: torch.Tensor) -> torch.Tensor:
+    """Return each row's top class, or `UNKNOWN` for a row with a NaN or an infinity."""
     return torch.where(logits.isfinite().all(dim=1), logits.argmax(dim=1), UNKNOWN)
 
 
-def _known(top: np.ndarray) -> np.ndarray:
-    """A NaN would otherwise pass for a prediction."""
+def _check_finite(top: np.ndarray) -> None:
+    """Refuse predictions that came from NaN or infinite logits, which would otherwise pass for real ones."""
     if (top == UNKNOWN).any():
         raise InputError("the model gave NaN or infinite logits. Check its weights and its preprocessing.")
-    return top
 
 
 def predictions(logits: torch.Tensor) -> np.ndarray:
-    """The top class of each row."""
-    return _known(_top_class(logits).cpu().numpy())
+    """Return the top class [N] of logits [N, classes]. Raise `InputError` if a logit is NaN or infinite."""
+    top = _top_class(logits).cpu().numpy()
+    _check_finite(top)
+    return top
 
 
-def lead(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """By how much each row's label beats the best other class."""
-    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
+def label_margin(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Return how far each label's logit is above the best other class's, for logits [N, classes] and labels [N]."""
+    of_label = logits.gather(1, labels[:, None])[:, 0]
+    best_other = logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
+    return of_label - best_other
 
 
 def _score(
     group: Group, views: Views, requests: dict[int, np.ndarray], labels: np.ndarray, answers: list[Answers]
 ) -> None:
-    """Images are counted within the group."""
+    """Run the model on the views that each image has requested, and record the results in `answers`.
+
+    `requests`, `labels` and `answers` are all indexed by an image's place in the group.
+    """
 
     def summary(logits: torch.Tensor, image: np.ndarray) -> torch.Tensor:
-        margin = lead(logits, upload(labels[image], logits.device))
+        margin = label_margin(logits, upload(labels[image], logits.device))
         return torch.stack([_top_class(logits).float(), logits.softmax(dim=1).amax(dim=1), margin], dim=1)
 
     counts = [len(wanted) for wanted in requests.values()]
     masks = views.masks_of(np.concatenate(list(requests.values())))
     scores = group.summarise(np.repeat(list(requests), counts), masks, summary)
-    _known(scores[:, 0])
-    for (image, wanted), part in zip(requests.items(), np.split(scores, np.cumsum(counts)[:-1]), strict=True):
-        own, early = answers[image], wanted <= views.singles
-        own.top[wanted], own.confidence[wanted], own.margin[wanted[early]] = part[:, 0], part[:, 1], part[early, 2]
+    _check_finite(scores[:, 0])
+    by_image = np.split(scores, np.cumsum(counts)[:-1])
+    for (image, wanted), image_scores in zip(requests.items(), by_image, strict=True):
+        top, confidence, margin = image_scores.T
+        keeps_margin = wanted <= views.singles
+        answers[image].top[wanted] = top
+        answers[image].confidence[wanted] = confidence
+        answers[image].margin[wanted[keeps_margin]] = margin[keeps_margin]
 
 
-def follow(
+def run_rules(
     rules: list[Rule[T]],
     scorer: ViewScorer,
     images: torch.Tensor,
@@ -128,7 +157,10 @@ def follow(
     views: Views,
     answers: list[Answers],
 ) -> list[T]:
-    """Run one rule for each image, scoring all their requests together. An image that lacks nothing costs nothing."""
+    """Run one rule per image to its end, scoring the views that they request in shared batches.
+
+    An image whose rule needs only cached answers never reaches the model.
+    """
     results: dict[int, T] = {}
     wanted: dict[int, np.ndarray] = {}
 
@@ -139,14 +171,17 @@ def follow(
             results[image] = finished.value
             wanted.pop(image, None)
 
-    for image in range(len(rules)):
-        advance(image)
-    lacking = np.array(list(wanted), int)
-    some = images if len(lacking) == len(images) else images[upload(lacking, images.device)]
-    for group in scorer.groups(some, views.boxes, views.overlap) if len(lacking) else ():
-        members = lacking[group.members]
+    def finish_group(group: Group, members: np.ndarray) -> None:
         while requests := {place: wanted[image] for place, image in enumerate(members) if image in wanted}:
             _score(group, views, requests, labels[members], [answers[image] for image in members])
             for place in requests:
                 advance(members[place])
+
+    for image in range(len(rules)):
+        advance(image)
+    unfinished = np.array(list(wanted), int)
+    if len(unfinished):
+        to_score = images if len(unfinished) == len(images) else images[upload(unfinished, images.device)]
+        for group in scorer.groups(to_score, views.boxes, views.overlap):
+            finish_group(group, unfinished[group.members])
     return [results[image] for image in range(len(rules))]

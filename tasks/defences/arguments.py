@@ -10,7 +10,7 @@ from tasks.core.errors import InputError
 
 
 def checked_images(images: Any) -> torch.Tensor:
-    """A model's input [N, C, H, W], from a tensor or a NumPy array."""
+    """Return a caller's tensor or NumPy array as a float tensor [N, C, H, W], or raise `InputError`."""
     if isinstance(images, np.ndarray) and images.dtype.kind == "f":
         images = torch.from_numpy(np.array(images, np.float32))
     if not isinstance(images, torch.Tensor) or images.ndim != 4 or not images.is_floating_point():
@@ -24,19 +24,27 @@ def checked_images(images: Any) -> torch.Tensor:
 
 
 def checked_labels(labels: Any, count: int) -> np.ndarray:
-    """The class numbers [count], from a tensor, an array or a list."""
+    """Return a caller's tensor, array or list of labels as `count` whole class numbers, or raise `InputError`."""
     values = labels.detach().cpu().double().numpy() if isinstance(labels, torch.Tensor) else np.asarray(labels)
     if values.shape != (count,):
-        raise InputError(f"there are {count} images but labels of shape {list(values.shape)}. Give one number each.")
+        raise InputError(
+            f"there are {count} images but labels of shape {list(values.shape)}. Give one class number per image."
+        )
     if values.dtype.kind not in "biuf":
-        raise InputError(f"labels must be class numbers, not {values[:1].tolist()}. Give each class's output.")
-    if len(broken := values[~np.isfinite(values) | (values != np.round(values.astype(float)))]):
-        raise InputError(f"labels must be whole class numbers, and {broken[0]:g} is not. Soft labels cannot be used.")
+        raise InputError(
+            f"labels must be class numbers, not {values[:1].tolist()}. Give the index of each class in the model's "
+            "output."
+        )
+    not_whole = values[~np.isfinite(values) | (values != np.round(values.astype(float)))]
+    if len(not_whole):
+        raise InputError(
+            f"labels must be whole class numbers, and {not_whole[0]:g} is not. Soft labels cannot be used."
+        )
     return values.astype(np.int64)
 
 
 def labelled_batches(images: Any, labels: Any) -> Iterator[tuple[Any, Any]]:
-    """Pairs of images and labels, from one batch with its labels or from a loader."""
+    """Yield (images, labels) pairs, from either one batch with its labels or a loader of such pairs."""
     if isinstance(images, torch.Tensor | np.ndarray):
         if labels is None:
             raise InputError("certify needs the true labels of the images.")
@@ -49,9 +57,9 @@ def labelled_batches(images: Any, labels: Any) -> Iterator[tuple[Any, Any]]:
         )
     for batch in images:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
-            what = f"{len(batch)} values" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
+            found = f"{len(batch)} values" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
             raise InputError(
-                f"the loader must give (images, labels) pairs, but a batch is {what}. Pick the two out, as in "
+                f"the loader must give (images, labels) pairs, but a batch is {found}. Pick the two out, as in "
                 "((batch[0], batch[1]) for batch in loader)."
             )
         yield batch[0], batch[1]

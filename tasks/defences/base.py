@@ -1,4 +1,4 @@
-"""What a defence is: a rule over views that gives a prediction and a verdict."""
+"""The base classes of defences, which predict and certify from the model's answers to masked views of an image."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,28 +11,31 @@ import torch
 from tasks.core.boxes import holds_patch
 from tasks.core.errors import InputError
 from tasks.core.sizes import Size
-from tasks.defences.answers import Answers, Inquiry, Rule, SharedAnswers, follow
+from tasks.defences.answers import Answers, Inquiry, Rule, SharedAnswers, run_rules
 from tasks.defences.views import MaskUnions, Views
 from tasks.scoring.scorer import ViewScorer
 
 ALERT = -1
-"""Stands for the label where a defence raises an alert."""
-MOST_OPEN_VIEWS = 1 << 23  # of all the images whose rules run together, which bounds their memory
+"""Returned in place of a label when a defence detects an attack."""
+MOST_OPEN_VIEWS = 1 << 23
+"""The limit on the views of all the images whose rules run together, which bounds the memory of their answers."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a defence makes of one labelled image."""
+    """A defence's prediction for one labelled image, and whether that prediction is certified."""
 
     COLUMNS: ClassVar[tuple[str, ...]]
-    """The attributes that make its row."""
+    """The attributes that become columns of the per-image results."""
 
     defended: int
+    """The defence's prediction, or `ALERT`."""
     certified: bool
+    """Whether the defence's guarantee holds for this image, wherever the patch is and whatever it shows."""
     passes: int
-    """The masked views that it needed."""
+    """The number of masked views that the verdict needed."""
     rival: int | None
-    """A wrong label that an attack should aim at, if any will not do."""
+    """The wrong label that an attack should aim at, or None if any wrong label will do."""
 
 
 V = TypeVar("V", bound=Verdict)
@@ -40,31 +43,43 @@ T = TypeVar("T")
 
 
 class Defence(Generic[V]):
-    """For one size of input. Certification, the attack and saved models know a defence by these methods alone."""
+    """Base class of defences against a patch, each built for one size of input.
+
+    A subclass writes `answer` and `verdict` for a single image, as generators that request views from an `Inquiry`.
+    `predict` and `certify` run those on a batch.
+    """
 
     views: Views
+    """All the views that the defence may request."""
     first_views: np.ndarray
-    """Those that every prediction rests on, which an attack must sway."""
+    """The views that every prediction reads, and that an attack must therefore mislead."""
     most_views: int
-    """The masked views that a verdict can need."""
+    """The most masked views that one verdict can need."""
     scores_unmasked: ClassVar[bool] = True
+    """Whether a verdict also needs the prediction for the unmasked image."""
     exits_early: ClassVar[bool] = False
+    """Whether a verdict stops at the first wrong view."""
 
     def answer(self, inquiry: Inquiry) -> Rule[int]:
-        """The defended label, or `ALERT`."""
+        """Return the defended label of one image, or `ALERT`."""
         raise NotImplementedError
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[V]:
+        """Predict and certify one image with a known true label. `exhaustive` turns any early exit off."""
         raise NotImplementedError
 
-    def resistance(self, verdict: V, image: Size, patch: Size, attempt: int, number: int) -> np.ndarray:
-        """[tops, lefts]: lowest where the patch of that number is likeliest to succeed, at that attempt."""
+    def position_difficulty(self, verdict: V, image: Size, patch: Size, attempt: int, patch_index: int) -> np.ndarray:
+        """Rate each patch position [tops, lefts] for an attack: the lower the value, the likelier it is to succeed.
+
+        The rating may differ between an attack's attempts, and between the patches of one attempt.
+        """
         raise NotImplementedError
 
     def predict(self, scorer: ViewScorer, images: torch.Tensor) -> np.ndarray:
-        """The defended labels [N] for images [N, C, H, W]."""
-        labels = np.zeros(len(images), np.int64)
-        return np.array(self._run(lambda inquiry, _: self.answer(inquiry), scorer, images, labels, None), np.int64)
+        """Return the defended labels [N] of images [N, C, H, W]."""
+        unused_labels = np.zeros(len(images), np.int64)
+        answers = self._apply(lambda inquiry, _: self.answer(inquiry), scorer, images, unused_labels, None)
+        return np.array(answers, np.int64)
 
     def certify(
         self,
@@ -74,11 +89,17 @@ class Defence(Generic[V]):
         exhaustive: bool = False,
         shared: SharedAnswers | None = None,
     ) -> list[V]:
-        """For images [N, C, H, W] with true labels [N]."""
-        truth = labels.astype(np.int64)
-        return self._run(lambda inquiry, label: self.verdict(inquiry, label, exhaustive), scorer, images, truth, shared)
+        """Return a verdict for each of the images [N, C, H, W], given their true labels [N].
 
-    def _run(
+        `shared` lets several defences reuse each other's scored views.
+        """
+
+        def rule(inquiry: Inquiry, label: int) -> Rule[V]:
+            return self.verdict(inquiry, label, exhaustive)
+
+        return self._apply(rule, scorer, images, labels.astype(np.int64), shared)
+
+    def _apply(
         self,
         rule: Callable[[Inquiry, int], Rule[T]],
         scorer: ViewScorer,
@@ -86,47 +107,68 @@ class Defence(Generic[V]):
         labels: np.ndarray,
         shared: SharedAnswers | None,
     ) -> list[T]:
-        results, views, at_once = [], self.views, max(MOST_OPEN_VIEWS // self.views.count, 1)
+        """Apply a per-image rule to all the images, while checking that the model treats each image independently."""
+        views = self.views
+        images_at_once = max(MOST_OPEN_VIEWS // views.count, 1)
+        results = []
         with scorer.requiring_purity(images):
             if labels.min() < 0 or labels.max() >= scorer.classes:
-                raise InputError(f"labels must be from 0 to {scorer.classes - 1}, the model's outputs.")
-            for start in range(0, len(images), at_once):
-                part = slice(start, start + at_once)
-                answers = shared.of(scorer, views)[part] if shared else [Answers(views) for _ in labels[part]]
+                raise InputError(f"labels must be from 0 to {scorer.classes - 1}, to match the model's outputs.")
+            for start in range(0, len(images), images_at_once):
+                part = slice(start, start + images_at_once)
+                answers = shared.for_views(scorer, views)[part] if shared else [Answers(views) for _ in labels[part]]
                 rules = [
-                    rule(Inquiry(own, views), int(label)) for own, label in zip(answers, labels[part], strict=True)
+                    rule(Inquiry(image_answers, views), int(label))
+                    for image_answers, label in zip(answers, labels[part], strict=True)
                 ]
-                results += follow(rules, scorer, images[part], labels[part], views, answers)
+                results += run_rules(rules, scorer, images[part], labels[part], views, answers)
         return results
 
 
 class MaskingDefence(Defence[V]):
-    """One that rests on a covering set. Against several patches, its masks are the unions of up to that many."""
+    """Base class of defences built on a covering set: boxes of which one hides the patch, wherever the patch is.
+
+    Against one patch, each box is a mask. Against several, a mask is a union of up to that many boxes.
+    """
 
     views: MaskUnions
 
-    def __init__(self, boxes: np.ndarray, patches: int, masks_a_view: int) -> None:
-        self.patches, self.views = patches, MaskUnions(boxes, patches * masks_a_view)
+    def __init__(self, boxes: np.ndarray, patches: int, masks_per_view: int) -> None:
+        self.patches = patches
+        self.views = MaskUnions(boxes, patches * masks_per_view)
         self.most_views = self.views.count - 1
 
     @cached_property
     def unions(self) -> np.ndarray:
-        """[U, patches]: the boxes of each of the rule's masks."""
+        """The indices [masks, patches] of the boxes that make up each mask."""
         return self.views.sets(self.patches)
 
     @cached_property
     def one_mask_views(self) -> np.ndarray:
+        """The number [masks] of the view that applies each mask alone."""
         return self.views.numbers(self.unions)
 
-    def one_mask(self, inquiry: Inquiry) -> Rule[np.ndarray]:
-        """The predictions [U] under each mask. Single boxes go first, in the same batches for every defence."""
+    def one_mask_predictions(self, inquiry: Inquiry) -> Rule[np.ndarray]:
+        """Return the prediction [masks] under each mask alone.
+
+        Single boxes are requested first, so that they are scored in the same batches for every defence.
+        """
         yield from inquiry.top(np.arange(1, self.views.singles + 1))
         return (yield from inquiry.top(self.one_mask_views))
 
-    def guards(self, weak: list[int], attempt: int, number: int, image: Size, patch: Size) -> np.ndarray:
-        """A `resistance`: under one of the `weak` masks, the count of other boxes that cover the patch too."""
-        covers, sound = holds_patch(self.views.boxes, image, patch), np.ones(self.views.singles, bool)
-        if not weak:
+    def count_covering_masks(
+        self, weak_masks: list[int], attempt: int, patch_index: int, image: Size, patch: Size
+    ) -> np.ndarray:
+        """Count the boxes that would hide the patch at each position [tops, lefts], as a measure of difficulty.
+
+        The weak masks, under which the model already fails, are not counted. Each attempt targets one of them in turn,
+        and positions outside its box get a penalty that is higher than any count.
+        """
+        covers = holds_patch(self.views.boxes, image, patch)
+        if not weak_masks:
             return covers.sum(axis=0)
-        sound[self.unions[weak]] = False
-        return covers[sound].sum(axis=0) + len(covers) * ~covers[self.unions[weak[attempt % len(weak)], number]]
+        is_strong = np.ones(self.views.singles, bool)
+        is_strong[self.unions[weak_masks]] = False
+        target_box = self.unions[weak_masks[attempt % len(weak_masks)], patch_index]
+        penalty = np.where(covers[target_box], 0, len(covers))
+        return covers[is_strong].sum(axis=0) + penalty

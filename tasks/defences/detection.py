@@ -1,4 +1,4 @@
-"""Defences that answer with the unmasked label or raise an alert: Minority Reports and HiCert."""
+"""Certified detection (Minority Reports and HiCert): answer with the unmasked image's label, or raise an alert."""
 
 from dataclasses import dataclass
 
@@ -12,59 +12,90 @@ from tasks.defences.views import UNMASKED
 
 @dataclass(frozen=True)
 class Detection(Verdict):
-    """Certified means that the unmasked label is right, and that no patch gets a wrong one past the alert."""
+    """One image's verdict under certified detection.
+
+    Attributes:
+        defended: The prediction for the unmasked image, or `masksweep.ALERT`.
+        certified: Whether the unmasked prediction is correct, and no patch can cause a wrong one without an alert.
+        passes: The number of masked views that were needed.
+        rival: The wrong label that an attack should aim at, if a mask gave one.
+        undefended: The prediction for the unmasked image.
+        weak_masks: The masks whose views keep the image from being certified, those with a wrong prediction first.
+    """
 
     COLUMNS = ("undefended", "alert", "certified", "passes")
 
     undefended: int
     weak_masks: list[int]
-    """Those whose views keep the image from being certified, the wrong ones first."""
 
     @property
     def alert(self) -> bool:
+        """Whether the defence raised an alert instead of giving a label."""
         return self.defended == ALERT
 
 
 class Detector(MaskingDefence[Detection]):
+    """A defence that detects patches by comparing the unmasked prediction with the prediction under each mask.
+
+    The rule "minority_reports" raises an alert if a view disagrees with a confidence above the threshold. The rule
+    "hicert" raises one if a view disagrees at all, or has a confidence below the threshold.
+    """
+
     def __init__(self, boxes: np.ndarray, rule: str, threshold: float, patches: int = 1) -> None:
-        super().__init__(boxes, patches, masks_a_view=1)
-        self.hicert, self.threshold = rule == "hicert", threshold
+        super().__init__(boxes, patches, masks_per_view=1)
+        self.hicert = rule == "hicert"
+        self.threshold = threshold
 
     @property
     def first_views(self) -> np.ndarray:  # type: ignore[override]
         return np.append(UNMASKED, self.one_mask_views)
 
-    def _raises_alert(self, inquiry: Inquiry, label: int) -> np.ndarray:
-        """[U]: whether each mask's view would raise the alert, if the unmasked image had this label."""
-        differs = inquiry.answers.top[self.one_mask_views] != label
-        return differs | (self._confidence(inquiry) < self.threshold) if self.hicert else differs & self._sure(inquiry)
-
     def _confidence(self, inquiry: Inquiry) -> np.ndarray:
         return inquiry.answers.confidence[self.one_mask_views].astype(np.float64)
 
-    def _sure(self, inquiry: Inquiry) -> np.ndarray:
-        return self._confidence(inquiry) > self.threshold
+    def _raises_alert(self, inquiry: Inquiry, unmasked: int) -> np.ndarray:
+        """Flag the masks whose view raises an alert, given the prediction for the unmasked image."""
+        differs = inquiry.answers.top[self.one_mask_views] != unmasked
+        if self.hicert:
+            return differs | (self._confidence(inquiry) < self.threshold)
+        return differs & (self._confidence(inquiry) > self.threshold)
+
+    def _catches_wrong_labels(self, inquiry: Inquiry, is_correct: np.ndarray) -> np.ndarray:
+        """Flag the masks whose view would raise an alert for every wrong prediction of the unmasked image."""
+        if self.hicert:
+            return is_correct | (self._confidence(inquiry) < self.threshold)
+        return is_correct & (self._confidence(inquiry) > self.threshold)
 
     def answer(self, inquiry: Inquiry) -> Rule[int]:
         unmasked = yield from inquiry.top_of(UNMASKED)
-        yield from self.one_mask(inquiry)
+        yield from self.one_mask_predictions(inquiry)
         return ALERT if self._raises_alert(inquiry, unmasked).any() else unmasked
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[Detection]:
-        """A view whose mask covers the patch stays as it is, so it must raise the alert for every wrong label."""
+        """Certify an image if its unmasked prediction is correct and every mask's view would catch a wrong one.
+
+        That is enough because some mask covers the patch, and the patch cannot change that mask's view.
+        """
         defended = yield from self.answer(inquiry)
-        undefended, one_mask = int(inquiry.answers.top[UNMASKED]), inquiry.answers.top[self.one_mask_views]
-        right = one_mask == label
-        safe = right | (self._confidence(inquiry) < self.threshold) if self.hicert else right & self._sure(inquiry)
-        weak = sorted(np.flatnonzero(~safe).tolist(), key=lambda mask: right[mask])
+        undefended = int(inquiry.answers.top[UNMASKED])
+        one_mask = inquiry.answers.top[self.one_mask_views]
+        is_correct = one_mask == label
+        weak_masks = np.flatnonzero(~self._catches_wrong_labels(inquiry, is_correct)).tolist()
+        weak_masks.sort(key=lambda mask: is_correct[mask])
+        rival = None
+        if weak_masks and not is_correct[weak_masks[0]]:
+            rival = int(one_mask[weak_masks[0]])
         return Detection(
             defended=defended,
-            certified=undefended == label and not weak,
+            certified=undefended == label and not weak_masks,
             passes=inquiry.passes,
-            rival=int(one_mask[weak[0]]) if weak and not right[weak[0]] else None,
+            rival=rival,
             undefended=undefended,
-            weak_masks=weak,
+            weak_masks=weak_masks,
         )
 
-    def resistance(self, verdict: Detection, image: Size, patch: Size, attempt: int, number: int) -> np.ndarray:
-        return self.guards(verdict.weak_masks, 0, number, image, patch)
+    def position_difficulty(
+        self, verdict: Detection, image: Size, patch: Size, attempt: int, patch_index: int
+    ) -> np.ndarray:
+        """Rate patch positions for an attack, favouring at every attempt those under the first weak mask."""
+        return self.count_covering_masks(verdict.weak_masks, 0, patch_index, image, patch)

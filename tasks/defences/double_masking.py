@@ -1,4 +1,7 @@
-"""PatchCleanser's double masking: the defended prediction and its certificate."""
+"""PatchCleanser's double masking, which predicts and certifies from the model's answers under pairs of masks.
+
+A mask's "row" is its predictions when paired with each mask in turn, itself included.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -17,7 +20,20 @@ Pair = tuple[int, int]
 
 @dataclass(frozen=True)
 class Certificate(Verdict):
-    """One image's verdict under double masking."""
+    """One image's verdict under double masking.
+
+    Attributes:
+        defended: The defence's prediction.
+        certified: Whether every pair of masks gives the true label, so that no patch can change the prediction.
+        passes: The number of masked views that were needed.
+        rival: Always None, since an attack on double masking may aim at any wrong label.
+        undefended: The prediction for the unmasked image.
+        failing_pair: Two masks under which the prediction is wrong, or None if the image is certified.
+        one_mask: The prediction [masks] under each mask alone.
+        answers: The prediction for each view in `needed`.
+        needed: The numbers of the masked views that were needed.
+        defence: The defence that gave this verdict.
+    """
 
     COLUMNS = ("undefended", "defended", "certified", "one_mask", "failing_pair", "passes")
 
@@ -25,20 +41,19 @@ class Certificate(Verdict):
     failing_pair: Pair | None
     one_mask: np.ndarray
     answers: np.ndarray = field(repr=False)
-    """The prediction for each masked view that was needed, in the order of `needed`."""
     needed: np.ndarray = field(repr=False)
     defence: "DoubleMasking" = field(repr=False)
 
     @property
     def table(self) -> np.ndarray:
-        """[M, M]: the prediction under each pair of masks, or -1 where that was not needed."""
+        """The prediction [masks, masks] under each pair of masks, with -1 for a pair that was not needed."""
         top = np.full(self.defence.views.count, UNKNOWN, np.int32)
         top[self.needed] = self.answers
         return top[self.defence.pair_views]
 
 
-def _rounds(views: np.ndarray) -> Iterator[np.ndarray]:
-    """Short rounds first, where a wrong view is likeliest, and longer ones as an image holds."""
+def _growing_batches(views: np.ndarray) -> Iterator[np.ndarray]:
+    """Split views into batches that start small and grow, since a wrong prediction is likeliest among the first."""
     done = 0
     while done < len(views):
         size = min(max(done // 2, 2), 128)
@@ -46,20 +61,28 @@ def _rounds(views: np.ndarray) -> Iterator[np.ndarray]:
         done += size
 
 
-def _first_other(inquiry: Inquiry, views: np.ndarray, label: int) -> Rule[int | None]:
-    """The first of the views whose prediction is not `label`, looking first at those that were asked for before."""
+def _first_disagreeing_view(inquiry: Inquiry, views: np.ndarray, label: int) -> Rule[int | None]:
+    """Return the first view whose prediction is not `label`, or None. Views asked for before are checked first."""
     asked = inquiry.asked[views]
-    for batch in itertools.chain([views[asked]], _rounds(views[~asked])):
-        if len(wrong := batch[(yield from inquiry.top(batch)) != label]):
-            return int(wrong[0])
+    for batch in itertools.chain([views[asked]], _growing_batches(views[~asked])):
+        predicted = yield from inquiry.top(batch)
+        disagreeing = batch[predicted != label]
+        if len(disagreeing):
+            return int(disagreeing[0])
     return None
 
 
 class DoubleMasking(MaskingDefence[Certificate]):
+    """PatchCleanser's defence, which certifies an image if the model is correct under every pair of masks.
+
+    It predicts by the majority rule or, with `challenger`, by the challenger game, which needs fewer views. The
+    certificate is the same for both.
+    """
+
     exits_early = True
 
     def __init__(self, boxes: np.ndarray, patches: int = 1, challenger: bool = False) -> None:
-        super().__init__(boxes, patches, masks_a_view=2)
+        super().__init__(boxes, patches, masks_per_view=2)
         self.challenger = challenger
 
     @property
@@ -67,60 +90,85 @@ class DoubleMasking(MaskingDefence[Certificate]):
         return self.one_mask_views
 
     def _row(self, mask: int) -> np.ndarray:
-        """The views [U] of this mask with each."""
-        return self.views.numbers(np.hstack([np.broadcast_to(self.unions[mask], self.unions.shape), self.unions]))
+        """Return the numbers [masks] of the views that pair this mask with each mask."""
+        repeated = np.broadcast_to(self.unions[mask], self.unions.shape)
+        return self.views.numbers(np.hstack([repeated, self.unions]))
 
     @cached_property
     def pair_views(self) -> np.ndarray:
+        """The view number [masks, masks] of each pair of masks."""
         return np.array([self._row(mask) for mask in range(len(self.unions))], np.int32)
 
     @cached_property
-    def _all_views(self) -> np.ndarray:
-        """The masked ones, in lexicographic order."""
+    def _masked_views(self) -> np.ndarray:
+        """The numbers of all the masked views, in the lexicographic order of their boxes."""
         return (1 + np.lexsort(self.views.members[1:].T[::-1])).astype(np.int32)
 
     def view_of(self, pair: Pair) -> int:
+        """Return the number of the view that applies a pair of masks."""
         return int(self.views.numbers(self.unions[list(pair)].ravel()))
 
-    def _pair(self, view: int) -> Pair:
-        """Two masks that make the view."""
+    def _pair_of(self, view: int) -> Pair:
+        """Return a pair of masks that together make the given view."""
         boxes = np.unique(self.views.members[view])
         halves = boxes[: self.patches], boxes[-self.patches :]
         first, second = (int(np.argmax(self.one_mask_views == self.views.numbers(half))) for half in halves)
         return first, second
 
     def answer(self, inquiry: Inquiry) -> Rule[int]:
-        one_mask = yield from self.one_mask(inquiry)
-        return (yield from (self._by_challenge if self.challenger else self._by_majority)(inquiry, one_mask))
+        one_mask = yield from self.one_mask_predictions(inquiry)
+        if self.challenger:
+            return (yield from self._by_challenge(inquiry, one_mask))
+        return (yield from self._by_majority(inquiry, one_mask))
 
     def _by_majority(self, inquiry: Inquiry, one_mask: np.ndarray) -> Rule[int]:
-        """The first dissenting mask whose whole row is one label wins; failing that, the majority."""
+        """Predict by the majority of the one-mask predictions, unless a dissenting mask overrules it.
+
+        The first dissenting mask that keeps its label when paired with every other mask wins.
+        """
         labels, counts = np.unique(one_mask, return_counts=True)
         majority = int(labels[counts == counts.max()].max())
         for mask in np.flatnonzero(one_mask != majority).tolist():
-            partners = np.argsort(one_mask == one_mask[mask], kind="stable")  # those who disagree end a row soonest
-            if (yield from _first_other(inquiry, distinct(self._row(mask)[partners]), one_mask[mask])) is None:
+            # Partners with another label go first, since they are the likeliest to end the row early.
+            partners = np.argsort(one_mask == one_mask[mask], kind="stable")
+            row = distinct(self._row(mask)[partners])
+            disagreeing = yield from _first_disagreeing_view(inquiry, row, one_mask[mask])
+            if disagreeing is None:
                 return int(one_mask[mask])
         return majority
 
     def _by_challenge(self, inquiry: Inquiry, one_mask: np.ndarray) -> Rule[int]:
-        """Each pair puts one mask out, and never one that covers the patch of a certified image."""
-        candidate, surviving = 0, np.ones(len(one_mask), bool)
-        while len(others := np.flatnonzero(surviving & (one_mask != one_mask[candidate]))):
-            challenger = int(others[0])
-            wins = (yield from inquiry.top_of(self.view_of((candidate, challenger)))) == one_mask[challenger]
-            candidate, loser = (challenger, candidate) if wins else (candidate, challenger)
-            surviving[loser] = False
-        return int(one_mask[candidate])
+        """Predict by the challenger game: masks that disagree meet in pairs, until all the survivors agree.
+
+        Each meeting eliminates one mask. On a certified image, a mask that covers the patch is never eliminated.
+        """
+        champion = 0
+        surviving = np.ones(len(one_mask), bool)
+        while True:
+            dissenters = np.flatnonzero(surviving & (one_mask != one_mask[champion]))
+            if not len(dissenters):
+                return int(one_mask[champion])
+            challenger = int(dissenters[0])
+            under_both = yield from inquiry.top_of(self.view_of((champion, challenger)))
+            if under_both == one_mask[challenger]:
+                surviving[champion] = False
+                champion = challenger
+            else:
+                surviving[challenger] = False
+
+    def _likeliest_wrong_first(self, inquiry: Inquiry) -> np.ndarray:
+        """Order all the masked views by the sum of the true label's margins under each of their boxes alone."""
+        views = self._masked_views
+        margin_by_box = inquiry.answers.margin[1:]
+        return views[np.argsort(margin_by_box[self.views.members[views]].sum(axis=1), kind="stable")]
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[Certificate]:
         undefended = yield from inquiry.top_of(UNMASKED)
-        one_mask = yield from self.one_mask(inquiry)
-        views, margins = self._all_views, inquiry.answers.margin[1:]
-        views = views[np.argsort(margins[self.views.members[views]].sum(axis=1), kind="stable")]
+        one_mask = yield from self.one_mask_predictions(inquiry)
+        views = self._likeliest_wrong_first(inquiry)
         if exhaustive:
             yield from inquiry.top(views)
-        failing = yield from _first_other(inquiry, views, label)
+        failing = yield from _first_disagreeing_view(inquiry, views, label)
         defended = yield from self.answer(inquiry)
         needed = (1 + np.flatnonzero(inquiry.asked[1:])).astype(np.int32)
         return Certificate(
@@ -129,13 +177,18 @@ class DoubleMasking(MaskingDefence[Certificate]):
             passes=inquiry.passes,
             rival=None,
             undefended=undefended,
-            failing_pair=None if failing is None else self._pair(failing),
+            failing_pair=None if failing is None else self._pair_of(failing),
             one_mask=one_mask,
             answers=inquiry.answers.top[needed],
             needed=needed,
             defence=self,
         )
 
-    def resistance(self, verdict: Certificate, image: Size, patch: Size, attempt: int, number: int) -> np.ndarray:
-        """A mask that covers the patch keeps its row, so the patch goes under one with a wrong view in its row."""
-        return self.guards(list(verdict.failing_pair or ()), attempt, number, image, patch)
+    def position_difficulty(
+        self, verdict: Certificate, image: Size, patch: Size, attempt: int, patch_index: int
+    ) -> np.ndarray:
+        """Rate patch positions for an attack, favouring those under a mask of the pair that failed certification.
+
+        A patch cannot change the views of a mask that covers it, so it does best under a mask that already fails.
+        """
+        return self.count_covering_masks(list(verdict.failing_pair or ()), attempt, patch_index, image, patch)

@@ -1,4 +1,7 @@
-"""The covering sets of masks that certificates rest on."""
+"""Covering sets: grids of masks in which some mask hides the whole patch, wherever the patch is.
+
+Every certificate from masking rests on that property.
+"""
 
 import bisect
 import math
@@ -16,7 +19,14 @@ MOST_SHAPES = 6
 
 @dataclass(frozen=True)
 class MaskSet:
-    """Equal masks on a grid, numbered row by row."""
+    """Masks of equal size on a grid, numbered row by row. `len()` gives their number.
+
+    Attributes:
+        mask: The height and width of each mask, in pixels.
+        stride: The step between neighbouring masks, down and across. The last step may be shorter.
+        tops: The top edge of each row of masks.
+        lefts: The left edge of each column of masks.
+    """
 
     mask: Size
     stride: Size
@@ -28,88 +38,111 @@ class MaskSet:
 
     @property
     def shape(self) -> Size:
+        """The number of rows and of columns of masks."""
         return len(self.tops), len(self.lefts)
 
     @property
     def pairs(self) -> int:
-        """The number of unordered pairs, a mask with itself included."""
+        """The number of unordered pairs of masks, counting each mask paired with itself."""
         return len(self) * (len(self) + 1) // 2
 
     @cached_property
     def boxes(self) -> np.ndarray:
-        """[masks, 4]"""
+        """The masks as boxes [masks, 4], each (top, left, bottom, right) with the last two exclusive."""
         return grid_boxes(self.mask, self.tops, self.lefts)
 
 
-def _cover_units(side: int, patch: int, count: int, unit: int) -> tuple[int, int, tuple[int, ...]]:
-    """`cover_axis` in whole units, for the most of them that the patch can touch."""
+def _cover_in_units(side: int, patch: int, count: int, unit: int) -> tuple[int, int, tuple[int, ...]]:
+    """Cover one axis with masks made of whole units, such as tokens. Return their length, stride and starts in px."""
     units = side // unit
-    mask, stride, starts = cover_axis(units, min(-(-(patch + unit - 1) // unit), units), count)
+    most_touched = min(math.ceil((patch + unit - 1) / unit), units)
+    mask, stride, starts = cover_axis(units, most_touched, count)
     return mask * unit, stride * unit, tuple(start * unit for start in starts)
 
 
-def _grid(image: Size, patch: Size, counts: Size, unit: MaskUnit) -> MaskSet:
-    (height, down, tops), (width, across, lefts) = map(_cover_units, image, patch, counts, unit.size)
+def _covering_grid(image: Size, patch: Size, masks_per_side: int, unit: MaskUnit) -> MaskSet:
+    height, down, tops = _cover_in_units(image[0], patch[0], masks_per_side, unit.size[0])
+    width, across, lefts = _cover_in_units(image[1], patch[1], masks_per_side, unit.size[1])
     return MaskSet((height, width), (down, across), tops, lefts)
 
 
 @cache
-def covering_set(image: Size, patch: Size, masks_a_side: int, unit: MaskUnit = PIXELS) -> MaskSet:
-    """The set in which every position of the patch lies wholly inside some mask."""
+def covering_set(image: Size, patch: Size, masks_per_side: int, unit: MaskUnit = PIXELS) -> MaskSet:
+    """Return a grid of masks in which every position of the patch lies wholly inside some mask.
+
+    A small image can yield fewer than `masks_per_side`. The masks are made of whole `unit`s: pixels, tokens or windows.
+    """
     check_patch(image, patch)
-    if not 1 <= masks_a_side <= MAX_MASKS_A_SIDE:
-        raise InputError(f"masks must be from 1 to {MAX_MASKS_A_SIDE} a side, not {masks_a_side}.")
-    return _grid(image, patch, (masks_a_side, masks_a_side), unit)
+    if not 1 <= masks_per_side <= MAX_MASKS_A_SIDE:
+        raise InputError(f"masks must be from 1 to {MAX_MASKS_A_SIDE} per side, not {masks_per_side}.")
+    return _covering_grid(image, patch, masks_per_side, unit)
 
 
-def _set_for_shape(image: Size, shape: Size, masks_a_side: int, unit: MaskUnit) -> MaskSet:
-    """A strip from edge to edge moves along one axis only, and gets twice the masks there."""
-    count = masks_a_side * (2 if shape[0] == image[0] or shape[1] == image[1] else 1)
-    return _grid(image, shape, (count, count), unit)
+def _set_for_shape(image: Size, shape: Size, masks_per_side: int, unit: MaskUnit) -> MaskSet:
+    """Return the covering set for one patch shape, as part of a defence against patches of any shape.
+
+    A strip from edge to edge can move along one axis only, so it gets twice as many masks along that axis.
+    """
+    is_strip = shape[0] == image[0] or shape[1] == image[1]
+    return _covering_grid(image, shape, 2 * masks_per_side if is_strip else masks_per_side, unit)
 
 
 @cache
-def bounding_shapes(image: Size, area: int, masks_a_side: int, unit: MaskUnit = PIXELS) -> tuple[Size, ...]:
-    """At most six shapes, from wide to tall, one of which holds any rectangle of at most `area` pixels.
+def bounding_shapes(image: Size, area: int, masks_per_side: int, unit: MaskUnit = PIXELS) -> tuple[Size, ...]:
+    """Return at most six shapes, from wide to tall, such that every rectangle of at most `area` pixels fits in one.
 
-    A certificate fails on its largest masks first, so the shapes are those whose largest mask is smallest.
+    A certificate fails on its largest masks first, so the shapes are chosen to make the largest mask as small as it
+    can be.
     """
     tallest = min(image[0], area)
 
     @cache
     def mask_area(shape: Size) -> int:
-        return math.prod(_set_for_shape(image, shape, masks_a_side, unit).mask)
+        return math.prod(_set_for_shape(image, shape, masks_per_side, unit).mask)
 
     def shapes_within(limit: int) -> tuple[Size, ...]:
-        """Each takes the rectangles that are taller than the last, up to the height that the limit allows."""
-        shapes, covered = list[Size](), 0
-        while covered < tallest and len(shapes) < MOST_SHAPES:
-            width = min(area // (covered + 1), image[1])
-            heights = [height for height in range(covered + 1, tallest + 1) if mask_area((height, width)) <= limit]
-            shapes.append((covered := max(heights, default=covered), width))
-        return tuple(shapes) if covered == tallest else ()
+        """Choose shapes whose masks have at most `limit` pixels, or return () if too many would be needed."""
+        shapes: list[Size] = []
+        covered_height = 0
+        while covered_height < tallest and len(shapes) < MOST_SHAPES:
+            # Make the next shape as wide as any rectangle that is still uncovered, and as tall as the limit allows.
+            width = min(area // (covered_height + 1), image[1])
+            heights = range(covered_height + 1, tallest + 1)
+            allowed = [height for height in heights if mask_area((height, width)) <= limit]
+            covered_height = max(allowed, default=covered_height)
+            shapes.append((covered_height, width))
+        return tuple(shapes) if covered_height == tallest else ()
 
-    return shapes_within(bisect.bisect_left(range(image[0] * image[1]), True, key=lambda n: bool(shapes_within(n))))
+    limits = range(image[0] * image[1])
+    smallest_limit = bisect.bisect_left(limits, True, key=lambda limit: bool(shapes_within(limit)))
+    return shapes_within(smallest_limit)
 
 
-def boxes_for_any_shape(image: Size, area: int, masks_a_side: int, unit: MaskUnit = PIXELS) -> np.ndarray:
-    """The covering sets [M, 4] of the `bounding_shapes`, less any mask that lies inside another."""
-    shapes = bounding_shapes(image, area, masks_a_side, unit)
-    boxes = np.unique(np.vstack([_set_for_shape(image, shape, masks_a_side, unit).boxes for shape in shapes]), axis=0)
-    return boxes[lies_inside(boxes).sum(axis=1) == 1]
+def boxes_for_any_shape(image: Size, area: int, masks_per_side: int, unit: MaskUnit = PIXELS) -> np.ndarray:
+    """Return boxes [masks, 4] that cover every rectangular patch of at most `area` pixels, at every position.
+
+    They are the covering sets of all the `bounding_shapes`, without any box that lies inside another.
+    """
+    shapes = bounding_shapes(image, area, masks_per_side, unit)
+    sets = [_set_for_shape(image, shape, masks_per_side, unit).boxes for shape in shapes]
+    boxes = np.unique(np.vstack(sets), axis=0)
+    inside_only_itself = lies_inside(boxes).sum(axis=1) == 1
+    return boxes[inside_only_itself]
 
 
 def nested_sets(image: Size, patch: Size, unit: MaskUnit = PIXELS) -> tuple[MaskSet, MaskSet, np.ndarray]:
-    """The 3x3 set, the 6x6 set, and each coarse mask's four children [9, 4].
+    """Return the 3x3 covering set, the 6x6 set, and the indices [9, 4] of each coarse mask's four fine children.
 
     Children go by index, not by containment: at some patch sizes they miss a few pixels of their parent.
     """
-    coarse, fine = covering_set(image, patch, 3, unit), covering_set(image, patch, 6, unit)
+    coarse = covering_set(image, patch, 3, unit)
+    fine = covering_set(image, patch, 6, unit)
     if coarse.shape != (3, 3) or fine.shape != (6, 6):
         units = "" if unit == PIXELS else ", in whole tokens or windows of {}x{} px,".format(*unit.size)
         raise InputError(
-            f"greedy needs mask sets of exactly 3 and 6 a side, but a {patch[0]}x{patch[1]} px patch on a "
+            f"greedy needs mask sets of exactly 3 and 6 per side, but a {patch[0]}x{patch[1]} px patch on a "
             f"{image[0]}x{image[1]} px input{units} gives {coarse.shape[0]}x{coarse.shape[1]} and "
             f"{fine.shape[0]}x{fine.shape[1]}. Change the patch or image_size, or use greedy_3x3."
         )
-    return coarse, fine, np.arange(36).reshape(3, 2, 3, 2).transpose(0, 2, 1, 3).reshape(9, 4)
+    children = np.arange(36).reshape(3, 2, 3, 2).transpose(0, 2, 1, 3).reshape(9, 4)
+    return coarse, fine, children

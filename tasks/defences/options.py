@@ -1,4 +1,4 @@
-"""A defence's settings, wherever they come from: a sweep file, the API or a saved model."""
+"""Validates a defence's settings from a sweep file, the API or a saved model, and builds the defence from them."""
 
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -25,10 +25,11 @@ SETTINGS_OF: dict[str, tuple[str, ...]] = {
     "detect": ("masks", "patches", "shape", "rule", "threshold"),
     "smooth": ("band", "stride"),
 }
+"""The settings that each defence has, apart from `patch`."""
 
 
-class MoreSettings(TypedDict, total=False):
-    """Those that the API takes by keyword."""
+class DefenceKeywords(TypedDict, total=False):
+    """The types of the optional defence settings that `masksweep.certify` takes as keyword arguments."""
 
     patches: int
     shape: Shape
@@ -40,13 +41,18 @@ class MoreSettings(TypedDict, total=False):
 
 
 def refuse_foreign_settings(defence: str, given: set[str]) -> None:
+    """Raise `ValueError` if any of the given settings belongs only to other defences than the named one."""
     for key in sorted(given - set(SETTINGS_OF[defence])):
-        if owners := [name for name, keys in SETTINGS_OF.items() if key in keys]:
+        owners = [name for name, keys in SETTINGS_OF.items() if key in keys]
+        if owners:
             raise ValueError(f"{key} is a setting of defence: {' or '.join(owners)}, not of {defence}. Remove it.")
 
 
 class DefenceOptions(Settings):
-    """The evaluation of each `defence`'s name describes its settings."""
+    """A choice of defence with its validated settings, from which the defence can be built for any input size.
+
+    Each setting is described in the evaluation of the same name as the defence: `Certify`, `Detect` or `Smooth`.
+    """
 
     defence: DefenceName = "certify"
     patch: str
@@ -60,67 +66,76 @@ class DefenceOptions(Settings):
     stride: Pixels = 1
 
     @model_validator(mode="after")
-    def _all_its_own(self) -> Self:
-        always_passed = {"masks"} if self.masks == type(self).model_fields["masks"].default else set()
-        refuse_foreign_settings(self.defence, self.model_fields_set - always_passed)
+    def _check_settings_belong(self) -> Self:
+        given = set(self.model_fields_set)
+        if self.masks == type(self).model_fields["masks"].default:
+            given.discard("masks")  # the API always passes it, even for a defence without masks
+        refuse_foreign_settings(self.defence, given)
         return self
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
+        """Create the options, raising `InputError` instead of pydantic's error if a setting is invalid."""
         try:
             return cls(**settings)
         except ValidationError as error:
             raise InputError(cls.explain(error.errors()[0])) from None
 
     def saved(self) -> DefenceSettings:
-        """A default that decides the defence is spelled out, so that a later release cannot change it."""
+        """Return the defence's settings as a saved model stores them.
+
+        The masks, rule, threshold, band and stride are stored even at their defaults, so that a later release cannot
+        change the defence by changing a default.
+        """
+        fields = type(self).model_fields
+        always_saved = {"patch", *SETTINGS_OF[self.defence]} - {"patches", "shape", "inference"}
         values = self.model_dump(mode="json")
-        always = {"patch", *SETTINGS_OF[self.defence]} - {"patches", "shape", "inference"}
-        return {k: v for k, v in values.items() if k in always or v != type(self).model_fields[k].default}
+        return {key: value for key, value in values.items() if key in always_saved or value != fields[key].default}
 
     def in_pixels(self, image: Size) -> Self:
-        """A share of any shape stays a share, since it has no sides."""
-        sides = pixels(patch_size(self.patch, image))
-        return self if self.shape == "any" else self.model_copy(update={"patch": sides})
+        """Return these options with the patch size in pixels. A patch of any shape has no sides, so it is unchanged."""
+        size = patch_size(self.patch, image)  # also checks that the patch is valid
+        if self.shape == "any":
+            return self
+        return self.model_copy(update={"patch": pixels(size)})
 
     def build(self, image: Size, unit: MaskUnit) -> Defence[Any]:
-        """Raises `InputError` for settings that cannot work, or that are over the limit on views."""
-        return _built(self, image, unit)
+        """Return the defence for inputs of this size, with masks made of whole `unit`s. Recent results are cached.
+
+        Raises:
+            InputError: The settings cannot work at this size, or would need too many views.
+        """
+        return _build_defence(self, image, unit)
 
     def grid(self, image: Size, unit: MaskUnit) -> Size | None:
-        """The masks really used, down and across, if they form one grid."""
+        """Return the number of rows and columns of masks really used, or None if the masks do not form one grid."""
         if self.defence == "smooth" or self.shape == "any":
             return None
         return covering_set(image, patch_size(self.patch, image), self.masks, unit).shape
 
     def patch_shapes(self, image: Size) -> list[Size]:
-        """The shapes that an attack tries, the squarest first."""
+        """List the patch shapes that an attack should try, the squarest first."""
         if self.shape != "any":
             return [patch_size(self.patch, image)]
         area = patch_area(self.patch, image)
-        shapes = [(min(h, area // w), w) for h, w in bounding_shapes(image, area, self.masks)]
+        shapes = [(min(height, area // width), width) for height, width in bounding_shapes(image, area, self.masks)]
         return sorted(dict.fromkeys(shapes), key=sum)
 
-    def threat(self) -> str:
-        patches = f"a {self.patch} patch" if self.patches == 1 else f"{self.patches} patches of {self.patch}"
-        return patches + " of any shape" * (self.shape == "any")
-
-    def promise(self) -> str:
-        """What a certificate says. Only defences with the same promise can be ranked."""
-        return f"{'right or an alert' if self.defence == 'detect' else 'right'} under {self.threat()}"
-
-    def method(self, image: Size, unit: MaskUnit) -> str:
+    def describe_method(self, image: Size, unit: MaskUnit) -> str:
+        """Describe how the defence works, as in "6x6 masks and the challenger game"."""
         if self.defence == "smooth":
             return f"bands of {self.band} px at a stride of {self.stride}"
         grid = self.grid(image, unit)
-        masks = "{}x{} masks".format(*grid) if grid else f"{self.build(image, unit).views.singles} masks"
+        masks = f"{grid[0]}x{grid[1]} masks" if grid else f"{self.build(image, unit).views.singles} masks"
         if self.defence == "detect":
-            return f"{masks} and {self.rule}'s alert at {self.threshold:g}"
-        return masks + " and the challenger game" * (self.inference == "challenger")
+            return f"{masks} and the alert rule {self.rule} at a threshold of {self.threshold:g}"
+        if self.inference == "challenger":
+            return f"{masks} and the challenger game"
+        return masks
 
 
 @lru_cache(16)
-def _built(options: DefenceOptions, image: Size, unit: MaskUnit) -> Defence[Any]:
+def _build_defence(options: DefenceOptions, image: Size, unit: MaskUnit) -> Defence[Any]:
     patch = patch_size(options.patch, image)
     if options.defence == "smooth":
         return Smoothing(image, patch[1], options.band, options.stride)

@@ -1,4 +1,4 @@
-"""A model with its preprocessing and mask settings, as a folder in timm's layout."""
+"""Describes and loads a saved model: a folder in timm's layout with the weights, preprocessing and defence."""
 
 import json
 import threading
@@ -20,8 +20,8 @@ from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import DefenceSettings
 from tasks.data.decoding import Decoding
 from tasks.data.preprocess import Preprocess
-from tasks.defences.claims import Claim, best_first, with_claim
-from tasks.defences.defended import DefendedModel
+from tasks.defences.claims import Claim, best_first, describe_threat, with_claim
+from tasks.defences.defended_model import DefendedModel
 from tasks.defences.options import DefenceOptions
 from tasks.models.model import SAVED_WINDOWS, Architecture
 from tasks.models.probe import gives_probe
@@ -29,32 +29,35 @@ from tasks.models.setup import ModelSetup
 from tasks.models.windows import dropped_unit
 
 Config = dict[str, Any]
-"""config.json: the keys that timm reads, and ours."""
+"""The contents of a saved model's config.json: the keys that timm reads, and masksweep's own."""
 WEIGHTS_FILE = "model.safetensors"
-_BUILDING = threading.RLock()  # building seeds PyTorch's one generator
+_BUILDING = threading.RLock()  # building a model seeds PyTorch's global generator, which all threads share
 
 
 def model_config(setup: ModelSetup) -> Config:
-    """All of config.json that is known before the sweep has run."""
+    """Return the part of a saved model's config.json that is known before the sweep has run."""
     architecture = setup.model.architecture
-    windows = {SAVED_WINDOWS: [architecture.windows, architecture.local_blocks]}
-    args = architecture.args | (windows if architecture.windows else {})
-    config = {
+    args = dict(architecture.args)
+    if architecture.windows:
+        args[SAVED_WINDOWS] = [architecture.windows, architecture.local_blocks]
+    if architecture.takes_size:
+        args["img_size"] = architecture.size
+    config: Config = {
         "architecture": architecture.name,
         "num_classes": setup.outputs,
-        "model_args": args | ({"img_size": architecture.size} if architecture.takes_size else {}),
+        "model_args": args,
         "pretrained_cfg": setup.preprocess.to_timm()
         | {"input_size": [3, *setup.size], "num_classes": setup.outputs, "custom_load": False},
         "norm_eps": architecture.norm_eps,
         "defence": {"patch": setup.patch, "masks": 6, "fill": "drop" if architecture.windows else "mean"},
     }
-    # A deployed model gets people's own photographs, even if a named data set trained it.
+    # A deployed model gets people's own photographs, so it follows EXIF rotations even if its data set had none.
     config["decoding"] = setup.dataset.decoding().model_dump() | {"exif": setup.dataset.exif is not False}
     if architecture.code:
         config["code"] = record_code(architecture.name)
     if setup.data is not None and setup.class_outputs is None:
         config["label_names"] = setup.data.classes
-    elif setup.model.label_names:  # the head counts the classes in an order of its own
+    elif setup.model.label_names:  # the model's head has its own order of the classes
         config["label_names"] = list(setup.model.label_names)
     return config
 
@@ -66,24 +69,28 @@ def _options(defence: DefenceSettings) -> DefenceOptions:
 def with_defence(
     config: Config, claims: list[Claim], patch: str | None, masks: int | None, search: CodeSearch
 ) -> Config:
-    """With the best of the certified defences that fits what is asked for, or else with an uncertified one."""
-    size = architecture_of(config).size
-    asked: Config = ({} if masks is None else {"masks": masks}) | ({} if patch is None else {"patch": patch})
+    """Return a saved model's config with the best certified defence that has the requested patch and masks.
 
-    def as_asked(defence: DefenceSettings) -> DefenceSettings:
-        return _options(defence | asked).in_pixels(size).saved() | {"fill": defence["fill"]}
+    If the sweep certified no such defence, the config gets the requested one without a certificate.
+    """
+    size = architecture_of(config).size
+    requested: Config = {key: value for key, value in {"masks": masks, "patch": patch}.items() if value is not None}
+
+    def as_requested(defence: DefenceSettings) -> DefenceSettings:
+        return _options(defence | requested).in_pixels(size).saved() | {"fill": defence["fill"]}
 
     claims = best_first(claims)
     for claim in claims:
-        if asked.keys() <= claim.defence.keys() and as_asked(claim.defence) == claim.defence:
+        if requested.keys() <= claim.defence.keys() and as_requested(claim.defence) == claim.defence:
             return with_claim(config, claim)
-    defence = as_asked(claims[0].defence if claims else config["defence"])
+    defence = as_requested(claims[0].defence if claims else config["defence"])
     config = with_claim(config | {"defence": defence}, None)
-    _options(defence).build(size, _unit(config, search))
+    _options(defence).build(size, _mask_unit(config, search))  # refuses a defence that cannot work
     return config
 
 
-def _unit(config: Config, search: CodeSearch) -> MaskUnit:
+def _mask_unit(config: Config, search: CodeSearch) -> MaskUnit:
+    """Return what a saved model's masks are made of: pixels, or the tokens or windows that it drops."""
     if config["defence"]["fill"] != "drop":
         return PIXELS
     architecture = architecture_of(config)
@@ -92,24 +99,33 @@ def _unit(config: Config, search: CodeSearch) -> MaskUnit:
 
 
 def describe_defence(config: Config, search: CodeSearch) -> str:
-    """The defence in words, and what the sweep found of it, with every condition."""
-    options, unit = _options(config["defence"]), _unit(config, search)
-    method = options.method(architecture_of(config).size, unit)
+    """Describe a saved model's defence in words, with its certified accuracy and the conditions of that figure."""
+    options = _options(config["defence"])
+    unit = _mask_unit(config, search)
+    method = options.describe_method(architecture_of(config).size, unit)
     if unit != PIXELS:
         method += ", dropping tokens"
-    found = config.get("certificate") or ["The sweep has NOT certified this defence."]
-    return "\n".join([f"defended against {options.threat()} with {method}. {found[0]}", *found[1:]])
+    finding, *conditions = config.get("certificate") or ["The sweep has NOT certified this defence."]
+    return "\n".join([f"defended against {describe_threat(options.saved())} with {method}. {finding}", *conditions])
 
 
 def architecture_of(config: Config) -> Architecture:
-    name, size, args = config["architecture"], config["pretrained_cfg"]["input_size"][1:], dict(config["model_args"])
+    """Return the architecture that a saved model's config describes."""
+    name = config["architecture"]
+    size = tuple(config["pretrained_cfg"]["input_size"][1:])
+    args = dict(config["model_args"])
     windows = args.pop(SAVED_WINDOWS, ())
-    return Architecture(name, args, tuple(size), config["norm_eps"], "unknown" if ":" in name else None, *windows)
+    code = "unknown" if ":" in name else None  # any digest marks the architecture as the user's own function
+    return Architecture(name, args, size, config["norm_eps"], code, *windows)
 
 
 @contextmanager
 def building(config: Config, search: CodeSearch) -> Iterator[None]:
-    """Within it, a user's own architecture is made by the very code that the sweep ran. Threads take turns."""
+    """Provide a context in which to build a saved model, one thread at a time.
+
+    Inside it, a user's own architecture is imported from the very code that the sweep ran. PyTorch's random state is
+    restored afterwards.
+    """
     code = None
     if "code" in config:
         code = SavedCode(config["architecture"], config["code"], search)
@@ -117,8 +133,8 @@ def building(config: Config, search: CodeSearch) -> Iterator[None]:
         yield
 
 
-def _vouched_for(config: Config) -> Config:
-    """A certificate is dropped if nothing shows that the user's code is still what was certified."""
+def _without_unverifiable_certificate(config: Config) -> Config:
+    """Drop the certificate, with a warning, if the model is the user's own code and that code was not recorded."""
     if "code" in config or not architecture_of(config).code or config.get("certified_accuracy") is None:
         return config
     warnings.warn(
@@ -130,9 +146,9 @@ def _vouched_for(config: Config) -> Config:
 
 
 def _check_probe(model: nn.Module, config: Config) -> None:
-    """Refuse a model that does not compute what it did when it was certified. One that needs a GPU is not tried."""
+    """Refuse a model whose logits for a fixed image differ from those that it gave when it was certified."""
     is_the_same = True
-    with suppress(RuntimeError):
+    with suppress(RuntimeError):  # a model that runs only on a GPU cannot be checked here
         is_the_same = "probe" not in config or gives_probe(model, architecture_of(config).size, config["probe"])
     if not is_the_same:
         raise InputError(
@@ -144,24 +160,40 @@ def _check_probe(model: nn.Module, config: Config) -> None:
 
 @dataclass(frozen=True)
 class SavedModel:
-    """A model from a sweep, ready to use: the classifier, its defence and its preprocessing."""
+    """A model from a sweep, ready to use, as `masksweep.load_model` returns it.
+
+    Attributes:
+        model: The classifier, in evaluation mode on the CPU. It maps images [N, 3, H, W] to logits.
+        defended: The classifier behind its defence. It takes only inputs of the size that was certified.
+        transform: Turns a PIL image into the input [3, H, W] of `model` or `defended`.
+        config: The contents of config.json, such as `defence`, `certified_accuracy` and `label_names`.
+    """
 
     model: nn.Module
-    """The classifier, in evaluation mode on the CPU."""
     defended: DefendedModel
-    """The classifier behind its defence. It takes only inputs of the size that was certified."""
     transform: Callable[[Image.Image], torch.Tensor]
-    """From a PIL image to the input [3, H, W] of either."""
     config: Config
 
     @classmethod
     def from_parts(cls, config: Config, weights: bytes, search: CodeSearch) -> "SavedModel":
-        config, architecture = _vouched_for(config), architecture_of(config)
+        """Build a saved model from its config and weights. Most callers want `masksweep.load_model` instead.
+
+        Args:
+            config: The contents of config.json.
+            weights: The contents of model.safetensors.
+            search: Where to look for the code of a model from `arch: module:function`.
+
+        Raises:
+            InputError: The model's own code is missing, or has changed since it was certified.
+        """
+        config = _without_unverifiable_certificate(config)
+        architecture = architecture_of(config)
         with building(config, search):
             model = architecture.create(config["num_classes"]).eval()
         model.load_state_dict(safetensors.torch.load(weights))
         _check_probe(model, config)
-        preprocess, defence = Preprocess.from_timm(config["pretrained_cfg"]), config["defence"]
+        preprocess = Preprocess.from_timm(config["pretrained_cfg"])
+        defence = config["defence"]
         colour = preprocess.fill_value("black" if defence.get("defence") == "smooth" else defence["fill"])
         defended = DefendedModel(model, **defence | {"fill": colour}, drop_tokens=defence["fill"] == "drop")
         defended.image_size = architecture.size
@@ -170,6 +202,16 @@ class SavedModel:
 
     @classmethod
     def read(cls, folder: Path, trust_code: bool = False) -> "SavedModel":
+        """Load a model from a folder that `masksweep save-model` wrote.
+
+        Args:
+            folder: The folder with config.json and model.safetensors.
+            trust_code: Whether to run the copy of the model's own code in the folder, if no unchanged original is
+                found. That code runs as you.
+
+        Raises:
+            InputError: The folder is not a saved model, or the model's own code is missing or has changed.
+        """
         try:
             config = json.loads((folder / CONFIG_FILE).read_bytes())
             weights = (folder / WEIGHTS_FILE).read_bytes()
@@ -181,14 +223,16 @@ class SavedModel:
 
 
 class _Transform:
-    """From a PIL image to the model's input, as the sweep read its own images."""
+    """Turns a PIL image into the model's input [3, H, W], in the way that the sweep read its own images."""
 
     def __init__(self, decoding: Decoding, preprocess: Preprocess, size: Size) -> None:
-        self.decoding, self.preprocess, self.to_bytes = decoding, preprocess, preprocess.transform(size)
+        self.decoding = decoding
+        self.preprocess = preprocess
+        self.to_bytes = preprocess.transform(size)
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         try:
             upright = self.decoding.rgb(image)
         except ValueError as error:
-            raise InputError(f"cannot read this image: {error}. Convert it to 8 bits a channel.") from error
+            raise InputError(f"cannot read this image: {error}. Convert it to 8 bits per channel.") from error
         return self.preprocess.normalise(self.to_bytes(upright)[None])[0]

@@ -1,4 +1,4 @@
-"""Derandomised smoothing: bands of columns vote, and a patch can change only the votes of those that it touches."""
+"""Derandomised smoothing: bands of columns vote, and a patch can change only the votes of the bands it touches."""
 
 from dataclasses import dataclass
 
@@ -13,42 +13,70 @@ from tasks.defences.views import Bands
 
 @dataclass(frozen=True)
 class Vote(Verdict):
+    """One image's verdict under derandomised smoothing.
+
+    Attributes:
+        defended: The class with the most votes. Ties go to the lowest class.
+        certified: Whether the true class wins at every patch position, however the bands under the patch vote.
+        passes: The number of bands that voted.
+        rival: The wrong class that comes closest to winning under a patch.
+        certified_by_margin: Whether the image is certified by the published rule, which certifies fewer images. That
+            rule needs a lead of more than twice the most bands that a patch can touch.
+        leads: The true class's worst-case lead in votes, for each left edge of the patch. It wins if this is above 0.
+    """
+
     COLUMNS = ("defended", "certified", "certified_by_margin", "passes")
 
     certified_by_margin: bool
-    """By the published rule, which certifies fewer: a lead of over twice the most bands that a patch can touch."""
     leads: np.ndarray
-    """For each left edge of the patch, the true class's lead at worst. It wins where this is above 0."""
 
 
 class Smoothing(Defence[Vote]):
+    """A defence that shows the model one narrow band of columns at a time, and predicts the class with most votes."""
+
     scores_unmasked = False
 
     def __init__(self, image: Size, patch_width: int, band: int, stride: int) -> None:
         check_band(image, band)
-        starts, lefts = np.arange(0, image[1], stride), np.arange(image[1] - patch_width + 1)[:, None]
-        self.views, self.first_views, self.most_views = Bands(image, band), 1 + starts, len(starts)
-        self.touched = ((lefts - starts) % image[1] < band) | ((starts - lefts) % image[1] < patch_width)
-        """[lefts, bands]: either the patch begins in the band, or the band in the patch."""
+        width = image[1]
+        starts = np.arange(0, width, stride)
+        self.views = Bands(image, band)
+        self.first_views = 1 + starts
+        self.most_views = len(starts)
+
+        lefts = np.arange(width - patch_width + 1)[:, None]
+        patch_starts_in_band = (lefts - starts) % width < band
+        band_starts_in_patch = (starts - lefts) % width < patch_width
+        self.touched = patch_starts_in_band | band_starts_in_patch
+        """Flags [lefts, bands] for the bands that the patch overlaps, at each position of its left edge."""
 
     def answer(self, inquiry: Inquiry) -> Rule[int]:
-        return int(np.bincount((yield from inquiry.top(self.first_views))).argmax())
+        votes = yield from inquiry.top(self.first_views)
+        return int(np.bincount(votes).argmax())
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[Vote]:
+        """Certify an image if its true class still wins when all the bands under a patch vote for any one rival."""
         defended = yield from self.answer(inquiry)
         votes = inquiry.answers.top[self.first_views]
-        rivals = np.setdiff1d([0, 1, *votes], [label])  # of the classes without a vote, the lowest wins most ties
-        ballots, taken = votes[:, None] == np.append(label, rivals), self.touched.sum(axis=1, keepdims=True)
-        totals, safe = ballots.sum(axis=0), (~self.touched).astype(np.int64) @ ballots
-        leads = safe[:, :1] - (safe[:, 1:] + taken) + 0.5 * (label < rivals)
+        # Of the classes without a vote, the lowest is the strongest rival, since it wins the most ties.
+        rivals = np.setdiff1d([0, 1, *votes], [label])
+        ballots = votes[:, None] == np.append(label, rivals)  # [bands, 1 + rivals], with the true class first
+        totals = ballots.sum(axis=0)
+        touched_bands = self.touched.sum(axis=1, keepdims=True)  # [lefts, 1]
+        safe_votes = (~self.touched).astype(np.int64) @ ballots  # [lefts, 1 + rivals]
+        tie_bonus = np.where(label < rivals, 0.5, 0.0)
+        leads = safe_votes[:, :1] - (safe_votes[:, 1:] + touched_bands) + tie_bonus  # [lefts, rivals]
         return Vote(
             defended=defended,
             certified=bool(leads.min() > 0),
             passes=inquiry.passes,
             rival=int(rivals[leads.min(axis=0).argmin()]),
-            certified_by_margin=bool(totals[0] - totals[1:].max() > 2 * taken.max()),
+            certified_by_margin=bool(totals[0] - totals[1:].max() > 2 * touched_bands.max()),
             leads=leads.min(axis=1),
         )
 
-    def resistance(self, verdict: Vote, image: Size, patch: Size, attempt: int, number: int) -> np.ndarray:
+    def position_difficulty(
+        self, verdict: Vote, image: Size, patch: Size, attempt: int, patch_index: int
+    ) -> np.ndarray:
+        """Rate patch positions for an attack by the true class's worst-case lead, which depends on the column alone."""
         return np.broadcast_to(verdict.leads, (image[0] - patch[0] + 1, len(verdict.leads)))

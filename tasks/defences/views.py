@@ -1,4 +1,4 @@
-"""Numbers for the views that a defence may ask for, so that each distinct one is scored once."""
+"""Numbers every view (an image with masks applied) that a defence may ask for, so that each is scored only once."""
 
 import itertools
 import math
@@ -12,68 +12,88 @@ from tasks.core.errors import InputError
 from tasks.core.sizes import MaskUnit, Size
 
 UNMASKED = 0
-MOST_VIEWS = 600_000  # an image; 32x32 masks have 524,800
+"""The number of the view without any mask."""
+MOST_VIEWS = 600_000
+"""The limit on views per image. Double masking with 32x32 masks has 524,800."""
 
 
 class NothingRemains(InputError):
-    """Masks that are too large for this model."""
+    """Raised when masks could hide the whole image from a model that needs at least one token or window."""
 
 
 class Views:
-    """Views made of the boxes [M, 4]. View 0 is the unmasked image, and views 1 to `singles` hide least."""
+    """A numbered collection of views of an image, each of which hides some boxes. View 0 is the unmasked image."""
 
     boxes: np.ndarray
+    """The boxes [M, 4] that the views are made of."""
     singles: int
+    """Views 1 to `singles` are those that hide least: one box each, or all but one band."""
     count: int
+    """The number of views, including the unmasked image."""
     members: np.ndarray
-    """[count, K]: each view's boxes by their index, in rising order. The last is repeated to fill the row."""
+    """The indices [count, K] of each view's boxes, in rising order. The last is repeated to fill the row."""
     overlap = False
-    """Views have most of their pixels in common, so that a CNN can reuse activations."""
+    """Whether the views have most of their pixels in common, so that a CNN can reuse activations between them."""
 
     @property
     def key(self) -> Hashable:
-        """Under equal keys, a number means the same view."""
+        """A cache key. Two collections with equal keys mean the same view by the same number."""
         return type(self).__name__, self.boxes.tobytes()
 
     def masks_of(self, views: np.ndarray) -> np.ndarray:
-        """[V, K], in as few columns as these views need, and at least two."""
+        """Return the box indices [V, K] of views [V], in as few columns as those views need, but at least two."""
         members = self.members[views]
-        return members[:, : max(int((np.diff(members, axis=1) != 0).sum(axis=1).max(initial=0)) + 1, 2)]
+        most_boxes = 1 + int((np.diff(members, axis=1) != 0).sum(axis=1).max(initial=0))
+        return members[:, : max(most_boxes, 2)]
 
     def boxes_of(self, views: np.ndarray) -> np.ndarray:
-        """[V, K, 4]"""
+        """Return the boxes [V, K, 4] that each of the views [V] hides."""
         return boxes_of_views(self.boxes, *self.masks_of(views).T)
 
 
 class MaskUnions(Views):
-    """Every set of at most `most` masks, the small sets first. So with a higher `most`, the numbers stay."""
+    """The views that hide every possible set of at most `most` boxes.
+
+    Smaller sets get lower numbers, so a view has the same number whatever `most` is.
+    """
 
     overlap = True
 
     def __init__(self, boxes: np.ndarray, most: int) -> None:
-        self.boxes, self.singles, self.most = boxes, len(boxes), most
-        starts = list(itertools.accumulate((math.comb(len(boxes), size) for size in range(most + 1)), initial=0))
+        self.boxes = boxes
+        self.singles = len(boxes)
+        self.most = most
+        sizes = range(most + 1)
+        starts = list(itertools.accumulate((math.comb(len(boxes), size) for size in sizes), initial=0))
         self.count = starts[-1]
         if self.count - 1 > MOST_VIEWS:
             raise InputError(
                 f"{len(boxes):,} masks, up to {most} at a time, make {self.count - 1:,} views of each image, over the "
                 f"limit of {MOST_VIEWS:,}. Use fewer masks or patches."
             )
-        self._starts = np.array(starts)
-        self._choices = np.array([[math.comb(mask, size) for size in range(most + 1)] for mask in range(len(boxes))])
+        self._first_number_by_size = np.array(starts)
+        self._binomials = np.array([[math.comb(mask, size) for size in sizes] for mask in range(len(boxes))])
 
     def numbers(self, masks: np.ndarray) -> np.ndarray:
-        """Of the views [...] with masks [..., K], in any order and with any repeats."""
+        """Return the numbers [...] of the views with box indices [..., K], which may be unordered and repeated.
+
+        Sets of one size are numbered by the combinatorial number system.
+        """
         masks = np.sort(masks, axis=-1)
-        new = np.diff(masks, axis=-1, prepend=NO_MASK) != 0
-        place = new.cumsum(axis=-1)
-        return self._starts[place[..., -1]] + (new * self._choices[masks, place]).sum(axis=-1)
+        is_new = np.diff(masks, axis=-1, prepend=NO_MASK) != 0
+        place = is_new.cumsum(axis=-1)
+        size = place[..., -1]
+        rank_within_size = (is_new * self._binomials[masks, place]).sum(axis=-1)
+        return self._first_number_by_size[size] + rank_within_size
 
     def sets(self, most: int) -> np.ndarray:
-        """The masks [U, most] of every set of one to `most`, in lexicographic order."""
-        sizes, masks = range(1, most + 1), range(self.singles)
-        found = sorted(itertools.chain.from_iterable(itertools.combinations(masks, size) for size in sizes))
-        return np.array([own + own[-1:] * (most - len(own)) for own in found], np.int32)
+        """Return the box indices [sets, most] of every set of 1 to `most` boxes, in lexicographic order.
+
+        A smaller set repeats its last index to fill its row.
+        """
+        by_size = (itertools.combinations(range(self.singles), size) for size in range(1, most + 1))
+        ordered = sorted(itertools.chain.from_iterable(by_size))
+        return np.array([indices + indices[-1:] * (most - len(indices)) for indices in ordered], np.int32)
 
     @cached_property
     def members(self) -> np.ndarray:  # type: ignore[override]
@@ -83,22 +103,25 @@ class MaskUnions(Views):
         return members
 
     def require_a_remainder(self, image: Size, unit: MaskUnit) -> None:
-        """For a model that has no answer without a token or window."""
-        largest = int((self.boxes[:, 2:] - self.boxes[:, :2]).prod(axis=1).max())
-        if not unit.one_must_remain or self.most * largest < image[0] * image[1]:
+        """Raise `NothingRemains` if the model needs a token or window to remain, and some view would hide them all."""
+        largest_area = int((self.boxes[:, 2:] - self.boxes[:, :2]).prod(axis=1).max())
+        if not unit.one_must_remain or self.most * largest_area < image[0] * image[1]:
             return
-        kept = np.packbits(remaining_units(self.boxes[:, None], image, MaskUnit(unit.size))[0], axis=1)
-        if not np.bitwise_and.reduce(kept[self.members[1:]], axis=1).any(axis=1).all():
+        kept_by_box = np.packbits(remaining_units(self.boxes[:, None], image, MaskUnit(unit.size))[0], axis=1)
+        kept_by_view = np.bitwise_and.reduce(kept_by_box[self.members[1:]], axis=1)
+        if not kept_by_view.any(axis=1).all():
             raise NothingRemains(
                 f"{self.most} of these masks can hide the whole image, and the model needs a token or window to "
-                "remain. Use more masks a side, a smaller patch, or smaller windows."
+                "remain. Use more masks per side, a smaller patch, or smaller windows."
             )
 
 
 class Bands(Views):
-    """View 1 + s keeps the band that starts at column s."""
+    """The views that each keep one band of columns and hide the rest. View 1 + s keeps the band from column s."""
 
     def __init__(self, image: Size, band: int) -> None:
-        self.singles, self.count = image[1], image[1] + 1
-        self.boxes = band_boxes(image, np.arange(image[1]), band).reshape(-1, 4)
+        width = image[1]
+        self.singles = width
+        self.count = width + 1
+        self.boxes = band_boxes(image, np.arange(width), band).reshape(-1, 4)
         self.members = np.vstack([[NO_MASK] * 2, np.arange(len(self.boxes)).reshape(-1, 2)])

@@ -1,1 +1,1 @@
-"""Evaluations: one class for each kind, beside its settings."""
+"""Evaluations, which measure a model on a data set. Each kind is one class that also declares its settings."""

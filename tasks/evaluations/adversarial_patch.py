@@ -1,4 +1,4 @@
-"""One universal, untargeted adversarial patch."""
+"""The `adversarial_patch` evaluation: one patch, optimised to cause any wrong label on any image."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,49 +18,53 @@ from tasks.data.loader import Decoded
 from tasks.defences.answers import predictions
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import ACCURACY, Declarations
-from tasks.evaluations.defended import WithMasks
+from tasks.evaluations.defence_evaluation import MaskSettings
 from tasks.evaluations.loaded import Chunk, LoadedModel
 from tasks.evaluations.patches import paste
 from tasks.models.setup import ModelSetup
 
 BATCH = 16
+"""The number of images in each optimiser step."""
 
 
 @register
-class AdversarialPatch(WithMasks):
-    """Optimise one patch on other images; report accuracy with it, with a random patch, and behind the defence."""
+class AdversarialPatch(MaskSettings):
+    """Optimise one patch for all images; report accuracy with it, with a random patch, and behind double masking."""
 
     kind = "adversarial_patch"
     learns = True
 
     steps: Positive = 500
-    """Optimisation steps, of 16 images each."""
+    """The number of optimiser steps, with 16 images in each."""
     fit_images: Positive = 512
-    """Images to optimise on: from the training split, or else at most half of the evaluation images, set aside."""
+    """How many training images to optimise the patch on. With none, up to half the evaluation images are set aside."""
 
     def passes(self, setup: ModelSetup) -> float:
         images = setup.data.eval.count if setup.data else 1
         return 1 + super().passes(setup) + 3 * BATCH * self.steps / images
 
-    def _corners(self, rng: np.random.Generator, image: Size, count: int) -> np.ndarray:
+    def _random_corners(self, rng: np.random.Generator, image: Size, count: int) -> np.ndarray:
+        """Draw top left corners [count, 2] at which the patch lies wholly inside the image."""
         return rng.integers(np.subtract(image, self.patch_size) + 1, size=(count, 2))
 
     def _fitting_images(self, loaded: LoadedModel, rng: np.random.Generator) -> tuple[Decoded, np.ndarray]:
-        """The images, and the indices of any that were taken from the evaluation's."""
+        """Return the images to optimise the patch on, and the indices of any evaluation images among them."""
         if loaded.training_images is not None:
             training = loaded.training_images()
-            return training.decode(np.sort(rng.permutation(len(training))[: self.fit_images])), np.zeros(0, int)
-        # The choice ignores the seed, so that all seeds are evaluated on the same images.
-        aside = np.random.default_rng(0).permutation(len(loaded.images))[
-            : min(self.fit_images, len(loaded.images) // 2)
-        ]
-        if not len(aside):
+            chosen = rng.permutation(len(training))[: self.fit_images]
+            return training.decode(np.sort(chosen)), np.zeros(0, int)
+        count = min(self.fit_images, len(loaded.images) // 2)
+        if not count:
             raise InputError("adversarial_patch needs at least two images. Raise the dataset's limit.")
-        return loaded.images.decode(np.sort(aside)), aside
+        # This choice ignores the seed, so that all seeds are evaluated on the same images.
+        set_aside = np.random.default_rng(0).permutation(len(loaded.images))[:count]
+        return loaded.images.decode(np.sort(set_aside)), set_aside
 
     def prepare(self, loaded: LoadedModel) -> Arrays:
-        rng, normalise = np.random.default_rng([loaded.seed, 3]), loaded.setup.preprocess.normalise
-        fitting, aside = self._fitting_images(loaded, rng)
+        """Optimise the patch, starting from noise. That noise is kept as the random patch to compare with."""
+        rng = np.random.default_rng([loaded.seed, 3])
+        normalise = loaded.setup.preprocess.normalise
+        fitting, set_aside = self._fitting_images(loaded, rng)
         noise = rng.random((1, 3, *self.patch_size), np.float32)
         patch = upload(noise.copy(), loaded.device).requires_grad_()
         optimizer = torch.optim.Adam([patch], lr=0.1, maximize=True)
@@ -68,38 +72,42 @@ class AdversarialPatch(WithMasks):
 
         def gradient_of(batch: Decoded, corners: np.ndarray, part: slice) -> torch.Tensor:
             images = paste(normalise(upload(batch.pixels[part], loaded.device)), normalise(patch), corners[part])
-            logits, labels = loaded.model(images.contiguous()), upload(batch.labels[part, None], loaded.device)
-            # The cross-entropy of a confident image has almost no gradient; its margin does.
-            lead = logits.scatter(1, labels, -torch.inf).logsumexp(dim=1) - logits.gather(1, labels)[:, 0]
-            return torch.autograd.grad(lead.clamp(max=5).sum() / len(batch.keys), patch)[0]
+            logits = loaded.model(images.contiguous())
+            labels = upload(batch.labels[part, None], loaded.device)
+            # The loss is the wrong classes' margin, since a confident image's cross-entropy has almost no gradient.
+            margin = logits.scatter(1, labels, -torch.inf).logsumexp(dim=1) - logits.gather(1, labels)[:, 0]
+            return torch.autograd.grad(margin.clamp(max=5).sum() / len(batch.keys), patch)[0]
 
         for _ in range(self.steps):
             loaded.pulse()
             batch = fitting.only(rng.permutation(len(fitting.keys))[:BATCH])
-            work = partial(gradient_of, batch, self._corners(rng, loaded.setup.size, len(batch.keys)))
+            work = partial(gradient_of, batch, self._random_corners(rng, loaded.setup.size, len(batch.keys)))
             with true_float32():
-                shares = list(loaded.batch_size("patch gradients", BATCH).over(len(batch.keys), work))
-            patch.grad = torch.stack(shares).sum(dim=0)
+                gradients = list(loaded.batch_size("patch gradients", BATCH).over(len(batch.keys), work))
+            patch.grad = torch.stack(gradients).sum(dim=0)
             optimizer.step()
             schedule.step()
             patch.data.clamp_(0, 1)
-        return {"patch": patch.detach().cpu().numpy()[0], "random_patch": noise[0], "set_aside": aside}
+        return {"patch": patch.detach().cpu().numpy()[0], "random_patch": noise[0], "set_aside": set_aside}
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
         rows = np.flatnonzero(~np.isin(chunk.decoded.indices, prepared["set_aside"]))
         if not len(rows):
             return Outcome({}, images=rows)
         scorer = self.scorer(chunk)
-        corners = np.vstack([self._corners(rng, chunk.size, 1) for rng in chunk.rngs(self.kind, self.patch)])[rows]
+        rngs = chunk.rngs(self.kind, self.patch)
+        corners = np.vstack([self._random_corners(rng, chunk.size, 1) for rng in rngs])[rows]
         clean = chunk.images[upload(rows, scorer.device)]
-        attacked, control = (
-            paste(clean, chunk.preprocess.normalise(upload(prepared[name][None], scorer.device)), corners)
-            for name in ("patch", "random_patch")
-        )
+
+        def with_patch(patch: np.ndarray) -> torch.Tensor:
+            return paste(clean, chunk.preprocess.normalise(upload(patch[None], scorer.device)), corners)
+
+        attacked = with_patch(prepared["patch"])
+        control = with_patch(prepared["random_patch"])
         columns = {
             "prediction": predictions(scorer.logits(attacked)),
             "random_patch": predictions(scorer.logits(control)),
-            "defended": self.built().predict(scorer, attacked),
+            "defended": self.build_defence().predict(scorer, attacked),
             "patch_top": corners[:, 0],
             "patch_left": corners[:, 1],
         }

@@ -1,4 +1,4 @@
-"""Where the class token looks, for every block and head, averaged over the images."""
+"""The `attention` evaluation: where a ViT's class token looks in every block and head, averaged over the images."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,9 +21,9 @@ from tasks.defences.answers import predictions
 from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.declarations import Declarations
 from tasks.evaluations.draws import CellDraw
-from tasks.evaluations.feature_drop import FeatureDrop
+from tasks.evaluations.feature_drop import FEATURE_AXES, FeatureDrop
 from tasks.evaluations.loaded import Chunk
-from tasks.evaluations.occlusion import Corners, Occlusion
+from tasks.evaluations.occlusion import HEAT_MAP_AXES, Corners, Occlusion
 from tasks.evaluations.salient_drop import Head, Regions
 from tasks.models.anatomy import recorded_attention, stages_of
 from tasks.models.model import Model, ModelInfo
@@ -31,93 +31,117 @@ from tasks.models.setup import ModelSetup
 
 
 def require_class_token(setup: ModelSetup) -> None:
+    """Raise `NotApplicable` unless the model is a transformer whose class token's attention can be recorded."""
     if not setup.model.anatomy.heads:
         raise NotApplicable("the model has no class-token attention")
 
 
 @register
 class Attention(Evaluation):
-    """Mean class-token attention, on the clean images or `under` an occlusion, which takes its usual settings."""
+    """Map a ViT's mean class-token attention, on clean images or under an occlusion."""
 
     kind = "attention"
     needs_labels = False
 
     under: Literal["patch_drop", "pixel_drop", "salient_drop", "feature_drop", "shuffle", "corner"] | None = None
+    """The occlusion to apply first, which takes its usual settings. Default: none."""
     drop: Share | None = None
+    """The share to drop, under any of the four drop occlusions."""
     grid: Sides | None = None
+    """The grid of tiles, under patch_drop or shuffle."""
     offset: Count | None = None
+    """The mask's shift in pixels, under patch_drop."""
     region: Regions | None = None
+    """The region to drop, under salient_drop."""
     saliency: str | None = None
+    """The saliency model, under salient_drop."""
     head: Head | None = None
+    """The saliency model's attention head, under salient_drop."""
     site: Count | None = None
+    """The block whose input is dropped, under feature_drop."""
     corner: Corners | None = None
+    """Where the shrunken image goes, under corner."""
     fill: Fill | None = None
+    """The colour of what is blanked, under an occlusion that blanks pixels."""
 
     @model_validator(mode="after")
-    def _condition_is_whole(self) -> Self:
-        if self.under is None and (given := self._condition_settings()):
+    def _check_occlusion_settings(self) -> Self:
+        given = self._occlusion_settings()
+        if self.under is None and given:
             raise ValueError(f"{next(iter(given))} belongs to an occlusion. Name one with under:.")
         try:
-            self.condition()
+            self.occlusion()
         except ValidationError as error:
             raise ValueError(f"under {self.under}, {EVALUATIONS.find(self.under).explain(error.errors()[0])}") from None
         return self
 
     @classmethod
     def declarations(cls) -> Declarations:
-        return replace(super().declarations(), answer="prediction")
+        return replace(super().declarations(), axes=FEATURE_AXES, heat_map_axes=HEAT_MAP_AXES, answer="prediction")
 
-    def _condition_settings(self) -> Columns:
+    def _occlusion_settings(self) -> Columns:
         return self.model_dump(exclude={"under", "precision"}, exclude_none=True)
 
-    def condition(self) -> Occlusion | None:
-        return EVALUATIONS.find(self.under)(**self._condition_settings()) if self.under else None
+    def occlusion(self) -> Occlusion | None:
+        """Build the occlusion that the setting `under` names, or return None for clean images."""
+        return EVALUATIONS.find(self.under)(**self._occlusion_settings()) if self.under else None
 
     def resolve(self, setup: ModelSetup) -> list[Self]:
         require_class_token(setup)
-        if (condition := self.condition()) is None:
+        occlusion = self.occlusion()
+        if occlusion is None:
             return [self]
         return [
-            self.model_copy(update=c.model_dump(exclude={"repeats", "precision"})) for c in condition.resolve(setup)
+            self.model_copy(update=resolved.model_dump(exclude={"repeats", "precision"}))
+            for resolved in occlusion.resolve(setup)
         ]
 
     def is_random(self) -> bool:
-        return bool((condition := self.condition()) and condition.is_random())
+        occlusion = self.occlusion()
+        return occlusion is not None and occlusion.is_random()
 
     def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
-        return condition.cell_draws_ahead(size) if (condition := self.condition()) else ()
+        occlusion = self.occlusion()
+        return occlusion.cell_draws_ahead(size) if occlusion else ()
 
     def helpers(self, setup: ModelSetup) -> dict[str, Model]:
-        return condition.helpers(setup) if (condition := self.condition()) else {}
+        occlusion = self.occlusion()
+        return occlusion.helpers(setup) if occlusion else {}
 
     def check_helper(self, helper: ModelInfo) -> None:
-        if condition := self.condition():
-            condition.check_helper(helper)
+        occlusion = self.occlusion()
+        if occlusion:
+            occlusion.check_helper(helper)
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        model, condition = chunk.loaded.open_model, self.condition()
-        images = condition.occlude(chunk, 0)[0] if condition else chunk.images
+        model = chunk.loaded.open_model
+        occlusion = self.occlusion()
+        images = occlusion.occlude(chunk, 0)[0] if occlusion else chunk.images
         blocks = len(model.blocks)  # type: ignore[arg-type]
 
-        def attend(size: int, half: bool) -> list[torch.Tensor]:
-            """The logits, and the attention [batches, blocks, heads, h, w] summed over each batch."""
-            batches = images.split(size)
+        def attend(batch_size: int, half: bool) -> list[torch.Tensor]:
+            """Return the logits, and the attention [batches, blocks, heads, h, w] summed over each batch's images."""
+            batches = images.split(batch_size)
             with recorded_attention(model) as maps:
-                if isinstance(condition, FeatureDrop) and (stages := stages_of(model)):
-                    at_site = [stages.run(batch, 0, condition.site) for batch in batches]
-                    early = len(maps) // len(batches)
-                    logits = condition.finish(chunk, stages, at_site, 0)
-                    order = [*range(early)] * len(batches) + [*range(early, blocks)] * len(batches)
+                stages = stages_of(model) if isinstance(occlusion, FeatureDrop) else None
+                if isinstance(occlusion, FeatureDrop) and stages:
+                    # Every batch goes through the blocks before the site, and only then through the rest.
+                    at_site = [stages.run(batch, 0, occlusion.site) for batch in batches]
+                    before_site = len(maps) // len(batches)
+                    logits = occlusion.drop_and_finish(chunk, stages, at_site, 0)
+                    spans = [range(before_site), range(before_site, blocks)]
                 else:
-                    logits, order = torch.cat([model(batch) for batch in batches]), [*range(blocks)] * len(batches)
-            by_block = torch.stack([maps[number].sum(dim=0) for number in np.argsort(order, kind="stable")])
+                    logits = torch.cat([model(batch) for batch in batches])
+                    spans = [range(blocks)]
+            block_of_map = [block for span in spans for _ in batches for block in span]
+            by_block = torch.stack([maps[index].sum(dim=0) for index in np.argsort(block_of_map, kind="stable")])
             return [logits, by_block.unflatten(0, (blocks, -1)).transpose(0, 1)]
 
         logits, by_batch = chunk.loaded.infer(self.precision, attend)
         total = by_batch.cpu().numpy().sum(axis=0, dtype=np.float64)
         sums = {"attention": total, "images": np.array(len(chunk))}
-        none = np.full(len(chunk), bool(chunk.loaded.setup.cannot_classify))
-        return Outcome({"prediction": pa.array(predictions(logits), mask=none)}, chunk.examples(images), sums)
+        is_null = np.full(len(chunk), bool(chunk.loaded.setup.cannot_classify))
+        return Outcome({"prediction": pa.array(predictions(logits), mask=is_null)}, chunk.examples(images), sums)
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         return super().metrics(rows) if rows["prediction"].notna().all() else {}

@@ -1,47 +1,63 @@
-"""The numeric settings that a curve can run along, read from columns alone, so that it needs no plug-in."""
+"""Finds the numeric settings that a figure can use as its x-axis.
+
+Only result columns are read, so this works without the plug-in that made the results.
+"""
 
 import math
 
 from tasks.core.values import Columns
 from tasks.evaluations.declarations import PERCENT, Axis, Declarations
 
-_USUAL = {
+# An axis's label is also part of the keys of MLflow's "series/" metrics, so rewording one renames those.
+DROP_AXIS = Axis("Information lost", PERCENT)
+_DEFAULT_AXES = {
     "patch": Axis("Patch side", "px"),
     "masks": Axis("Masks a side"),
     "grid": Axis("Cells a side"),
     "band": Axis("Band", "px"),
     "mass": Axis("Attention mass", PERCENT),
-    "drop": Axis("Information lost", PERCENT),
+    "drop": DROP_AXIS,
     "lr": Axis("Learning rate"),
 }
-_FOLLOW = {"patch_h": "patch", "patch_w": "patch", "patch_area": "patch", "mask_rows": "masks", "mask_columns": "masks"}
+_PATCH_COLUMNS = ("patch_h", "patch_w", "patch_area")
+_DERIVED_COLUMNS = (*_PATCH_COLUMNS, "mask_rows", "mask_columns")
 
 
 def settings_in(columns: Columns) -> Columns:
-    """One value for each setting: a patch's sides are one, and the masks really used follow from the others."""
-    sides = [columns[key] for key in ("patch_h", "patch_w", "patch_area") if columns.get(key) is not None]
-    own = {key: value for key, value in columns.items() if key.removesuffix("_builtin") not in _FOLLOW}
-    return own | ({"patch": "x".join(map(str, sides))} if sides else {})
+    """Reduce result columns to one value per setting.
+
+    The patch's columns become one value, such as "5x5". The rows and columns of masks are left out, since they follow
+    from the other settings.
+    """
+    settings = {key: value for key, value in columns.items() if key not in _DERIVED_COLUMNS}
+    patch = [columns[key] for key in _PATCH_COLUMNS if columns.get(key) is not None]
+    if patch:
+        settings["patch"] = "x".join(map(str, patch))
+    return settings
 
 
-def _side(height: object, width: object) -> int | None:
+def _side_if_square(height: object, width: object) -> int | None:
     return int(str(height)) if height == width and str(height).isdecimal() else None
 
 
 def levels_in(columns: Columns) -> dict[str, float]:
-    """Each setting that is one number. A patch, a mask set or a grid counts by its side, if it is square."""
+    """Return the settings in result columns that are one number. A square patch or grid counts as its side."""
     levels = settings_in(columns)
     if columns.get("patch_area"):
         levels["patch"] = math.ceil(math.sqrt(columns["patch_area"]))
     elif "patch_h" in columns:
-        levels["patch"] = _side(columns["patch_h"], columns.get("patch_w"))
+        levels["patch"] = _side_if_square(columns["patch_h"], columns.get("patch_w"))
     if columns.get("mask_rows") and "masks" in levels:
-        levels["masks"] = _side(columns["mask_rows"], columns.get("mask_columns"))
-    if isinstance(grid := columns.get("grid"), str):
-        levels["grid"] = _side(*grid.partition("x")[::2])
+        levels["masks"] = _side_if_square(columns["mask_rows"], columns.get("mask_columns"))
+    grid = columns.get("grid")
+    if isinstance(grid, str):
+        down, _, across = grid.partition("x")
+        levels["grid"] = _side_if_square(down, across)
     return {key: value for key, value in levels.items() if type(value) in (int, float) and math.isfinite(value)}
 
 
 def axis_of(setting: str, declared: Declarations | None = None) -> Axis:
-    name = setting.removesuffix("_builtin")
-    return (declared and declared.axes.get(name)) or _USUAL.get(name) or Axis(name.replace("_", " ").capitalize())
+    """Return the label and unit of a setting's axis: as declared, else the default, else made from its name."""
+    if declared and setting in declared.axes:
+        return declared.axes[setting]
+    return _DEFAULT_AXES.get(setting) or Axis(setting.replace("_", " ").capitalize())

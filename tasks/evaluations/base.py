@@ -1,4 +1,7 @@
-"""What an evaluation is. It sees the images a chunk at a time, so that chunks can be shared out and saved."""
+"""The base class of evaluations, which measure a model on a data set.
+
+An evaluation sees the images one chunk at a time, so that chunks can be shared between workers and saved as they end.
+"""
 
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -15,13 +18,10 @@ from tasks.core.registry import EVALUATIONS, Component
 from tasks.core.settings import Patch, Precision, patch_size, pixels
 from tasks.core.sizes import Size, size_of
 from tasks.core.values import Columns
-from tasks.evaluations import undeclared
 from tasks.evaluations.declarations import (
     ACCURACY,
     ARRAYS_FILE,
     EXAMPLES_FILE,
-    PERCENT,
-    Axis,
     CertifiedDefence,
     Declarations,
     TitlePart,
@@ -29,14 +29,14 @@ from tasks.evaluations.declarations import (
 from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.loaded import Chunk, LoadedModel
 from tasks.evaluations.misses import Miss
-from tasks.evaluations.titles import joined, title_part
+from tasks.evaluations.titles import joined, parts_of_custom_title, title_part
 from tasks.models.model import Model, ModelInfo
 from tasks.models.setup import ModelSetup
 from tasks.scoring.fast_paths import seconds
 
 
 class EvidencedFailure(InputError):
-    """A failure with files that show it, which are saved beside its cause."""
+    """An evaluation's failure that comes with files as evidence, which are saved beside its error message."""
 
     def __init__(self, message: str, files: dict[str, bytes] | None = None) -> None:
         super().__init__(message)
@@ -45,154 +45,215 @@ class EvidencedFailure(InputError):
 
 @dataclass
 class Outcome:
-    """What an evaluation found in one chunk."""
+    """What `Evaluation.run` found in one chunk of images.
+
+    Attributes:
+        rows: Result columns by name, as NumPy or Arrow arrays, with one row per image unless `images` is given. The
+            columns `image` and `label` are added for you.
+        examples: Arrays for `Evaluation.files`, usually from `Chunk.examples`. Only the first chunk's are kept.
+        sums: Arrays for `Evaluation.files` that are added up over all the chunks.
+        images: For each row, the index of its image in the chunk. Give this if an image has no row, or several.
+        misses: Pictures of images that narrowly failed certification, for the report's galleries.
+    """
 
     rows: dict[str, Any]
-    """Columns, as NumPy or Arrow arrays, with one row for each image unless `images` says otherwise."""
     examples: Arrays = field(default_factory=dict)
-    """Kept from the first chunk that has any."""
     sums: Arrays = field(default_factory=dict)
-    """Added up over all chunks."""
     images: np.ndarray | None = None
-    """For each row, its image's place in the chunk."""
     misses: list[Miss] = field(default_factory=list)
 
 
 class Evaluation(Component):
-    """Subclass this, set `kind`, and write `run`. Annotated attributes become its settings.
+    """Base class of evaluations, which measure a model on a data set.
 
-    Its methods' arguments `subject` and `bench` are what the rest of the code calls `setup` and `loaded`.
+    To write one, subclass this, set `kind`, write `run`, and decorate the class with `masksweep.register`. Annotated
+    attributes become its settings in the sweep file.
+
+    Planning calls `resolve`. A run calls `prepare`, then `run` on each chunk of images, and finally `metrics` and
+    `files`. Only `run` has no default.
     """
 
     registry = EVALUATIONS
     levels: ClassVar[dict[str, list[Any]]] = {}
-    """The values to sweep for settings that the sweep file leaves out."""
+    """The values to sweep over, for each setting that the sweep file leaves out."""
     needs_labels: ClassVar[bool] = True
+    """Whether the evaluation needs labelled images, and a model that can classify them."""
     learns: ClassVar[bool] = False
-    """It uses the training images, if there are any."""
+    """Whether the evaluation uses the training images, if there are any."""
     shares_views: ClassVar[bool] = False
-    """It uses views that the cell's other such evaluations have had scored."""
+    """Whether the evaluation reuses masked predictions from the model's other evaluations that also set this."""
 
     precision: Precision = "fp32"
-    """mixed scores in half precision, and scores close calls again in float32."""
+    """fp32 runs the model in float32. mixed runs it in half precision, and repeats close calls in float32."""
 
-    def resolve(self, subject: ModelSetup) -> list[Self]:
-        """This evaluation with every default settled. Raises `InputError` or `NotApplicable`."""
+    def resolve(self, setup: ModelSetup) -> list[Self]:
+        """Settle every setting that depends on the model or the data set, while the sweep is planned.
+
+        Returns:
+            The evaluations to run in place of this one. There are several if a default stands for several values.
+
+        Raises:
+            InputError: A setting is wrong for this model, and the sweep is refused.
+            NotApplicable: The evaluation does not suit this model, and is skipped for it.
+        """
         return [self]
 
-    def position(self) -> int:
-        """Evaluations of one kind run in this order on each chunk, so that one can go on from another's work."""
-        return 0
-
-    def needs_only_top_class(self) -> bool:
-        """Whether its results follow from each view's top class, with no confidence, loss or gradient."""
-        return False
-
-    def is_random(self) -> bool:
-        """Whether the seed bears on the result."""
-        return True
-
-    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
-        """What `run` will ask `Chunk.cells` for, so that it can be drawn while the images are decoded."""
-        return ()
-
-    def helpers(self, subject: ModelSetup) -> dict[str, Model]:
-        """Other models that it needs, which `LoadedModel.helpers` then holds under the same names."""
-        return {}
-
-    def check_helper(self, helper: ModelInfo) -> None:
-        """Raise `InputError` if a model from `helpers` will not do."""
-
-    def passes(self, subject: ModelSetup) -> float:
-        """The most forward passes that an image takes."""
-        return 1
-
-    def timing_key(self) -> Hashable:
-        """Evaluations of one kind with equal keys take the same time for a pass, so only one of them is timed."""
-        return self.precision
-
-    def seconds_a_pass(self, chunk: Chunk) -> float:
-        """A short timing, in seconds for each of `passes`."""
-        elapsed = seconds(lambda: self.run(chunk, self.prepare(chunk.loaded)), chunk.loaded.device)
-        return elapsed / len(chunk) / self.passes(chunk.loaded.setup)
-
-    def columns(self) -> Columns:
-        """The settings as result columns."""
-        values = self.model_dump(mode="json")
-        if (patch := values.pop("patch", None)) and patch.endswith("px"):
-            values["patch_h"], values["patch_w"] = size_of(patch)
-        return values
-
-    @classmethod
-    def declarations(cls) -> Declarations:
-        """The metrics' units and directions, and the settings that figures run along."""
-        axes = {"site": Axis("Site"), "drop": Axis("Information lost", PERCENT)}
-        defends = {"masks", "patch", "fill"} <= cls.model_fields.keys()
-        return Declarations(
-            metrics=dict.fromkeys(["certified_accuracy"] * defends + ["accuracy"], ACCURACY),
-            against_cost=defends,
-            axes={key: axis for key, axis in axes.items() if key in cls.model_fields},
-            heat_map_axes={"drop": Axis("Features dropped", PERCENT)},
-        )
-
-    def certified_defence(self) -> CertifiedDefence | None:
-        """The defence that this evaluation certifies, which `save-model` may save with the weights."""
-        return None
-
-    def title(self) -> str:
-        """Tells this evaluation from every other, as in certify/39px/6x6."""
-        return joined(self.kind, self._title_parts())
-
-    def _title_parts(self) -> list[TitlePart]:
-        parts = [title_part(key, value) for key, value in self.title_settings().items() if self._is_titled(key, value)]
-        return sorted(parts, key=lambda part: part.text == "mixed" or part.setting == "repeats")
-
-    def title_settings(self) -> Columns:
-        return self.model_dump(mode="json")
-
-    def _is_titled(self, key: str, value: Any) -> bool:
-        field = type(self).model_fields.get(key)
-        return field is None or value != field.default or (value is not None and key in (*self.levels, "masks", "grid"))
-
-    def label_parts(self, varying: Collection[str]) -> list[TitlePart]:
-        """For people: the title's parts, with the defaults that it leaves out where they are levels of an axis."""
-        parts = self._title_parts()
-        if self.title() != joined(self.kind, parts):  # a plug-in's own wording
-            own = self.title().removeprefix(self.kind).lstrip("/ ")
-            parts = undeclared.parts_of(f"{self.kind}/{own}", self.columns()) if own else []
-        unsaid = {k: v for k, v in self.title_settings().items() if k in varying and not self._is_titled(k, v)}
-        parts += [title_part(key, value) for key, value in unsaid.items() if value is not None]
-        return parts or [title_part(key, None) for key in unsaid][:1]
-
-    def prepare(self, bench: LoadedModel) -> Arrays:
-        """Work to do once, before any chunk. What it returns is passed to `run` and `files`."""
+    def prepare(self, loaded: LoadedModel) -> Arrays:
+        """Do any work that is needed once before the first chunk. The result is passed to `run` and `files`."""
         return {}
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
+        """Evaluate the model on one chunk of images.
+
+        Args:
+            chunk: The images [N, 3, H, W] and their labels, with the model under `chunk.loaded`.
+            prepared: What `prepare` returned.
+
+        Returns:
+            The result columns, usually with one row per image. The default `metrics` reads the column `prediction`.
+        """
         raise NotImplementedError
 
-    def illustrate(self, chunk: Chunk) -> torch.Tensor | None:
-        """For previews: the model's input under this evaluation, if that is quick to make."""
-        return None
-
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
-        """Each metric's value in each row. `declarations` says what they are."""
+        """Compute each metric's value in each row of results. The default is the accuracy of the column `prediction`.
+
+        Args:
+            rows: The columns that `run` returned for all the chunks, with `image` and `label` added.
+
+        Returns:
+            A series for each metric's name. It is averaged within each image, and then over the images.
+        """
         return {"accuracy": rows["prediction"] == rows["label"]}
 
+    @classmethod
+    def declarations(cls) -> Declarations:
+        """Declare how reports show the results: each metric's unit and direction, and the axes of the figures."""
+        return Declarations(metrics={"accuracy": ACCURACY})
+
     def files(self, arrays: Arrays) -> dict[str, bytes]:
-        """Pictures and arrays to save, from the examples, the sums and what was prepared."""
-        rest = {name: array for name, array in arrays.items() if name != "examples"}
-        files = {ARRAYS_FILE: npz(rest)} if rest else {}
-        return files | ({EXAMPLES_FILE: contact_sheet(arrays["examples"])} if "examples" in arrays else {})
+        """Make the files to save with the results. By default: a picture of the examples, and all the other arrays.
+
+        Args:
+            arrays: What `prepare` returned, together with the outcomes' `examples` and `sums`.
+
+        Returns:
+            Each file's contents by its name.
+        """
+        files = {}
+        others = {name: array for name, array in arrays.items() if name != "examples"}
+        if others:
+            files[ARRAYS_FILE] = npz(others)
+        if "examples" in arrays:
+            files[EXAMPLES_FILE] = contact_sheet(arrays["examples"])
+        return files
+
+    def illustrate(self, chunk: Chunk) -> torch.Tensor | None:
+        """Return the model's input [N, 3, H, W] under this evaluation for a preview, or None if it is slow to make."""
+        return None
+
+    def certified_defence(self) -> CertifiedDefence | None:
+        """Return the defence that this evaluation certifies, if any. `save-model` may save it with the weights."""
+        return None
+
+    # What the planner needs to know
+
+    def position(self) -> int:
+        """Return a sort key for evaluations of this kind, so that one can continue from another's work on a chunk."""
+        return 0
+
+    def needs_only_top_class(self) -> bool:
+        """Tell whether the results depend only on predicted classes, and on no confidence, loss or gradient."""
+        return False
+
+    def is_random(self) -> bool:
+        """Tell whether the results depend on the seed. If not, seeds with the same weights share one result."""
+        return True
+
+    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
+        """List the random tiles that `run` will ask `Chunk.cells` for, so that they can be drawn during decoding."""
+        return ()
+
+    def helpers(self, setup: ModelSetup) -> dict[str, Model]:
+        """Name any auxiliary models that are needed, such as a saliency model. `LoadedModel.helpers` will hold them."""
+        return {}
+
+    def check_helper(self, helper: ModelInfo) -> None:
+        """Raise `InputError` if an auxiliary model that `helpers` asked for is unsuitable."""
+
+    def passes(self, setup: ModelSetup) -> float:
+        """Return the most forward passes that one image can take, for estimates of time and progress."""
+        return 1
+
+    def timing_key(self) -> Hashable:
+        """Return a key that is equal for evaluations of this kind that run equally fast, so that only one is timed."""
+        return self.precision
+
+    def seconds_a_pass(self, chunk: Chunk) -> float:
+        """Time the evaluation on a chunk, and return the seconds for each forward pass that `passes` counts."""
+        elapsed = seconds(lambda: self.run(chunk, self.prepare(chunk.loaded)), chunk.loaded.device)
+        return elapsed / len(chunk) / self.passes(chunk.loaded.setup)
+
+    # How the settings appear in results
+
+    def columns(self) -> Columns:
+        """Return the settings as columns of the results table. A patch in pixels becomes `patch_h` and `patch_w`."""
+        values = self.model_dump(mode="json")
+        patch = values.pop("patch", None)
+        if patch and patch.endswith("px"):
+            values["patch_h"], values["patch_w"] = size_of(patch)
+        return values
+
+    def title(self) -> str:
+        """Return the name that tells this evaluation from a sweep's others, such as "certify/39px/6x6"."""
+        return joined(self.kind, self._title_parts())
+
+    def title_settings(self) -> Columns:
+        """Return the settings that the title is made from, in their order in the title."""
+        return self.model_dump(mode="json")
+
+    def label_parts(self, varying: Collection[str]) -> list[TitlePart]:
+        """Return the parts of the evaluation's label in reports.
+
+        Args:
+            varying: The settings that vary in the sweep. They are shown even at their defaults, unlike in the title.
+        """
+        parts = self._title_parts()
+        if self.title() != joined(self.kind, parts):  # a plug-in has overridden `title`
+            parts = parts_of_custom_title(self.kind, self.title())
+        left_out = {
+            key: value
+            for key, value in self.title_settings().items()
+            if key in varying and not self._is_in_title(key, value)
+        }
+        parts += [title_part(key, value) for key, value in left_out.items() if value is not None]
+        if not parts and left_out:
+            return [title_part(next(iter(left_out)), None)]
+        return parts
+
+    def _title_parts(self) -> list[TitlePart]:
+        settings = self.title_settings()
+        parts = [title_part(key, value) for key, value in settings.items() if self._is_in_title(key, value)]
+        return sorted(parts, key=lambda part: part.text == "mixed" or part.setting == "repeats")  # those two go last
+
+    def _is_in_title(self, key: str, value: Any) -> bool:
+        """Tell whether the title shows a setting. Most settings are left out while they are at their default."""
+        field = type(self).model_fields.get(key)
+        if field is None or value != field.default:
+            return True
+        return value is not None and key in (*self.levels, "masks", "grid")
 
 
 class PatchEvaluation(Evaluation):
+    """Base class of evaluations that involve an adversarial patch of a given size."""
+
     patch: Patch | None = None
-    """Default: the cell's patch."""
+    """The patch size, as a share of the input (3%) or in pixels (39px). Default: the sweep's patch."""
 
     def resolve(self, setup: ModelSetup) -> list[Self]:
-        return [self.model_copy(update={"patch": pixels(patch_size(self.patch or setup.patch, setup.size))})]
+        size = patch_size(self.patch or setup.patch, setup.size)
+        return [self.model_copy(update={"patch": pixels(size)})]
 
     @property
     def patch_size(self) -> Size:
+        """The patch's height and width in pixels, once the evaluation has been resolved."""
         return size_of(self.patch)

@@ -1,6 +1,7 @@
-"""What an evaluation says of its results, so that tables and figures need not know what it is.
+"""What an evaluation declares about its results, so that tables and figures need no code for each kind.
 
-These are plain values. They are saved with a sweep's map, and so a report needs neither PyTorch nor the plug-ins.
+These are plain values. They are stored with the sweep, so a report needs neither PyTorch nor the plug-ins, and their
+field names must not change.
 """
 
 from collections.abc import Iterable
@@ -14,28 +15,40 @@ from tasks.core.errors import InputError
 from tasks.core.values import DefenceSettings
 
 PERCENT = "%"
-ARRAYS_FILE, EXAMPLES_FILE = "arrays.npz", "examples.png"  # what an evaluation saves unless it says otherwise
-EXAMPLE_ROWS, EXAMPLE_ANSWERS = "example_rows", "example_answers"
-"""Arrays that say which images the examples are, and what was predicted, where `Declarations.answer` cannot."""
+
+# The files that an evaluation saves by default.
+ARRAYS_FILE = "arrays.npz"
+EXAMPLES_FILE = "examples.png"
+
+# Saved arrays that say which images the examples show and what was predicted, where `Declarations.answer` cannot.
+EXAMPLE_ROWS = "example_rows"
+EXAMPLE_ANSWERS = "example_answers"
 
 
 @dataclass(frozen=True)
 class Metric:
+    """How tables and figures show one of an evaluation's metrics.
+
+    Attributes:
+        label: The name that readers see. Default: the metric's key, with spaces for underscores.
+        unit: The unit, such as "nats". With "%", the values are shares from 0 to 1, and are shown as percentages.
+        better: "higher" or "lower". If given, tables mark the best strategy and test the others against it.
+        hits: Whether each row is a hit (1) or a miss (0). If so, the mean gets a Wilson confidence interval.
+    """
+
     label: str = ""
-    """Default: the metric's name."""
     unit: str = ""
-    """With %, the values are shares from 0 to 1, and are shown as percentages."""
     better: Literal["higher", "lower"] | None = None
-    """With a direction, tables mark the best strategy and test the others against it."""
     hits: bool = False
-    """Each row is a hit or a miss, so the mean gets a Wilson interval."""
 
     @property
     def scale(self) -> int:
+        """The factor from stored values to displayed ones: 100 for percentages, otherwise 1."""
         return 100 if self.unit == PERCENT else 1
 
     @property
     def short_label(self) -> str:
+        """The label without a final "accuracy", for narrow headings."""
         return self.label.removesuffix(" accuracy")
 
 
@@ -44,60 +57,73 @@ ACCURACY = Metric(unit=PERCENT, better="higher", hits=True)
 
 @dataclass(frozen=True)
 class Axis:
-    """A numeric setting that figures may run along."""
+    """How a figure labels a numeric setting that it uses as an axis.
+
+    Attributes:
+        label: The name on the axis.
+        unit: The unit, such as "px". With "%", the values are shares from 0 to 1, and are shown as percentages.
+    """
 
     label: str
     unit: str = ""
-    """As for a metric."""
 
     @property
     def scale(self) -> int:
+        """The factor from stored values to displayed ones: 100 for percentages, otherwise 1."""
         return 100 if self.unit == PERCENT else 1
 
 
 @dataclass(frozen=True)
 class MaskMap:
-    """A saved array [rows, columns, ...] that counts images at each mask position. Further axes are averaged."""
+    """A heat map over mask positions that the report should draw from one of an evaluation's saved arrays."""
 
     array: str
+    """The name of an array [rows, columns, ...] that counts images at each mask. Further axes are averaged."""
     heading: str
     caption: str
     scale: str
+    """The label of the colour bar."""
 
 
 @dataclass(frozen=True)
 class Declarations:
-    """Of one kind of evaluation."""
+    """How the summary and the report show the results of one kind of evaluation. Most need only `metrics` and `axes`.
+
+    Attributes:
+        metrics: Each metric by its key. The first is the headline metric, which figures draw. A metric that is left
+            out is shown as an accuracy if its key ends in "accuracy", and otherwise as a plain number.
+        axes: Each numeric setting's axis. Where two of these settings are set, the headline also gets a heat map.
+        heat_map_axes: Axes that heat maps label differently from curves.
+        against_cost: Whether to draw the headline against the cost of training.
+        mask_maps: Heat maps over mask positions. The first whose array was saved is drawn.
+        column_groups: Two settings that lay out the table: one heads groups of columns, one stands beside the data set.
+        against_passes: Whether to draw certified accuracy against the rows' `passes`, together with other defences.
+        side_by_side: The metrics of the main table, each with a short heading. Default: the headline alone.
+        keeps_misses: Whether the evaluation saves pictures of images that narrowly failed, for galleries.
+        answer: The column that holds the predicted class. Give it only if the example pictures are of the first images.
+        sheets: Saved pictures that have a row per example, with the image and then panels. Each file's name maps to
+            what a panel shows, such as "head".
+    """
 
     metrics: dict[str, Metric] = field(default_factory=dict)
-    """By name, the headline first. One that is left out is an accuracy if its name ends so, else a plain number."""
     axes: dict[str, Axis] = field(default_factory=dict)
-    """By setting. The headline is drawn as a curve where one of them is set, and as a heat map where two are."""
     heat_map_axes: dict[str, Axis] = field(default_factory=dict)
-    """Those that read otherwise in a heat map."""
     against_cost: bool = False
-    """The headline is drawn against the training time."""
     mask_maps: tuple[MaskMap, ...] = ()
-    """The first whose array a step has saved is drawn."""
     column_groups: tuple[str, str] | None = None
-    """Two settings that lay a table out: one heads each group of columns, and one stands beside the data set."""
     against_passes: bool = False
-    """Its rows have `passes`, and its certified accuracy is drawn against those, together with other defences'."""
     side_by_side: dict[str, str] = field(default_factory=dict)
-    """The metrics of its main table, each with a short heading. Default: the headline alone."""
     keeps_misses: bool = False
-    """Its steps save their nearest misses, for galleries."""
     answer: str | None = None
-    """The rows' column that holds the predicted class, if its example pictures are of its first images."""
     sheets: dict[str, str] = field(default_factory=dict)
-    """Its pictures that have a row for each example, with the image and then panels; and what a panel is of."""
 
     def metric(self, name: str) -> Metric:
+        """Return how to show the metric with this key, whether or not it was declared. The result has a label."""
         found = self.metrics.get(name) or (ACCURACY if name.endswith("accuracy") else Metric())
         return replace(found, label=found.label or name.replace("_", " "))
 
     def in_order(self, names: Iterable[str]) -> list[str]:
-        """The declared ones first, in their order."""
+        """Sort metric keys for display and remove repeats: the declared ones in their order, and then the rest."""
         names = list(dict.fromkeys(names))
         return [name for name in self.metrics if name in names] + [name for name in names if name not in self.metrics]
 
@@ -108,7 +134,7 @@ def _adapter() -> TypeAdapter[Declarations]:
 
 
 def check_declarations(declared: Declarations) -> None:
-    """A sweep's map that held a plug-in's mistake could not be read back."""
+    """Raise `InputError` if a plug-in's declarations hold an invalid value, which would make the sweep unreadable."""
     try:
         _adapter().validate_python(_adapter().dump_python(declared, warnings=False))
     except ValidationError as error:
@@ -118,7 +144,7 @@ def check_declarations(declared: Declarations) -> None:
 
 
 class TitlePart(NamedTuple):
-    """One setting of one step in words, as ("masks", "6x6")."""
+    """One part of an evaluation's title, with the setting that it describes, as in ("masks", "6x6")."""
 
     setting: str
     text: str
@@ -126,21 +152,28 @@ class TitlePart(NamedTuple):
 
 @dataclass(frozen=True)
 class PassCost:
-    """In passes of one whole image through the whole model, counted by the tokens that go through each block."""
+    """The work that a defence does for one image, in forward passes of a whole image through the whole model.
+
+    A view that drops tokens or shares blocks counts as a fraction of a pass, by the tokens that go through each block.
+    """
 
     an_image: float = 1
+    """The fixed cost per image."""
     a_view: float = 1
+    """The cost per masked view."""
 
     def of(self, views: float) -> float:
+        """Return the forward passes for one image that needs this many masked views."""
         return self.an_image + self.a_view * views
 
 
 @dataclass(frozen=True)
 class CertifiedDefence:
-    """A defence that a step certifies, and the metric that says how many images."""
+    """The defence that an evaluation certifies, as recorded for reports and for `save-model`."""
 
     settings: DefenceSettings
     metric: str
+    """The key of the metric that gives the share of certified images."""
     promise: str = ""
-    """What its certificate says. Only defences with the same promise can be ranked."""
+    """What the certificate guarantees, in words. Only defences with the same promise are compared."""
     cost: PassCost = field(default_factory=PassCost)

@@ -1,4 +1,4 @@
-"""Certified detection as an evaluation."""
+"""The `detect` evaluation: certified detection of patches, by Minority Reports or HiCert."""
 
 from dataclasses import replace
 from typing import Literal
@@ -12,23 +12,24 @@ from tasks.defences.detection import Detection
 from tasks.defences.options import AlertRule, DefenceName
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import ACCURACY, PERCENT, Declarations, Metric
-from tasks.evaluations.defended import Certifying, WithThreats
+from tasks.evaluations.defence_evaluation import CertifyingEvaluation, ThreatSettings
 from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.verdicts import verdict_columns
 
 
 @register
-class Detect(WithThreats, Certifying):
-    """Answer with the unmasked label or an alert. Certified: no patch gets a wrong label past the alert."""
+class Detect(ThreatSettings, CertifyingEvaluation):
+    """Certify a detector, which gives a label or an alert: no patch may cause a wrong label without an alert."""
 
     kind = "detect"
     levels = {"rule": ["minority_reports", "hicert"], "threshold": [0.5, 0.8]}
 
     precision: Literal["fp32"] = "fp32"
-    """Nothing guards a confidence in half precision."""
+    """Only fp32, since half precision could move a confidence across the threshold unnoticed."""
     rule: AlertRule = "hicert"
+    """minority_reports alerts if a masked prediction confidently disagrees; hicert if one disagrees or is unsure."""
     threshold: Share = 0.8
-    """For a view's top softmax value."""
+    """The top softmax value that divides confident masked predictions from unsure ones."""
 
     def defence_name(self) -> DefenceName:
         return "detect"
@@ -55,10 +56,10 @@ class Detect(WithThreats, Certifying):
         return Outcome(verdict_columns(self.verdicts(chunk), Detection.COLUMNS), self.examples(chunk))
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
-        right = rows["undefended"] == rows["label"]
+        is_correct = rows["undefended"] == rows["label"]
         return {
-            "undefended_accuracy": right,
-            "defended_accuracy": right & ~rows["alert"],
+            "undefended_accuracy": is_correct,
+            "defended_accuracy": is_correct & ~rows["alert"],
             "certified_accuracy": rows["certified"],
             "alert_rate": rows["alert"],
         }

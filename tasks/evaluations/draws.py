@@ -1,4 +1,8 @@
-"""Random draws that depend on the seed, the image and the condition alone, so that they can be made anywhere."""
+"""Random draws for evaluations that depend only on the seed, the image and the condition.
+
+Every model therefore sees the same occlusions, at any batch size and in any process. A tile is one square of a grid
+laid over the image.
+"""
 
 import hashlib
 import itertools
@@ -11,53 +15,64 @@ import numpy as np
 from tasks.core.sizes import Size
 from tasks.data.folders import composed
 
-MOST_DRAWS_AHEAD, MOST_CELLS_AHEAD = 1024, 1 << 22  # for one image: 64 MB a chunk, at a bit a cell
+MOST_DRAWS_AHEAD = 1024
+MOST_TILES_AHEAD = 1 << 22
+"""The most tiles to draw ahead per image. At one bit per tile, a chunk then holds 64 MB of them."""
 
 
 def image_rngs(seed: int, keys: Sequence[str], *condition: object) -> list[np.random.Generator]:
+    """Return a random generator for each image, seeded from the seed, the image's key and the `condition` values."""
     texts = (repr((seed, composed(key), *condition)).encode() for key in keys)
     return [np.random.default_rng(int.from_bytes(hashlib.sha256(text).digest()[:16])) for text in texts]
 
 
 def random_cells(rngs: list[np.random.Generator], grid: Size, share: float) -> np.ndarray:
-    """Flags [N, h, w] with exactly round(share of the cells) set for each generator."""
-    cells = grid[0] * grid[1]
-    flags, count = np.zeros((len(rngs), cells), bool), round(Fraction(str(share)) * cells)
-    for row, rng in zip(flags, rngs, strict=True) if count else ():
-        row[rng.permutation(cells)[:count]] = True
+    """Pick a share of a grid's tiles at random for each generator, as flags [N, h, w]. The count is exact, rounded."""
+    tiles = grid[0] * grid[1]
+    count = round(Fraction(str(share)) * tiles)
+    flags = np.zeros((len(rngs), tiles), bool)
+    if count:
+        for row, rng in zip(flags, rngs, strict=True):
+            row[rng.permutation(tiles)[:count]] = True
     return flags.reshape(-1, *grid)
 
 
 @dataclass(frozen=True)
 class CellDraw:
-    """A random share of a grid's cells. With a cell a pixel it costs about as much as decoding the image."""
+    """A request for a random share of a grid's tiles in each image.
+
+    With one tile per pixel, the draw costs about as much as decoding the image, so the decoding workers make it.
+    """
 
     grid: Size
     share: float
     repeat: int
 
     def packed(self, seed: int, keys: Sequence[str]) -> np.ndarray:
-        """A row of bytes for each image, with a bit for each cell."""
+        """Draw the tiles for the images with these keys. Return one row of bytes per image, with one bit per tile."""
         rngs = image_rngs(seed, keys, "drop", "{}x{}".format(*self.grid), self.share, self.repeat)
         flags = random_cells(rngs, self.grid, self.share)
         return np.packbits(flags.reshape(len(keys), self.grid[0] * self.grid[1]), axis=1)
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:
-        """Flags [N, h, w]."""
+        """Turn the bits from `packed` into flags [N, h, w] for the drawn tiles."""
         return np.unpackbits(packed, axis=1, count=self.grid[0] * self.grid[1]).view(bool).reshape(-1, *self.grid)
 
 
 def worth_drawing_ahead(wanted: Iterable[Iterable[CellDraw]]) -> list[CellDraw]:
-    """The first of all the evaluations' draws. Any others are made when they are needed."""
+    """Choose which of the evaluations' random tile draws to make during decoding: the first that fit in memory.
+
+    The others are made when they are needed.
+    """
     draws: dict[CellDraw, None] = {}
-    cells = 0
+    tiles = 0
     for draw in itertools.islice(itertools.chain.from_iterable(wanted), MOST_DRAWS_AHEAD):
-        cells += draw.grid[0] * draw.grid[1]
-        if cells <= MOST_CELLS_AHEAD:
+        tiles += draw.grid[0] * draw.grid[1]
+        if tiles <= MOST_TILES_AHEAD:
             draws[draw] = None
     return list(draws)
 
 
 def draw_ahead(seed: int, draws: Sequence[CellDraw], keys: Sequence[str]) -> dict[Hashable, np.ndarray]:
-    """For the workers that decode these images."""
+    """Make random tile draws for the images with these keys, as packed bits. This runs in the decoding workers."""
     return {draw: draw.packed(seed, keys) for draw in draws}

@@ -1,4 +1,4 @@
-"""What an evaluation is handed: a model that is ready to run, and a chunk of decoded images."""
+"""What an evaluation is given: a model that is ready to run, and a chunk of decoded images."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -24,12 +24,27 @@ from tasks.scoring.fusing import with_fast_layers
 from tasks.scoring.scorer import ViewScorer
 
 EXAMPLES = 4
+"""The number of images in an evaluation's example pictures."""
 T = TypeVar("T")
 
 
 @dataclass
 class LoadedModel:
-    """A model in evaluation mode, on its device, with all that its evaluations share."""
+    """A model on its device, in evaluation mode, with the data and caches that its evaluations share.
+
+    Attributes:
+        model: The classifier, with gradients off for its weights. It maps images [N, 3, H, W] to logits.
+        setup: What planning knows of the model and data set, such as the input size and the preprocessing.
+        images: All the evaluation images, not yet decoded.
+        seed: The seed of the cell that is being evaluated.
+        training_images: A function that opens the training images, if the data set has any.
+        helpers: The auxiliary models that `Evaluation.helpers` asked for, by name.
+        shared: `shared(key, compute)` returns the arrays from `compute()`, cached so that other models can reuse them.
+            The key must be plain JSON.
+        pulse: A heartbeat that long loops should call often. It raises an exception when the run is to stop.
+        techniques: Which speed-ups the scorers may use.
+        device: The device that the model is on.
+    """
 
     model: nn.Module
     setup: ModelSetup
@@ -38,9 +53,7 @@ class LoadedModel:
     training_images: Callable[[], Images] | None = None
     helpers: dict[str, ModelInfo] = field(default_factory=dict)
     shared: Callable[[Any, Callable[[], Arrays]], Arrays] = lambda key, compute: compute()
-    """Arrays that other models can use too, by a key of plain JSON."""
     pulse: Callable[[], None] = lambda: None
-    """Long loops call this often. It raises when the run is to stop."""
     techniques: Techniques = field(default_factory=Techniques)
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -48,40 +61,55 @@ class LoadedModel:
         self.model.eval().requires_grad_(False)
         self.device = next(self.model.parameters()).device
 
-    @property
-    def subject(self) -> ModelSetup:
-        """Another name for `setup`, which plug-ins may use."""
-        return self.setup
-
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return the result of `make()`, calling it only the first time that this model is asked for this key."""
         if key not in self._kept:
             self._kept[key] = make()
         return self._kept[key]
 
     def scorer(self, fill: MaskFill = "mean", precision: Precision = "fp32", colour: Fill = "mean") -> ViewScorer:
-        """With the fill drop, `colour` is that of the masked pixels in tokens that stay."""
-        drop = fill == "drop" or self.setup.model.anatomy.windowed
-        paint = colour if fill == "drop" else fill
+        """Return a scorer, which runs the model quickly on images with or without masks. Scorers are cached.
+
+        Args:
+            fill: The colour of a mask, "mean" or "black", or "drop" to remove a ViT's masked tokens.
+            precision: "fp32", or "mixed" for half precision with close calls repeated in float32.
+            colour: With the fill "drop", the colour of masked pixels in tokens that are only partly masked.
+        """
+        drop_tokens = fill == "drop" or self.setup.model.anatomy.windowed
+        pixel_fill = colour if fill == "drop" else fill
 
         def make() -> ViewScorer:
-            value = self.setup.preprocess.fill_value(paint)
-            scorer = scorer_for(self.model, value, drop, mixed=precision == "mixed", techniques=self.techniques)
+            value = self.setup.preprocess.fill_value(pixel_fill)
+            scorer = scorer_for(self.model, value, drop_tokens, mixed=precision == "mixed", techniques=self.techniques)
             # Every replica checks and calibrates on the same images, whichever chunks it goes on to get.
-            if len(sample := self.images.decode(np.arange(min(4, len(self.images)))).pixels):
+            sample = self.images.decode(np.arange(min(4, len(self.images)))).pixels
+            if len(sample):
                 scorer.prepare(self.setup.preprocess.normalise(upload(sample, self.device)))
             return scorer
 
-        return self.once(("scorer", paint, drop, precision), make)
+        return self.once(("scorer", pixel_fill, drop_tokens, precision), make)
 
     def batch_size(self, purpose: str, most: int | None = None) -> BatchSize:
-        """One for each kind of pass, since one with gradients runs out of memory long before one without."""
+        """Return a batch size that shrinks whenever memory runs out, and stays shrunk for later calls.
+
+        Args:
+            purpose: A name for the kind of pass, such as "gradients". Each name has its own size, since a pass with
+                gradients runs out of memory long before one without.
+            most: The size to start from. Default: one that suits the device and the input size.
+        """
         usual = batch_size_for(torch.empty(0, 3, *self.setup.size, device=self.device))
         return self.once(("batch size", purpose), lambda: BatchSize(most or usual))
 
     def infer(self, precision: Precision, work: Callable[[int, bool], list[torch.Tensor]]) -> list[torch.Tensor]:
-        """`work(batch size, half precision)`, for studies that run the model themselves instead of through a scorer.
+        """Run code that calls the model directly, without gradients and in the given precision.
 
-        It is run again with smaller batches if memory runs out, and in float32 if half precision overflows.
+        Args:
+            precision: "fp32", or "mixed" for half precision.
+            work: A function of the batch size and of whether half precision is on. It is called again with a smaller
+                batch size if memory runs out, and in float32 if half precision overflows.
+
+        Returns:
+            The tensors that `work` returned.
         """
 
         def attempt(half: bool) -> list[torch.Tensor]:
@@ -95,43 +123,63 @@ class LoadedModel:
 
     @cached_property
     def open_model(self) -> nn.Module:
-        """A fast twin with all the model's modules still in place, for studies that look inside."""
+        """A faster copy of the model that keeps all its modules in place, for evaluations that look inside it."""
         return with_fast_layers(self.model)
 
 
 class Chunk:
-    """Some decoded images, which all of a cell's evaluations share."""
+    """A slice of the evaluation images, decoded and on the model's device. `len()` gives their number, N.
+
+    All of a model's evaluations get the same chunk, so do not change its tensors in place.
+
+    Attributes:
+        images: The model's input [N, 3, H, W], normalised.
+        pixels: The same images [N, 3, H, W] as bytes from 0 to 255, resized and cropped but not normalised.
+        labels: The true class numbers [N], negative for an image without a label.
+        keys: Each image's name in the results.
+        loaded: The model that is being evaluated.
+        preprocess: The model's preprocessing, whose `normalise` turns pixels into its input.
+        decoded: The images as the loader gave them, with their `indices` in the split.
+        memo: A cache in which evaluations share work on this chunk.
+    """
 
     def __init__(self, loaded: LoadedModel, decoded: Decoded) -> None:
-        self.loaded, self.decoded = loaded, decoded
-        self.keys, self.labels = decoded.keys, decoded.labels
+        self.loaded = loaded
+        self.decoded = decoded
+        self.keys = decoded.keys
+        self.labels = decoded.labels
         self.preprocess = loaded.setup.preprocess
         self.pixels = upload(decoded.pixels, loaded.device)
         self.images = self.preprocess.normalise(self.pixels)
-        """The model's input, [N, 3, H, W]."""
         self.memo: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @property
-    def bench(self) -> LoadedModel:
-        """Another name for `loaded`, which plug-ins may use."""
-        return self.loaded
-
-    @property
     def size(self) -> Size:
+        """The height and width of the model's input."""
         return self.loaded.setup.size
 
     def rngs(self, *condition: object) -> list[np.random.Generator]:
-        """A generator for each image that depends on the seed, the image and the condition alone."""
+        """Return a random generator for each image, which gives the same draws for every model and batch size.
+
+        Args:
+            *condition: Values that tell these draws from others, such as the evaluation's kind and settings. They enter
+                the generator's seed by their `repr`, together with the cell's seed and the image's key.
+        """
         return image_rngs(self.loaded.seed, self.keys, *condition)
 
     def cells(self, draw: CellDraw) -> torch.Tensor:
-        """Flags [N, h, w] on the device. The decoding workers have usually drawn them already."""
+        """Return flags [N, h, w], on the device, for a random share of a grid's tiles in each image.
+
+        The decoding workers have already drawn them if `Evaluation.cell_draws_ahead` listed the draw.
+        """
         packed = self.decoded.drawn.get(draw)
-        packed = draw.packed(self.loaded.seed, self.keys) if packed is None else packed
+        if packed is None:
+            packed = draw.packed(self.loaded.seed, self.keys)
         return upload(draw.unpack(packed), self.loaded.device)
 
     def examples(self, images: torch.Tensor) -> Arrays:
+        """Turn the first few of some model inputs [N, 3, H, W] back into pictures, for `Outcome.examples`."""
         return {"examples": self.preprocess.to_pixels(images[:EXAMPLES]).numpy()}

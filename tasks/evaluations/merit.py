@@ -1,7 +1,7 @@
-"""Ranks a search's candidate from the rows of its evaluation.
+"""Ranks a hyperparameter candidate from the per-image results of its evaluation.
 
 The metric alone is not enough. A model that always answers one class certifies that class's share of the images, which
-can be more than any useful model certifies. And a hard metric is often 0 for every candidate.
+can be more than any useful model certifies. And a hard metric is often 0 for every candidate, so ties must be broken.
 """
 
 import math
@@ -14,91 +14,112 @@ import pyarrow as pa
 from tasks.core.values import Merit
 from tasks.defences.base import ALERT
 from tasks.evaluations.base import Evaluation
-from tasks.evaluations.defended import Certifying
+from tasks.evaluations.defence_evaluation import CertifyingEvaluation
 
 NEARLY_ALWAYS = 0.9
+"""The share of the images from which a model counts as always giving one answer."""
+_SIGNS = {"higher": 1, "lower": -1}
 
 
 class Favourite(NamedTuple):
-    """The class that a model answers most often."""
+    """The class that a model predicts most often, and how often it does so."""
 
     label: int
     share: float
-    """Of all images, or of the other classes' images if that is lower. So being right on a large class adds nothing."""
+    """The share of all images, or of the other classes' images if that is lower, so that a large class is no fault."""
+
+
+_NO_FAVOURITE = Favourite(ALERT, 0.0)
 
 
 def favourite_class(answers: pd.Series, labels: pd.Series) -> Favourite:
+    """Find the class that a model predicts most often, from its predictions and the true labels."""
     label = int(answers.mode()[0])
-    others = answers[labels != label]
-    if label == ALERT or others.empty:
+    on_other_classes = answers[labels != label]
+    if label == ALERT or on_other_classes.empty:
         return Favourite(label, 0.0)
-    return Favourite(label, float(min((answers == label).mean(), (others == label).mean())))
+    return Favourite(label, float(min((answers == label).mean(), (on_other_classes == label).mean())))
 
 
 def _favourite_by_hits(hits: pd.Series, labels: pd.Series) -> Favourite:
-    """For rows without answers. A constant model hits all the images of one class, and none of any other class."""
-    by_class = hits.groupby(labels).mean().dropna().sort_values()
-    if len(by_class) < 2:
-        return Favourite(ALERT, 0.0)
-    share = float(min(by_class.iloc[-1], 1 - by_class.iloc[-2]))
-    return Favourite(int(by_class.index[-1]), share if share >= NEARLY_ALWAYS else 0.0)
+    """Detect a model that always predicts one class, from results that say only whether each image was correct.
+
+    Such a model is correct on all the images of one class, and on none of any other class.
+    """
+    accuracy_by_class = hits.groupby(labels).mean().dropna().sort_values()
+    if len(accuracy_by_class) < 2:
+        return _NO_FAVOURITE
+    share = float(min(accuracy_by_class.iloc[-1], 1 - accuracy_by_class.iloc[-2]))
+    return Favourite(int(accuracy_by_class.index[-1]), share if share >= NEARLY_ALWAYS else 0.0)
 
 
-def _answers(evaluation: Evaluation, rows: pd.DataFrame) -> pd.Series | None:
-    """The class that was predicted in each row, if the rows hold that."""
-    columns = (type(evaluation).declarations().answer, "prediction", "defended")
-    return next((rows[name] for name in columns if name in rows and pd.api.types.is_integer_dtype(rows[name])), None)
+def _predicted_classes(evaluation: Evaluation, rows: pd.DataFrame) -> pd.Series | None:
+    """Return the result column that holds the predicted class, or None if there is none."""
+    for name in (type(evaluation).declarations().answer, "prediction", "defended"):
+        if name in rows and pd.api.types.is_integer_dtype(rows[name]):
+            return rows[name]
+    return None
 
 
 def _alerts(evaluation: Evaluation, rows: pd.DataFrame) -> pd.Series:
-    if not isinstance(evaluation, Certifying):
+    """Flag the rows in which a defence raised an alert."""
+    if not isinstance(evaluation, CertifyingEvaluation):
         return pd.Series(False, rows.index)
     return rows["alert"] if "alert" in rows else pd.Series(rows.get("defended") == ALERT, rows.index)
 
 
-def _tie_breakers(evaluation: Evaluation, rows: pd.DataFrame, means: dict[str, float]) -> list[float]:
-    """The share of the one-mask views that are right, then of the answers, and then the evaluation's other metrics."""
-    finer = []
-    if isinstance(evaluation, Certifying) and "one_mask" in rows and rows["one_mask"].notna().all():
-        finer.append(float((np.stack(list(rows["one_mask"])) == rows[["label"]].to_numpy()).mean()))
-    if (answers := _answers(evaluation, rows)) is not None:
-        finer.append(float((answers == rows["label"]).mean()))
-    finer += [means[name] for name in type(evaluation).declarations().in_order(means)]
-    return np.nan_to_num(finer).tolist()
+def _tie_breakers(evaluation: Evaluation, rows: pd.DataFrame, other_means: dict[str, float]) -> list[float]:
+    """List the scores that break a tie between candidates: accuracy under one mask, accuracy, and other metrics."""
+    scores = []
+    if isinstance(evaluation, CertifyingEvaluation) and "one_mask" in rows and rows["one_mask"].notna().all():
+        scores.append(float((np.stack(list(rows["one_mask"])) == rows[["label"]].to_numpy()).mean()))
+    answers = _predicted_classes(evaluation, rows)
+    if answers is not None:
+        scores.append(float((answers == rows["label"]).mean()))
+    scores += [other_means[name] for name in type(evaluation).declarations().in_order(other_means)]
+    return np.nan_to_num(scores).tolist()
 
 
 def merit_of(evaluation: Evaluation, metric: str, table: pa.Table, clean_accuracy: float | None = None) -> Merit:
-    """How a candidate ranks by one metric of an evaluation's rows. Its accuracy without masks breaks the last ties."""
-    rows, declared = table.to_pandas(), type(evaluation).declarations()
-    values = {name: column.astype(float) for name, column in evaluation.metrics(rows).items()}
-    signs = {name: {"higher": 1, "lower": -1}.get(declared.metric(name).better or "") for name in values}
+    """Rank a tuning candidate by one metric of its per-image results.
 
-    def mean(column: pd.Series) -> float:
+    A candidate that nearly always predicts one class cannot win. One that leans heavily on a class, or nearly always
+    raises an alert, gets no credit for those images. `clean_accuracy`, without masks, breaks the last ties.
+    """
+    rows = table.to_pandas()
+    declared = type(evaluation).declarations()
+    values = {name: column.astype(float) for name, column in evaluation.metrics(rows).items()}
+    signs = {name: _SIGNS.get(declared.metric(name).better or "") for name in values}
+
+    def mean_over_images(column: pd.Series) -> float:
         return float(column.groupby(rows["image"]).mean().mean())
 
-    means = {name: sign * mean(values[name]) for name, sign in signs.items() if sign}
-    if not math.isfinite(score := means.pop(metric)):
+    signed_means = {name: sign * mean_over_images(values[name]) for name, sign in signs.items() if sign}
+    score = signed_means.pop(metric)
+    if not math.isfinite(score):
         return Merit(rank=[], flaw=f"has no finite {declared.metric(metric).label}")
 
-    labels, answers, alerts = rows["label"], _answers(evaluation, rows), _alerts(evaluation, rows)
+    labels = rows["label"]
+    answers = _predicted_classes(evaluation, rows)
     counts_hits = declared.metric(metric).hits and signs[metric] == 1
-    favourite = Favourite(ALERT, 0.0)
+    favourite = _NO_FAVOURITE
     if answers is not None:
         favourite = favourite_class(answers, labels)
     elif counts_hits:
         favourite = _favourite_by_hits(values[metric], labels)
-    habit = f"gives one class to {favourite.share:.0%} of the other classes' images"
+    bias = f"gives one class to {favourite.share:.0%} of the other classes' images"
     if favourite.share >= NEARLY_ALWAYS:
-        return Merit(rank=[], flaw=habit)
+        return Merit(rank=[], flaw=bias)
 
-    uncounted = {}
+    uncounted = {}  # flags for the rows that earn no credit, by the reason
     halfway_from_chance = (1 + 1 / max(labels.nunique(), 1)) / 2
+    alerts = _alerts(evaluation, rows)
     if counts_hits and favourite.share >= halfway_from_chance:
-        uncounted[f"{habit}, so it was ranked without that class"] = labels == favourite.label
+        uncounted[f"{bias}, so it was ranked without that class"] = labels == favourite.label
     if counts_hits and alerts.mean() >= NEARLY_ALWAYS:
         uncounted[f"raises an alert on {alerts.mean():.0%} of the images, so it was ranked without those"] = alerts
     if uncounted:
-        score = mean(values[metric].mask(np.any(list(uncounted.values()), axis=0), 0))
-    rank = [score, *_tie_breakers(evaluation, rows, means), clean_accuracy or 0.0]
-    # Rounded, so that the order of a sum breaks no tie.
+        score = mean_over_images(values[metric].mask(np.any(list(uncounted.values()), axis=0), 0))
+    rank = [score, *_tie_breakers(evaluation, rows, signed_means), clean_accuracy or 0.0]
+    # Rounded, so that floating-point noise from the order of a sum breaks no tie.
     return Merit(rank=[round(value, 12) for value in rank], flaw=", and ".join(uncounted))

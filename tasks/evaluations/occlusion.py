@@ -1,4 +1,7 @@
-"""Accuracy when part of the input is dropped or moved."""
+"""Evaluations of accuracy when part of the input is blanked or moved.
+
+A tile is one square of a grid laid over the image.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,69 +18,90 @@ from tasks.core.registry import register
 from tasks.core.settings import Count, Fill, Positive, Share, Sides
 from tasks.core.sizes import Size, size_of
 from tasks.defences.answers import predictions
+from tasks.evaluations.axes import DROP_AXIS
 from tasks.evaluations.base import Evaluation, Outcome
-from tasks.evaluations.declarations import Declarations
+from tasks.evaluations.declarations import PERCENT, Axis, Declarations
 from tasks.evaluations.draws import CellDraw
 from tasks.evaluations.loaded import Chunk
 from tasks.models.setup import ModelSetup
 
 TENTHS = [tenth / 10 for tenth in range(10)]
 Corners = Literal["top_left", "top_right", "bottom_left", "bottom_right"]
+HEAT_MAP_AXES = {"drop": Axis("Features dropped", PERCENT)}
 
 
-def cell_of_each_pixel(pixels: int, cells: int) -> np.ndarray:
-    """Along one axis. Where a grid does not divide the image, its cells differ by one pixel."""
-    return np.arange(pixels) * cells // pixels
+def tile_of_each_pixel(pixels: int, tiles: int) -> np.ndarray:
+    """Return the tile that each pixel lies in, along one axis. Tiles that do not divide it differ by one pixel."""
+    return np.arange(pixels) * tiles // pixels
 
 
-def cells_to_pixels(cells: np.ndarray, size: Size) -> np.ndarray:
-    """[..., h, w] to [..., H, W], on the host."""
-    rows, columns = map(cell_of_each_pixel, size, cells.shape[-2:])
-    return cells.take(rows, axis=-2).take(columns, axis=-1)
+def tiles_to_pixels(tiles: np.ndarray, size: Size) -> np.ndarray:
+    """Enlarge an array with one value per tile [..., h, w] to one value per pixel [..., H, W]."""
+    rows, columns = map(tile_of_each_pixel, size, tiles.shape[-2:])
+    return tiles.take(rows, axis=-2).take(columns, axis=-1)
 
 
-def hide(chunk: Chunk, cells: torch.Tensor, fill: Fill, offset: int = 0) -> torch.Tensor:
-    """The images with cells [N, h, w] blanked, `offset` pixels down and right. They become pixels on the device."""
-    device, (height, width) = chunk.loaded.device, chunk.size
-    rows, columns = (upload(axis, device) for axis in map(cell_of_each_pixel, chunk.size, cells.shape[1:]))
+def blank_tiles(chunk: Chunk, tiles: torch.Tensor, fill: Fill, offset: int = 0) -> torch.Tensor:
+    """Return a chunk's images with the flagged tiles [N, h, w] blanked, shifted `offset` px down and right."""
+    device = chunk.loaded.device
+    height, width = chunk.size
+    rows = upload(tile_of_each_pixel(height, tiles.shape[1]), device)
+    columns = upload(tile_of_each_pixel(width, tiles.shape[2]), device)
     hidden = torch.zeros(len(chunk), 1, height, width, dtype=torch.bool, device=device)
-    hidden[:, 0, offset:, offset:] = cells[:, rows[: height - offset]][:, :, columns[: width - offset]]
+    hidden[:, 0, offset:, offset:] = tiles[:, rows[: height - offset]][:, :, columns[: width - offset]]
     return torch.where(hidden, upload(chunk.preprocess.fill_value(fill), device), chunk.images)
 
 
 def _check_grid(grid: str, image: Size) -> None:
-    if any(cells > side for cells, side in zip(size_of(grid), image, strict=True)):
+    if any(tiles > side for tiles, side in zip(size_of(grid), image, strict=True)):
         raise InputError(f"the grid {grid} is finer than the image. Choose from 1x1 to {image[0]}x{image[1]}.")
 
 
 class Occlusion(Evaluation):
-    """Subclass this and write `occlude` for a study that changes the input."""
+    """Base class of evaluations that change the model's input and measure its accuracy.
+
+    To write one, subclass this, set `kind` and write `occlude`. The results have one row per image and repeat.
+    """
 
     repeats: Positive = 1
-    """Draws to average over."""
-
-    @classmethod
-    def declarations(cls) -> Declarations:
-        return replace(super().declarations(), answer="prediction")
-
-    def needs_only_top_class(self) -> bool:
-        return self.is_built_in()
+    """The number of random draws per image to average over."""
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
-        """The model's input [N, 3, H, W] under this condition, and any columns that describe it."""
+        """Make the model's changed input for a chunk of images, leaving the chunk's own tensors as they are.
+
+        Args:
+            chunk: The images, as `chunk.images` (normalised) and `chunk.pixels` (bytes).
+            repeat: Which of the `repeats` this is, from 0. Pass it to `chunk.rngs`, so that random draws differ.
+
+        Returns:
+            The normalised input [N, 3, H, W], and a dictionary of any extra result columns [N] that describe it.
+        """
         raise NotImplementedError
 
     def logits(self, chunk: Chunk, images: torch.Tensor, repeat: int) -> torch.Tensor:
+        """Return the logits [N, classes] for the images from `occlude`. Override this to change how the model runs."""
         return chunk.loaded.scorer(precision=self.precision).logits(images)
 
+    @classmethod
+    def declarations(cls) -> Declarations:
+        """Declare accuracy as the metric, and `prediction` as the result column that holds the predicted class."""
+        return replace(super().declarations(), heat_map_axes=HEAT_MAP_AXES, answer="prediction")
+
+    def needs_only_top_class(self) -> bool:
+        """Tell whether the results depend only on predicted classes. That cannot be assumed of a plug-in."""
+        return self.is_built_in()
+
     def illustrate(self, chunk: Chunk) -> torch.Tensor | None:
+        """Return the occluded input [N, 3, H, W] for a preview, or None if the input is unchanged."""
         images = self.occlude(chunk, 0)[0]
         return None if images is chunk.images else images
 
-    def passes(self, subject: ModelSetup) -> float:
+    def passes(self, setup: ModelSetup) -> float:
+        """Return the forward passes per image: one for each repeat."""
         return self.repeats
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
+        """Occlude and classify a chunk once per repeat, giving the result columns `repeat` and `prediction`."""
         parts: list[Arrays] = []
         examples: Arrays = {}
         for repeat in range(self.repeats):
@@ -90,23 +114,30 @@ class Occlusion(Evaluation):
 
 
 class Drop(Occlusion):
+    """Base class of occlusions that blank a given share of the image."""
+
     levels = {"drop": TENTHS}
 
     drop: Share
-    """The share of the cells to blank."""
+    """The share to blank: of the tiles, the pixels or, for salient_drop, the total attention."""
     fill: Fill = "black"
-    """The colour of a blanked cell."""
+    """The colour of what is blanked."""
+
+    @classmethod
+    def declarations(cls) -> Declarations:
+        return replace(super().declarations(), axes={"drop": DROP_AXIS})
 
 
 @register
 class PatchDrop(Drop):
-    """Blank random cells of a grid."""
+    """Measure accuracy with random tiles of a grid blanked."""
 
     kind = "patch_drop"
 
     grid: Sides = "14x14"
+    """The number of tiles, down and across."""
     offset: Count = 0
-    """Pixels to shift the mask down and right. The border that this uncovers stays intact."""
+    """How many pixels to shift the blanked tiles down and right. The border that this uncovers stays intact."""
 
     def resolve(self, setup: ModelSetup) -> list[Self]:
         _check_grid(self.grid, setup.size)
@@ -120,12 +151,13 @@ class PatchDrop(Drop):
         return (CellDraw(size_of(self.grid), self.drop, repeat) for repeat in range(self.repeats))
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
-        return hide(chunk, chunk.cells(CellDraw(size_of(self.grid), self.drop, repeat)), self.fill, self.offset), {}
+        tiles = chunk.cells(CellDraw(size_of(self.grid), self.drop, repeat))
+        return blank_tiles(chunk, tiles, self.fill, self.offset), {}
 
 
 @register
 class PixelDrop(Drop):
-    """Blank random pixels."""
+    """Measure accuracy with random pixels blanked."""
 
     kind = "pixel_drop"
 
@@ -133,17 +165,21 @@ class PixelDrop(Drop):
         return (CellDraw(size, self.drop, repeat) for repeat in range(self.repeats))
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
-        return hide(chunk, chunk.cells(CellDraw(chunk.size, self.drop, repeat)), self.fill), {}
+        return blank_tiles(chunk, chunk.cells(CellDraw(chunk.size, self.drop, repeat)), self.fill), {}
 
 
 @register
 class Shuffle(Occlusion):
-    """Permute the cells of a grid. Rows and columns left over by a grid that does not divide the image stay."""
+    """Measure accuracy with the tiles of a grid shuffled.
+
+    If the grid does not divide the image, the rows and columns of pixels that are left over stay in place.
+    """
 
     kind = "shuffle"
     levels = {"grid": ["1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "14x14"]}
 
     grid: Sides
+    """The number of tiles, down and across."""
 
     def resolve(self, setup: ModelSetup) -> list[Self]:
         _check_grid(self.grid, setup.size)
@@ -155,20 +191,21 @@ class Shuffle(Occlusion):
         images = chunk.images.clone()
         for image, rng in zip(images, chunk.rngs(self.kind, self.grid, repeat), strict=True):
             area = image[:, : rows * height, : columns * width]
-            cells = area.reshape(3, rows, height, columns, width).transpose(2, 3).flatten(1, 2)
-            moved = cells[:, upload(rng.permutation(rows * columns), image.device)]
+            tiles = area.reshape(3, rows, height, columns, width).transpose(2, 3).flatten(1, 2)
+            moved = tiles[:, upload(rng.permutation(rows * columns), image.device)]
             area.copy_(moved.unflatten(1, (rows, columns)).transpose(2, 3).reshape(area.shape))
         return images, {}
 
 
 @register
 class Corner(Occlusion):
-    """Shrink the input to 128/224 of its side, and put it in a corner of a blank canvas."""
+    """Measure accuracy with the image shrunk to 128/224 of its side, in a corner of a blank canvas."""
 
     kind = "corner"
     levels = {"corner": ["top_left", "top_right", "bottom_left", "bottom_right"]}
 
     corner: Corners
+    """The corner in which the shrunken image is placed."""
     fill: Fill = "black"
     """The colour of the canvas."""
 
@@ -179,7 +216,8 @@ class Corner(Occlusion):
         height, width = (max(round(side * 128 / 224), 1) for side in chunk.size)
         top = 0 if self.corner.startswith("top") else chunk.size[0] - height
         left = 0 if self.corner.endswith("left") else chunk.size[1] - width
-        canvas = hide(chunk, torch.ones(len(chunk), 1, 1, dtype=torch.bool, device=chunk.loaded.device), self.fill)
+        whole_image = torch.ones(len(chunk), 1, 1, dtype=torch.bool, device=chunk.loaded.device)
+        canvas = blank_tiles(chunk, whole_image, self.fill)
         small = F.interpolate(chunk.images, (height, width), mode="bilinear", antialias=True)
         canvas[:, :, top : top + height, left : left + width] = small
         return canvas, {}

@@ -1,4 +1,4 @@
-"""Putting a patch on images, so that gradients reach it."""
+"""Pastes adversarial patches onto images, in a way that lets gradients reach the patches."""
 
 import numpy as np
 import torch
@@ -7,10 +7,13 @@ from tasks.core.devices import upload
 
 
 def paste(images: torch.Tensor, patches: torch.Tensor, corners: np.ndarray) -> torch.Tensor:
-    """Images [N, C, H, W] with patches [N or 1, C, h, w] at their top left corners [N, 2]."""
-    out, (height, width) = images.clone(), patches.shape[2:]
-    place = upload(corners, images.device)
-    rows = place[:, 0, None, None] + torch.arange(height, device=images.device)[:, None]
-    columns = place[:, 1, None, None] + torch.arange(width, device=images.device)
-    out[torch.arange(len(images), device=images.device)[:, None, None], :, rows, columns] = patches.permute(0, 2, 3, 1)
-    return out
+    """Return a copy of images [N, C, H, W] with patches [N or 1, C, h, w] at the given top left corners [N, 2]."""
+    height, width = patches.shape[2:]
+    device = images.device
+    top_left = upload(corners, device)
+    image = torch.arange(len(images), device=device)[:, None, None]
+    rows = top_left[:, 0, None, None] + torch.arange(height, device=device)[:, None]
+    columns = top_left[:, 1, None, None] + torch.arange(width, device=device)
+    patched = images.clone()
+    patched[image, :, rows, columns] = patches.permute(0, 2, 3, 1)
+    return patched

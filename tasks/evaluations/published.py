@@ -1,4 +1,7 @@
-"""Figures printed in the two papers, in percent. They are cited data: masksweep measured none of them."""
+"""Results printed in the Greedy Cutout and ViT occlusion papers, which reports show beside a sweep's own.
+
+They are cited data, in percent: masksweep measured none of them.
+"""
 
 from dataclasses import dataclass
 
@@ -9,25 +12,31 @@ _AS_IN_THE_PAPER = dict(patches=1, shape="given", fill="mean", train_fill="mean"
 
 @dataclass(frozen=True)
 class PublishedResult:
+    """One number from a paper, with the settings under which it was measured."""
+
     table: str
+    """Where in the paper it is printed."""
     metric: str
     percent: float
     where: Columns
-    """The result columns that it applies to, with the names that the shipped sweeps use."""
+    """The values that a result's columns must have. Models and data sets are named as in the shipped sweep files."""
 
     def applies_to(self, columns: Columns) -> bool:
+        """Tell whether a result with these columns was measured under the same settings as the paper's number."""
         usual = _AS_IN_THE_PAPER if self.where["evaluation"] == "certify" else {}
         return (usual | self.where).items() <= (usual | columns).items()
 
 
 @dataclass(frozen=True)
 class Paper:
+    """A paper's citation, and the numbers that are quoted from it."""
+
     citation: str
     figures: list[PublishedResult]
 
 
 _A1_DATASETS = (("imagenette", 39), ("imagenet", 39), ("cifar10", 35), ("cifar100", 35), ("svhn", 35))
-_A1 = {  # the five data sets at 3x3, then at 6x6
+_A1 = {  # by strategy: the five data sets with 3x3 masks, then with 6x6
     "rand_3x3": (94.3, 52.7, 83.0, 59.8, 53.0, 96.5, 56.7, 88.3, 67.9, 67.1),
     "rand_6x6": (93.6, 50.6, 79.5, 54.9, 42.2, 96.0, 56.7, 86.0, 64.4, 61.3),
     "rand": (94.7, 52.7, 83.1, 60.1, 52.0, 96.4, 58.3, 88.4, 68.5, 67.7),
@@ -37,7 +46,7 @@ _A1 = {  # the five data sets at 3x3, then at 6x6
     "greedy_6x6": (95.1, 56.6, 86.2, 64.4, 60.6, 97.5, 63.8, 91.8, 74.3, 77.9),
     "greedy": (95.5, 57.7, 87.5, 66.0, 63.3, 97.3, 62.3, 92.0, 74.5, 76.8),
 }
-_MAIN_TEXT = {  # by model, data set, patch and masks. Its other figures for ViT-B are in Table A1 too
+_MAIN_TEXT = {  # by model, data set, patch and masks. The other figures for ViT-B are in Table A1 too
     ("vit-b", "imagenet", 39, 3): {"cutout": 52.5},
     ("vit-b", "imagenet", 39, 6): {"cutout": 58.1},
     ("vit-b", "cifar100", 35, 6): {"cutout": 69.1},
@@ -85,6 +94,7 @@ def _certified(
 
 
 def _greedy_cutout() -> list[PublishedResult]:
+    """List the Greedy Cutout paper's certified accuracies, from its Table A1 and its main text."""
     columns = [(*dataset, masks) for masks in (3, 6) for dataset in _A1_DATASETS]
     appendix = [
         _certified("Table A1", percent, "vit-b", strategy, *column)
@@ -100,6 +110,7 @@ def _greedy_cutout() -> list[PublishedResult]:
 
 
 def _occlusion() -> list[PublishedResult]:
+    """List the ViT occlusion paper's accuracies with dropped features, and with the image in a corner."""
     base = {"dataset": "imagenet", "strategy": "pretrained"}
     features = [
         PublishedResult(

@@ -1,4 +1,7 @@
-"""Drop what a self-supervised ViT attends to most, or least."""
+"""The `salient_drop` evaluation: accuracy without the parts of the image that a ViT attends to most, or least.
+
+The attention comes from an auxiliary, self-supervised ViT. A tile is the square of the image under one of its tokens.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -13,45 +16,54 @@ from tasks.core.errors import InputError
 from tasks.core.registry import register
 from tasks.evaluations.declarations import ACCURACY, PERCENT, Axis, Declarations, Metric
 from tasks.evaluations.loaded import Chunk
-from tasks.evaluations.occlusion import Drop, cell_of_each_pixel, hide
+from tasks.evaluations.occlusion import Drop, blank_tiles, tile_of_each_pixel
 from tasks.models.anatomy import recorded_attention
 from tasks.models.model import Model, ModelInfo
 from tasks.models.setup import ModelSetup
 from tasks.scoring.fusing import with_fast_layers
 
 
-def _head(value: Any) -> str:
-    if not ((text := str(value).lower()) == "mean" or text.isdecimal()):
+def _parse_head(value: Any) -> str:
+    text = str(value).lower()
+    if text != "mean" and not text.isdecimal():
         raise ValueError(f"{value} is neither a head's index, from 0, nor mean.")
     return text if text == "mean" else str(int(text))
 
 
-Head = Annotated[str, BeforeValidator(_head), WithJsonSchema({"type": ["string", "integer"]})]
+Head = Annotated[str, BeforeValidator(_parse_head), WithJsonSchema({"type": ["string", "integer"]})]
 Regions = Literal["foreground", "background"]
 
 
-def cells_holding(attention: np.ndarray, share: float, highest: bool = True) -> np.ndarray:
-    """Flags for the fewest highest cells of each map [..., h, w] that hold `share` of its mass; or the lowest."""
+def tiles_holding(attention: np.ndarray, share: float, highest: bool = True) -> np.ndarray:
+    """Flag tiles in each attention map [..., h, w], from the highest down, until they hold `share` of its total.
+
+    If `highest` is false, start from the lowest tile instead.
+    """
     flat = attention.reshape(*attention.shape[:-2], -1).astype(np.float64)
     order = np.argsort(-flat if highest else flat, axis=-1, kind="stable")
     ranked = np.take_along_axis(flat, order, axis=-1)
-    before = ranked.cumsum(axis=-1) - ranked
+    held_before = ranked.cumsum(axis=-1) - ranked
+    is_needed = (held_before < share * flat.sum(axis=-1, keepdims=True)) | (share == 1)
     flags = np.empty(flat.shape, bool)
-    np.put_along_axis(flags, order, (before < share * flat.sum(axis=-1, keepdims=True)) | (share == 1), axis=-1)
+    np.put_along_axis(flags, order, is_needed, axis=-1)
     return flags.reshape(attention.shape)
 
 
 def _saliency(chunk: Chunk, name: str) -> np.ndarray:
-    """The last block's class-token attention [N, heads, h, w], computed once for all levels and models."""
-    loaded, info = chunk.loaded, chunk.loaded.helpers[name]
+    """Return the named saliency model's class-token attention [N, heads, h, w] in its last block.
+
+    It is computed once per chunk, and shared between all drop levels and all evaluated models.
+    """
+    loaded = chunk.loaded
+    info = loaded.helpers[name]
 
     def compute() -> Arrays:
         model = loaded.once(name, lambda: with_fast_layers(info.build(0).to(loaded.device)))
 
-        def attend(size: int, half: bool) -> list[torch.Tensor]:
+        def attend(batch_size: int, half: bool) -> list[torch.Tensor]:
             assert info.preprocess is not None
             with recorded_attention(model, last_only=True) as maps:
-                for pixels in chunk.pixels.split(size):
+                for pixels in chunk.pixels.split(batch_size):
                     model(info.preprocess.normalise(pixels))
             return maps
 
@@ -67,17 +79,17 @@ def _saliency(chunk: Chunk, name: str) -> np.ndarray:
 
 @register
 class SalientDrop(Drop):
-    """Blank the cells that hold a share of a saliency model's attention mass."""
+    """Measure accuracy with the most or least salient tiles blanked, up to a share of a saliency model's attention."""
 
     kind = "salient_drop"
     levels = Drop.levels | {"region": ["foreground", "background"]}
 
     region: Regions
-    """foreground drops the most attended cells, background the least."""
+    """foreground blanks the tiles that get the most attention, and background those that get the least."""
     saliency: str = "vit_small_patch16_224.dino"
-    """A ViT with a class token: a timm name or a Hugging Face repository."""
+    """The saliency model, as a timm name or a Hugging Face repository. It must be a ViT with a class token."""
     head: Head = "1"
-    """The head's index, from 0, or mean."""
+    """The index of the saliency model's attention head, from 0, or mean for the average of all heads."""
 
     @classmethod
     def declarations(cls) -> Declarations:
@@ -94,7 +106,8 @@ class SalientDrop(Drop):
         return {self.saliency: Model(arch=self.saliency, image_size="{}x{}".format(*setup.size))}
 
     def check_helper(self, helper: ModelInfo) -> None:
-        if not (heads := helper.anatomy.heads):
+        heads = helper.anatomy.heads
+        if not heads:
             raise InputError(f"the saliency model {self.saliency} is not a ViT with a class token. Choose one that is.")
         if self.head != "mean" and int(self.head) >= heads:
             raise InputError(f"{self.saliency} has no head {self.head}. Choose from 0 to {heads - 1}, or mean.")
@@ -102,13 +115,13 @@ class SalientDrop(Drop):
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
         attention = _saliency(chunk, self.saliency)
         attention = attention.mean(axis=1) if self.head == "mean" else attention[:, int(self.head)]
-        cells = cells_holding(attention, self.drop, self.region == "foreground")
+        tiles = tiles_holding(attention, self.drop, self.region == "foreground")
         heights, widths = (
-            np.bincount(cell_of_each_pixel(side, count), minlength=count)
-            for side, count in zip(chunk.size, cells.shape[1:], strict=True)
+            np.bincount(tile_of_each_pixel(side, count), minlength=count)
+            for side, count in zip(chunk.size, tiles.shape[1:], strict=True)
         )
-        area = (cells * np.outer(heights, widths)).sum(axis=(1, 2)) / np.prod(chunk.size)
-        return hide(chunk, upload(cells, chunk.loaded.device), self.fill), {"area_dropped": area}
+        area = (tiles * np.outer(heights, widths)).sum(axis=(1, 2)) / np.prod(chunk.size)
+        return blank_tiles(chunk, upload(tiles, chunk.loaded.device), self.fill), {"area_dropped": area}
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         return super().metrics(rows) | {"area_dropped": rows["area_dropped"]}

@@ -1,4 +1,7 @@
-"""Segmentation from a ViT's last-block attention alone."""
+"""The `segment` evaluation: how well a ViT's last-block attention alone outlines the objects in an image.
+
+A tile is the square of the image under one token.
+"""
 
 from typing import Literal, Self
 
@@ -17,34 +20,42 @@ from tasks.evaluations.attention import require_class_token
 from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.declarations import EXAMPLE_ANSWERS, PERCENT, Declarations, Metric
 from tasks.evaluations.loaded import EXAMPLES, Chunk
-from tasks.evaluations.occlusion import cells_to_pixels
-from tasks.evaluations.salient_drop import cells_holding
+from tasks.evaluations.occlusion import tiles_to_pixels
+from tasks.evaluations.salient_drop import tiles_holding
 from tasks.models.anatomy import recorded_attention
 from tasks.models.setup import ModelSetup
 
-BACKGROUND, VOID = 0, 255
+# The two values in a PASCAL VOC class mask that are not objects. Void pixels are ignored.
+BACKGROUND = 0
+VOID = 255
 
 
 def best_head_jaccard(kept: np.ndarray, truth: np.ndarray) -> float | None:
-    """The mean, over the classes in truth [H, W], of the best Jaccard index among the heads' kept [heads, H, W]."""
+    """Score the pixels that each attention head keeps [heads, H, W] against a true class mask [H, W].
+
+    Each class in the image gets the Jaccard index of its best head. Return their mean, or None if there is no class.
+    """
     counted = kept & (truth != VOID)
-    scores = [
-        ((counted & (truth == label)).sum(axis=(1, 2)) / (counted | (truth == label)).sum(axis=(1, 2))).max()
-        for label in np.setdiff1d(truth, [BACKGROUND, VOID])
-    ]
+    scores = []
+    for label in np.setdiff1d(truth, [BACKGROUND, VOID]):
+        in_class = truth == label
+        intersection = (counted & in_class).sum(axis=(1, 2))
+        union = (counted | in_class).sum(axis=(1, 2))
+        scores.append((intersection / union).max())
     return float(np.mean(scores)) if scores else None
 
 
 @register
 class Segment(Evaluation):
-    """Keep each head's most attended cells; with PASCAL VOC ground truth, report the Jaccard index."""
+    """Segment images by a ViT's attention; with PASCAL VOC ground truth, report the Jaccard index."""
 
     kind = "segment"
     needs_labels = False
 
     mass: Share = 0.9
-    """The share of the attention mass to keep."""
+    """Each head keeps its most attended tiles, until they hold this share of its attention."""
     token: Literal["class", "distillation"] = "class"
+    """The token whose attention is used. Only a distilled DeiT has a distillation token."""
 
     @classmethod
     def declarations(cls) -> Declarations:
@@ -61,29 +72,32 @@ class Segment(Evaluation):
         return False
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        model, token = chunk.loaded.open_model, int(self.token == "distillation")
+        model = chunk.loaded.open_model
+        token = 1 if self.token == "distillation" else 0
 
-        def attend(size: int, half: bool) -> list[torch.Tensor]:
+        def attend(batch_size: int, half: bool) -> list[torch.Tensor]:
             with recorded_attention(model, token, last_only=True) as maps:
-                outputs = [model(batch) for batch in chunk.images.split(size)]
+                outputs = [model(batch) for batch in chunk.images.split(batch_size)]
             return [torch.cat(maps), torch.cat(outputs)[:EXAMPLES]]
 
         attention, logits = chunk.loaded.infer(self.precision, attend)
-        cells = cells_holding(attention.cpu().numpy(), self.mass)
+        tiles = tiles_holding(attention.cpu().numpy(), self.mass)
         scores = []
-        for key, kept in zip(chunk.keys, cells, strict=True):
+        for key, kept in zip(chunk.keys, tiles, strict=True):
             truth = chunk.loaded.images.segmentation(key)
-            scores.append(None if truth is None else best_head_jaccard(cells_to_pixels(kept, chunk.size), truth))
-        rows = {"jaccard": pa.array(scores, pa.float64()), "area_kept": cells.mean(axis=(1, 2, 3))}
-        examples = chunk.examples(chunk.images) | {"segments": cells[:EXAMPLES]}
-        return Outcome(rows, examples | ({EXAMPLE_ANSWERS: predictions(logits)} if chunk.loaded.setup.outputs else {}))
+            scores.append(None if truth is None else best_head_jaccard(tiles_to_pixels(kept, chunk.size), truth))
+        rows = {"jaccard": pa.array(scores, pa.float64()), "area_kept": tiles.mean(axis=(1, 2, 3))}
+        examples = chunk.examples(chunk.images) | {"segments": tiles[:EXAMPLES]}
+        if chunk.loaded.setup.outputs:
+            examples[EXAMPLE_ANSWERS] = predictions(logits)
+        return Outcome(rows, examples)
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
         return {"jaccard": rows["jaccard"], "area_kept": rows["area_kept"]}
 
     def files(self, arrays: Arrays) -> dict[str, bytes]:
-        """The overlay has a row for each image: the image, then each head with what it does not keep faded out."""
+        """Add segments.png to the files. Each row shows an image, then what each head keeps, with the rest faded."""
         images = arrays["examples"][:, None]
-        kept = cells_to_pixels(arrays["segments"], images.shape[-2:])[:, :, None]
+        kept = tiles_to_pixels(arrays["segments"], images.shape[-2:])[:, :, None]
         overlays = np.where(kept, images, images // 6 + 200).astype(np.uint8)
         return super().files(arrays) | {"segments.png": contact_sheet(np.concatenate([images, overlays], axis=1))}

@@ -1,4 +1,4 @@
-"""Derandomised smoothing as an evaluation."""
+"""The `smooth` evaluation: accuracy and certified accuracy behind derandomised smoothing."""
 
 from dataclasses import replace
 from typing import Literal
@@ -12,24 +12,24 @@ from tasks.defences.options import DefenceName
 from tasks.defences.smoothing import Vote
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import Declarations
-from tasks.evaluations.defended import Certifying
+from tasks.evaluations.defence_evaluation import CertifyingEvaluation
 from tasks.evaluations.loaded import Chunk
 from tasks.evaluations.verdicts import verdict_columns
 
 
 @register
-class Smooth(Certifying):
-    """Bands of columns vote. Certified: the true class wins whatever the bands under a patch say."""
+class Smooth(CertifyingEvaluation):
+    """Certify by derandomised smoothing: bands of columns vote, and the true class must win under any patch."""
 
     kind = "smooth"
     levels = {"band": [19], "stride": [1]}
 
     band: Pixels = 19
-    """The columns that a view keeps."""
+    """The width in pixels of the band of columns that the model sees for each vote."""
     stride: Pixels = 1
-    """Between the bands' starts."""
+    """The pixels from the start of one band to the start of the next."""
     fill: Literal["black", "drop"] = "black"
-    """drop also removes a ViT's tokens outside the band."""
+    """Pixels outside the band are black. With drop, a ViT's tokens outside the band are also removed."""
 
     def defence_name(self) -> DefenceName:
         return "smooth"

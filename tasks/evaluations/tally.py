@@ -1,5 +1,6 @@
-"""Running an evaluation on a chunk, and adding the chunks up into rows, metrics and files."""
+"""Splits an evaluation's images into chunks, runs it on each, and adds the chunks up into rows, metrics and files."""
 
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -20,36 +21,42 @@ from tasks.evaluations.misses import MISSES_FILE, Miss, misses_bytes, nearest, r
 
 
 def _chunk_size(images: int) -> int:
-    """It depends on the count alone, so that results never depend on the replicas."""
-    return min(max(-(-images // 16), EXAMPLES), 128)
+    """Return the images per chunk. This depends on their count alone, so results never depend on the hardware."""
+    return min(max(math.ceil(images / 16), EXAMPLES), 128)
 
 
 def chunk_count(images: int) -> int:
-    return -(-images // _chunk_size(images))
+    """Return the number of chunks into which an evaluation of this many images is split."""
+    return math.ceil(images / _chunk_size(images))
 
 
 def chunks(images: int) -> list[np.ndarray]:
-    """The images' indices in runs."""
+    """Split an evaluation of this many images into chunks, and return the image indices of each."""
     size = _chunk_size(images)
     return [np.arange(start, min(start + size, images)) for start in range(0, images, size)]
 
 
+def _under_prefix(arrays: Arrays, prefix: str) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
 @dataclass
 class Part:
-    """One evaluation's result for one chunk."""
+    """One evaluation's result for one chunk of images, in a form that can be stored until all the chunks are done."""
 
     rows: pa.Table | None = None
     readable: int = 0
+    """The number of the chunk's images that could be decoded."""
     examples: Arrays = field(default_factory=dict)
     sums: Arrays = field(default_factory=dict)
     seconds: float = 0.0
     misses: list[Miss] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
+        """Encode the chunk's result as the contents of an .npz file."""
         arrays: dict[str, ArrayLike] = {"readable": self.readable, "seconds": self.seconds}
-        arrays |= {f"examples/{k}": v for k, v in self.examples.items()} | {
-            f"sums/{k}": v for k, v in self.sums.items()
-        }
+        arrays |= {f"examples/{name}": array for name, array in self.examples.items()}
+        arrays |= {f"sums/{name}": array for name, array in self.sums.items()}
         if self.rows is not None:
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, self.rows.schema) as stream:
@@ -61,17 +68,20 @@ class Part:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Part":
+        """Decode a chunk's result that `to_bytes` encoded."""
         arrays = from_npz(data)
-        rows = pa.ipc.open_stream(arrays["rows"].tobytes()).read_all() if "rows" in arrays else None
-        examples, sums = (
-            {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-            for prefix in ("examples/", "sums/")
+        return cls(
+            rows=pa.ipc.open_stream(arrays["rows"].tobytes()).read_all() if "rows" in arrays else None,
+            readable=int(arrays["readable"]),
+            examples=_under_prefix(arrays, "examples/"),
+            sums=_under_prefix(arrays, "sums/"),
+            seconds=float(arrays["seconds"]),
+            misses=read_misses(arrays["misses"].tobytes()) if "misses" in arrays else [],
         )
-        misses = read_misses(arrays["misses"].tobytes()) if "misses" in arrays else []
-        return cls(rows, int(arrays["readable"]), examples, sums, float(arrays["seconds"]), misses)
 
 
 def run_chunk(evaluation: Evaluation, chunk: Chunk, prepared: Arrays, with_examples: bool = True) -> Part:
+    """Run an evaluation on one chunk of images, and add each image's name and label to its result rows."""
     if not len(chunk):
         return Part()
     start = time.perf_counter()
@@ -81,49 +91,68 @@ def run_chunk(evaluation: Evaluation, chunk: Chunk, prepared: Arrays, with_examp
         return Part(readable=len(chunk))
     labels = pa.array(chunk.labels[images], mask=chunk.labels[images] < 0)
     rows = pa.table({"image": [chunk.keys[image] for image in images], "label": labels, **outcome.rows})
-    rows, examples = rows.take(np.argsort(images, kind="stable")), outcome.examples if with_examples else {}
+    rows = rows.take(np.argsort(images, kind="stable"))
+    examples = outcome.examples if with_examples else {}
     return Part(rows, len(chunk), examples, outcome.sums, time.perf_counter() - start, outcome.misses)
 
 
 @dataclass(frozen=True)
-class Result:
+class EvaluationResult:
+    """One evaluation's complete result over all its images, ready to be stored."""
+
     rows: pa.Table
     scores: pa.Table
-    """Each metric's value for each image, which paired tests need."""
+    """Each metric's value for each image, which paired significance tests need."""
     metrics: list[MetricValue]
     files: dict[str, bytes]
     readable: int
+    """The number of images that could be decoded."""
     seconds: float
 
 
-def per_image(evaluation: Evaluation, rows: pa.Table) -> dict[str, pd.Series]:
-    """Each metric as a Series by image, with an image's repeats averaged."""
+def _metrics_per_image(evaluation: Evaluation, rows: pa.Table) -> dict[str, pd.Series]:
+    """Return each metric as a series indexed by image, with an image's repeats averaged."""
     frame = rows.to_pandas()
     values = {name: column.astype(float) for name, column in evaluation.metrics(frame).items()}
     return {name: column.groupby(frame["image"], sort=False).mean().dropna() for name, column in values.items()}
 
 
-def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Result:
-    tables, readable, seconds = [], 0, 0.0
-    examples: Arrays = {}
-    sums: dict[str, Any] = {}
-    misses: list[Miss] = []
-    for part in parts:
-        tables += [part.rows] if part.rows is not None else []
-        examples, misses = examples or part.examples, nearest(misses + part.misses)
-        sums = {name: sums.get(name, 0) + part.sums.get(name, 0) for name in sums | part.sums}
-        readable, seconds = readable + part.readable, seconds + part.seconds
-    if not tables:
-        raise InputError("none of the evaluation images could be read. Check the dataset's files.")
-    rows = pa.concat_tables(tables, promote_options="default").combine_chunks()
-    metrics, scores = [], [pd.DataFrame(index=pd.Index(rows["image"].unique().to_pylist()))]
+def _summarise(evaluation: Evaluation, rows: pa.Table) -> tuple[list[MetricValue], pa.Table]:
+    """Return each metric's mean with any confidence interval, and a table of the metrics' values for each image."""
     declared = type(evaluation).declarations()
-    for name, values in per_image(evaluation, rows).items():
+    metrics = []
+    scores = [pd.DataFrame(index=pd.Index(rows["image"].unique().to_pylist()))]
+    for name, values in _metrics_per_image(evaluation, rows).items():
         if len(values):
             mean = float(values.mean())
             low, high = wilson_interval(mean, len(values)) if declared.metric(name).hits else (None, None)
             metrics.append(MetricValue(metric=name, value=mean, n=len(values), ci_low=low, ci_high=high))
             scores.append(values.rename(name))
-    table = pa.Table.from_pandas(pd.concat(scores, axis=1).rename_axis("image").reset_index(), preserve_index=False)
-    files = evaluation.files(prepared | examples | sums) | ({MISSES_FILE: misses_bytes(misses)} if misses else {})
-    return Result(rows, table, metrics, files, readable, seconds)
+    frame = pd.concat(scores, axis=1).rename_axis("image").reset_index()
+    return metrics, pa.Table.from_pandas(frame, preserve_index=False)
+
+
+def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> EvaluationResult:
+    """Combine the results of an evaluation's chunks, given in order, and compute its metrics and files."""
+    tables = []
+    examples: Arrays = {}
+    sums: dict[str, Any] = {}
+    misses: list[Miss] = []
+    readable = 0
+    seconds = 0.0
+    for part in parts:
+        if part.rows is not None:
+            tables.append(part.rows)
+        examples = examples or part.examples
+        misses = nearest(misses + part.misses)
+        sums = {name: sums.get(name, 0) + part.sums.get(name, 0) for name in sums | part.sums}
+        readable += part.readable
+        seconds += part.seconds
+    if not tables:
+        raise InputError("none of the evaluation images could be read. Check the dataset's files.")
+    rows = pa.concat_tables(tables, promote_options="default").combine_chunks()
+    metrics, scores = _summarise(evaluation, rows)
+    files = dict(evaluation.files(prepared | examples | sums))
+    if misses:
+        files[MISSES_FILE] = misses_bytes(misses)
+    return EvaluationResult(rows, scores, metrics, files, readable, seconds)

@@ -1,4 +1,7 @@
-"""An evaluation's settings in words. MLflow's metric keys are made of titles, so their wording cannot change."""
+"""Puts an evaluation's settings into words for its title, such as "certify/39px/6x6".
+
+MLflow's metric keys are made from titles, so this wording must not change.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +10,7 @@ from tasks.core.settings import percent
 from tasks.evaluations.declarations import TitlePart
 
 
-def _words(key: str, value: Any) -> str:
+def _setting_in_words(key: str, value: Any) -> str:
     if value is None:
         return f"{key} none"
     if key in ("drop", "mass"):
@@ -20,8 +23,18 @@ def _words(key: str, value: Any) -> str:
 
 
 def title_part(key: str, value: Any) -> TitlePart:
-    return TitlePart(key, _words(key, value))
+    """Put one setting into words for a title: masks=6 becomes "6x6", and site=2 becomes "site 2"."""
+    return TitlePart(key, _setting_in_words(key, value))
 
 
 def joined(kind: str, parts: Iterable[TitlePart]) -> str:
+    """Join an evaluation's kind and the parts that describe its settings into a title, with slashes between."""
     return "/".join([kind, *(part.text for part in parts)])
+
+
+def parts_of_custom_title(kind: str, title: str) -> list[TitlePart]:
+    """Split a title that a plug-in worded itself at its slashes. Each part's first word stands for its setting."""
+    rest = title.removeprefix(kind).lstrip("/ ")
+    if not rest:
+        return []
+    return [TitlePart(text.partition(" ")[0], text) for text in rest.split("/")]

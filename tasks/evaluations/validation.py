@@ -1,4 +1,4 @@
-"""Measuring a model between its epochs, on a small and fixed part of the holdout."""
+"""Validates a model between training epochs, on a small and fixed part of the held-out images."""
 
 import copy
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from tasks.evaluations.base import Evaluation
 from tasks.evaluations.certify import Certify
 from tasks.evaluations.loaded import Chunk, LoadedModel
 from tasks.evaluations.merit import merit_of
-from tasks.evaluations.tally import Part, Result, run_chunk, tally
+from tasks.evaluations.tally import EvaluationResult, Part, run_chunk, tally
 from tasks.models.setup import ModelSetup
 
 MOST_IMAGES = 256
@@ -22,13 +22,16 @@ CHUNK_IMAGES = 64
 
 
 def validation_rows(count: int) -> np.ndarray:
-    """Evenly spaced, so that a holdout which is sorted by class gives all of them."""
+    """Choose which of `count` held-out images to validate on: evenly spaced, so that sorted classes all appear."""
     return np.linspace(0, count - 1, min(count, MOST_IMAGES)).round().astype(int)
 
 
 def cheap_certificate(evaluations: Sequence[Evaluation], setup: ModelSetup) -> Evaluation | None:
-    """With the patch and the fill of the sweep's first certificate, and 3x3 masks if those can work."""
-    first = next((one for one in evaluations if isinstance(one, Certify)), Certify())
+    """Return a quick certification to run after each epoch, or None if the model cannot be certified.
+
+    It has the patch, fill and precision of the sweep's first `certify`, with 3x3 masks if those can work and else 6x6.
+    """
+    first = next((evaluation for evaluation in evaluations if isinstance(evaluation, Certify)), Certify())
     for masks in (3, 6):
         with suppress(InputError, NotApplicable):
             return Certify(masks=masks, patch=first.patch, fill=first.fill, precision=first.precision).resolve(setup)[0]
@@ -36,49 +39,57 @@ def cheap_certificate(evaluations: Sequence[Evaluation], setup: ModelSetup) -> E
 
 
 def detached_copy(model: nn.Module) -> nn.Module:
-    """Evaluating changes a model's mode and its gradients' flags, so it is never done on the one that is trained."""
+    """Copy a model that is being trained, for validation, which changes its mode and turns its gradients off."""
     twin = copy.deepcopy(model)
     twin.zero_grad()
     return twin
 
 
 class NoSuchMetric(InputError):
-    """No later epoch would have it either."""
+    """Raised when `tune.by` names a metric that its evaluation does not give, which no later epoch can put right."""
 
 
 @dataclass(frozen=True)
 class Validator:
+    """Measures a model after a training epoch: its clean and certified accuracy, and its score for tuning."""
+
     certificate: Evaluation | None
+    """The certification that gives the clean and certified accuracy, if the model can be certified."""
     by: Evaluation | None = None
-    """What a search scores its candidates by, with `metric`."""
+    """The evaluation whose `metric` scores a tuning candidate."""
     metric: str = ""
 
     def measure(self, loaded: LoadedModel) -> Validation:
-        evaluations = [one for one in (self.certificate, self.by) if one is not None]
-        tallied, found = _results(evaluations, loaded), Validation()
-        results = [{metric["metric"]: metric["value"] for metric in result.metrics} for result in tallied]
+        """Run the certification and the tuning evaluation on all of `loaded.images`, and return their scores."""
+        evaluations = [evaluation for evaluation in (self.certificate, self.by) if evaluation is not None]
+        results = _run_together(evaluations, loaded)
+        means = [{metric["metric"]: metric["value"] for metric in result.metrics} for result in results]
+        validation = Validation()
         if self.certificate is not None:
-            found["clean_accuracy"] = results[0]["undefended_accuracy"]
-            found["certified_accuracy"] = results[0]["certified_accuracy"]
-            found["certified_by"] = self.certificate.title()
+            validation["clean_accuracy"] = means[0]["undefended_accuracy"]
+            validation["certified_accuracy"] = means[0]["certified_accuracy"]
+            validation["certified_by"] = self.certificate.title()
         if self.by is not None:
-            if self.metric not in results[-1]:
-                raise NoSuchMetric(f"tune.by gives no metric '{self.metric}'. {suggest(self.metric, results[-1])}")
-            found["score"], found["scored_by"] = results[-1][self.metric], self.scored_by
-            found["merit"] = merit_of(self.by, self.metric, tallied[-1].rows, found.get("clean_accuracy"))
-        return found
+            if self.metric not in means[-1]:
+                raise NoSuchMetric(f"tune.by gives no metric '{self.metric}'. {suggest(self.metric, means[-1])}")
+            validation["score"] = means[-1][self.metric]
+            validation["scored_by"] = self.scored_by
+            validation["merit"] = merit_of(self.by, self.metric, results[-1].rows, validation.get("clean_accuracy"))
+        return validation
 
     @property
     def scored_by(self) -> str:
+        """The name of the tuning score, such as "certify/5px/3x3/certified_accuracy". It is empty without tuning."""
         return f"{self.by.title()}/{self.metric}" if self.by else ""
 
 
-def _results(evaluations: list[Evaluation], loaded: LoadedModel) -> list[Result]:
-    """The evaluations go through each chunk together, and so share their views."""
+def _run_together(evaluations: list[Evaluation], loaded: LoadedModel) -> list[EvaluationResult]:
+    """Run several evaluations over all the images, one chunk at a time, so that they can share masked predictions."""
     prepared = [evaluation.prepare(loaded) for evaluation in evaluations]
     parts: list[list[Part]] = [[] for _ in evaluations]
-    for start in range(0, count := len(loaded.images), CHUNK_IMAGES):
+    count = len(loaded.images)
+    for start in range(0, count, CHUNK_IMAGES):
         chunk = Chunk(loaded, loaded.images.decode(np.arange(start, min(start + CHUNK_IMAGES, count))))
-        for evaluation, arrays, own in zip(evaluations, prepared, parts, strict=True):
-            own.append(run_chunk(evaluation, chunk, arrays))
-    return [tally(*each) for each in zip(evaluations, parts, prepared, strict=True)]
+        for evaluation, arrays, finished in zip(evaluations, prepared, parts, strict=True):
+            finished.append(run_chunk(evaluation, chunk, arrays))
+    return [tally(*arguments) for arguments in zip(evaluations, parts, prepared, strict=True)]

@@ -1,4 +1,4 @@
-"""A defence's verdicts as rows."""
+"""Turns a defence's per-image verdicts into columns of a results table."""
 
 from collections.abc import Sequence
 
@@ -14,5 +14,5 @@ _TYPES = {
 
 
 def verdict_columns(verdicts: Sequence[Verdict], names: Sequence[str]) -> dict[str, pa.Array]:
-    """Null where a defence has no such thing."""
+    """Return the named attributes of the verdicts as Arrow columns, with nulls where a verdict lacks one."""
     return {name: pa.array([getattr(verdict, name, None) for verdict in verdicts], _TYPES[name]) for name in names}

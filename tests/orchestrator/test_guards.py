@@ -49,7 +49,7 @@ def test_weights_in_an_order_of_their_own_are_told_the_setting_that_fits(here, o
 def test_two_classes_that_have_changed_places_are_found_although_the_rest_are_right(here):
     given_weights(here, inputs.reader((0, 1, 3, 2)), names=[*inputs.NAMES, "doe"])
     text = run().text
-    assert "get 40 of 80 images right. They score 100%" in text
+    assert "classify 40 of 80 images correctly. They score 100%" in text
     assert 'Write class_order: ["ant", "bee", "doe", "cow"]' in text
 
 
@@ -75,7 +75,7 @@ def test_weights_that_nothing_fits_get_the_usual_causes_and_a_way_on(here):
     given_weights(here, constant(), evaluations=[{"kind": "patch_drop", "drop": 0.9}])
     refused = run()
     assert refused.code == 1
-    assert "get 20 of 60 images right, where guessing would get about 20. The usual causes" in refused.text
+    assert "classify 20 of 60 images correctly, where guessing would get about 20. The usual causes" in refused.text
     assert run("models.0.allow_chance=true").code == 0
 
 

@@ -18,7 +18,7 @@ REFUSED = {
     "fractional labels": ((BATCH, [0.9, 1.2, 2.0]), "whole class numbers, and 0.9 is not"),
     "a NaN for a label": ((BATCH, torch.tensor([0, 1, torch.nan])), "whole class numbers, and nan is not"),
     "names for labels": ((BATCH, inputs.NAMES), "class numbers, not"),
-    "one-hot labels": ((BATCH, torch.eye(3)), "Give one number each"),
+    "one-hot labels": ((BATCH, torch.eye(3)), "Give one class number per image"),
     "labels beside a loader": (([(BATCH, TRUTH)], TRUTH.flip(0)), "pairs without labels"),
     "a list of images": ((list(BATCH), TRUTH), "torch.stack"),
     "dictionaries": (([{"pixel_values": BATCH, "labels": TRUTH}],), r"\(images, labels\) pairs, but a batch is a dict"),

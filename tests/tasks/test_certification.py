@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks import literal
 from tasks.core.errors import InputError
-from tasks.defences.defended import DefendedModel
+from tasks.defences.defended_model import DefendedModel
 from tasks.defences.detection import Detector
 from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set

@@ -103,9 +103,9 @@ def test_attention_is_that_of_the_unfused_layer():
 
 def test_cells_by_attention_mass():
     attention = np.array([[0.5, 0.1], [0.3, 0.1]])
-    counts = [salient_drop.cells_holding(attention, share).sum() for share in (0, 0.5, 0.6, 1)]
+    counts = [salient_drop.tiles_holding(attention, share).sum() for share in (0, 0.5, 0.6, 1)]
     assert counts == [0, 1, 2, 4]
-    assert salient_drop.cells_holding(attention, 0.15, highest=False).tolist() == [[False, True], [False, True]]
+    assert salient_drop.tiles_holding(attention, 0.15, highest=False).tolist() == [[False, True], [False, True]]
 
 
 def test_saliency_is_computed_once_for_all_levels_and_models(here, monkeypatch):
@@ -220,7 +220,7 @@ def test_the_attack_leaves_each_defences_certificates_standing(trained):
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ATTACKS)
 def test_the_audit_catches_a_defence_that_covers_too_little(trained, monkeypatch, name):
-    build = options._built.__wrapped__
+    build = options._build_defence.__wrapped__
 
     def too_small(self, image, unit):
         if self.defence == "smooth":
@@ -230,7 +230,7 @@ def test_the_audit_catches_a_defence_that_covers_too_little(trained, monkeypatch
             defence.views.boxes = np.minimum(defence.views.boxes, 2)
         return defence
 
-    monkeypatch.setattr(options, "_built", cache(too_small))
+    monkeypatch.setattr(options, "_build_defence", cache(too_small))
     attack = {"kind": "attack", "steps": 12, "tries": 1} | ATTACKS[name] | {"patch": "20px"}
     (state,) = run_here(**trained | FEW_IMAGES, evaluations=[attack]).states
     assert state.status == "failed" and "AUDIT FAILED" in state.cause
