@@ -1,4 +1,4 @@
-"""Defences' rules on views whose answers are given, and a model that does whatever an attacker would want."""
+"""Helpers for testing defences: a way to run a rule on given predictions, and a model that a patch can control."""
 
 import json
 
@@ -10,13 +10,19 @@ from tasks.defences.answers import UNKNOWN, Answers, Inquiry
 
 
 def cases_in(shared, name):
+    """Read the reference cases in shared/expected/NAME.jsonl."""
     return [json.loads(line) for line in (shared / f"expected/{name}.jsonl").read_text().splitlines()]
 
 
 def on_known_views(defence, top, label=None, margins=0, confidence=None, exhaustive=False):
-    """The verdict, or without a label the answer; and the views that were asked for, in order."""
-    answers, asked = Answers(defence.views), []
-    answers.margin[1:], answers.confidence = margins, confidence
+    """Run a defence on one image whose prediction for each view is given in `top`.
+
+    Return the verdict (or, without a label, the defended prediction), and the views that were requested, in order.
+    """
+    answers = Answers(defence.views)
+    answers.margin[1:] = margins
+    answers.confidence = confidence
+    asked = []
     inquiry = Inquiry(answers, defence.views)
     rule = defence.answer(inquiry) if label is None else defence.verdict(inquiry, label, exhaustive)
     try:
@@ -29,24 +35,33 @@ def on_known_views(defence, top, label=None, margins=0, confidence=None, exhaust
         return end.value, asked
 
 
-STUBBORN, ERRATIC = (1000, 1001), (1002, 1003)
-"""Patch values. One pixel of a stubborn patch makes a view class 1 or 2; an erratic one makes it anything."""
+STUBBORN = (1000, 1001)
+"""Patch values of which one visible pixel makes `Puppet` predict class 1 or class 2."""
+ERRATIC = (1002, 1003)
+"""Patch values that make `Puppet` predict an arbitrary class."""
 
 
 class Puppet(nn.Module):
-    """Of constant images with one channel. A clean view is class 0, but wrong or unsure once in `rarity`."""
+    """A classifier of constant one-channel images that does whatever a visible patch tells it to.
+
+    A view without a patch is class 0, except that about one in `rarity` is wrong or unsure.
+    """
 
     def __init__(self, size, rarity):
         super().__init__()
-        self.rarity, self.weights = rarity, torch.from_numpy(np.random.default_rng(0).integers(1 << 20, size=size))
-        self.register_forward_hook(lambda *_: None)  # so that it is run as it is
+        self.rarity = rarity
+        self.weights = torch.from_numpy(np.random.default_rng(0).integers(1 << 20, size=size))
+        self.register_forward_hook(lambda *_: None)  # a hook turns the fast paths off
 
     def forward(self, x):
         values = x[:, 0].long()
-        chance, patch = (values * self.weights).sum(dim=(1, 2)) % 1_000_003, values.amax(dim=(1, 2))
-        odd, erratic = chance % self.rarity == 0, patch >= ERRATIC[0]
+        chance = (values * self.weights).sum(dim=(1, 2)) % 1_000_003
+        patch = values.amax(dim=(1, 2))
+        odd = chance % self.rarity == 0
+        erratic = patch >= ERRATIC[0]
         label = torch.where(odd | erratic, chance // 7 % 3, 0)
         lead = torch.where(odd | erratic, 0.1 + chance // 100 % 5, 5.0)
         stubborn = (patch >= STUBBORN[0]) & ~erratic
-        label, lead = torch.where(stubborn, patch - STUBBORN[0] + 1, label), torch.where(stubborn, 9.0, lead)
+        label = torch.where(stubborn, patch - STUBBORN[0] + 1, label)
+        lead = torch.where(stubborn, 9.0, lead)
         return nn.functional.one_hot(label, 3) * lead[:, None]

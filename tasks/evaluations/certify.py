@@ -51,7 +51,9 @@ class Certify(InferenceSettings, CertifyingEvaluation):
             "wrong_masks": "the share of images misclassified under the single mask at each position (set "
             "exhaustive: true to map pairs of masks)",
         }
-        maps = (MaskMap(array, "Where certificates fail", text, "Wrong predictions") for array, text in captions.items())
+        maps = (
+            MaskMap(array, "Where certificates fail", text, "Wrong predictions") for array, text in captions.items()
+        )
         return replace(super().declarations(), mask_maps=tuple(maps), keeps_misses=True)
 
     def is_random(self) -> bool:

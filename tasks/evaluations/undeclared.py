@@ -2,6 +2,7 @@
 
 from tasks.core.settings import pixels
 from tasks.core.values import Columns, Identity
+from tasks.defences.claims import describe_promise
 from tasks.evaluations.declarations import CertifiedDefence, TitlePart
 
 
@@ -33,4 +34,4 @@ def defence_of(columns: Columns) -> CertifiedDefence | None:
         return None
     patch = pixels((columns["patch_h"], columns["patch_w"]))
     settings = {"patch": patch, "masks": columns["masks"], "fill": columns["fill"]}
-    return CertifiedDefence(settings, "certified_accuracy", f"right under a {patch} patch")
+    return CertifiedDefence(settings, "certified_accuracy", describe_promise(settings))

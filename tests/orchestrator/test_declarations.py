@@ -1,10 +1,12 @@
-"""Tables and figures follow what an evaluation declares."""
+"""Tests that tables and figures follow what an evaluation declares."""
 
 import json
 import re
 
 import pytest
 
+from tasks.core.registry import EVALUATIONS
+from tasks.evaluations.declarations import ACCURACY, Declarations
 from tests.helpers import command, plan_of, run_here, write_sweep
 from tests.processes import MASKSWEEP, Launched
 
@@ -58,11 +60,11 @@ def test_a_map_without_declarations_gives_the_same_tables(here):
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "named"),
+    ("valid", "wrong", "named"),
     [('"lower"', '"low"', "metrics.ink.better is 'low'"), ('masksweep.Axis("Gain")', '"Gain"', "axes.gain is 'Gain'")],
 )
-def test_a_mistake_in_a_declaration_is_refused_before_anything_runs(here, right, wrong, named):
-    (here / "p.py").write_text(MEASURES.replace(right, wrong))
+def test_a_mistake_in_a_declaration_is_refused_before_anything_runs(here, valid, wrong, named):
+    (here / "p.py").write_text(MEASURES.replace(valid, wrong))
     refused = command("run", write_sweep(plugins=["p.py"], evaluations=["ink"]))
     assert refused.code == 2 and named in refused.text and "ink of tiny" in refused.text
     assert not (here / "results").exists()
@@ -88,9 +90,24 @@ class Mine(masksweep.Evaluation):
 """
 
 
-def test_a_plug_in_that_declares_nothing_is_read_by_its_settings(here):
+def test_nothing_is_guessed_from_the_names_of_a_plug_ins_settings(here):
     (here / "p.py").write_text(UNDECLARED)
     fade, mine = plan_of(plugins=["p.py"], evaluations=["fade", "mine"]).cells[0].evaluations
-    assert fade.label == "fade/slowly/50%" and fade.parts[-1].setting == "drop" and not fade.record().defence
-    assert mine.record().defence is None
-    assert next(iter(mine.evaluation.declarations().metrics)) == "certified_accuracy"
+    assert fade.label == "fade/slowly/50%"
+    for step in (fade, mine):
+        assert step.record().defence is None
+        assert step.evaluation.declarations() == Declarations(metrics={"accuracy": ACCURACY})
+
+
+@pytest.mark.parametrize(
+    ("kind", "axes"),
+    [
+        ("patch_drop", ["drop"]),
+        ("pixel_drop", ["drop"]),
+        ("salient_drop", ["drop"]),
+        ("feature_drop", ["site", "drop"]),
+        ("attention", ["site", "drop"]),
+    ],
+)
+def test_the_built_in_drops_declare_their_axes(kind, axes):
+    assert list(EVALUATIONS.find(kind).declarations().axes) == axes

@@ -1,4 +1,4 @@
-"""The defences in a sweep: sharing, what does not apply, saved models, the report, and older plug-ins."""
+"""Tests of the defences in a sweep: shared views, models that they do not suit, saved models and refused settings."""
 
 import numpy as np
 import pandas as pd
@@ -45,8 +45,10 @@ def test_views_that_failed_their_audit_serve_no_other_evaluation(here, monkeypat
     checks, check = [], Audit.check
 
     def fails_on_the_second_chunk(self, plain):
-        if self._views and (checks.append(1) or len(checks) == 2):
-            raise AuditFailed("AUDIT FAILED")
+        if self._views:
+            checks.append(1)
+            if len(checks) == 2:
+                raise AuditFailed("AUDIT FAILED")
         check(self, plain)
 
     monkeypatch.setattr(Audit, "check", fails_on_the_second_chunk)
@@ -101,14 +103,15 @@ def test_each_saved_defence_gives_the_sweeps_rows(here, model):
     chunk = Chunk(loaded, loaded.images.decode(np.arange(12)))
     assert len(state.record.evaluations) == (6 if model is TINY else 5)
     for number, step in enumerate(state.record.evaluations):
-        assert command("save-model", "s", "--evaluation", step.title, "-o", folder := f"m{number}").code == 0
-        saved, rows = masksweep.load_model(folder), masksweep.rows("s", step.kind).query("step_id == @step.id")
+        folder = f"m{number}"
+        assert command("save-model", "s", "--evaluation", step.title, "-o", folder).code == 0
+        saved = masksweep.load_model(folder)
+        rows = masksweep.rows("s", step.kind).query("step_id == @step.id")
         answers = rows["undefended"].mask(rows["alert"], -1) if step.kind == "detect" else rows["defended"]
         assert saved.defended(chunk.images).tolist() == answers.tolist()
         found = saved.defended.certify(chunk.images, chunk.labels)
-        assert [(one.certified, one.passes) for one in found] == list(
-            zip(rows["certified"], rows["passes"], strict=True)
-        )
+        assert [verdict.certified for verdict in found] == rows["certified"].tolist()
+        assert [verdict.passes for verdict in found] == rows["passes"].tolist()
         assert saved.config["certified_accuracy"] == pytest.approx(rows["certified"].mean())
     assert masksweep.load_model("s", evaluation="detect,rule=hicert").config["defence"]["rule"] == "hicert"
     assert "fits 2 of" in command("save-model", "s", "--evaluation", "detect,threshold=0.2", "-o", "x").text

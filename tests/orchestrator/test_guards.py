@@ -1,4 +1,4 @@
-"""Results that can hardly be what was meant are errors: weights at chance, and a split that is mostly unreadable."""
+"""Tests that a run refuses weights that score at chance, and a split that is mostly unreadable."""
 
 import json
 import re
@@ -17,6 +17,7 @@ from tests.helpers import CNN, command, without_ray, write_folders, write_sweep
 
 
 def run(*overrides):
+    """Run s.yaml in this process, and return the exit code and the output joined into one line."""
     with without_ray():
         done = command("run", "s.yaml", *overrides)
     done.text = " ".join(done.text.split())
@@ -24,6 +25,7 @@ def run(*overrides):
 
 
 def given_weights(here, model, each=20, names=inputs.NAMES, **sweep):
+    """Write a folder of images, the model's weights, and a sweep that evaluates those weights without training."""
     inputs.images(here, "data/{c}/{i}.png", names, each)
     torch.save(model.state_dict(), here / "w.pth")
     keys = {"datasets": [{"name": "d", "path": "data"}], "models": [inputs.CNN | {"weights": "w.pth"}]}
@@ -46,7 +48,7 @@ def test_weights_in_an_order_of_their_own_are_told_the_setting_that_fits(here, o
     assert accuracy() == 1
 
 
-def test_two_classes_that_have_changed_places_are_found_although_the_rest_are_right(here):
+def test_two_classes_that_have_changed_places_are_found_although_the_rest_are_correct(here):
     given_weights(here, inputs.reader((0, 1, 3, 2)), names=[*inputs.NAMES, "doe"])
     text = run().text
     assert "classify 40 of 80 images correctly. They score 100%" in text
@@ -66,6 +68,7 @@ def test_weights_for_swapped_channels_are_told_so(here):
 
 
 def constant():
+    """Return a model that always predicts class 1."""
     model = inputs.reader()
     model.fc.bias.data[1] = 1e3
     return model
@@ -86,7 +89,7 @@ def test_the_commonest_class_is_chance_too(here):
     assert "where guessing would get about 310" in run().text
 
 
-def test_images_of_one_class_that_are_mostly_right_are_not_chance(here):
+def test_images_of_one_class_that_are_mostly_correct_are_not_chance(here):
     given_weights(here, inputs.reader(), each=0)
     for number in range(300):
         inputs.write(here / f"data/ant/{number}.png", inputs.encoded(int(number % 4 == 0), number))

@@ -1,4 +1,4 @@
-"""What the API makes of images and labels in other forms than it asks for."""
+"""Tests of which forms of images and labels the Python API accepts, and how it refuses the others."""
 
 import numpy as np
 import pytest

@@ -1,3 +1,5 @@
+"""Tests of the defences' predictions and certificates, against published cases and a literal implementation."""
+
 import itertools
 
 import numpy as np
@@ -20,6 +22,7 @@ from tests.defences import cases_in, on_known_views
 
 
 def judge(full, label, margins, exhaustive=False, challenger=False):
+    """Run double masking on a full table of predictions. Return its label, failing pair and the pairs it scored."""
     defence = DoubleMasking(np.zeros((len(full), 4), int), challenger=challenger)
     top = np.zeros(defence.views.count, int)
     top[defence.pair_views] = full
@@ -50,7 +53,7 @@ def test_published_challenger_games(shared):
         assert (defended, failing is None) == (game["defended"], case["certified"])
 
 
-def test_a_challenger_game_needs_under_two_views_a_mask():
+def test_a_challenger_game_needs_under_two_views_per_mask():
     defence = DoubleMasking(np.zeros((36, 4), int), challenger=True)
     top = np.random.default_rng(0).integers(1000, size=defence.views.count)
     assert 60 < len(on_known_views(defence, top)[1]) <= 2 * 36 - 1
@@ -95,7 +98,7 @@ def test_pairs_go_by_margin_and_stop_at_the_first_wrong_round():
 
 
 class Voter(nn.Module):
-    """Linear in the pixels, so that a large enough patch can have any label."""
+    """A classifier that is linear in the pixels, so that a strong enough patch can force any label."""
 
     def __init__(self, seed):
         super().__init__()
@@ -141,14 +144,16 @@ def test_rows_match_the_literal_loop_at_any_batch_size(batch_size):
 
 
 def test_a_6x6_certificate_is_666_views_and_the_clean_image():
-    """Its checks add a sample of 3 views, and the clean image before and after."""
+    """The scorer's own checks add a sample of 3 views, and the clean image before and after."""
     model, seen = nn.Sequential(nn.Flatten(), nn.Linear(32 * 32, 2)), []
     model[1].bias.data[0] = 100
     model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    (scorer := ViewScorer(model)).prepare(image := torch.rand(1, 1, 32, 32))
+    scorer = ViewScorer(model)
+    image = torch.rand(1, 1, 32, 32)
+    scorer.prepare(image)
     seen.clear()
-    (one,) = DoubleMasking(covering_set((32, 32), (5, 5), 6).boxes).certify(scorer, image, np.zeros(1, int))
-    assert (one.certified, one.passes, sum(seen)) == (True, 666, 667 + 3 + 2)
+    (certificate,) = DoubleMasking(covering_set((32, 32), (5, 5), 6).boxes).certify(scorer, image, np.zeros(1, int))
+    assert (certificate.certified, certificate.passes, sum(seen)) == (True, 666, 667 + 3 + 2)
 
 
 def test_nan_logits_never_certify():

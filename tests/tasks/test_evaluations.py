@@ -1,3 +1,5 @@
+"""Tests of the occlusion, attention, segmentation and attack evaluations."""
+
 from dataclasses import replace
 from functools import cache
 
@@ -23,22 +25,24 @@ from tests.helpers import CNN, TINY, VIT_ARGS, command, lively, plan_of, run_her
 
 
 def chunk_of(indices=range(6), model=TINY, seed=0):
+    """Make a chunk of digit images in which no pixel is black, with an untrained model."""
     loaded = load_untrained(plan_of(models=[model], seeds=seed).cells[0], torch.device("cpu"))
     decoded = loaded.images.decode(np.array(indices))
     return Chunk(loaded, replace(decoded, pixels=decoded.pixels.clamp(min=1)))  # so that black means blanked
 
 
 def black(evaluation, chunk, repeat=0):
+    """Flag the pixels [N, H, W] that an occlusion blanks."""
     return (chunk.preprocess.to_pixels(evaluation.occlude(chunk, repeat)[0]) == 0).all(dim=1).numpy()
 
 
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 100))
-def test_exactly_the_stated_number_of_cells(rows, columns, percent):
-    (cells,) = random_cells([np.random.default_rng(0)], (rows, columns), percent / 100)
-    assert cells.sum() == round(percent * rows * columns / 100)
+def test_exactly_the_stated_number_of_tiles(rows, columns, percent):
+    (tiles,) = random_cells([np.random.default_rng(0)], (rows, columns), percent / 100)
+    assert tiles.sum() == round(percent * rows * columns / 100)
 
 
-def test_drops_blank_whole_cells_in_black(here):
+def test_drops_blank_whole_tiles_in_black(here):
     chunk = chunk_of()
     assert (black(PatchDrop(drop="25%", grid="4x8"), chunk).sum(axis=(1, 2)) == 8 * 8 * 4).all()
     assert (black(PixelDrop(drop="10%"), chunk).sum(axis=(1, 2)) == 102).all()
@@ -58,10 +62,10 @@ def test_shuffle_and_corner(here):
     chunk = chunk_of()
     moved = Shuffle(grid="4x2").occlude(chunk, 0)[0]
 
-    def cells(image):
-        return sorted(cell.tolist() for band in image.split(8, 1) for cell in band.split(16, 2))
+    def tiles(image):
+        return sorted(tile.tolist() for band in image.split(8, 1) for tile in band.split(16, 2))
 
-    assert not torch.equal(moved, chunk.images) and cells(moved[0]) == cells(chunk.images[0])
+    assert not torch.equal(moved, chunk.images) and tiles(moved[0]) == tiles(chunk.images[0])
     shown = ~black(Corner(corner="bottom_left"), chunk)
     assert shown[:, 14:, :18].all() and shown.sum() == 6 * 18 * 18
 
@@ -101,7 +105,7 @@ def test_attention_is_that_of_the_unfused_layer():
     torch.testing.assert_close(maps[1].flatten(2), seen[0][:, :, 0, 1:])
 
 
-def test_cells_by_attention_mass():
+def test_tiles_by_attention_mass():
     attention = np.array([[0.5, 0.1], [0.3, 0.1]])
     counts = [salient_drop.tiles_holding(attention, share).sum() for share in (0, 0.5, 0.6, 1)]
     assert counts == [0, 1, 2, 4]
@@ -140,7 +144,7 @@ def test_jaccard_takes_the_best_head_and_ignores_void():
     assert best_head_jaccard(kept, truth * 0) is None
 
 
-def test_segment_on_voc_and_studies_that_do_not_apply(here):
+def test_segment_on_voc_and_evaluations_that_do_not_apply(here):
     write_image("voc/JPEGImages/a.jpg", size=(40, 80))
     (here / "voc/SegmentationClass").mkdir()
     truth = Image.fromarray(np.repeat([[7] * 20 + [0] * 60], 40, axis=0).astype(np.uint8))
@@ -168,6 +172,7 @@ def test_segment_on_voc_and_studies_that_do_not_apply(here):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    """Return a sweep's keys with a store that the tests share, so that its model is trained only once."""
     folder = tmp_path_factory.mktemp("trained")
     train = {"unmasked_epochs": 8, "epochs": 12, "optimizer": "adamw", "lr": 5e-3, "schedule": "one_cycle"}
     model = TINY | {"args": VIT_ARGS | {"embed_dim": 32, "depth": 2}}
@@ -187,8 +192,10 @@ def test_the_attack_brackets_the_truth(trained):
     ]
     opened = run_here(**trained, evaluations=evaluations)
     rows = next(opened.image_rows("attack")).to_pandas()
-    held, right = rows["attacked"] == rows["label"], rows["defended"] == rows["label"]
-    assert 0 < rows["certified"].sum() <= held.sum() < right.sum() and held[rows["certified"]].all()
+    held = rows["attacked"] == rows["label"]
+    correct = rows["defended"] == rows["label"]
+    assert 0 < rows["certified"].sum() <= held.sum() < correct.sum()
+    assert held[rows["certified"]].all()
     patched = next(opened.image_rows("adversarial_patch")).to_pandas()
     assert (patched["prediction"] == patched["label"]).sum() < (patched["random_patch"] == patched["label"]).sum()
 
@@ -207,8 +214,9 @@ ATTACKS = {
 
 @pytest.mark.heavy
 def test_the_attack_leaves_each_defences_certificates_standing(trained):
-    evaluations = [{"kind": "attack", "steps": 4, "tries": 1} | one for one in list(ATTACKS.values())[1:]]
-    (state,) = (opened := run_here(**trained | FEW_IMAGES, evaluations=evaluations)).states
+    evaluations = [{"kind": "attack", "steps": 4, "tries": 1} | attack for attack in list(ATTACKS.values())[1:]]
+    opened = run_here(**trained | FEW_IMAGES, evaluations=evaluations)
+    (state,) = opened.states
     assert state.status == "done", state.cause
     for step in state.record.evaluations:
         values = {metric["metric"]: metric["value"] for metric in state.manifests[step.id].result["metrics"]}
@@ -224,7 +232,8 @@ def test_the_audit_catches_a_defence_that_covers_too_little(trained, monkeypatch
 
     def too_small(self, image, unit):
         if self.defence == "smooth":
-            (defence := build(self, image, unit)).touched[:] = False
+            defence = build(self, image, unit)
+            defence.touched[:] = False
         else:
             defence = build(self.model_copy(update={"patch": "1px"}), image, unit)
             defence.views.boxes = np.minimum(defence.views.boxes, 2)

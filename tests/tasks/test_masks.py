@@ -1,3 +1,5 @@
+"""Tests that mask sets match the published ones and cover every patch position."""
+
 import json
 import subprocess
 import sys

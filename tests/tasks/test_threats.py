@@ -1,4 +1,4 @@
-"""Every defence against every threat, by brute force: each placement of the patches, on a model that obeys them."""
+"""Brute-force tests of every defence against every placement of patches, on a model that the patches control."""
 
 import itertools
 import math
@@ -32,33 +32,37 @@ RULES = {
 
 
 def rectangles(size, area):
+    """List the widest rectangle of each height that has at most `area` pixels."""
     return [(h, min(area // h, size[1])) for h in range(1, min(size[0], area) + 1)]
 
 
 def places(shapes):
+    """List every position of each patch shape in the test image, as slices."""
     return [
         np.s_[y : y + h, x : x + w] for h, w in shapes for y in range(SIZE[0] - h + 1) for x in range(SIZE[1] - w + 1)
     ]
 
 
 THREATS = {  # the masks, the patches, and every placement of them
-    "one patch": (covering_set(SIZE, (3, 3), 3).boxes, 1, [[one] for one in places([(3, 3)])]),
+    "one patch": (covering_set(SIZE, (3, 3), 3).boxes, 1, [[place] for place in places([(3, 3)])]),
     "two patches": (covering_set(SIZE, (1, 5), 2).boxes, 2, list(itertools.combinations(places([(1, 5)]), 2))),
-    "any shape": (boxes_for_any_shape(SIZE, 4, 2), 1, [[one] for one in places(rectangles(SIZE, 4))]),
-    "tokens": (covering_set(SIZE, (3, 2), 2, MaskUnit((2, 1))).boxes, 1, [[one] for one in places([(3, 2)])]),
-    "windows": (covering_set(SIZE, (3, 3), 6, MaskUnit((8, 1))).boxes, 1, [[one] for one in places([(3, 3)])]),
+    "any shape": (boxes_for_any_shape(SIZE, 4, 2), 1, [[place] for place in places(rectangles(SIZE, 4))]),
+    "tokens": (covering_set(SIZE, (3, 2), 2, MaskUnit((2, 1))).boxes, 1, [[place] for place in places([(3, 2)])]),
+    "windows": (covering_set(SIZE, (3, 3), 6, MaskUnit((8, 1))).boxes, 1, [[place] for place in places([(3, 3)])]),
 }
 
 
 def falls(defence, scorer, image, placements, values):
+    """Tell whether any placement of patches, filled with any of the values, gets a wrong label past the defence."""
     attacked = image.repeat(len(placements), len(values), 1, 1, 1)
-    for own, placement in zip(attacked, placements, strict=True):
+    for copies, placement in zip(attacked, placements, strict=True):
         for area in placement:
-            own[(..., *area)] = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1, 1)
+            copies[(..., *area)] = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1, 1)
     return not set(defence.predict(scorer, attacked.flatten(0, 1))) <= {0, ALERT}
 
 
 def certified_images(defence, scorer, count=40):
+    """Return those of `count` constant images that the defence certifies as class 0."""
     images = torch.arange(1.0, count + 1).view(-1, 1, 1, 1).expand(-1, 1, *SIZE)
     return images[[verdict.certified for verdict in defence.certify(scorer, images, np.zeros(count, int))]]
 
@@ -88,7 +92,7 @@ def test_that_check_fails_with_masks_that_are_a_pixel_too_small(rule, threat):
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_smoothing_holds_and_fails_for_a_patch_that_is_a_pixel_too_narrow(stride):
-    scorer, placements = ViewScorer(Puppet(SIZE, rarity=3)), [[one] for one in places([(8, 2)])]
+    scorer, placements = ViewScorer(Puppet(SIZE, rarity=3)), [[place] for place in places([(8, 2)])]
     for width, sound in ((2, True), (1, False)):
         defence = Smoothing(SIZE, width, stride, stride)
         certified = certified_images(defence, scorer)
