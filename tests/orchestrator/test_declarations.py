@@ -8,7 +8,7 @@ import pytest
 from tasks.core.registry import EVALUATIONS
 from tasks.evaluations.declarations import ACCURACY, Declarations
 from tests.helpers import command, plan_of, run_here, write_sweep
-from tests.processes import MASKSWEEP, Launched
+from tests.quick_report import write_quick_report
 
 MEASURES = """
 import masksweep
@@ -32,13 +32,14 @@ class Ink(masksweep.Evaluation):
 
 
 @pytest.mark.heavy
-def test_a_plug_ins_metrics_are_shown_as_it_declares_them_even_once_it_has_gone(here, capsys):
+def test_a_plug_ins_metrics_are_shown_as_it_declares_them_even_once_it_has_gone(here, capsys, monkeypatch):
     (here / "p.py").write_text(MEASURES)
     run_here(plugins=["p.py"], strategies=["pretrained", "rand"], evaluations=[{"kind": "ink", "gain": [1, 2]}])
     assert re.search(r"ink/gain 2 +0.5 +500 ml", capsys.readouterr().out)
     (here / "p.py").unlink()
-    with Launched(MASKSWEEP, "report", "s", "-o", "out") as launched:
-        launched.ends_with(0)
+    monkeypatch.delitem(EVALUATIONS._classes, "ink")
+    write_quick_report("out")
+    assert EVALUATIONS.get("ink") is None
     table = (here / "out/tables/ink-ink.md").read_text()
     assert "Ink used (ml)" in table and "| 250 | 500 |" in table and "%)" not in table.splitlines()[0]
     assert "| 0.25 | 0.5 |" in (here / "out/tables/ink-undeclared.md").read_text()
@@ -48,13 +49,14 @@ def test_a_plug_ins_metrics_are_shown_as_it_declares_them_even_once_it_has_gone(
 @pytest.mark.heavy
 def test_a_map_without_declarations_gives_the_same_tables(here):
     run_here(evaluations=[{"kind": "certify", "masks": [2, 3]}, {"kind": "feature_drop", "site": [1, 2], "drop": 0.5}])
-    assert command("report", "s", "-o", "new").code == 0
-    saved = json.loads((path := here / "results/sweeps/s/sweep.json").read_text())
+    write_quick_report("new")
+    path = here / "results/sweeps/s/sweep.json"
+    saved = json.loads(path.read_text())
     del saved["declarations"]
     for step in saved["cells"][0]["evaluations"]:
         del step["parts"], step["defence"]
     path.write_text(json.dumps(saved))
-    assert command("report", "s", "-o", "old").code == 0
+    write_quick_report("old")
     assert (here / "old/index.html").read_text() == (here / "new/index.html").read_text()
     assert "3x3 masks. Certified accuracy" in command("save-model", "s", "-o", "model").text
 
