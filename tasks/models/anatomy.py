@@ -1,4 +1,4 @@
-"""Where a model's blocks and attention are, found from outside without changing its code."""
+"""Finds a model's blocks, stages and attention layers from outside, without changing the model's code."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,18 +22,24 @@ Layer = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Stages:
-    """The forward pass cut at the sites: `parts[:k]` leads up to site k, counted from 1."""
+    """A model's forward pass, cut into parts so that the features between two parts can be read or changed.
+
+    The cuts are called sites and are counted from 1, so running `parts[:k]` gives the features at site k.
+    """
 
     parts: list[list[Layer]]
     layout: Literal["tokens", "channels_last", "channels_first"]
+    """The features' axes: [N, tokens, C], [N, H, W, C] or [N, C, H, W]."""
     prefix_tokens: int = 0
+    """How many class, distillation and register tokens come before the patch tokens."""
 
     @property
     def sites(self) -> int:
+        """The number of places at which the forward pass is cut."""
         return len(self.parts) - 1
 
     def run(self, x: torch.Tensor, start: int, stop: int | None = None) -> torch.Tensor:
-        """From site `start` (0 is the image) to site `stop`, or to the logits."""
+        """Run the model on `x` from site `start` (0 is the image) to site `stop`, or to the logits if that is None."""
         for part in self.parts[start:stop]:
             for layer in part:
                 x = layer(x)
@@ -41,41 +47,60 @@ class Stages:
 
 
 def stages_of(model: Any) -> Stages | None:
-    """A transformer's sites are its blocks' inputs; a CNN's are its stages' inputs and the final pooling's."""
+    """Cut a timm model's forward pass into stages, or return None if its architecture is not supported.
+
+    A transformer is cut before each block. A CNN is cut before each stage and before the final pooling.
+    """
     if isinstance(model, WindowedViT):
         return None
     if isinstance(model, VisionTransformer):
-        parts: list[list[Any]] = [[model.patch_embed, model._pos_embed, model.patch_drop, model.norm_pre]]
-        parts += [[block] for block in model.blocks]
-        parts[-1] += [model.norm, model.forward_head]
-        return Stages(parts, "tokens", model.num_prefix_tokens)
+        return _vit_stages(model)
+    if isinstance(model, SwinTransformer):
+        return _swin_stages(model)
+    return _cnn_stages(model)
+
+
+def _vit_stages(model: Any) -> Stages:
+    parts = [[model.patch_embed, model._pos_embed, model.patch_drop, model.norm_pre]]
+    parts += [[block] for block in model.blocks]
+    parts[-1] += [model.norm, model.forward_head]
+    return Stages(parts, "tokens", model.num_prefix_tokens)
+
+
+def _swin_stages(model: Any) -> Stages:
+    parts = [[model.patch_embed]]
+    for stage in model.layers:
+        parts[-1].append(stage.downsample)
+        parts += [[block] for block in stage.blocks]
+    parts[-1] += [model.norm, model.forward_head]
+    return Stages(parts, "channels_last")
+
+
+def _cnn_stages(model: Any) -> Stages | None:
     stem: list[Any]
     stages: list[Any]
-    last: list[Any]
-    if isinstance(model, SwinTransformer):
-        parts, stages = [[model.patch_embed]], list(model.layers)
-        for stage in stages:
-            parts[-1].append(stage.downsample)
-            parts += [[block] for block in stage.blocks]
-        parts[-1] += [model.norm, model.forward_head]
-        return Stages(parts, "channels_last")
+    before_pooling: list[Any]
     if isinstance(model, ResNet):
-        stem, last = [model.conv1, model.bn1, model.act1, model.maxpool], []
+        stem = [model.conv1, model.bn1, model.act1, model.maxpool]
         stages = [stage for name, stage in model.named_children() if name.startswith("layer")]
+        before_pooling = []
     elif isinstance(model, RegNet):
-        stem, last = [model.stem], [model.final_conv]
+        stem = [model.stem]
         stages = [stage for name, stage in model.named_children() if name[0] == "s" and name[1:].isdigit()]
+        before_pooling = [model.final_conv]
     elif isinstance(model, ConvNeXt | ResNetV2):
-        stem, stages = [model.stem], list(model.stages)
-        last = [model.norm_pre if isinstance(model, ConvNeXt) else model.norm]
+        stem = [model.stem]
+        stages = list(model.stages)
+        before_pooling = [model.norm_pre if isinstance(model, ConvNeXt) else model.norm]
     else:
         return None
     parts = [stem] + [[stage] for stage in stages] + [[model.forward_head]]
-    parts[-2] += last
+    parts[-2] += before_pooling
     return Stages(parts, "channels_first")
 
 
-def _attentions(model: Any) -> list[Any]:
+def _attention_layers(model: Any) -> list[Any]:
+    """Return each block's attention layer, or an empty list unless the model is a plain ViT with a class token."""
     if not isinstance(model, VisionTransformer) or isinstance(model, WindowedViT) or model.cls_token is None:
         return []
     found = [getattr(block, "attn", None) for block in model.blocks]
@@ -84,21 +109,24 @@ def _attentions(model: Any) -> list[Any]:
 
 @contextmanager
 def recorded_attention(model: Any, token: int = 0, last_only: bool = False) -> Iterator[list[torch.Tensor]]:
-    """Collects one prefix token's attention to the patches, [N, heads, h, w], for each block as it runs.
+    """Record a ViT's attention maps while the context is open, into the list that it yields.
 
-    Fused attention never forms its weights, so this one row is computed again from the layer's input.
+    Each block that runs adds one map [N, heads, rows, columns]: how much the prefix token number `token` (0 is the
+    class token) attends to each patch. Fused attention never forms its weights, so that one row is computed again from
+    the layer's input.
     """
     maps: list[torch.Tensor] = []
 
     def record(attention: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         query, key, _ = attention.qkv(inputs[0]).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        query, key = attention.q_norm(query[:, :, token : token + 1]), attention.k_norm(key)
+        query = attention.q_norm(query[:, :, token : token + 1])
+        key = attention.k_norm(key)
         with half_precision(key.device, enabled=False):  # the unscaled product can overflow float16
             scores = query.float() @ key.float().transpose(2, 3)
         weights = (scores[:, :, 0] * attention.scale).softmax(dim=-1)
         maps.append(weights[..., model.num_prefix_tokens :].unflatten(-1, model.patch_embed.grid_size))
 
-    watched = _attentions(model)[-1:] if last_only else _attentions(model)
+    watched = _attention_layers(model)[-1:] if last_only else _attention_layers(model)
     hooks = [attention.register_forward_pre_hook(record) for attention in watched]
     try:
         yield maps
@@ -109,26 +137,34 @@ def recorded_attention(model: Any, token: int = 0, last_only: bool = False) -> I
 
 @dataclass(frozen=True)
 class Anatomy:
+    """Facts about a model's structure, from which planning decides which strategies and evaluations suit the model."""
+
     parameters: int
+    """The number of values in all the model's parameters."""
     batch_norm: bool
     sites: int
-    """0 if `feature_drop` does not know the architecture."""
+    """The number of places at which `stages_of` cuts the forward pass. 0 if it does not support the architecture."""
     heads: int
-    """0 unless the model is a ViT with a class token."""
+    """The number of attention heads. 0 unless the model is a ViT with a class token."""
     distilled: bool
+    """Whether the model has a distillation token, as a distilled DeiT does."""
     dropped: MaskUnit | str
-    """What `fill: drop` removes, or why the model cannot drop anything."""
+    """The token or window that `fill: drop` removes or, as text, the reason why the model cannot drop any."""
     local_share: float | None
     """The share of a windowed model's blocks that run once for all of an image's views. None for any other model."""
     mixes_windows: bool = False
-    """It is a windowed model that mixes its tokens before it splits them, so that no two views can share a window."""
+    """Whether a windowed model mixes its tokens before splitting them, so that views cannot share a window's result."""
 
     @property
     def windowed(self) -> bool:
+        """Whether the model is a ViT whose first blocks see one window of tokens at a time."""
         return self.local_share is not None
 
     def mask_unit(self, fill: MaskFill) -> MaskUnit:
-        """Raises `NotApplicable` if the model cannot take that fill."""
+        """Return what masks are made of under this `fill` setting: pixels, or the tokens or windows that are dropped.
+
+        Raises `NotApplicable` for `fill: drop` if the model cannot drop tokens.
+        """
         if fill != "drop":
             return PIXELS
         if isinstance(self.dropped, str):
@@ -137,16 +173,20 @@ class Anatomy:
 
 
 def has_batch_norm(model: nn.Module) -> bool:
+    """Return whether the model has any batch norm layer."""
     return any(isinstance(module, _BatchNorm) for module in model.modules())
 
 
 def anatomy_of(model: nn.Module, image: Size) -> Anatomy:
-    stages, attentions = stages_of(model), _attentions(model)
+    """Examine a model's structure for inputs of the given size. The model is not run, so it needs no weights."""
+    stages = stages_of(model)
+    attentions = _attention_layers(model)
     try:
         dropped: MaskUnit | str = dropped_unit(model, image)
     except NotApplicable as cause:
         dropped = str(cause)
-    local_share, mixes_windows = None, False
+    local_share = None
+    mixes_windows = False
     if isinstance(model, WindowedViT):
         mixes_windows = not model.keeps_windows_apart
         local_share = 0.0 if mixes_windows else model.local_blocks / len(model.blocks)

@@ -12,45 +12,53 @@ from torch import nn
 
 from tasks.core.sizes import Size
 
-_GREEN, _BLUE = 0.587, 0.114  # their shares of brightness in ITU-R 601, which Pillow and OpenCV use
+# The colours' shares of brightness in ITU-R 601, which Pillow and OpenCV use. Red has the rest.
+_GREEN = 0.587
+_BLUE = 0.114
 
 
 def _to_grey(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A forward pre-hook from [N, 3, H, W] to [N, 1, H, W]. An image that is grey already keeps its exact values."""
+    """Convert a layer's input from colour [N, 3, H, W] to grey [N, 1, H, W], as a forward pre-hook.
+
+    An image that is grey already keeps its exact values.
+    """
     images, *rest = inputs
     if images.shape[1] != 3:
         return inputs
-    red, green, blue = images[:, :1], images[:, 1:2], images[:, 2:]
+    red = images[:, :1]
+    green = images[:, 1:2]
+    blue = images[:, 2:]
     return red + _GREEN * (green - red) + _BLUE * (blue - red), *rest
 
 
-def _runs(model: nn.Module, channels: int, size: Size) -> bool:
-    """Whether a copy of the model gives one answer for one image with this many channels."""
+def _accepts_channels(model: nn.Module, channels: int, size: Size) -> bool:
+    """Return whether the model runs on one image with this many channels, and gives one answer for it."""
     images = torch.zeros(1, channels, *size, device=next(model.parameters()).device)
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             answers = copy.deepcopy(model).eval()(images)
     except Exception as error:
-        return "meta" in str(error).lower()  # a skeleton got as far as needing values
+        return "meta" in str(error).lower()  # a model on the meta device ran until it needed real values
     return not isinstance(answers, torch.Tensor) or answers.ndim == 0 or len(answers) == 1
 
 
-def taking_colour(model: nn.Module, size: Size, is_users_own: bool) -> nn.Module:
-    """The model itself. If it can take only one channel, it is given hooks that turn its input grey."""
+def with_colour_input(model: nn.Module, size: Size, is_users_own: bool) -> nn.Module:
+    """Return the same model, with hooks added that turn colour input grey if the model takes only one channel."""
     first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)), None)
     has_grey_stem = isinstance(first, nn.Conv2d) and first.in_channels == 1
     flattens_one_channel = is_users_own and isinstance(first, nn.Linear) and first.in_features == size[0] * size[1]
     if first is None or not (has_grey_stem or flattens_one_channel):
         return model
     if is_users_own:
-        if _runs(model, 3, size) or not _runs(model, 1, size):  # it may turn its input grey by itself
+        # The user's model may turn its input grey by itself.
+        if _accepts_channels(model, 3, size) or not _accepts_channels(model, 1, size):
             return model
         model.register_forward_pre_hook(_to_grey)
-    if has_grey_stem:  # some studies call a model's layers one by one, and so pass by its own hook
+    if has_grey_stem:  # some evaluations call a model's layers one by one, which bypasses a hook on the whole model
         first.register_forward_pre_hook(_to_grey)
     return model
 
 
 def takes_grey(model: nn.Module) -> bool:
-    """Whether `taking_colour` has given this model its hooks."""
+    """Return whether the model has been given hooks that turn its colour input grey."""
     return any(_to_grey in layer._forward_pre_hooks.values() for layer in model.modules())

@@ -1,4 +1,4 @@
-"""A model's settings, what planning learns about it, and building it."""
+"""A model's settings in a sweep file, what planning learns about the model, and building it as a PyTorch module."""
 
 import importlib
 from dataclasses import dataclass, field, replace
@@ -17,35 +17,40 @@ from tasks.core.settings import Count, Settings, Sides
 from tasks.core.sizes import Size, size_of
 from tasks.core.values import Identity
 from tasks.data.preprocess import Preprocess
-from tasks.models import checkpoints, fitting
+from tasks.models import checkpoints, state_dicts
 from tasks.models.anatomy import Anatomy
-from tasks.models.greyscale import taking_colour
-from tasks.models.outputs import returning_logits
+from tasks.models.greyscale import with_colour_input
+from tasks.models.outputs import with_logit_outputs
 from tasks.models.weights import Origin
 from tasks.models.windows import windowed
 
 MAX_SIDE = 4096
 SAVED_WINDOWS = "masksweep_windows"
-"""Among a saved model's arguments. timm then refuses the folder, where it would otherwise load another classifier."""
+"""The key for the window settings among a saved model's arguments.
+
+timm does not know it and so refuses the folder, where it would otherwise load the weights as another classifier.
+"""
 
 
 class Model(Settings):
+    """A model in a sweep file: its architecture, its weights and its input size."""
+
     arch: str | None = None
-    """A timm name, a Hugging Face repository, or package.module:function. Default: the model's name."""
+    """The architecture: a timm name, a Hugging Face repository or package.module:function. Default: the name."""
     weights: str = "pretrained"
-    """pretrained, random, a path, a URL or a Hugging Face repository."""
+    """Where the weights come from: pretrained, random, a path, a URL or a Hugging Face repository."""
     use_ema: bool = True
-    """Take a checkpoint's EMA weights, if it has any."""
+    """Use a checkpoint's EMA (moving average) weights, if it has any."""
     allow_chance: bool = False
     """Evaluate the given weights even if they score no better than guessing, which is otherwise an error."""
     args: dict[str, Any] = {}
     """Keyword arguments for the architecture."""
     image_size: Sides | None = None
-    """The input's size. Default: the weights' own."""
+    """The size of the model's input in pixels, like 224 or 160x320. Default: the size that the weights are for."""
     windows: Sides | None = None
-    """For a ViT: rows x columns of tokens that its local blocks see at a time, like 14x2."""
+    """Split a ViT's tokens into windows of rows x columns, like 14x2, which its first blocks see one at a time."""
     local_blocks: Count | None = None
-    """With windows: how many blocks, from the first, are local. Default: all."""
+    """How many of a windowed ViT's blocks, from the first, see only one window at a time. Default: all."""
 
     @field_validator("image_size")
     @classmethod
@@ -56,7 +61,10 @@ class Model(Settings):
 
 
 class _NoInitialValues(TorchFunctionMode):
-    """A tensor without memory has no values to draw, and pretending to draw them takes most of a skeleton's time."""
+    """A context that skips random initialisation for tensors on the meta device.
+
+    Such tensors have no values, yet pretending to draw them takes most of the time that building a model there needs.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         drawing = ("uniform_", "normal_", "erfinv_", "mul_", "add_", "clamp_")
@@ -67,36 +75,49 @@ class _NoInitialValues(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Architecture:
+    """Everything that is needed to create a model's layers, apart from the number of classes and the weights.
+
+    The field names and values enter the ids of stored steps.
+    """
+
     name: str
+    """A timm architecture, or package.module:function for a user's own model."""
     args: dict[str, Any]
     size: Size
+    """The input's (height, width) in pixels."""
     norm_eps: float | None = None
+    """The epsilon for every LayerNorm, if the weights need another than the architecture's own."""
     code: str | None = None
-    """For package.module:function, the digest of the module's source and of the user's modules that it imports."""
+    """The digest of a user's own model's source, and of the user's modules that it imports. None for a timm model."""
     windows: str | None = None
     local_blocks: int | None = None
-    """None for all."""
+    """How many blocks of a windowed ViT see only one window at a time. None for all."""
 
     @property
     def takes_size(self) -> bool:
+        """Whether timm must be told the input size when it creates the model, as it must for a ViT."""
         config = None if self.code else get_pretrained_cfg(self.name)
         return bool(config and config.fixed_input_size)
 
     def create(self, outputs: int) -> nn.Module:
+        """Create the model with random weights and this many outputs. It takes colour images and returns logits."""
         if self.code:
             model = function_named(self.name)(num_classes=outputs, **self.args)
-            model = returning_logits(taking_colour(model, self.size, is_users_own=True), self.size)
+            model = with_logit_outputs(with_colour_input(model, self.size, is_users_own=True), self.size)
         else:
             sized: dict[str, Any] = {"img_size": self.size} if self.takes_size else {}
             model = timm.create_model(self.name, num_classes=outputs, **(sized | self.args))
-            model = taking_colour(model, self.size, is_users_own=False)
+            model = with_colour_input(model, self.size, is_users_own=False)
         for module in model.modules():
             if self.norm_eps is not None and isinstance(module, nn.LayerNorm):
                 module.eps = self.norm_eps
         return model if self.windows is None else windowed(model, self.windows, self.local_blocks)
 
     def skeleton(self, outputs: int) -> nn.Module:
-        """The modules without their memory, where the architecture allows that."""
+        """Create the model on the meta device, where tensors have shapes but take no memory.
+
+        An architecture that cannot be created there is created on the CPU.
+        """
         try:
             with torch.device("meta"), _NoInitialValues():
                 return self.create(outputs).eval()
@@ -112,76 +133,101 @@ class Architecture:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What planning learns about a model, once for all its cells."""
+    """What planning learns about a model: its architecture, its weights, its preprocessing and its head's classes.
+
+    A model is inspected once, however many data sets, strategies and seeds the sweep combines it with.
+    """
 
     architecture: Architecture
     tag: str | None
+    """timm's tag for the pretrained weights, like "augreg_in21k_ft_in1k", if those are used."""
     preprocess: Preprocess | None
+    """The preprocessing that the weights expect. None if a user's own model does not say."""
     anatomy: Anatomy
     head_keys: frozenset[str]
+    """The state dict's keys whose shapes depend on the number of classes."""
     origin: Origin | None
-    """None for random weights."""
+    """Where the weights come from. None for random weights."""
     digest: str | None = None
+    """The hash of the weights file."""
     outputs: int | None = None
-    """The size of the head in the weights."""
+    """The number of outputs of the weights' head. None if there is no head, or its size is not known."""
     label_names: tuple[str, ...] = ()
-    """The head's classes, if the weights come with them."""
+    """The class name of each of the head's outputs, if the weights come with them."""
     notes: tuple[str, ...] = ()
+    """What the user is told about how the model was read."""
     missing: MissingInput | None = None
-    """Why the weights are not here. All else is known without them."""
+    """Why the weights are not on this machine. The other fields hold what can be known without them."""
     impurity: str | None = None
-    """Why it cannot be certified, if a user's own model is not a function of one image."""
+    """Why a user's own model cannot be certified, if its logits depend on more than the one image."""
     mistraced: bool = False
-    """A user's own model whose traced graph misleads. Steps that once trusted that graph are not served again."""
+    """Whether tracing a user's own model gives a wrong graph. Stored steps that trusted that graph are not reused."""
     returns: str = "logits"
-    """What a user's own model gives before `returning_logits` has converted it."""
+    """What a user's own model returns before it is converted to logits: one of `outputs.Returns`."""
     allow_chance: bool = False
     kept_outputs: tuple[int, ...] = ()
-    """If the weights' head is cut down to some of its outputs: which."""
+    """The outputs that remain if the weights' head is cut down to a data set's classes."""
     wrapper_statistics: dict[str, list[float]] = field(default_factory=dict)
     """The mean and std of a normalising layer that the checkpoint had around the model."""
     unusable_preprocessing: dict[str, str] = field(default_factory=dict)
-    """For each setting of `Preprocess` that the checkpoint states in a form that cannot be used: why not."""
+    """The reason for each setting of `Preprocess` that the checkpoint states in a form that cannot be used."""
     has_own_crop: bool = False
-    """The weights record the crop of their own training, which then holds for small images too."""
+    """Whether the weights record the crop of their own training, which then holds for small images too."""
     takes_grey: bool = False
-    """It has one input channel."""
+    """Whether the model has one input channel."""
     one_logit: bool = False
-    """The weights' head has one output, which is read as two."""
+    """Whether the weights' head has a single output, which is read as two classes."""
     fixed_head: bool = False
-    """A user's own model that has `outputs` outputs whatever `num_classes` it is given."""
+    """Whether a user's own model has `outputs` outputs whatever `num_classes` it is given."""
     unread_head: str | None = None
-    """Why the weights' head is left out, if it is."""
+    """Why the weights' head cannot be loaded, if it cannot."""
     names_are_inferred: bool = False
-    """`label_names` come from inside the checkpoint or from timm's class map, and not from a config.json."""
+    """Whether `label_names` come from inside the checkpoint or from timm's class map, and not from a config.json."""
     sorts_naturally: bool = False
-    """timm's folder reader numbered the classes that the weights were trained on."""
+    """Whether timm's folder reader numbered the classes that the weights were trained on."""
     missing_class_map: str | None = None
     """The file of class names that the weights were trained with, if it has not been found."""
 
     @property
     def size(self) -> Size:
+        """The (height, width) of the model's input, in pixels."""
         return self.architecture.size
 
     def identity(self) -> Identity:
+        """Return the architecture and the weights' digest, as they enter the id of a stored step.
+
+        A setting is left out at its usual value, so that steps which were stored without it keep their ids.
+        """
         identity = {key: value for key, value in vars(self.architecture).items() if value is not None}
-        identity |= {"use_ema": False} if self.origin and not self.origin.use_ema else {}
-        identity |= {"any_ema_key": True} if self.origin and self.origin.any_ema_key else {}
-        identity |= {"one_logit": True} if self.one_logit else {}
-        identity |= {"kept_outputs": digest_of(self.kept_outputs)} if self.kept_outputs else {}
-        return identity | {"weights": self.digest or "random"}
+        if self.origin and not self.origin.use_ema:
+            identity["use_ema"] = False
+        if self.origin and self.origin.any_ema_key:
+            identity["any_ema_key"] = True
+        if self.one_logit:
+            identity["one_logit"] = True
+        if self.kept_outputs:
+            identity["kept_outputs"] = digest_of(self.kept_outputs)
+        identity["weights"] = self.digest or "random"
+        return identity
 
     def identity_with_input(self) -> Identity:
-        """For a model that keeps its own preprocessing, as a saliency model does."""
+        """Return the model's part of a step's id together with its preprocessing.
+
+        This is for an auxiliary model, such as a saliency model, which preprocesses images in its own way.
+        """
         return self.identity() | {"preprocess": self.preprocess and self.preprocess.identity()}
 
     @property
     def bears_channels_last(self) -> bool:
-        """A user's own model may not."""
+        """Whether the model is known to work in PyTorch's channels-last memory format, as a user's own may not."""
         return self.architecture.code is None
 
     def build(self, outputs: int, seed: int = 0) -> nn.Module:
-        """The model on the CPU, in evaluation mode. `seed` draws whatever the weights do not give."""
+        """Build the model with its weights, on the CPU and in evaluation mode.
+
+        If `outputs` is not the size of the weights' head, the model gets a new head. `seed` seeds whatever is
+        initialised at random.
+        """
         dropped = self.head_keys if outputs != self.outputs else frozenset()
         return build_model(self.architecture, outputs, seed, self.origin, self.digest, dropped, self.kept_outputs)
 
@@ -195,7 +241,11 @@ def build_model(
     dropped: frozenset[str] = frozenset(),
     kept_outputs: tuple[int, ...] = (),
 ) -> nn.Module:
-    """Loads leniently, because planning has checked the fit of the file with this digest."""
+    """Create a model and load the weights file with this digest into it, downloading the file if necessary.
+
+    The keys in `dropped` keep their random initial values. Loading is not strict, because planning has already checked
+    that this very file fits.
+    """
     torch.manual_seed(seed)
     model = architecture.create(outputs)
     if origin is not None:
@@ -203,13 +253,16 @@ def build_model(
         if checkpoints.digest(path) != digest:
             raise InputError(f"{origin} is not the file that the sweep was planned with. Run the sweep again.")
         saved = checkpoints.read_checkpoint(path, origin.use_ema, origin.any_ema_key).tensors
-        state = fitting.with_two_outputs(fitting.fitted(saved, model, str(origin), origin.use_ema).state, model)
-        state = fitting.with_only_outputs(state, model, kept_outputs) if kept_outputs else state
+        state = state_dicts.match_weights(saved, model, str(origin), origin.use_ema).state
+        state = state_dicts.with_two_outputs(state, model)
+        if kept_outputs:
+            state = state_dicts.with_only_outputs(state, model, kept_outputs)
         model.load_state_dict({key: value for key, value in state.items() if key not in dropped}, strict=False)
     return model.float().eval()
 
 
 def function_named(arch: str) -> Any:
+    """Import and return the function that an `arch` of the form package.module:function names."""
     module, _, name = arch.partition(":")
     try:
         return getattr(importlib.import_module(module), name)

@@ -1,4 +1,4 @@
-"""Running a model in evaluation mode, and noticing what has been attached to it."""
+"""Switches a model to evaluation mode temporarily, and detects hooks or replaced methods on a module."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch import nn
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each module gets its own mode back."""
+    """Put a model in evaluation mode while the context is open, and then restore each module's own mode."""
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
@@ -19,6 +19,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def is_altered(module: nn.Module) -> bool:
-    """Whether the module has a forward hook, or a method that was replaced on this one instance."""
+    """Return whether a module has a forward hook, or a method that was replaced on this one instance."""
     replaced = any(callable(getattr(type(module), name, None)) for name in vars(module))
     return replaced or bool(module._forward_hooks or module._forward_pre_hooks)

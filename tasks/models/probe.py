@@ -1,6 +1,7 @@
-"""A fingerprint of what a model computes: its first logits for one fixed image.
+"""Fingerprints what a model computes, by its first logits for one fixed image.
 
-A user's own code can read a data file or a variable that no digest covers. The fingerprint shows that it has changed.
+A user's own model can read a data file or a variable that no digest covers. The fingerprint shows when such an input
+has changed.
 """
 
 import numpy as np
@@ -13,15 +14,16 @@ from tasks.core.sizes import Size
 from tasks.models.modes import evaluating
 
 LOGITS_KEPT = 16
-TOLERANCE = 5e-3  # of the largest logit, which leaves room for another device's rounding
+TOLERANCE = 5e-3  # relative to the largest logit; leaves room for another device's rounding
 
 
 def probe_logits(model: nn.Module, size: Size) -> list[float]:
+    """Return a model's first few logits for one fixed random image, as a fingerprint of what the model computes."""
     image = np.random.default_rng(0).uniform(-1, 1, (1, 3, *size)).astype(np.float32)
     with evaluating(model), torch.no_grad(), true_float32():
         return model(upload(image, device_of(model)))[0, :LOGITS_KEPT].float().nan_to_num().tolist()
 
 
 def gives_probe(model: nn.Module, size: Size, recorded: list[float]) -> bool:
-    """Whether the model still gives the logits that `probe_logits` once found."""
+    """Return whether a model still gives, up to rounding, the logits that `probe_logits` recorded for it."""
     return np.allclose(probe_logits(model, size), recorded, rtol=0, atol=TOLERANCE * np.abs(recorded).max())

@@ -1,7 +1,8 @@
-"""Checks that a model is a function of one image. Only then does a certificate mean anything.
+"""Checks that a model's logits depend only on the one image, as a certificate requires.
 
-The model is run on a few probe images in several orders and batches, and every row is compared. That cannot prove
-that rarer inputs behave, so the scorer's audit goes on comparing while views are scored.
+Randomness, state that is kept between calls and statistics of the batch all break that rule. The model is run on a few
+probe images in several orders and batches, and every row is compared. That cannot prove that rarer inputs behave, so
+the scorer's audit goes on comparing while views are scored.
 """
 
 import random
@@ -21,7 +22,8 @@ from tasks.core.memory import BatchSize
 from tasks.core.rounding import allowed_error, spread_of
 from tasks.models.modes import evaluating
 
-ROUNDING = 1e-4  # of the logits' size; batches of other sizes round differently, by about a tenth of this
+ROUNDING = 1e-4  # relative to the logits' size; another batch size changes their rounding by about a tenth of this
+# The faults that are reported, each with its remedy. They complete the sentence in `refusal`.
 DRAWS = (
     "it draws random numbers in evaluation mode. Draw only if self.training, and give F.dropout training=self.training"
 )
@@ -31,7 +33,7 @@ MIXES = "an image's logits depend on the other images of its batch. Take no stat
 
 @dataclass(frozen=True)
 class Purity:
-    """What the probes found."""
+    """The result of checking whether a model's logits depend only on the one image."""
 
     fault: str | None
     """Why the model is not a function of one image, with the remedy. None if it seems to be one."""
@@ -40,32 +42,35 @@ class Purity:
 
 
 def refusal(cause: str) -> InputError:
-    """The error that a defence raises for a model with this fault."""
+    """Return the error for a model that cannot be certified because its logits depend on more than the one image."""
     return InputError(f"a certificate holds only for a model that is a function of one image, but {cause}.")
 
 
 def differ(logits: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor | None = None) -> bool:
-    """Whether two computations of logits [V, classes] differ by more than rounding. A NaN equals only a NaN."""
+    """Return whether two computations of logits [V, classes] differ by more than rounding. A NaN equals only a NaN."""
     close = (logits - expected).abs() <= allowed_error(expected, ROUNDING, spread)
     return not bool((close | (logits == expected) | (logits.isnan() & expected.isnan())).all())
 
 
 def _random_state(device: torch.device) -> list[object]:
-    """The state of each global generator that a model is likely to draw from."""
+    """Return the state of each global random generator (PyTorch's, Python's and NumPy's) that a model might use."""
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device.type).get_rng_state(device)]
     states: list[object] = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_device)]
     return [*states, random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]]
 
 
 def _generators_used(work: Callable[[], object], device: torch.device) -> set[int]:
-    """Which of the global generators move while `work` runs."""
+    """Run `work`, and return the indices of the global random generators whose state changed meanwhile."""
     before = _random_state(device)
     work()
     return {number for number, state in enumerate(_random_state(device)) if state != before[number]}
 
 
-def _draws(call: Callable[[], object], used: set[int], device: torch.device) -> bool:
-    """Whether the model is what moved these generators. Other threads move them also while the model stands idle."""
+def _model_draws_randomly(call: Callable[[], object], used: set[int], device: torch.device) -> bool:
+    """Return whether the model, and not another thread, is what draws from the random generators in `used`.
+
+    The model is called again, and then left idle. A generator that also advances during the pause is not counted.
+    """
     for _ in range(3):
         if not used:
             break
@@ -77,7 +82,7 @@ def _draws(call: Callable[[], object], used: set[int], device: torch.device) -> 
 
 
 def _state_of(value: object) -> Hashable:
-    """The present value of a number, a tensor or a random generator. None for anything else."""
+    """Return a comparable snapshot of a number, a tensor or a random generator, and None for anything else."""
     if isinstance(value, torch.Generator):
         return value.get_state().numpy().tobytes()
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
@@ -91,11 +96,11 @@ def _state_of(value: object) -> Hashable:
     return repr(value) if isinstance(value, int | float | np.number) else None
 
 
-def _kept_state(model: nn.Module) -> dict[str, Hashable]:
-    """What the model's modules hold, by dotted name.
+def _module_state(model: nn.Module) -> dict[str, Hashable]:
+    """Return a snapshot of the attributes, buffers and parameters of all a model's modules, by dotted name.
 
-    Tensors that are plain attributes are left out. They are usually the last call's activations, which round in
-    another way each time on some devices.
+    Tensors that are plain attributes are left out. They are usually the last call's activations, which round
+    differently each time on some devices.
     """
     state = {}
     for prefix, module in model.named_modules():
@@ -105,7 +110,8 @@ def _kept_state(model: nn.Module) -> dict[str, Hashable]:
     return state
 
 
-def _batch_statistics(model: nn.Module) -> str | None:
+def _batch_norm_fault(model: nn.Module) -> str | None:
+    """Return a message if a batch norm layer uses the batch's statistics even in evaluation mode, else None."""
     for name, module in model.named_modules():
         if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
             return (
@@ -116,76 +122,92 @@ def _batch_statistics(model: nn.Module) -> str | None:
 
 
 class _Probes:
-    """Three images with the logits that the model first gave them, and the ways of asking again."""
+    """Three test images and a model's first logits for them, against which later calls of the model are compared."""
 
     def __init__(self, model: nn.Module, image: torch.Tensor) -> None:
         noise = upload(torch.randn(2, *image.shape[1:], generator=torch.Generator().manual_seed(0)), image.device)
-        self.model, self.images = model, torch.cat([image, noise * (image.abs().max() + 1)])
-        self.generators_used = _generators_used(self._ask_first, image.device)
+        self.model = model
+        self.images = torch.cat([image, noise * (image.abs().max() + 1)])
+        self.generators_used = _generators_used(self._record_expected, image.device)
         self.spread = spread_of(self.expected)
 
-    def _ask_first(self) -> None:
+    def _record_expected(self) -> None:
         self.expected = self.logits(self.images)
 
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         own = images.clone(memory_format=torch.contiguous_format)  # the model may write to its input
         return self.model(own).float().reshape(len(images), -1).clone()
 
-    def differs_in(self, order: list[int], stranger: torch.Tensor | None = None) -> bool:
-        """Whether any probe gets other logits in a batch of this order, in which 3 stands for the `stranger`."""
-        pool = self.images if stranger is None else torch.cat([self.images, stranger])
-        device, rows = pool.device, np.flatnonzero(np.array(order) < 3)
-        logits = self.logits(pool[upload(np.array(order), device)])[upload(rows, device)]
-        return differ(logits, self.expected[upload(np.array(order)[rows], device)], self.spread)
+    def differs_in(self, order: list[int], extra_image: torch.Tensor | None = None) -> bool:
+        """Return whether any test image gets different logits when the batch is arranged as `order`.
 
-    def differs_if_taken(self, order: list[int], stranger: torch.Tensor | None = None) -> bool:
-        """As `differs_in`, for a batch that a sound model may refuse, such as one with a NaN."""
+        In `order`, 0 to 2 are the test images and 3 is `extra_image`, whose own logits are not compared.
+        """
+        pool = self.images if extra_image is None else torch.cat([self.images, extra_image])
+        indices = np.array(order)
+        rows = np.flatnonzero(indices < 3)
+        logits = self.logits(pool[upload(indices, pool.device)])[upload(rows, pool.device)]
+        return differ(logits, self.expected[upload(indices[rows], pool.device)], self.spread)
+
+    def differs_if_accepted(self, order: list[int], extra_image: torch.Tensor | None = None) -> bool:
+        """Return whether any test image gets different logits in this batch, or False if the model raises an error.
+
+        A sound model may refuse an unusual batch, such as one with a NaN.
+        """
         with suppress(Exception):
-            return self.differs_in(order, stranger)
+            return self.differs_in(order, extra_image)
         return False
 
-    def lasting_state(self) -> str | None:
-        """Why the model remembers earlier calls, if it does. A cache that the first call has filled is no state."""
-        before = _kept_state(self.model)
+    def state_fault(self) -> str | None:
+        """Return a message if the model keeps state from one call to the next, else None.
+
+        A cache that the first call has filled does not count as state.
+        """
+        before = _module_state(self.model)
         self.logits(-self.images[1:])
         if any(self.differs_in([0, 1, 2]) for _ in range(2)):
             return CHANGES
-        changed = [name for name, state in _kept_state(self.model).items() if before.get(name, state) != state]
+        changed = [name for name, state in _module_state(self.model).items() if before.get(name, state) != state]
         if changed:
             return f"it keeps state: '{changed[0]}' changes from call to call. Update that only if self.training"
         return None
 
     def mixes_in_unusual_batches(self, batch_size: int) -> bool:
-        """Tries each probe alone, neighbours far out of the usual range, and a batch as large as the scorer's."""
-        if any(self.differs_if_taken(order) for order in ([0], [2], [1, 0], [1, 2, 2, 0, 1])):
+        """Return whether an image's logits change with its batch: alone, beside extreme images, or in a large batch."""
+        if any(self.differs_if_accepted(order) for order in ([0], [2], [1, 0], [1, 2, 2, 0, 1])):
             return True
-        if any(self.differs_if_taken([3, 1, 0, 3], factor * self.images[2:].abs()) for factor in (1e3, -1e3)):
+        if any(self.differs_if_accepted([3, 1, 0, 3], factor * self.images[2:].abs()) for factor in (1e3, -1e3)):
             return True
         shuffled = np.random.default_rng(0).permutation(batch_size) % 3
         return BatchSize(batch_size).attempt(lambda size: size > 5 and self.differs_in(shuffled[:size].tolist()))
 
 
-def _fault(probes: _Probes, own_code: bool, batch_size: int) -> str | None:
+def _find_fault(probes: _Probes, own_code: bool, batch_size: int) -> str | None:
+    """Test a model for randomness, kept state and mixing within a batch, and describe the first fault found."""
     device = probes.images.device
-    if _draws(lambda: probes.logits(probes.images), probes.generators_used, device):
+    if _model_draws_randomly(lambda: probes.logits(probes.images), probes.generators_used, device):
         return DRAWS
-    if own_code and (state := probes.lasting_state()):
-        return state
+    if own_code:
+        state_fault = probes.state_fault()
+        if state_fault:
+            return state_fault
+    mixes = probes.differs_if_accepted([1]) or (own_code and probes.mixes_in_unusual_batches(batch_size))
     # A NaN survives any factor, however small, so it shows a leak that rounding would hide. It comes last, because
     # it would stay in a model that keeps state.
-    mixes = probes.differs_if_taken([1]) or (own_code and probes.mixes_in_unusual_batches(batch_size))
-    if mixes or probes.differs_if_taken([2, 3, 0], torch.full_like(probes.images[:1], torch.nan)):
+    if mixes or probes.differs_if_accepted([2, 3, 0], torch.full_like(probes.images[:1], torch.nan)):
         return CHANGES if probes.differs_in([0, 1, 2]) else MIXES
     return None
 
 
 def examine(model: nn.Module, image: torch.Tensor, own_code: bool = True, batch_size: int = 16) -> Purity:
-    """Probe the model around one image [1, C, H, W], which is on its device.
+    """Check whether a model's logits depend only on the one image, starting from `image` [1, C, H, W] on its device.
 
-    Libraries' layers keep no state and treat all batch sizes alike, so a model without `own_code` needs fewer probes.
+    `own_code` says that the model contains the user's own layers. Libraries' layers keep no state and treat all batch
+    sizes alike, so a model made only of those needs fewer tests.
     """
     with evaluating(model), torch.no_grad(), true_float32(), half_precision(image.device, enabled=False):
-        if fault := _batch_statistics(model):
+        fault = _batch_norm_fault(model)
+        if fault:
             return Purity(fault)
         probes = _Probes(model, image)
-        return Purity(_fault(probes, own_code, batch_size), probes.spread)
+        return Purity(_find_fault(probes, own_code, batch_size), probes.spread)

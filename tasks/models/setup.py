@@ -1,15 +1,14 @@
-"""A model set up for a data set: its head, its preprocessing and the patch."""
+"""Sets a model up for a data set: matches its head to the classes, and settles its preprocessing and the patch."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
-from tasks.core.errors import InputError, some
+from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
 from tasks.core.values import Identity
-from tasks.data.classes import are_indices, imagenet_indices
 from tasks.data.dataset import Dataset
 from tasks.data.loader import Images
 from tasks.data.prefetch import Workers
@@ -17,44 +16,64 @@ from tasks.data.preprocess import Preprocess
 from tasks.data.selecting import DataInfo, Selection
 from tasks.data.source import Source, changed
 from tasks.models import heads
+from tasks.models.head_setup import one_class_error, set_up_head
 from tasks.models.model import ModelInfo
 
 
 @dataclass(frozen=True)
 class ModelSetup:
+    """Everything that is known, before anything runs, about one model on one data set.
+
+    A plug-in evaluation receives a setup in `resolve`, and finds it again as `LoadedModel.setup`. Most need only
+    `size`, `patch`, `outputs` and `preprocess`. A setup holds no weights and no pixels.
+    """
+
     dataset: Dataset
+    """The data set's settings."""
     data: DataInfo | None
-    """None while the data is not on this machine."""
+    """The data set's classes and its training and evaluation images. None while the data is not on this machine."""
     model: ModelInfo
+    """The model's architecture, the source of its weights, and facts about its structure."""
     preprocess: Preprocess
+    """How an image is resized, cropped and normalised for the model."""
     patch: str
+    """The size of the adversarial patch as the sweep gives it, like "3%" or "39px"."""
     outputs: int = 0
+    """The number of logits per image. 0 if the model has no head for this data set, or if that is not yet known."""
     class_outputs: list[int] | None = None
-    """The model's output for each class, where that is not the class's own number."""
+    """The model's output for each class. None if class k is output k."""
     note: str | None = None
+    """What the user is told about how the head was matched to the classes."""
     order_is_guessed: bool = False
-    """Nothing says which of the given head's outputs is which class, so they are taken in the classes' order."""
+    """Whether the head's outputs are taken in the classes' order only because nothing says which is which."""
 
     @property
     def size(self) -> Size:
+        """The (height, width) of the model's input, in pixels."""
         return self.model.size
 
     @property
     def split(self) -> str | None:
-        """What the evaluation images are: holdout, or their split's own name."""
+        """The name of the split that is evaluated: its own name, "holdout", or "all" if the data has no splits.
+
+        None while the data is not on this machine.
+        """
         if self.data is None:
             return None
-        return "holdout" if self.holdout == self.data.eval else self.data.eval.split or "all"
+        if self.holdout == self.data.eval:
+            return "holdout"
+        return self.data.eval.split or "all"
 
     @property
     def holdout(self) -> Selection | None:
+        """The images that are held out from training for validation and tuning, or None if the data set has none."""
         if self.data is None or self.dataset.holdout is None:
             return None
         return self.data.tuned_on or self.data.eval
 
     @property
     def separate_training(self) -> Selection | None:
-        """The training images, if there are any apart from the evaluation's."""
+        """The training images, or None if there are none apart from the images that are evaluated."""
         if self.data is None or self.data.train is None:
             return None
         shared = self.data.train.split == self.data.eval.split and self.dataset.holdout is None
@@ -62,7 +81,7 @@ class ModelSetup:
 
     @property
     def cannot_classify(self) -> str | None:
-        """Why there is no accuracy to measure, if that is known."""
+        """The reason why no accuracy can be measured, such as a missing head or labels. None if none is known."""
         if self.data is not None and not self.data.labelled:
             return "the dataset has no class labels"
         if self.data is not None and not self.model.missing and not self.outputs:
@@ -75,22 +94,43 @@ class ModelSetup:
         return None
 
     def output_names(self) -> dict[int, str]:
+        """Return the class name of each model output whose name is known, keyed by the output's index."""
         return heads.output_names(self.data, self.model, self.outputs, self.class_outputs) if self.data else {}
 
     def local_paths(self) -> list[str]:
-        """The files that a worker must be able to read."""
-        origin = self.model.origin
+        """Return the paths of the data and the weights that every worker must be able to read."""
         paths = [getattr(self.dataset, key) for key in self.dataset.paths]
-        return [path for path in (*paths, origin and origin.kind == "path" and origin.location) if path]
+        origin = self.model.origin
+        if origin is not None and origin.kind == "path":
+            paths.append(origin.location)
+        return [path for path in paths if path]
 
     def input_identity(self) -> Identity:
-        labels = {"class_outputs": digest_of(self.class_outputs)} if self.class_outputs else {}
-        return {"preprocess": self.preprocess.identity(), "outputs": self.outputs} | labels
+        """Return the preprocessing and the mapping of classes to outputs, as they enter the id of a stored step."""
+        identity: Identity = {"preprocess": self.preprocess.identity(), "outputs": self.outputs}
+        if self.class_outputs:
+            identity["class_outputs"] = digest_of(self.class_outputs)
+        return identity
 
     def images(
         self, source: Source, selection: Selection, index: pa.Table, workers: Workers | None = None, keep: bool = False
     ) -> Images:
-        """What is read is checked against the fingerprint: files one by one, and any other source here and whole."""
+        """Open some of the data set's images, to be decoded and resized for this model.
+
+        Args:
+            source: The opened data set.
+            selection: The images' split, with the fingerprint that its content had when the sweep was planned.
+            index: A table with one row per image to read.
+            workers: The threads or processes that decode the images.
+            keep: Whether decoded images may be kept for another pass over them.
+
+        Returns:
+            The images, whose labels are already the model's outputs.
+
+        Raises:
+            InputError: If the data has changed since the sweep was planned. A source of separate files is checked
+                later instead, as each file is read.
+        """
         if "digest" not in index.column_names and source.digest(selection.split, ()) != selection.content:
             raise changed(f"split '{selection.split}' of the dataset")
         return Images(
@@ -98,11 +138,16 @@ class ModelSetup:
         )
 
     def without_indexes(self) -> "ModelSetup":
-        """Light enough to send to every replica."""
-        assert self.data is not None
-        train, tuned_on = (part and replace(part, index=None) for part in (self.data.train, self.data.tuned_on))
-        data = replace(self.data, eval=replace(self.data.eval, index=None), train=train, tuned_on=tuned_on)
-        return replace(self, data=data)
+        """Return a copy without the tables that list every image, which is small enough to send to each worker."""
+        data = self.data
+        assert data is not None
+        light = replace(
+            data,
+            eval=replace(data.eval, index=None),
+            train=data.train and replace(data.train, index=None),
+            tuned_on=data.tuned_on and replace(data.tuned_on, index=None),
+        )
+        return replace(self, data=light)
 
 
 def set_up_model(
@@ -113,11 +158,15 @@ def set_up_model(
     patch: str | None,
     trains: bool,
 ) -> ModelSetup:
-    """Fit the head to the data. `overrides` are the sweep file's validated `preprocess` settings."""
+    """Settle a model's preprocessing and head for a data set, or raise `InputError` if the two do not go together.
+
+    `overrides` are the sweep file's validated `preprocess` settings, and `trains` says whether the model will be
+    trained. `data` is None while the data is not on this machine.
+    """
     if model.preprocess is None and model.origin is not None and not {"mean", "std"} <= overrides.keys():
         raise InputError("the model does not say how to normalise its input. Give preprocess: {mean: ..., std: ...}.")
     preprocess = _preprocessing(data, model, overrides)
-    model = _checked_against_its_wrapper(model, preprocess, overrides)
+    model = _check_wrapper_normalisation(model, preprocess, overrides)
     for key, cause in model.unusable_preprocessing.items():
         if key not in overrides:
             raise InputError(f"{cause} Give preprocess: {{{key}: ...}} in its place.")
@@ -131,15 +180,23 @@ def set_up_model(
     if not data.labelled or (model.origin and model.outputs is None and not trains):
         return replace(setup, outputs=0 if model.fixed_head else model.outputs or 0)
     if trains and data.train and data.train.only_class is not None:
-        raise _one_class([data.train.only_class])
-    setup = _with_head(setup, data, trains)
+        raise one_class_error([data.train.only_class])
+    head = set_up_head(dataset, data, model, trains)
+    setup = replace(
+        setup,
+        model=head.model,
+        outputs=head.outputs,
+        class_outputs=head.class_outputs,
+        note=head.note,
+        order_is_guessed=head.order_is_guessed,
+    )
     if setup.outputs < 2 and not setup.cannot_classify:
-        raise _one_class(data.classes)
+        raise one_class_error(data.classes)
     return setup
 
 
 def _preprocessing(data: DataInfo | None, model: ModelInfo, overrides: dict[str, Any]) -> Preprocess:
-    """The weights' own, adapted to the data where the weights leave that open, and then the sweep file's."""
+    """Return the weights' own preprocessing, adapted to small or unlabelled images, with the sweep file's on top."""
     adapted: dict[str, Any] = {}
     if data and not data.labelled:
         adapted = {"crop": 1.0, "resize": "squash"}
@@ -158,8 +215,11 @@ def _preprocessing(data: DataInfo | None, model: ModelInfo, overrides: dict[str,
     return preprocess.model_copy(update=for_grey)
 
 
-def _checked_against_its_wrapper(model: ModelInfo, preprocess: Preprocess, overrides: dict[str, Any]) -> ModelInfo:
-    """The wrapper is left out of the model, so the preprocessing must do its work."""
+def _check_wrapper_normalisation(model: ModelInfo, preprocess: Preprocess, overrides: dict[str, Any]) -> ModelInfo:
+    """Check that the preprocessing normalises as the checkpoint's own normalising layer did, since that is left out.
+
+    If the sweep file overrides the mean or the std, the model is returned with a note instead.
+    """
     for key, own in model.wrapper_statistics.items():
         if list(getattr(preprocess, key)) in (own, own * 3):
             continue
@@ -171,134 +231,3 @@ def _checked_against_its_wrapper(model: ModelInfo, preprocess: Preprocess, overr
         note = f"preprocess.{key} takes the place of the checkpoint's own normalising layer's {own}"
         model = replace(model, notes=(*model.notes, note))
     return model
-
-
-def _one_class(classes: list[str]) -> InputError:
-    return InputError(
-        f"the dataset has only one class ({some(classes)}), so every prediction would be right. path: should be "
-        "the folder that holds the class folders, or train and val; or else give labels:."
-    )
-
-
-def _with_outputs(setup: ModelSetup, data: DataInfo, matched: heads.Matched) -> ModelSetup:
-    model, outputs = setup.model, matched.outputs
-    head = model.outputs or 0
-    if outputs == list(range(head)):
-        return replace(setup, outputs=head)
-    if len(outputs) >= head or len(set(outputs)) < len(outputs):
-        return replace(setup, outputs=head, class_outputs=outputs, note=matched.note)
-    if setup.dataset.only_own_classes:
-        if model.fixed_head:
-            raise InputError("only_own_classes needs a model whose head follows num_classes, and this one's does not.")
-        cut = replace(model, outputs=len(outputs), kept_outputs=tuple(outputs), label_names=tuple(data.classes))
-        return replace(setup, model=cut, outputs=len(outputs), note=matched.note)
-    rivals = f"all the head's {head:,} outputs can win"
-    if not model.fixed_head:
-        rivals += f"; only_own_classes: true leaves only the data's {len(outputs):,}"
-    note = "; ".join(filter(None, [matched.note, rivals if head - len(outputs) > 1 else None]))
-    return replace(setup, outputs=head, class_outputs=outputs, note=note or None)
-
-
-def _with_names_that_count(setup: ModelSetup, data: DataInfo) -> ModelSetup:
-    """Settles the names of a head that has an output for each class. A stated order comes before an inferred one."""
-    model, order = setup.model, setup.dataset.class_order
-    if model.outputs != len(data.classes):
-        return setup
-    if order is None:
-        names = heads.in_timms_order(data) if model.sorts_naturally and not heads.telling_names(model) else ()
-        if not names:
-            return setup
-        note = f"timm's train.py wrote the weights, so the classes are in its order: {some(names, 3)}"
-        return replace(setup, model=replace(model, label_names=names), note=note)
-    # These two words also settle other doubts about a data set, so they do not overrule a config.json.
-    if order in ("alphabetical", "numeric") and not model.names_are_inferred:
-        return setup
-    matched = heads.by_name(data, model)
-    if matched is None or matched.outputs == list(range(len(data.classes))):
-        return setup
-    note = f"class_order takes the place of the order that the weights record ({some(model.label_names, 3)})"
-    return replace(setup, model=replace(model, label_names=tuple(data.classes)), note=note)
-
-
-def _in_the_classes_order(setup: ModelSetup, data: DataInfo, trains: bool) -> ModelSetup:
-    """For a head that has an output for each class, and no names that match theirs."""
-    model, note = setup.model, None
-    if model.origin is not None and not trains:
-        if setup.dataset.class_order is None and model.missing_class_map:
-            raise InputError(
-                f"the weights were trained with the class map {model.missing_class_map}, and no text file of that name "
-                f"with their {model.outputs} classes lies beside them. Put it there, or list the classes in its order "
-                "under class_order on the dataset."
-            )
-        if data.numbered_folders:
-            raise InputError(
-                "the class folders are numbers, and the weights may count them either way. Set class_order: numeric "
-                "on the dataset if folder 10 is output 10, or alphabetical if they were trained with ImageFolder."
-            )
-        if setup.dataset.class_order is None:
-            heads.refuse_other_names(data, model)
-        if data.classes[0] not in imagenet_indices():
-            note = f"the head's outputs are taken to be the classes in this order: {some(data.classes, 3)}"
-            if data.counts_from_one:
-                note += ". No image has the label 0"
-    is_guessed = note is not None and setup.dataset.class_order is None
-    return replace(setup, outputs=len(data.classes), note=note, order_is_guessed=is_guessed)
-
-
-def _labels_are_outputs(setup: ModelSetup, data: DataInfo) -> bool:
-    """Whether the labels are numbers that the user gave, for some of a larger head's outputs.
-
-    With 1,001 outputs they might not count the background. And cutting the head down needs all the classes' names.
-    """
-    dataset, head = setup.dataset, setup.model.outputs or 0
-    are_given = are_indices(data.classes) and (dataset.labels is not None or dataset.class_order == "numeric")
-    return are_given and len(data.classes) < head != 1001 and not dataset.only_own_classes
-
-
-def _with_new_head(setup: ModelSetup, data: DataInfo) -> ModelSetup:
-    """For training a model whose head is not for these classes."""
-    model, classes, head = setup.model, len(data.classes), setup.model.outputs
-    if model.fixed_head and head:
-        if head > classes:
-            return _with_outputs(setup, data, heads.Matched(list(range(classes))))
-        raise InputError(
-            f"{model.architecture.name} has outputs for {head} classes whatever num_classes is, and the dataset has "
-            f"{classes}. Make its head follow num_classes."
-        )
-    if head:
-        change = "the head of one output is replaced" if model.one_logit else f"the head of {head} outputs is replaced"
-    else:
-        change = f"{model.unread_head or 'the weights have no head'}, so one is added"
-    note = f"{change} for training on {classes} classes"
-    return replace(setup, model=replace(model, one_logit=False), outputs=classes, note=note)
-
-
-def _with_head(setup: ModelSetup, data: DataInfo, trains: bool) -> ModelSetup:
-    """Matches the head's outputs to the classes: by name, by their count or by a convention. Else it is replaced."""
-    setup = _with_names_that_count(setup, data)
-    model, classes, head = setup.model, len(data.classes), setup.model.outputs
-    keeps_a_larger_head = not trains or setup.dataset.only_own_classes
-    if (head == classes or keeps_a_larger_head) and (matched := heads.by_name(data, model)):
-        return _with_outputs(setup, data, matched._replace(note=setup.note))
-    if head == classes or (model.origin is None and head is None):
-        return _in_the_classes_order(setup, data, trains)
-    if keeps_a_larger_head and (matched := heads.by_convention(data, model)):
-        if setup.dataset.class_order != "numeric":
-            heads.refuse_devkit_numbers(data, model)
-        heads.refuse_other_places(data, model, matched.outputs)
-        return _with_outputs(setup, data, matched)
-    if trains:
-        return _with_new_head(setup, data)
-    if classes < 2:
-        raise _one_class(data.classes)
-    if _labels_are_outputs(setup, data):
-        note = f"the labels, which go up to {classes - 1}, are taken to count the head's {head:,} outputs from 0"
-        return replace(setup, outputs=head or 0, class_outputs=list(range(classes)), note=note)
-    if model.fixed_head and head != 2:  # they may be features, which some studies can use
-        return setup
-    found = "one logit, which tells two classes apart" if model.one_logit else f"a head of {head} outputs"
-    raise InputError(
-        f"the weights have {found}, but the dataset has {classes} classes "
-        f"({some(data.classes, 3)}). Train it with a strategy other than pretrained, give weights made for these "
-        "classes, or, for an ImageNet head, name the class folders by synset (n01440764)."
-    )

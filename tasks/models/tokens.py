@@ -1,4 +1,4 @@
-"""Running a timm ViT on some of an image's tokens."""
+"""Runs a timm ViT on a subset of an image's tokens, so that masked tokens can be dropped instead of filled."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,16 +18,17 @@ from tasks.models.modes import is_altered
 
 
 def token_unit(model: Any, image: Size, classes: tuple[type, ...] = ()) -> MaskUnit:
-    """Raises `NotApplicable` unless the model's forward pass is timm's own, on tokens that tile the image.
+    """Return the size of a ViT's tokens as the unit that masks are made of, after checking that they can be dropped.
 
-    `classes` are those that count beside timm's.
+    Raises `NotApplicable` unless the model's forward pass is timm's own, on tokens that tile the image. `classes` lists
+    further model classes to accept beside timm's.
     """
     if type(model) not in (VisionTransformer, VisionTransformerDistilled, *classes):
         raise NotApplicable("only a plain timm ViT has tokens to drop")
     if is_altered(model):
         raise NotApplicable("dropping tokens would bypass the model's hooks or replaced methods")
     embedding = model.patch_embed
-    if type(embedding) is not PatchEmbed or not _tiles(embedding.proj):
+    if type(embedding) is not PatchEmbed or not _has_disjoint_patches(embedding.proj):
         raise NotApplicable("the model's tokens overlap, so that none can be dropped")
     if type(model.patch_drop) is not nn.Identity:
         raise NotApplicable("the model drops random tokens of its own (patch_drop_rate)")
@@ -37,21 +38,23 @@ def token_unit(model: Any, image: Size, classes: tuple[type, ...] = ()) -> MaskU
     return MaskUnit((height, width), one_must_remain=model.global_pool != "token")
 
 
-def _tiles(layer: Any) -> bool:
-    return type(layer) is nn.Conv2d and (layer.stride, layer.padding, layer.dilation) == (
-        layer.kernel_size,
-        (0, 0),
-        (1, 1),
-    )
+def _has_disjoint_patches(layer: Any) -> bool:
+    """Return whether a layer is a plain convolution that reads each pixel for exactly one token."""
+    if type(layer) is not nn.Conv2d:
+        return False
+    return layer.stride == layer.kernel_size and layer.padding == (0, 0) and layer.dilation == (1, 1)
 
 
-def embedded(model: Any, images: torch.Tensor) -> torch.Tensor:
-    """The prefix tokens and then the patch tokens [N, prefix + tokens, D], with their positions added."""
+def embed_tokens(model: Any, images: torch.Tensor) -> torch.Tensor:
+    """Return a ViT's input tokens [N, prefix + patches, D] for a batch of images, with position embeddings added."""
     return model._pos_embed(model.patch_embed(images))
 
 
-def by_count(kept: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For flags [V, units], the views [B] that keep equally many, and which units [B, count] those are."""
+def group_by_kept_count(kept: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Group masked views by how many tokens or windows they keep, so that each group can run as one batch.
+
+    `kept` [V, units] flags what each view keeps. Yields each group's view indices [B] and kept units [B, count].
+    """
     counts = kept.sum(axis=1)
     for count in np.unique(counts):
         views = np.flatnonzero(counts == count)
@@ -60,9 +63,10 @@ def by_count(kept: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 @contextmanager
 def attention_for_any_shape() -> Iterator[None]:
-    """Keep PyTorch from choosing cuDNN's attention, as it does on an H100.
+    """Turn off cuDNN's attention kernel while the context is open, because it is slow when shapes keep changing.
 
-    That builds a plan for every new shape, and dropped tokens make hundreds. The other kernels need no plan.
+    PyTorch chooses that kernel on an H100. It builds a plan for every new shape, and dropped tokens make hundreds of
+    shapes. The other kernels need no plan.
     """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -72,9 +76,13 @@ def attention_for_any_shape() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def joined_by_count(kept: np.ndarray, logits_of: Callable[[np.ndarray, np.ndarray], torch.Tensor]) -> torch.Tensor:
-    """`logits_of` each batch of `by_count`, in the views' order. Padding would cost what dropping saves."""
-    batches = list(by_count(kept))
+def logits_by_kept_count(kept: np.ndarray, logits_of: Callable[[np.ndarray, np.ndarray], torch.Tensor]) -> torch.Tensor:
+    """Compute the logits [V, classes] of masked views that keep different numbers of tokens or windows.
+
+    `logits_of(views, units)` is called for each group of views that keep equally many, and the results are put back in
+    the views' order. Padding all views to one length would cost what dropping saves.
+    """
+    batches = list(group_by_kept_count(kept))
     with attention_for_any_shape():
         logits = torch.cat([logits_of(views, units) for views, units in batches])
     if len(batches) == 1:
@@ -83,17 +91,21 @@ def joined_by_count(kept: np.ndarray, logits_of: Callable[[np.ndarray, np.ndarra
 
 
 def rows_of(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-    """`tensor[rows]`, with gradients that a CPU adds up in the same order every time."""
+    """Return `tensor[rows]`, computed so that a CPU sums its gradients in the same order every time."""
     return tensor.index_select(0, upload(rows.reshape(-1), tensor.device)).unflatten(0, rows.shape)
 
 
 def logits_of_kept_tokens(model: Any, images: torch.Tensor, kept: np.ndarray) -> torch.Tensor:
-    """For images [V, C, H, W], from the prefix tokens and the patch tokens that are flagged in kept [V, tokens]."""
-    tokens, prefix = embedded(model, images), model.num_prefix_tokens
+    """Run a ViT on images [V, C, H, W], using only the prefix tokens and the patch tokens flagged in `kept`.
+
+    `kept` has the shape [V, tokens]. Returns logits [V, classes].
+    """
+    tokens = embed_tokens(model, images)
+    prefix = model.num_prefix_tokens
 
     def logits_of(views: np.ndarray, units: np.ndarray) -> torch.Tensor:
-        own = np.hstack([np.tile(np.arange(prefix), (len(views), 1)), prefix + units])
-        chosen = rows_of(tokens.flatten(0, 1), views[:, None] * tokens.shape[1] + own)
+        positions = np.hstack([np.tile(np.arange(prefix), (len(views), 1)), prefix + units])
+        chosen = rows_of(tokens.flatten(0, 1), views[:, None] * tokens.shape[1] + positions)
         return model.forward_head(model.norm(model.blocks(model.norm_pre(chosen))))
 
-    return joined_by_count(kept, logits_of)
+    return logits_by_kept_count(kept, logits_of)

@@ -1,4 +1,7 @@
-"""Which layers treat each token by itself. They are known by their exact class, since a subclass may do anything."""
+"""Recognises layers that process each token independently of the others.
+
+Layers are recognised by their exact class, since a subclass may do anything.
+"""
 
 from timm import layers
 from torch import nn
@@ -12,7 +15,7 @@ _NORMS = (nn.LayerNorm, nn.RMSNorm, layers.LayerNorm, layers.RmsNorm)
 
 
 def keeps_tokens_apart(module: nn.Module) -> bool:
-    """Whether, of tokens [B, N, D], each one that comes out depends only on the one that went in at its place."""
+    """Return whether each output token of a module depends only on the input token at the same position."""
     return all(map(_is_tokenwise, module.modules()))
 
 

@@ -1,4 +1,4 @@
-"""ViT and DINOv2 checkpoints in the layout of the transformers library, renamed into timm's modules."""
+"""Converts ViT and DINOv2 checkpoints and config files from the transformers library's layout to timm's."""
 
 import math
 import re
@@ -29,7 +29,8 @@ _RENAMES = (
     (r"^classifier\.", "head."),
 )
 _ARCHITECTURES = {"vit": "vit_base_patch16_224.orig_in21k_ft_in1k", "dinov2": "vit_small_patch14_dinov2.lvd142m"}
-_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "bilinear"}  # 5 is Hamming's
+# Pillow's resampling filters by number. 5 is the Hamming filter, for which bilinear stands in.
+_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "bilinear"}
 WIDE_HEAD = (
     "the weights' head is transformers' DINOv2 classifier, which takes both the class token and the patches' mean, "
     "and is not read"
@@ -37,18 +38,22 @@ WIDE_HEAD = (
 
 
 def matches(state: dict[str, torch.Tensor]) -> bool:
+    """Return whether a state dict is that of a ViT or DINOv2 in the transformers library's layout."""
     return any(key.endswith("embeddings.patch_embeddings.projection.weight") for key in state)
 
 
 def has_wide_head(state: dict[str, torch.Tensor]) -> bool:
-    """Whether the head is twice as wide as a token, so that timm's model has no place for it."""
-    token, head = state.get("dinov2.embeddings.cls_token"), state.get("classifier.weight")
+    """Return whether a DINOv2 state dict has transformers' classifier, which is too wide for timm's model to load."""
+    token = state.get("dinov2.embeddings.cls_token")
+    head = state.get("classifier.weight")
     return token is not None and head is not None and head.shape[-1] == 2 * token.shape[-1]
 
 
 def rename(state: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
-    """The tensors under timm's names, without those that timm's model does not use."""
-    unused = ("pooler.", "embeddings.mask_token", *(["head."] if has_wide_head(state) else []))
+    """Convert a transformers state dict to the names of the timm `model`, without the tensors that timm lacks."""
+    unused: tuple[str, ...] = ("pooler.", "embeddings.mask_token")
+    if has_wide_head(state):
+        unused += ("head.",)
     out = {}
     for key, value in state.items():
         for pattern, replacement in _RENAMES:
@@ -64,14 +69,17 @@ def rename(state: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor
 
 
 def _normalisation(processor: dict[str, Any]) -> dict[str, Any]:
-    """The processor's rescaling and normalisation as one mean and std for pixels from 0 to 1, where it states them."""
+    """Combine an image processor's rescaling and normalisation into one mean and std for pixels from 0 to 1.
+
+    A value that the processor's config does not state is left out.
+    """
     stated = {"mean": processor.get("image_mean"), "std": processor.get("image_std")}
     if not processor.get("do_normalize", True):
         stated = {"mean": 0, "std": 1}
     values = {key: value if isinstance(value, list) else [value] for key, value in stated.items() if value is not None}
     white = 255 * processor.get("rescale_factor", 1 / 255)
     if not processor.get("do_rescale", True):
-        # Beside a mean like 0.5, that says that the processor was given pixels from 0 to 1.
+        # No rescaling, together with a mean like 0.5, shows that the processor was given pixels from 0 to 1.
         is_scaled = processor.get("do_normalize", True) and max(values.get("mean", [0]) + values.get("std", [])) <= 1
         white = 1 if is_scaled else 255
     if math.isclose(white, 1, rel_tol=1e-4):
@@ -80,17 +88,20 @@ def _normalisation(processor: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sides(size: int | list[int] | dict[str, int]) -> list[int]:
-    """[height, width], from any of the ways in which transformers writes a size."""
+    """Return [height, width] from any of the forms in which transformers writes an image size."""
     if isinstance(size, dict):
         return [size["shortest_edge"]] * 2 if size.get("shortest_edge") else [size["height"], size["width"]]
     return size if isinstance(size, list) else [size, size]
 
 
 def _geometry(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
-    """The processor's resizing and cropping, in timm's words. Without a processor, only the model's size is known."""
+    """Translate an image processor's resizing and cropping into timm's settings.
+
+    Without a processor, only the model's input size is known.
+    """
     if not processor:
         return {"input_size": [3, *_sides(config["image_size"])]}
-    is_vit = config["model_type"] == "vit"  # for what is left unsaid, its processor's defaults are not DINOv2's
+    is_vit = config["model_type"] == "vit"  # ViT's and DINOv2's processors have different defaults
     size = processor.get("size") or config["image_size"]
     resized = kept = _sides(size)
     if processor.get("do_center_crop") and processor.get("crop_size"):
@@ -105,12 +116,15 @@ def _geometry(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, An
 
 
 def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> dict[str, Any]:
-    """The timm architecture, arguments and preprocessing for a transformers config.json."""
+    """Translate a transformers config.json and its image processor's config into the config.json that timm would write.
+
+    `where` names the model in error messages.
+    """
     kind = config.get("model_type")
     if kind not in _ARCHITECTURES or config.get("hidden_act", "gelu") != "gelu" or config.get("use_swiglu_ffn"):
         raise InputError(
             f"{where} is a transformers '{kind}' model, and only plain ViT and DINOv2 can be read in that layout. "
-            "Use its timm counterpart, or bring it with arch: package.module:function."
+            "Use its timm counterpart, or build it with arch: package.module:function."
         )
     width = config["hidden_size"]
     args = {
@@ -121,7 +135,8 @@ def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> d
         "mlp_ratio": config.get("mlp_ratio") or config["intermediate_size"] / width,
         "qkv_bias": config.get("qkv_bias", True),
     }
-    args |= {"in_chans": config["num_channels"]} if config.get("num_channels", 3) != 3 else {}
+    if config.get("num_channels", 3) != 3:
+        args["in_chans"] = config["num_channels"]
     return {
         "architecture": _ARCHITECTURES[kind],
         "model_args": args,

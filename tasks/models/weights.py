@@ -1,4 +1,4 @@
-"""Where weights come from: a file, a folder, a URL, a Hugging Face repository or a remote store."""
+"""Locates and downloads a model's weights: from a file, a folder, a URL, Hugging Face or another sweep's store."""
 
 import json
 import re
@@ -30,14 +30,14 @@ _OTHER_FORMATS = {
         "a PEFT adapter, such as LoRA, and not a whole model. Merge it into its base model with merge_and_unload(), "
         "and save the result."
     ),
-    (
-        "MLmodel",
-    ): "an MLflow model. Save its weights: torch.save(mlflow.pytorch.load_model(folder).state_dict(), file).",
+    ("MLmodel",): (
+        "an MLflow model. Save its weights: torch.save(mlflow.pytorch.load_model(folder).state_dict(), file)."
+    ),
 }
 
 
-def other_format(where: object, *names: str) -> str | None:
-    """A message about weights in a format that is not read, if one of these files' names shows it."""
+def unsupported_format_message(where: object, *names: str) -> str | None:
+    """Return an error message if any of the file names shows a format that cannot be loaded, such as Keras or ONNX."""
     for endings, cause in _OTHER_FORMATS.items():
         if any(name.endswith(endings) for name in names):
             return f"{where} holds {cause}"
@@ -45,7 +45,7 @@ def other_format(where: object, *names: str) -> str | None:
 
 
 def _refuse_other_schemes(text: str) -> None:
-    """Such an address would otherwise be taken for a path that does not exist."""
+    """Refuse an MLflow URI or another unsupported address, which would otherwise be taken for a missing path."""
     if text.startswith(("models:/", "runs:/", "mlflow-artifacts:/")):
         raise InputError(
             f"{text} is an MLflow URI, and those are not read. Export the weights with "
@@ -57,7 +57,7 @@ def _refuse_other_schemes(text: str) -> None:
 
 
 def shard_names(path: Path) -> list[str]:
-    """Of the files that lie beside a sharded checkpoint's index. None for any other checkpoint."""
+    """Return the file names that a sharded checkpoint's index lists, or an empty list if `path` is not an index."""
     if not path.name.endswith(".index.json"):
         return []
     try:
@@ -67,6 +67,7 @@ def shard_names(path: Path) -> list[str]:
 
 
 def _why_offline() -> str | None:
+    """Return a message with a remedy if Hugging Face downloads are switched off by the environment, else None."""
     from huggingface_hub import constants
 
     remedy = "Unset it, or give weights: a file on disk."
@@ -74,11 +75,13 @@ def _why_offline() -> str | None:
 
 
 def _why_failed(error: Exception) -> str:
+    """Explain a failed Hugging Face download, with a remedy."""
     from huggingface_hub import errors, get_token
 
     log_in = "you are not logged in: run hf auth login, or set HF_TOKEN on every node"
     if isinstance(error, errors.GatedRepoError):
-        return f"it is gated. Accept its terms on its page{'' if get_token() else f'; and {log_in}'}."
+        accept = "it is gated. Accept its terms on its page"
+        return f"{accept}." if get_token() else f"{accept}; and {log_in}."
     if isinstance(error, errors.RepositoryNotFoundError):
         return f"there is no such repository, or it is private and {'not yours' if get_token() else log_in}."
     if isinstance(error, errors.RevisionNotFoundError):
@@ -88,39 +91,51 @@ def _why_failed(error: Exception) -> str:
 
 @dataclass(frozen=True)
 class Origin:
+    """The place that a model's weights come from: a local path, a URL, a Hugging Face repository or a results store.
+
+    Origins are saved in sweep maps, so the field names must not change.
+    """
+
     kind: Literal["path", "url", "hub", "store"]
     location: str
+    """The path, the URL, the repository as owner/name[@revision], or the store's address."""
     file: str | None = None
+    """The weights file inside a repository or store. None to try the usual names."""
     digest: str | None = None
-    """Once it is known, a download is found in the cache by it, whatever a URL's signature has become."""
+    """The weights' hash, once known. A download is then found in the cache even if its URL's signature has changed."""
     revision: str | None = None
     """The commit of a repository that a sweep was planned with."""
     use_ema: bool = True
+    """Whether a checkpoint's EMA (moving average) weights are taken, if it has any."""
     any_ema_key: bool = False
-    """The EMA weights to take lie under a key other than the usual ones. Planning finds that out."""
+    """Whether the EMA weights to take lie under an unusual key. Planning finds that out."""
 
     @classmethod
     def parse(cls, text: str, base: Path) -> "Origin":
-        """`owner/name` is a repository unless it is a path here; `hf:owner/name/file` always is."""
+        """Interpret a sweep file's `weights` text as a URL, a Hugging Face repository or a path relative to `base`.
+
+        `owner/name` is a repository unless it could be a local path; `hf:owner/name/file` always is one.
+        """
         if re.match(r"https?://", text):
             return cls("url", text)
         if match := re.fullmatch(r"hf(?:[-_]hub)?:(?://)?([^/]+/[^/]+)(?:/(.+))?", text):
             return cls("hub", match[1], match[2])
         _refuse_other_schemes(text)
         path = base / Path(text).expanduser()
-        if (
-            re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", text)
-            and not text.endswith(_FILE_ENDINGS)
-            and not path.parent.is_dir()
-        ):
+        looks_like_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", text)
+        if looks_like_repository and not text.endswith(_FILE_ENDINGS) and not path.parent.is_dir():
             return cls("hub", text)
         return cls("path", str(path.absolute()))
 
     def __str__(self) -> str:
-        """Without the credentials that a URL may carry."""
+        """Return the location for messages, without any password or signature that a URL carries."""
         return re.sub(r"(?<=//)[^/]*@|\?.*", "", self.location) if self.kind in ("url", "store") else self.location
 
     def weights_file(self, download: bool) -> Path:
+        """Return the local path of the weights file, or of a sharded checkpoint's index.
+
+        Raises `MissingInput` if the file does not exist, or has to be fetched and `download` is false.
+        """
         if self.kind == "url":
             return self._from_url(download)
         if self.kind == "store":
@@ -129,26 +144,39 @@ class Origin:
             if not Path(self.location).exists():
                 raise MissingInput(f"the weights {self.location} do not exist. Paths are relative to the sweep file.")
             return Path(self.location)
+        return self._from_folder(download)
+
+    def _from_folder(self, download: bool) -> Path:
+        """Find the weights file in a folder or repository. Every usual name is tried locally before any download."""
         names = [self.file] if self.file else _FILE_NAMES
-        for fetch in (False, True) if download else (False,):
+        attempts = (False, True) if download else (False,)
+        for may_fetch in attempts:
             for name in names:
-                if (found := self._member(name, fetch)) and self._has_shards(found, fetch):
+                found = self._find_file(name, may_fetch)
+                if found and self._has_shards(found, may_fetch):
                     return found
         if self.kind == "hub" and not download:
             raise self._not_downloaded()
         files = [file.name for file in Path(self.location).iterdir()] if self.kind == "path" else []
-        is_whole = any(name.endswith((".pth", ".pt", ".ckpt")) for name in files)
-        if not is_whole and (cause := other_format(self.location, *files)):
-            raise InputError(cause)
+        has_pytorch_file = any(name.endswith((".pth", ".pt", ".ckpt")) for name in files)
+        wrong_format = unsupported_format_message(self.location, *files)
+        if wrong_format and not has_pytorch_file:
+            raise InputError(wrong_format)
         raise InputError(f"{self.location} has no {' or '.join(names[:2])}. Name the weights file itself.")
 
     def _has_shards(self, path: Path, download: bool) -> bool:
-        """A folder's shards are missed, by name, when they are read."""
+        """Return whether all the shards that an index lists are available from a Hugging Face repository.
+
+        A local folder always passes, since a missing shard is reported by name when it is read.
+        """
         same_commit = self.pinned(path, None)
-        return self.kind == "path" or all(same_commit._member(name, download) for name in shard_names(path))
+        return self.kind == "path" or all(same_commit._find_file(name, download) for name in shard_names(path))
 
     def pinned(self, path: Path, digest: str | None) -> "Origin":
-        """So that workers get the very file that was planned with, at `path` here, whatever is published later."""
+        """Return an origin that gives workers the very file now at `path`, whatever is published there later.
+
+        A repository is fixed to the file's commit. A download from a URL is linked into the cache under `digest`.
+        """
         if self.kind == "hub":
             commit = re.search(r"/snapshots/([0-9a-f]{40})/", path.as_posix())
             return replace(self, revision=commit[1] if commit else None)
@@ -163,13 +191,14 @@ class Origin:
         return MissingInput(f"not downloaded yet; run will fetch {self} from Hugging Face.", fetchable=True)
 
     def config(self, name: str, download: bool) -> dict[str, Any]:
-        """A JSON file that lies beside the weights in a folder or repository; empty if there is none."""
+        """Read the JSON file of this name beside the weights in a folder or repository. Return {} if there is none."""
         if self.kind == "path" and Path(self.location).name in _FILE_NAMES:
             return Origin("path", str(Path(self.location).parent)).config(name, download)
         if self.kind == "url" or self.file not in (None, *_FILE_NAMES):
             return {}
-        if not (found := self._member(name, False) or self._member(name, download)):
-            if self.kind == "hub" and not download and self._cached(name) is None:  # not known to be absent
+        found = self._find_file(name, download=False) or self._find_file(name, download)
+        if not found:
+            if self.kind == "hub" and not download and self._in_hub_cache(name) is None:  # not known to be absent
                 raise self._not_downloaded()
             return {}
         try:
@@ -177,22 +206,25 @@ class Origin:
         except (ValueError, TypeError) as error:
             raise InputError(f"{found} is not a JSON object: {error}. Fetch it again.") from error
 
-    def _cached(self, name: str) -> Any:
+    def _in_hub_cache(self, name: str) -> Any:
+        """Look a file up in the Hugging Face cache: its path, a marker that the file does not exist, or None."""
         import huggingface_hub
 
         repository, _, revision = self.location.partition("@")
         return huggingface_hub.try_to_load_from_cache(repository, name, revision=self.revision or revision or None)
 
-    def _member(self, name: str, download: bool) -> Path | None:
+    def _find_file(self, name: str, download: bool) -> Path | None:
+        """Return the local path of a file in the folder or repository, or None if the file is not available."""
         if self.kind == "path":
-            return path if (path := Path(self.location, name)).is_file() else None
+            path = Path(self.location, name)
+            return path if path.is_file() else None
         import huggingface_hub
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         repository, _, revision = self.location.partition("@")
         try:
             if not download:
-                cached = self._cached(name)
+                cached = self._in_hub_cache(name)
                 return Path(cached) if isinstance(cached, str) else None
             revision = self.revision or revision
             fetch = partial(huggingface_hub.hf_hub_download, repository, name, revision=revision or None)
@@ -203,8 +235,10 @@ class Origin:
             raise InputError(f"could not download {name} of {self} from Hugging Face: {_why_failed(error)}") from error
 
     def _from_url(self, download: bool) -> Path:
-        if self.digest and (known := cache_folder() / "weights" / self.digest / "weights").is_file():
-            return known
+        if self.digest:
+            cached = cache_folder() / "weights" / self.digest / "weights"
+            if cached.is_file():
+                return cached
         folder = cache_folder() / "weights" / digest_of(self.location)
         if not folder.exists() and not download:
             raise MissingInput(f"not downloaded yet; run will fetch {self}.", fetchable=True)

@@ -1,4 +1,7 @@
-"""Windowed ViTs, after PatchCURE: the first blocks see one window of tokens at a time."""
+"""Windowed ViTs (after PatchCURE, Xiang et al. 2024), whose first blocks see one window of tokens at a time.
+
+A mask removes whole windows. So those first blocks need to run only once per image, however many masks are tried.
+"""
 
 import copy
 from typing import Any, NoReturn
@@ -10,19 +13,24 @@ from torch import nn
 
 from tasks.core.errors import InputError, NotApplicable
 from tasks.core.sizes import MaskUnit, Size, image_size, size_of
-from tasks.models.tokens import attention_for_any_shape, embedded, joined_by_count, rows_of, token_unit
+from tasks.models.tokens import attention_for_any_shape, embed_tokens, logits_by_kept_count, rows_of, token_unit
 from tasks.models.tokenwise import keeps_tokens_apart
 
 
 class WindowedViT(VisionTransformer):
-    """A timm ViT's own layers, under their own names, so that each loads the other's weights."""
+    """A ViT whose first blocks, the local ones, run on each window of tokens separately. `windowed` makes one.
+
+    The layers are a timm ViT's, under their own names, so each of the two models can load the other's weights.
+    """
 
     window: Size
-    """In tokens."""
+    """A window's (rows, columns), in tokens."""
     local_blocks: int
+    """How many blocks, from the first, see only one window at a time."""
 
     @property
     def all_local(self) -> bool:
+        """Whether every block sees only one window at a time, so that each window gives logits of its own."""
         return self.local_blocks == len(self.blocks)
 
     @property
@@ -31,22 +39,25 @@ class WindowedViT(VisionTransformer):
         return keeps_tokens_apart(self.patch_embed.norm) and keeps_tokens_apart(self.pos_drop)
 
     def window_tokens(self, image: Size) -> np.ndarray:
-        """The numbers [windows, tokens] of each window's patch tokens."""
+        """Return the indices [windows, tokens per window] of each window's patch tokens, for images of this size."""
         rows, columns = (side // token for side, token in zip(image, self.patch_embed.patch_size, strict=True))
         down, across = self.window
         grid = np.arange(rows * columns).reshape(rows // down, down, columns // across, across)
         return grid.transpose(0, 2, 1, 3).reshape(-1, down * across)
 
     def windows(self, images: torch.Tensor) -> torch.Tensor:
-        """[N * windows, prefix + tokens, D]. Each has its own copy of the prefix tokens, without their positions."""
-        patches = embedded(self, images)[:, self.num_prefix_tokens :]
+        """Embed images [N, C, H, W] and split their tokens into windows [N * windows, prefix + tokens, D].
+
+        Each window gets its own copy of the class and register tokens, without position embeddings.
+        """
+        patches = embed_tokens(self, images)[:, self.num_prefix_tokens :]
         numbers = self.window_tokens(image_size(images))
         patches = rows_of(patches.transpose(0, 1), numbers).permute(2, 0, 1, 3).flatten(0, 1)
         prefix = [token.expand(len(patches), -1, -1) for token in (self.cls_token, self.reg_token) if token is not None]
         return self.norm_pre(torch.cat([*prefix, patches], dim=1))
 
     def local(self, windows: torch.Tensor) -> torch.Tensor:
-        """Each window's features: its tokens after the local blocks or, if all blocks are local, its logits."""
+        """Run the local blocks on each window, and return its tokens or, if all blocks are local, its logits."""
         with attention_for_any_shape():
             tokens = self.blocks[: self.local_blocks](windows)
         if not self.all_local:
@@ -55,29 +66,53 @@ class WindowedViT(VisionTransformer):
         return self.head(self.head_drop(self.fc_norm(self.norm(read)).mean(dim=1)))
 
     def joined(self, features: torch.Tensor) -> torch.Tensor:
-        """Logits [B, classes] from the features [B, windows, ...] of the windows that remain."""
+        """Combine the local blocks' results [B, windows, ...] for the unmasked windows into logits [B, classes]."""
         if self.all_local:
             return features.mean(dim=1)
         prefix = self.num_prefix_tokens
-        tokens = torch.cat([features[:, :, :prefix].mean(dim=1), features[:, :, prefix:].flatten(1, 2)], dim=1)
+        prefix_tokens = features[:, :, :prefix].mean(dim=1)
+        patch_tokens = features[:, :, prefix:].flatten(1, 2)
+        tokens = torch.cat([prefix_tokens, patch_tokens], dim=1)
         return self.forward_head(self.norm(self.blocks[self.local_blocks :](tokens)))
 
     def logits_of_kept(self, features: torch.Tensor, kept: np.ndarray, rows: np.ndarray) -> torch.Tensor:
-        """For views that keep the windows flagged in kept [V, windows], whose features are at `rows` [V, windows].
+        """Return the logits [V, classes] of masked views, from the features that `local` has computed for each window.
 
-        The other windows' features are never read. Taking them from a total would let them in through its rounding.
+        `kept` [V, windows] flags the windows that each view keeps, and `rows` [V, windows] says where in `features`
+        each window is. Masked windows' features are never read: subtracting them from a total would let them leak in
+        through its rounding.
         """
-        return joined_by_count(kept, lambda views, units: self.joined(rows_of(features, rows[views[:, None], units])))
+
+        def logits_of(views: np.ndarray, windows: np.ndarray) -> torch.Tensor:
+            return self.joined(rows_of(features, rows[views[:, None], windows]))
+
+        return logits_by_kept_count(kept, logits_of)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         return self.joined(self.local(self.windows(x)).unflatten(0, (len(x), -1)))
 
     def forward_features(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError("a windowed model has no one sequence of features. Call the model itself.")
+        raise InputError("a windowed model has no single sequence of features. Call the model itself.")
 
 
 def windowed(model: nn.Module, windows: str, local_blocks: int | None = None) -> WindowedViT:
-    """A timm ViT with windows of rows x columns tokens, like "14x2". It shares its layers with `model`."""
+    """Turn a timm ViT into a windowed one (after PatchCURE), whose first blocks see one window of tokens at a time.
+
+    Masks then remove whole windows, and those blocks run only once per image, which makes certification much faster.
+    The result is a different classifier from `model`, and usually needs fine-tuning.
+
+    Args:
+        model: A plain timm `VisionTransformer` that pools by its class token or by the mean.
+        windows: A window's rows x columns of tokens, like "14x2". The windows must tile the model's grid of tokens.
+        local_blocks: How many blocks, from the first, see only one window. By default, all of them.
+
+    Returns:
+        A model from images [N, C, H, W] to logits [N, classes]. It shares its layers with `model`, so training either
+        changes both.
+
+    Raises:
+        InputError: If the model cannot have windows, or `windows` or `local_blocks` does not suit it.
+    """
     vit: Any = copy.copy(model)
     try:
         window = size_of(windows)
@@ -89,17 +124,23 @@ def windowed(model: nn.Module, windows: str, local_blocks: int | None = None) ->
     depth = len(vit.blocks)
     if local_blocks is not None and not 0 <= local_blocks <= depth:
         raise InputError(f"local_blocks must be from 0 to the model's {depth} blocks, not {local_blocks}.")
-    vit.__class__, vit.window, vit.local_blocks = WindowedViT, window, depth if local_blocks is None else local_blocks
-    dropped_unit(vit, vit.patch_embed.img_size)
+    vit.__class__ = WindowedViT
+    vit.window = window
+    vit.local_blocks = depth if local_blocks is None else local_blocks
+    dropped_unit(vit, vit.patch_embed.img_size)  # raises unless the windows tile the grid of tokens
     return vit
 
 
 def dropped_unit(model: nn.Module, image: Size) -> MaskUnit:
-    """What a mask removes from this model's input: windows if it has any, else tokens. Raises `NotApplicable`."""
+    """Return the area that a mask drops at a time from a ViT's input: one window if it has windows, else one token.
+
+    Raises `NotApplicable` if the model cannot drop tokens, and `InputError` if its windows do not tile the image.
+    """
     token = token_unit(model, image, (WindowedViT,))
     if not isinstance(model, WindowedViT):
         return token
-    (rows, columns), (down, across) = (image[axis] // token.size[axis] for axis in (0, 1)), model.window
+    rows, columns = (image[axis] // token.size[axis] for axis in (0, 1))
+    down, across = model.window
     if rows % down or columns % across:
         raise InputError(
             f"windows of {down}x{across} tokens do not tile the model's {rows}x{columns}. Choose sides that divide it."

@@ -1,4 +1,4 @@
-"""One batch's forward and backward passes on one replica: whole if it fits in memory, else in micro-batches."""
+"""Runs one batch's forward and backward passes on one replica: whole if it fits in memory, else in micro-batches."""
 
 import logging
 from contextlib import nullcontext
@@ -15,13 +15,17 @@ from tasks.core.memory import BatchSize, is_out_of_memory, share_of_host
 from tasks.models.modes import evaluating
 from tasks.scoring.scorer import ViewScorer
 from tasks.training.gradients import Gradients
-from tasks.training.team import BUCKET_VALUES, Team, TeamBatchNorm
+from tasks.training.team import BUCKET_VALUES, Team
+from tasks.training.team_batch_norm import TeamBatchNorm
 
 log = logging.getLogger(__name__)
 
 
 def placed_for_training(model: nn.Module, device: torch.device, channels_last: bool = True) -> nn.Module:
-    """The model on its device. On MPS, channels-last makes batch norm's gradients wrong (pytorch 175189)."""
+    """Move a model to its device and, where that is safe, into the faster channels-last memory format.
+
+    On Apple's MPS, channels-last makes batch norm's gradients wrong (PyTorch issue 175189).
+    """
     model = model.to(device)
     if channels_last and device.type != "mps":
         model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -29,85 +33,116 @@ def placed_for_training(model: nn.Module, device: torch.device, channels_last: b
 
 
 class Backward:
-    """Leaves the gradients of the team's summed loss in `gradients`. `share` is the most images of one call."""
+    """Computes the gradients of a batch's loss, summed over all the replicas that max_images the training.
+
+    Each call leaves them in `gradients`, and in every parameter's `.grad`. A batch that does not fit in memory is split
+    into micro-batches, unless batch norm needs the statistics of all of it.
+    """
 
     def __init__(
         self,
         scorer: ViewScorer,
-        share: int,
+        max_images: int,
         team: Team,
         mixed: bool,
         bucket_values: int = BUCKET_VALUES,
         smoothing: float = 0.0,
     ) -> None:
-        self.scorer, self.team, self.smoothing = scorer, team, smoothing
-        self.model = model = scorer.model
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        """Prepare to train the scorer's model, on at most `max_images` images per call on this replica.
+
+        `mixed` asks for bfloat16, and `smoothing` is the loss's label smoothing. Gradients are sent to the other
+        replicas in buckets of about `bucket_values` numbers.
+        """
+        self.scorer = scorer
+        self.team = team
+        self.smoothing = smoothing
+        self.model = scorer.model
+        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.device = self.parameters[0].device
         self.gradients = Gradients(self.parameters, team, bucket_values)
-        self.micro_batch = BatchSize(share)
+        self.micro_batch = BatchSize(max_images)
         self.half = mixed and has_bfloat16(self.device)
         if mixed and not self.half:
             log.warning("%s has no native bfloat16, so it takes gradients in float32.", device_name(self.device))
-        self._norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
-        self._fitted_views = 0
+        self._batch_norms = [module for module in self.model.modules() if isinstance(module, _BatchNorm)]
+        self._views_measured = 0
 
     def __call__(self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, seed: int) -> torch.Tensor:
-        """This replica's loss and hits [2], summed over images [N, C, H, W] with boxes [N, views, masks, 4]."""
-        before = self.micro_batch.size
-        whole = any(norm.training or norm.running_mean is None for norm in self._norms)
-        if not whole and self.device.type != "cuda" and len(images) and boxes.shape[1] > self._fitted_views:
-            self._fit_to_host(images[:1], boxes.shape[1])
+        """Compute the gradients for images [N, C, H, W] under masks given as boxes [N, views, masks, 4].
 
-        def in_parts(size: int) -> torch.Tensor:
+        Returns this replica's loss and number of correct predictions as a tensor [2]. Both are averaged over an
+        image's views and summed over the images. `seed` seeds the model's own random draws, such as dropout.
+        """
+        size_before = self.micro_batch.size
+        views = boxes.shape[1]
+        needs_whole_batch = any(norm.training or norm.running_mean is None for norm in self._batch_norms)
+        if not needs_whole_batch and self.device.type != "cuda" and len(images) and views > self._views_measured:
+            self._limit_micro_batch_to_host_memory(images[:1], views)
+
+        def in_micro_batches(size: int) -> torch.Tensor:
             torch.manual_seed(seed)
             self.gradients.restart()
             parts = np.split(np.arange(len(images)), range(size, len(images), size))
-            return torch.stack([self._add(images, labels, boxes, part, part is parts[-1]) for part in parts]).sum(0)
+            totals = [self._accumulate(images, labels, boxes, part, last=part is parts[-1]) for part in parts]
+            return torch.stack(totals).sum(0)
 
         try:
-            totals = in_parts(before) if whole else self.micro_batch.attempt(in_parts)
+            totals = in_micro_batches(size_before) if needs_whole_batch else self.micro_batch.attempt(in_micro_batches)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            raise self._does_not_fit(len(images) if whole else 1, whole, error) from error
-        if self.micro_batch.size < before:
+            raise self._out_of_memory_error(len(images), needs_whole_batch, error) from error
+        if self.micro_batch.size < size_before:
             log.warning(
                 "a batch does not fit in memory, so it is trained in micro-batches of %d.", self.micro_batch.size
             )
         self.gradients.finish()
         return totals
 
-    def _add(
+    def _accumulate(
         self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, part: np.ndarray, last: bool
     ) -> torch.Tensor:
-        real, per_image = len(part) > 0, boxes.shape[1]
-        if real:
-            image, own = part.repeat(per_image), np.concatenate(boxes[part])
-        else:  # a replica without images still takes part in the collectives
-            images, labels = torch.zeros(1, *images.shape[1:], device=self.device), np.zeros(1, np.int64)
-            image, own = np.zeros(1, int), np.zeros((1, 0, 4), int)
-        targets = upload(labels[image], self.device)
+        """Add the gradients of one micro-batch, the images at the indices `part`, and return its loss and hits."""
+        has_images = len(part) > 0
+        views_per_image = boxes.shape[1]
+        if has_images:
+            image_of_view = part.repeat(views_per_image)
+            view_boxes = np.concatenate(boxes[part])
+        else:  # the other replicas wait for this one in their sums, so it runs a dummy image with a weight of 0
+            images = torch.zeros(1, *images.shape[1:], device=self.device)
+            labels = np.zeros(1, np.int64)
+            image_of_view = np.zeros(1, int)
+            view_boxes = np.zeros((1, 0, 4), int)
+        view_weight = 1 / views_per_image if has_images else 0.0
+        targets = upload(labels[image_of_view], self.device)
         with true_float32():
-            norm = TeamBatchNorm(self.team, real) if any(norm.training for norm in self._norms) else nullcontext()
-            with half_precision(self.device, self.half, gradients=True), norm:
-                logits = self.scorer.with_gradients(images, image, own)
+            trains_batch_norm = any(norm.training for norm in self._batch_norms)
+            team_norm = TeamBatchNorm(self.team, has_images) if trains_batch_norm else nullcontext()
+            with half_precision(self.device, self.half, gradients=True), team_norm:
+                logits = self.scorer.with_gradients(images, image_of_view, view_boxes)
             loss = F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
-            loss = loss * (real / per_image)
-            totals = torch.stack([loss.detach(), (logits.argmax(1) == targets).sum() * (real / per_image)])
+            loss = loss * view_weight
+            totals = torch.stack([loss.detach(), (logits.argmax(1) == targets).sum() * view_weight])
             self.gradients.add(loss, last)
         return totals
 
-    def _fit_to_host(self, image: torch.Tensor, views: int) -> None:
-        """A machine that runs short swaps or kills instead of raising an error, so the size is worked out ahead."""
-        a_view = self._saved_bytes(image.repeat(2, 1, 1, 1)) - self._saved_bytes(image.clone())
-        fitting = share_of_host(self.device) // 2 // max(a_view * views, 1)
-        while self.micro_batch.size > max(fitting, 1):
-            self.micro_batch.size //= 2
-        self._fitted_views = views
+    def _limit_micro_batch_to_host_memory(self, image: torch.Tensor, views: int) -> None:
+        """Halve the micro-batch size until its activations fit in this replica's share of the machine's memory.
 
-    def _saved_bytes(self, views: torch.Tensor) -> int:
-        """What a forward pass keeps for the backward pass. In evaluation mode, so that the model stays as it is."""
+        A machine that runs short swaps or kills the process instead of raising an error, so the size must be worked out
+        in advance.
+        """
+        bytes_per_view = self._activation_bytes(image.repeat(2, 1, 1, 1)) - self._activation_bytes(image.clone())
+        most_images = share_of_host(self.device) // 2 // max(bytes_per_view * views, 1)
+        while self.micro_batch.size > max(most_images, 1):
+            self.micro_batch.size //= 2
+        self._views_measured = views
+
+    def _activation_bytes(self, views: torch.Tensor) -> int:
+        """Return how many bytes a forward pass on these images keeps for the backward pass.
+
+        The model runs in evaluation mode, so that its running statistics do not change.
+        """
         storages: dict[int, torch.UntypedStorage] = {}
 
         def keep(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,12 +154,12 @@ class Backward:
             self.model(views.contiguous())
         return sum(storage.nbytes() for storage in storages.values())
 
-    def _does_not_fit(self, count: int, whole: bool, error: RuntimeError) -> InputError:
+    def _out_of_memory_error(self, count: int, needs_whole_batch: bool, error: RuntimeError) -> InputError:
         remedies = ["a smaller image_size", "more of a GPU (resources.gpus_per_replica)"]
         if not self.half and has_bfloat16(self.device):
             remedies.insert(0, "train.precision=mixed")
         cause = "even one image at a time"
-        if whole:
+        if needs_whole_batch:
             remedies[:0] = ["more resources.replicas", "train.batch_norm=frozen", "a lower train.batch_size"]
             cause = f"on {count} images, which cannot be split because batch norm takes its statistics from all of them"
         return InputError(

@@ -1,4 +1,4 @@
-"""What a training strategy is, and what it is handed."""
+"""The interface of a training strategy, which chooses masks, and of the batch that it chooses them for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,10 @@ from tasks.training.search import Losses, search
 
 @cache
 def set_for_pairs(image: Size, patch: Size, masks_a_side: int, unit: MaskUnit) -> MaskSet:
+    """Return the covering mask set with this many masks per side, after checking that its masks can be paired.
+
+    A model that drops tokens or windows may need at least one of them to remain under any two masks.
+    """
     masks = covering_set(image, patch, masks_a_side, unit)
     MaskUnions(masks.boxes, 2).require_a_remainder(image, unit)
     return masks
@@ -27,68 +31,160 @@ def set_for_pairs(image: Size, patch: Size, masks_a_side: int, unit: MaskUnit) -
 
 @dataclass
 class Batch:
-    """What a strategy chooses masks for."""
+    """A batch of N training images, handed to `Strategy.choose` with the means to pick masks for them.
+
+    A mask is a box of four integers, (top, left, bottom, right), with the last two exclusive. When several replicas
+    share a training, each gets a `Batch` with its own part of the images.
+    """
 
     images: torch.Tensor
-    """Normalised, [N, C, H, W]."""
+    """The unmasked images [N, C, H, W], normalised as the model takes them."""
     labels: np.ndarray
+    """Each image's true class [N], as an index into the model's outputs."""
     patch: Size
+    """The (height, width) in pixels of the adversarial patch that the masks are meant to cover."""
     scorer: ViewScorer
+    """Runs the model on masked images in evaluation mode, as in `scorer.logits(images, boxes)`."""
     rngs: Sequence[np.random.Generator]
-    """One for each image, seeded by the seed, the epoch and the image alone."""
+    """One random generator per image. In a sweep its draws depend only on the seed, the epoch and the image."""
     memory: np.ndarray
-    """[N, memory_size] integers, -1 at an image's first visit. What is written here is there at the next."""
+    """Integers [N, Strategy.memory_size] that are kept for each image from one epoch to the next.
+
+    They are -1 when an image is first seen. Write to the array in place.
+    """
 
     @property
     def size(self) -> Size:
+        """The images' (height, width) in pixels."""
         return self.images.shape[2], self.images.shape[3]
 
     @property
     def unit(self) -> MaskUnit:
+        """What masks are made of: single pixels, or the tokens or windows that the model drops."""
         return self.scorer.unit(self.size)
 
     def mask_set(self, masks_a_side: int) -> MaskSet:
-        """In whole tokens or windows, if masks drop those."""
+        """Return a grid of masks of which at least one covers the patch, wherever the patch lies.
+
+        Args:
+            masks_a_side: The number of masks along each axis, such as 3 or 6. A small image may get fewer.
+
+        Returns:
+            The mask set, whose `boxes` are [M, 4]. If the model drops tokens or windows, masks consist of whole ones.
+
+        Raises:
+            InputError: If the patch does not fit, or two masks could hide all that the model needs to see.
+        """
         return set_for_pairs(self.size, self.patch, masks_a_side, self.unit)
 
     def draw(self, high: int, *shape: int) -> np.ndarray:
-        """Random integers [N, *shape] below `high`."""
+        """Draw random integers for each image from its own generator, so that batching does not change them.
+
+        Args:
+            high: The exclusive upper bound. The lowest value is 0.
+            *shape: The shape of the draw for one image.
+
+        Returns:
+            Integers [N, *shape].
+        """
         return np.array([rng.integers(high, size=shape) for rng in self.rngs])
 
     def search(self, boxes: np.ndarray, pick: Callable[[Losses], np.ndarray]) -> np.ndarray:
-        """The boxes, out of the table boxes [M, 4], whose indices `pick` returns."""
+        """Choose masks for each image by the losses that they cause.
+
+        Args:
+            boxes: The M masks to choose from, as boxes [M, 4].
+            pick: A function from the `Losses` of a group of G images to indices [G, ...] into `boxes`. It may be called
+                several times, since the batch is split into groups that fit in memory.
+
+        Returns:
+            The chosen boxes [N, ..., 4].
+
+        Raises:
+            InputError: If the model gives NaN or infinite logits.
+        """
         return boxes[search(self.scorer, self.images, self.labels, boxes, pick)]
 
 
 class Strategy(Component):
-    """Subclass this, set `kind`, and write `choose`. Annotated attributes become its settings."""
+    """A training strategy, which chooses the masks that each training image is seen under.
+
+    To add one, subclass this class, set `kind` to its name in sweep files, write `choose`, and decorate the class with
+    `masksweep.register`. Annotated attributes become its settings. The class variables below describe the strategy to
+    the training loop, and may be overridden without an annotation.
+    """
 
     registry = STRATEGIES
     trains: ClassVar[bool] = True
+    """Whether the model is trained at all. If not, its weights are evaluated as they are."""
     masks_images: ClassVar[bool] = True
+    """Whether `choose` returns any masks. If not, `fill` has no effect, and `Batch.rngs` may be empty."""
     uses_patch: ClassVar[bool] = True
+    """Whether the masks depend on the patch's size. If not, one training serves every patch size."""
     searches: ClassVar[bool] = True
+    """Whether `choose` runs the model. Only then does `search: frozen` apply, which chooses masks just once."""
     views: ClassVar[int] = 1
+    """How many masked copies (views) of each image are trained on. Their losses are averaged."""
     memory_size: ClassVar[int] = 0
+    """How many integers are remembered for each image between epochs, in `Batch.memory`."""
     paints_black: ClassVar[bool] = False
-    """Whatever colour `fill` names."""
+    """Whether masked pixels are black, whatever colour the `fill` setting names."""
 
     def choose(self, batch: Batch) -> np.ndarray:
-        """Boxes [N, views, masks, 4]: for each image, the views to train on."""
+        """Choose the masks to train on, for each image of a batch.
+
+        Args:
+            batch: N images with their labels, random generators, and the means to score masks on the model.
+
+        Returns:
+            Integer boxes [N, views, masks, 4]. Each image is trained on `views` times, under `masks` masks at once. A
+            box is (top, left, bottom, right) in pixels, with the last two exclusive.
+        """
         raise NotImplementedError
 
     def passes(self, image: Size, patch: Size) -> int:
-        """The most views that a search scores for an image. Raises `InputError` for sizes that cannot work."""
+        """Return the most forward passes per image that `choose` needs, for estimates of a training's cost.
+
+        Args:
+            image: The (height, width) of the model's input in pixels.
+            patch: The (height, width) of the adversarial patch in pixels.
+
+        Raises:
+            InputError: If the strategy cannot work with these sizes. The sweep is then refused before it starts.
+        """
         return 0
 
     def views_searched(self, image: Size, patch: Size, unit: MaskUnit) -> int:
-        """`passes`, for a strategy whose count depends on what masks are made of."""
+        """Return the most forward passes per image that `choose` needs, given what masks are made of.
+
+        The default calls `passes`. Override this instead if the count changes when masks drop tokens or windows.
+
+        Args:
+            image: The (height, width) of the model's input in pixels.
+            patch: The (height, width) of the adversarial patch in pixels.
+            unit: What masks are made of: pixels, tokens or windows.
+
+        Raises:
+            InputError: If the strategy cannot work with these sizes.
+        """
         return self.passes(image, patch)
 
     def check_anatomy(self, anatomy: Anatomy) -> None:
-        """Raise `NotApplicable` for a model that this strategy cannot train."""
+        """Check, while a sweep is planned, that this strategy can train a model. The default accepts any.
+
+        Args:
+            anatomy: Facts about the model's structure, such as whether it has attention heads or windows.
+
+        Raises:
+            NotApplicable: If the strategy does not suit the model. The message tells the user why.
+        """
 
     def checked_choice(self, batch: Batch) -> np.ndarray:
+        """Call `choose` on a batch, and return its boxes [N, views, masks, 4] as int64 after checking their shape.
+
+        Raises:
+            InputError: If the boxes have another shape.
+        """
         boxes = np.asarray(self.choose(batch))
         if boxes.ndim != 4 or (*boxes.shape[:2], boxes.shape[3]) != (len(batch.images), self.views, 4):
             raise InputError(

@@ -1,4 +1,4 @@
-"""`freeze`: which of a model's modules do not learn."""
+"""The `freeze` setting, which keeps some of a model's modules from learning."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tasks.core.errors import InputError, suggest
 
 
 def checked_freeze(value: Any) -> str:
-    """The setting in its one spelling."""
+    """Validate the `freeze` setting, and return it in a canonical form so that equal settings give equal step ids."""
     names = sorted({name.strip() for name in value.split(",")}) if isinstance(value, str) else [""]
     if "" in names:
         raise ValueError("write none, backbone, or modules joined by commas, like 'patch_embed,blocks.0'.")
@@ -17,7 +17,8 @@ def checked_freeze(value: Any) -> str:
     return text.lower() if text.lower() in ("none", "backbone") else text
 
 
-def _backbone(model: Any) -> list[nn.Module]:
+def _backbone_modules(model: Any) -> list[nn.Module]:
+    """Return all of a model's modules except those of its classification head."""
     if not hasattr(model, "get_classifier"):
         raise InputError("freeze: backbone needs the model's get_classifier(). Name the modules to freeze instead.")
     heads = model.get_classifier()
@@ -25,7 +26,8 @@ def _backbone(model: Any) -> list[nn.Module]:
     return [module for module in model.modules() if module not in kept]
 
 
-def _named(model: nn.Module, names: list[str]) -> list[nn.Module]:
+def _modules_named(model: nn.Module, names: list[str]) -> list[nn.Module]:
+    """Return the modules with these dotted names, and all the modules inside them."""
     modules = {name: module for name, module in model.named_modules() if name}
     for name in names:
         if name not in modules:
@@ -35,10 +37,13 @@ def _named(model: nn.Module, names: list[str]) -> list[nn.Module]:
 
 
 def freeze(model: nn.Module, setting: str) -> list[nn.Module]:
-    """Returns the batch norms among what is now frozen, which are to keep their statistics too."""
+    """Turn off gradients for the modules that the `freeze` setting names, and return the batch norm layers among them.
+
+    The caller must keep those layers in evaluation mode, so that their statistics stay frozen too.
+    """
     if setting == "none":
         return []
-    frozen = _backbone(model) if setting == "backbone" else _named(model, setting.split(","))
+    frozen = _backbone_modules(model) if setting == "backbone" else _modules_named(model, setting.split(","))
     for module in frozen:
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)

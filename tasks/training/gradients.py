@@ -1,7 +1,7 @@
-"""A model's gradients in one buffer, added up over the team bucket by bucket while the backward pass goes on.
+"""Sums a model's gradients over the replicas that train it, bucket by bucket while the backward pass goes on.
 
-DistributedDataParallel has such buckets too, but it cannot go on after a backward pass that ran out of memory, and
-it regroups them after a process's first step, which would make a resumed training round differently.
+DistributedDataParallel has such buckets too, but it cannot go on after a backward pass that ran out of memory. It also
+regroups them after a process's first optimiser step, which would make a resumed training round differently.
 """
 
 from collections import Counter
@@ -18,60 +18,76 @@ from tasks.training.team import Team
 
 @dataclass(frozen=True)
 class _Bucket:
+    """Consecutive parameters whose gradients are sent together, and their range in the buffer of all gradients."""
+
     parameters: list[nn.Parameter]
     start: int
     stop: int
 
 
 class Gradients:
-    """A step is `restart`, one or more calls of `add`, and `finish`.
+    """A flat buffer that holds all of a model's gradients, and is summed over the replicas that share a training.
 
-    Buckets are sent from the last layer's to the first's, each once, whatever happens on this replica in between.
-    So replicas that split their batches differently still make the same collective calls.
+    For each batch, call `restart`, then `add` once per micro-batch, then `finish`. Buckets are sent from the last
+    layer's to the first's, each exactly once, whatever happens on this replica in between. So replicas that split their
+    batches differently still make the same collective calls.
     """
 
     def __init__(self, parameters: list[nn.Parameter], team: Team, bucket_values: int) -> None:
         self.team = team
         self.buffer = torch.zeros(sum(parameter.numel() for parameter in parameters), device=parameters[0].device)
         self._buckets: list[_Bucket] = []
-        self._sent: list[Callable[[], None]] = []  # for each bucket on its way, what waits for it
-        self._overlaps: bool | None = None
-        members, start, stop = [], len(self.buffer), len(self.buffer)
+        self._sent: list[Callable[[], None]] = []  # for each bucket that has been sent, a function that waits for it
+        self._overlaps: bool | None = None  # whether buckets may be sent during a backward pass; None until known
+        members = []
+        start = stop = len(self.buffer)
         for parameter in reversed(parameters):
             start -= parameter.numel()
             parameter.grad = self.buffer.as_strided(parameter.shape, parameter.stride(), start)
             members.append(parameter)
             if stop - start >= bucket_values or parameter is parameters[0]:
                 self._buckets.append(_Bucket(members, start, stop))
-                members, stop = [], start
+                members = []
+                stop = start
 
     @property
     def _unsent(self) -> list[_Bucket]:
         return self._buckets[len(self._sent) :]
 
     def restart(self) -> None:
-        """Forget what has been added. Buckets that an earlier try has sent were whole, and stand."""
+        """Zero the gradients, to begin a batch or to retry one that ran out of memory.
+
+        Buckets that the failed attempt has already sent were complete, and are kept.
+        """
         if self._unsent:
             self.buffer[: self._unsent[0].stop].zero_()
 
     def add(self, loss: torch.Tensor, last: bool) -> None:
-        """A backward pass. During a step's `last` one, each bucket is sent as soon as it is whole."""
+        """Run a backward pass from `loss`, and add its gradients to the buffer.
+
+        If this is a batch's `last` pass, each bucket is sent to the other replicas as soon as it is complete.
+        """
         wanted = [parameter for bucket in self._unsent for parameter in bucket.parameters]
         arrivals: Counter[int] = Counter()
         with ExitStack() as hooks:
-            for parameter in wanted if last and self.team.size > 1 else ():
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._arrived, arrivals)))
+            if last and self.team.size > 1:
+                on_gradient = partial(self._on_gradient, arrivals)
+                for parameter in wanted:
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(on_gradient))
             if wanted:
                 loss.backward(inputs=wanted if self._sent else None)
         if self._overlaps is None and arrivals:
             # The first pass is only watched: with re-entrant checkpointing, a gradient can arrive in instalments.
             self._overlaps = max(arrivals.values()) == 1
 
-    def _arrived(self, arrivals: Counter[int], parameter: torch.Tensor) -> None:
+    def _on_gradient(self, arrivals: Counter[int], parameter: torch.Tensor) -> None:
+        """Count a parameter's gradient as computed, and send every bucket that is now complete."""
         arrivals[id(parameter)] += 1
-        if self._overlaps and arrivals[id(parameter)] > 1:
+        if not self._overlaps:
+            return
+        if arrivals[id(parameter)] > 1:
             raise RuntimeError("a gradient arrived twice in one backward pass. Checkpoint with use_reentrant=False.")
-        while self._overlaps and self._unsent and all(id(one) in arrivals for one in self._unsent[0].parameters):
+        while self._unsent and all(id(member) in arrivals for member in self._unsent[0].parameters):
             self._send_next()
 
     def _send_next(self) -> None:
@@ -79,9 +95,10 @@ class Gradients:
         self._sent.append(self.team.start_sum(self.buffer[bucket.start : bucket.stop]))
 
     def finish(self) -> None:
-        """Leave the team's sum in the buffer."""
+        """Send the remaining buckets, and wait until the buffer holds the sum of all the replicas' gradients."""
         while self._unsent:
             self._send_next()
-        sent, self._sent = self._sent, []
+        sent = self._sent
+        self._sent = []
         for wait in sent:
             wait()

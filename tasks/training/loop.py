@@ -1,13 +1,13 @@
-"""The training loop. Every replica runs it on its slice of each batch.
+"""The training loop, which every replica of a model runs on its own slice of each batch.
 
-Data order and random draws are functions of the seed and the step, never of the number of replicas or of an
-interruption. So a resumed run ends with the same weights, and a checkpoint suits any number of replicas.
+Data order and random draws depend on the seed and the batch's number, never on the number of replicas or on an
+interruption. So a resumed run ends with the same weights, and a checkpoint suits any number of replicas. In this module
+a "step" is one batch.
 """
 
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -19,7 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from tasks.core.devices import upload
 from tasks.core.errors import Diverged, InputError
-from tasks.core.sizes import PIXELS, MaskUnit, Size
+from tasks.core.sizes import Size
 from tasks.core.values import Validation
 from tasks.data.augment import Augmentation
 from tasks.data.loader import Decoded, Images
@@ -27,9 +27,10 @@ from tasks.data.skipping import check_skipped
 from tasks.scoring.dropping import scorer_for
 from tasks.training.backward import Backward
 from tasks.training.base import Batch, Strategy
-from tasks.training.checkpointing import Checkpointer
+from tasks.training.checkpointer import Checkpointer
 from tasks.training.freezing import freeze
 from tasks.training.optimising import Optimiser
+from tasks.training.phases import MASKED, SEARCH, UNMASKED, Phase, phases
 from tasks.training.recipe import Recipe
 from tasks.training.state import TrainingState
 from tasks.training.strategies import Plain
@@ -38,19 +39,17 @@ from tasks.training.team import Team
 
 TRAINING_VERSION = 1  # part of every training's id: raise it whenever the loop computes something else
 BATCHES_AHEAD = 4
-UNMASKED, SEARCH, MASKED = "unmasked", "search", "masked"
-
-
-@dataclass(frozen=True)
-class Phase:
-    name: str
-    epochs: int
-    cost: float
-    """Forward passes an image, with a backward pass counted as two."""
+# Each kind of random draw has a stream of its own, which these numbers select.
+_ORDER_STREAM = 0
+_MASK_STREAM = 1
+_MODEL_STREAM = 2
 
 
 class StepTotals(NamedTuple):
-    """Sums over the team's batch. They travel as one tensor, so that a step waits for the device only once."""
+    """One batch's totals over all the replicas: images, loss, correct predictions, search passes and stop requests.
+
+    The totals are summed as one tensor, so that each batch waits for the device only once.
+    """
 
     images: float
     loss: float
@@ -61,33 +60,29 @@ class StepTotals(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The masks that a strategy chose for a batch, and what it remembers about the batch's images afterwards."""
+
     boxes: np.ndarray
-    """[N, views, masks, 4]"""
+    """The masks, as boxes [N, views, masks, 4]."""
     memory: np.ndarray
-    """The images' memory after choosing."""
+    """The remembered integers [N, memory_size]."""
 
 
 class TrainingSummary(TypedDict):
+    """The totals of a finished training that are stored with its weights."""
+
     seconds: float
     search_passes: float
-    """For an image in a masked epoch."""
+    """The mean number of forward passes that the mask search took, per image and masked epoch."""
     skipped: int
-    """Images that could not be read."""
-
-
-def phases(recipe: Recipe, strategy: Strategy, image: Size, patch: Size, unit: MaskUnit = PIXELS) -> list[Phase]:
-    passes = strategy.views_searched(image, patch, unit)
-    frozen = strategy.searches and recipe.search == "frozen"
-    everything = [
-        Phase(UNMASKED, recipe.unmasked_epochs, 3),
-        Phase(SEARCH, int(frozen), passes),
-        Phase(MASKED, recipe.epochs, 3 * strategy.views + (0 if frozen else passes)),
-    ]
-    return [phase for phase in everything if phase.epochs]
+    """The number of training images that could not be read."""
 
 
 class Training:
-    """Trains `model`, which is already on its device, in place."""
+    """One training of a model with a masking strategy, which can be stopped and resumed exactly.
+
+    The model must already be on its device, and is trained in place.
+    """
 
     def __init__(
         self,
@@ -99,43 +94,54 @@ class Training:
         seed: int,
         team: Team | None = None,
     ) -> None:
-        self.model, self.images, self.strategy, self.recipe = model, images, strategy, recipe
-        self.patch, self.seed, self.team = patch, seed, team or Team()
-        self.device, mixed = next(model.parameters()).device, recipe.precision == "mixed"
-        self._still_norms = freeze(model, recipe.freeze)
+        self.model = model
+        self.images = images
+        self.strategy = strategy
+        self.recipe = recipe
+        self.patch = patch
+        self.seed = seed
+        self.team = team or Team()
+        self.device = next(model.parameters()).device
+        mixed = recipe.precision == "mixed"
+        self._frozen_norms = freeze(model, recipe.freeze)
         if recipe.batch_norm == "frozen":
-            self._still_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+            self._frozen_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
         self._augment = None
         if recipe.augment != "none":
             self._augment = Augmentation(recipe.augment, images.preprocess, images.size, seed)
         fill = images.preprocess.fill_value(recipe.colour(strategy))
         self.scorer = scorer_for(model, fill, recipe.drops(strategy), mixed=mixed, guard=False)
-        self.steps_an_epoch = math.ceil(len(images) / recipe.batch_size)
+        self.steps_per_epoch = math.ceil(len(images) / recipe.batch_size)
         self.phases = phases(recipe, strategy, images.size, patch, self.scorer.unit(images.size))
         self.state = TrainingState(np.full((len(images), strategy.memory_size), -1, np.int64))
-        self._most_images = math.ceil(min(recipe.batch_size, len(images)) / self.team.size)  # of a batch, here
-        self.backward = Backward(self.scorer, self._most_images, self.team, mixed, smoothing=recipe.label_smoothing)
+        self._max_images = math.ceil(min(recipe.batch_size, len(images)) / self.team.size)
+        self.backward = Backward(self.scorer, self._max_images, self.team, mixed, smoothing=recipe.label_smoothing)
 
-    def run(self, supervisor: Supervisor | None = None) -> bool:
-        """Train from the last checkpoint to the end. False means stopped or paused, with a checkpoint saved."""
-        supervisor = supervisor or Supervisor()
-        self._resume(supervisor)
-        state, work = self.state, sum(phase.epochs * phase.cost for phase in self.phases) * self.steps_an_epoch
-        pause = math.inf if supervisor.pause_after is None else self.step_after(supervisor.pause_after)
-        if state.step >= pause:
+    def run(self, hooks: Supervisor | None = None) -> bool:
+        """Train from the latest checkpoint, and return whether the training has finished.
+
+        False means that the hooks stopped or paused it, and that a checkpoint has been saved.
+        """
+        hooks = hooks or Supervisor()
+        self._resume(hooks)
+        state = self.state
+        pause_step = math.inf if hooks.pause_after is None else self.step_after(hooks.pause_after)
+        if state.step >= pause_step:
             return False
         self.model.train()
-        for module in self._still_norms:
+        for module in self._frozen_norms:
             module.eval()
-        first, work_done = 0, 0.0
-        with Checkpointer(supervisor.save_checkpoint, supervisor.checkpoint_seconds) as checkpoints:
+        total_work = sum(phase.epochs * phase.cost for phase in self.phases) * self.steps_per_epoch
+        work_done = 0.0
+        first = 0
+        with Checkpointer(hooks.save_checkpoint, hooks.checkpoint_seconds) as checkpoints:
             for phase in self.phases:
-                last = first + phase.epochs * self.steps_an_epoch
-                for asked in self._phase(phase, first, last, supervisor) if state.step < last else ():
-                    stop = asked or state.step == pause
+                last = first + phase.epochs * self.steps_per_epoch
+                for stop_requested in self._run_phase(phase, first, last, hooks):
+                    stop = stop_requested or state.step == pause_step
                     if self.team.rank == 0 and phase.name == UNMASKED and state.step == last:
-                        supervisor.save_unmasked(self.model, state.curve)
-                    supervisor.report((work_done + (state.step - first) * phase.cost) / work, state.curve)
+                        hooks.save_unmasked(self.model, state.curve)
+                    hooks.report((work_done + (state.step - first) * phase.cost) / total_work, state.curve)
                     if self.team.rank == 0 and (stop or checkpoints.due()):
                         checkpoints.save(state.snapshot(self.model))
                     if stop:
@@ -148,47 +154,59 @@ class Training:
         return True
 
     def step_after(self, masked_epoch: int) -> int:
-        return (sum(phase.epochs for phase in self.phases[:-1]) + masked_epoch) * self.steps_an_epoch
+        """Return how many batches are done at the end of this masked epoch, counting those of the earlier phases."""
+        return (sum(phase.epochs for phase in self.phases[:-1]) + masked_epoch) * self.steps_per_epoch
 
-    def _resume(self, supervisor: Supervisor) -> None:
-        if (saved := supervisor.load_checkpoint()) is not None:
-            self.state = TrainingState.from_bytes(saved, self.model)
-        if self.state.step < (unmasked_steps := self.recipe.unmasked_epochs * self.steps_an_epoch):
-            found = supervisor.load_unmasked()
-            # It may reach the store while the replicas are looking.
-            if self._gathered(np.array([found is not None])).all() and found is not None:
-                self.model.load_state_dict(safetensors.torch.load(found[0]))
-                self.state = TrainingState(self.state.memory, unmasked_steps, curve=found[1])
+    def _resume(self, hooks: Supervisor) -> None:
+        """Load the latest checkpoint, and skip the unmasked epochs if another training has already run them."""
+        checkpoint = hooks.load_checkpoint()
+        if checkpoint is not None:
+            self.state = TrainingState.from_bytes(checkpoint, self.model)
+        unmasked_steps = self.recipe.unmasked_epochs * self.steps_per_epoch
+        if self.state.step >= unmasked_steps:
+            return
+        found = hooks.load_unmasked()
+        # The result may reach the store while the replicas are looking, so it is used only if all have found it.
+        all_found = self.team.gather(np.array([found is not None]), self.device).all()
+        if all_found and found is not None:
+            weights, curve = found
+            self.model.load_state_dict(safetensors.torch.load(weights))
+            self.state = TrainingState(self.state.memory, unmasked_steps, curve=curve)
 
     def summary(self) -> TrainingSummary:
-        """Of a finished training."""
-        curve, epochs = self.state.curve, sum(phase.epochs for phase in self.phases)
+        """Return a finished training's time, the cost of its mask search, and how many images were unreadable."""
+        curve = self.state.curve
+        epochs = sum(phase.epochs for phase in self.phases)
         readable = sum(point["images"] for point in curve) // epochs
-        skipped = self._skipped(readable)
+        skipped = self._count_skipped(readable)
         passes = sum(point["search_passes"] * point["images"] for point in curve) / readable / self.recipe.epochs
         seconds = sum(point["seconds"] for point in curve)
         return {"seconds": seconds, "search_passes": passes, "skipped": skipped}
 
     def example_picks(self, count: int = 6) -> tuple[np.ndarray, np.ndarray]:
-        """A few fixed images [N, C, H, W] as bytes, and the boxes [N, views, masks, 4] that are now chosen for them."""
+        """Return a few fixed uint8 images [N, C, H, W], and the masks [N, views, masks, 4] now chosen for them."""
         decoded = self.images.decode(np.unique(np.linspace(0, len(self.images) - 1, count).astype(int)))
         images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
         return decoded.pixels.numpy(), self._choose(self.strategy, decoded, images, epoch=0).boxes
 
-    def _phase(self, phase: Phase, first: int, last: int, supervisor: Supervisor) -> Iterator[bool]:
-        """Take the phase's remaining steps, yielding after each whether the team has agreed to stop."""
-        state, learns = self.state, phase.name != SEARCH
-        optimiser = Optimiser(self.model, self.recipe, phase.name != UNMASKED, self.steps_an_epoch)
+    def _run_phase(self, phase: Phase, first: int, last: int, hooks: Supervisor) -> Iterator[bool]:
+        """Run the rest of a phase, which spans batches `first` to `last`. After each, yield whether to stop."""
+        state = self.state
+        if state.step >= last:
+            return
+        learns = phase.name != SEARCH
+        optimiser = Optimiser(self.model, self.recipe, phase.name != UNMASKED, self.steps_per_epoch)
         if learns and state.step > first:
             optimiser.resume(state.optimizer, state.step - first)
-        average = self._average() if phase.name == MASKED and self.recipe.ema else None
-        clock, batches = time.perf_counter(), self._slices(state.step, last)
-        for decoded in self.images.stream(batches, self._most_images, BATCHES_AHEAD, augment=self._augment):
+        average = self._start_average() if phase.name == MASKED and self.recipe.ema else None
+        clock = time.perf_counter()
+        batches = self._batch_indices(state.step, last)
+        for decoded in self.images.stream(batches, self._max_images, BATCHES_AHEAD, augment=self._augment):
             images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
             with self.scorer.training_step(images):
-                totals = self._step(phase, decoded, images, supervisor.wants_stop())
+                totals = self._step(phase, decoded, images, hooks.wants_stop())
             if not math.isfinite(totals.loss):
-                raise self._diverged(phase, totals.loss)
+                raise self._divergence_error(phase, totals.loss)
             rate = optimiser.rate if learns else None
             if learns:
                 self.backward.gradients.buffer.div_(max(totals.images, 1))
@@ -197,86 +215,99 @@ class Training:
                 average.update(self.model)
             state.step += 1
             state.optimizer = optimiser.state if state.step < last else {}
-            seconds, validation = time.perf_counter() - clock, Validation()
-            if learns and self.team.rank == 0 and state.step % self.steps_an_epoch == 0:
-                validation = supervisor.validate(self.model if average is None else average.module)
-            clock = time.perf_counter()
-            state.record(phase.name, totals._asdict() | {"seconds": seconds}, self.steps_an_epoch, rate, validation)
-            if state.step == self.steps_an_epoch:
-                self._skipped(sum(point["images"] for point in state.curve))
+            seconds = time.perf_counter() - clock
+            validation = Validation()
+            if learns and self.team.rank == 0 and state.step % self.steps_per_epoch == 0:
+                validation = hooks.validate(self.model if average is None else average.module)
+            clock = time.perf_counter()  # validation does not count as training time
+            state.record(phase.name, totals._asdict() | {"seconds": seconds}, self.steps_per_epoch, rate, validation)
+            if state.step == self.steps_per_epoch:  # fail after the first epoch if too many images are unreadable
+                self._count_skipped(sum(point["images"] for point in state.curve))
             yield bool(totals.stops)
 
-    def _skipped(self, readable: int) -> int:
-        """How many images an epoch leaves out. Raises `InputError` if that is too many."""
+    def _count_skipped(self, readable: int) -> int:
+        """Return how many training images cannot be read, and raise `InputError` if that is too many."""
         if not readable:
             raise InputError("none of the training images could be read. Check the dataset's files.")
         check_skipped(self.images.dataset, len(self.images) - readable, len(self.images), "training")
         return len(self.images) - readable
 
-    def _average(self) -> ModelEmaV3:
-        """It begins at the weights that masking begins with. The state shares its tensors."""
+    def _start_average(self) -> ModelEmaV3:
+        """Start or resume the moving average of the weights, whose tensors the training state then shares."""
         average = ModelEmaV3(self.model, self.recipe.ema)
         if self.state.average:
             average.module.load_state_dict(self.state.average)
         self.state.average = average.module.state_dict()
         return average
 
-    def _diverged(self, phase: Phase, loss: float) -> Diverged:
+    def _divergence_error(self, phase: Phase, loss: float) -> Diverged:
         masked = phase.name != UNMASKED
         key = "lr" if masked or self.recipe.unmasked_lr is None else "unmasked_lr"
-        step, rate = self.state.step + 1, self.recipe.rate(masked)
+        step = self.state.step + 1
+        rate = self.recipe.rate(masked)
         return Diverged(f"the training loss became {loss} at step {step}. Lower train.{key} (now {rate}).")
 
-    def _slices(self, start: int, stop: int) -> Iterator[np.ndarray]:
+    def _batch_indices(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Yield the indices of this replica's images for the batches from `start` to `stop`.
+
+        Each index has `epoch * len(images)` added, from which the loader learns the epoch for its augmentation.
+        """
+        batch_size = self.recipe.batch_size
         for step in range(start, stop):
-            epoch, batch = divmod(step, self.steps_an_epoch)
+            epoch, batch = divmod(step, self.steps_per_epoch)
             if batch == 0 or step == start:
-                order = self.images.shuffled(np.random.default_rng([self.seed, 0, epoch])) + epoch * len(self.images)
-            yield order[batch * self.recipe.batch_size :][: self.recipe.batch_size][self.team.rank :: self.team.size]
+                rng = np.random.default_rng([self.seed, _ORDER_STREAM, epoch])
+                order = self.images.shuffled(rng) + epoch * len(self.images)
+            whole_batch = order[batch * batch_size : (batch + 1) * batch_size]
+            yield whole_batch[self.team.rank :: self.team.size]
 
     def _choose(self, strategy: Strategy, decoded: Decoded, images: torch.Tensor, epoch: int) -> Choice:
-        rngs = [np.random.default_rng([self.seed, 1, epoch, i]) for i in decoded.indices if strategy.masks_images]
+        """Let a strategy choose the masks for this replica's images of one batch."""
+        rngs = []
+        if strategy.masks_images:
+            rngs = [np.random.default_rng([self.seed, _MASK_STREAM, epoch, index]) for index in decoded.indices]
         batch = Batch(images, decoded.labels, self.patch, self.scorer, rngs, self.state.memory[decoded.indices])
         if strategy.searches:
             self.scorer.refresh()
         return Choice(strategy.checked_choice(batch), batch.memory)
 
-    def _step(self, phase: Phase, decoded: Decoded, images: torch.Tensor, stop: bool) -> StepTotals:
-        """Search, and take the team's gradients."""
-        state, passes = self.state, self.scorer.passes
+    def _masks_for(self, phase: Phase, decoded: Decoded, images: torch.Tensor) -> np.ndarray:
+        """Return a batch's boxes [N, views, masks, 4]: those stored by a frozen search, or else newly chosen ones."""
+        state = self.state
+        if phase.name == MASKED and state.picks is not None:
+            return state.picks[decoded.indices].astype(np.int64)
         strategy = Plain() if phase.name == UNMASKED else self.strategy
-        boxes, memory = np.zeros((0, 1, 0, 4), np.int64), state.memory[:0]
-        chooses = phase.name != MASKED or state.picks is None
-        if not chooses and state.picks is not None:
-            boxes = state.picks[decoded.indices].astype(np.int64)
-        elif len(images):
-            boxes, memory = self._choose(strategy, decoded, images, state.step // self.steps_an_epoch)
-        if chooses and strategy.memory_size:
-            self._share(state.memory, decoded.indices, memory)
-        counts = upload(np.array([len(images), self.scorer.passes - passes, stop], np.float32), self.device)
+        choice = Choice(np.zeros((0, 1, 0, 4), np.int64), state.memory[:0])
+        if len(images):
+            choice = self._choose(strategy, decoded, images, state.step // self.steps_per_epoch)
+        if strategy.memory_size:
+            self._share_rows(state.memory, decoded.indices, choice.memory)
+        return choice.boxes
+
+    def _step(self, phase: Phase, decoded: Decoded, images: torch.Tensor, stop: bool) -> StepTotals:
+        """Choose one batch's masks and compute its gradients. In the search phase, store the masks instead."""
+        state = self.state
+        passes_before = self.scorer.passes
+        boxes = self._masks_for(phase, decoded, images)
+        counts = upload(np.array([len(images), self.scorer.passes - passes_before, stop], np.float32), self.device)
         loss = hits = torch.zeros_like(counts[0])
         if phase.name == SEARCH:
-            masks = int(self._gathered(np.array([boxes.shape[2]])).max())
+            # A replica without images does not know how many masks a view has.
+            masks = int(self.team.gather(np.array([boxes.shape[2]]), self.device).max())
             if state.picks is None:
-                state.picks = np.zeros((len(self.images), strategy.views, masks, 4), np.int32)
-            self._share(state.picks, decoded.indices, boxes)
+                state.picks = np.zeros((len(self.images), self.strategy.views, masks, 4), np.int32)
+            self._share_rows(state.picks, decoded.indices, boxes)
         else:
-            seed = np.random.default_rng([self.seed, 2, state.step, self.team.rank]).integers(2**62)
+            seed = np.random.default_rng([self.seed, _MODEL_STREAM, state.step, self.team.rank]).integers(2**62)
             loss, hits = self.backward(images, decoded.labels, boxes, int(seed))
-        count, searched, stops = counts
-        return StepTotals(*self.team.sum(torch.stack([count, loss, hits, searched, stops])).tolist())
+        image_count, passes, stops = counts
+        return StepTotals(*self.team.sum(torch.stack([image_count, loss, hits, passes, stops])).tolist())
 
-    def _gathered(self, values: np.ndarray) -> np.ndarray:
-        """Every replica's `values`, which are of one shape, stacked."""
-        slots = np.zeros((self.team.size, *values.shape), np.int64)
-        slots[self.team.rank] = values
-        return slots if self.team.size == 1 else self.team.sum(upload(slots, self.device)).cpu().numpy()
-
-    def _share(self, table: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
-        """Write each replica's rows into everyone's copy of a table with one row an image."""
-        rows = np.full((self._most_images, 1 + table[0].size), -1)
+    def _share_rows(self, table: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+        """Write this replica's rows into every replica's copy of a table that has one row per training image."""
+        rows = np.full((self._max_images, 1 + table[0].size), -1)
         if len(indices):
             rows[: len(indices)] = np.column_stack([indices, values.reshape(len(indices), -1)])
-        rows = self._gathered(rows).reshape(-1, rows.shape[1])
-        rows = rows[rows[:, 0] >= 0]
+        rows = self.team.gather(rows, self.device).reshape(-1, rows.shape[1])
+        rows = rows[rows[:, 0] >= 0]  # the others are padding
         table[rows[:, 0]] = rows[:, 1:].reshape(len(rows), *table.shape[1:])

@@ -1,4 +1,4 @@
-"""One phase's optimiser, with its schedule, layer decay and clipping."""
+"""The optimiser for one phase of a training, with its learning-rate schedule, layer decay and gradient clipping."""
 
 import math
 import warnings
@@ -17,7 +17,11 @@ OptimizerState = dict[int, dict[str, torch.Tensor]]
 
 
 def parameter_groups(model: nn.Module, rate: float, layer_decay: float) -> list[dict[str, Any]]:
-    """Only the rates are timm's: weight decay is the same for all parameters, as it is without layer decay."""
+    """Return a model's trainable parameters as optimiser groups, whose rates shrink by `layer_decay` per layer.
+
+    The head gets the full `rate`. Only the rates follow timm's layer decay: weight decay is the same for all
+    parameters, as it is without layer decay.
+    """
     if layer_decay == 1:
         return [{"params": [parameter for parameter in model.parameters() if parameter.requires_grad], "lr": rate}]
     if not hasattr(model, "group_matcher"):
@@ -27,10 +31,15 @@ def parameter_groups(model: nn.Module, rate: float, layer_decay: float) -> list[
 
 
 class Optimiser:
-    def __init__(self, model: nn.Module, recipe: Recipe, masked: bool, steps_an_epoch: int) -> None:
-        self.recipe, self.steps_an_epoch, self.taken = recipe, steps_an_epoch, 0
-        self.steps = (recipe.epochs if masked else recipe.unmasked_epochs) * steps_an_epoch
-        groups = parameter_groups(model, rate := recipe.rate(masked), recipe.layer_decay)
+    """A PyTorch optimiser with its learning-rate schedule, for a training's masked or its unmasked epochs."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe, masked: bool, steps_per_epoch: int) -> None:
+        self.recipe = recipe
+        self.steps_per_epoch = steps_per_epoch
+        self.steps = (recipe.epochs if masked else recipe.unmasked_epochs) * steps_per_epoch
+        self.steps_taken = 0
+        rate = recipe.rate(masked)
+        groups = parameter_groups(model, rate, recipe.layer_decay)
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         self._optimizer: torch.optim.Optimizer
         if recipe.optimizer == "sgd":
@@ -40,47 +49,54 @@ class Optimiser:
         self._schedule = self._new_schedule()
 
     def _new_schedule(self) -> lr_scheduler.LRScheduler:
-        recipe, optimizer = self.recipe, self._optimizer
+        recipe = self.recipe
+        optimizer = self._optimizer
         if recipe.warmup_epochs:
-            return lr_scheduler.LambdaLR(optimizer, self._share_with_warmup)
+            return lr_scheduler.LambdaLR(optimizer, self._rate_factor_with_warmup)
         if recipe.schedule == "step":
-            return lr_scheduler.StepLR(optimizer, recipe.step_epochs * self.steps_an_epoch, 0.1)
+            return lr_scheduler.StepLR(optimizer, recipe.step_epochs * self.steps_per_epoch, 0.1)
         if recipe.schedule == "cosine":
             return lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
         peaks = [group["lr"] for group in optimizer.param_groups]
         return lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=self.steps, cycle_momentum=False)
 
-    def _share_with_warmup(self, step: int) -> float:
-        """A cosine begins where the warm-up ends. Steps are counted from the phase's start, as in timm."""
-        warmup = min(math.ceil(self.recipe.warmup_epochs * self.steps_an_epoch), self.steps)
+    def _rate_factor_with_warmup(self, step: int) -> float:
+        """Return the fraction of the full learning rate at an optimiser step, for a schedule with a linear warm-up.
+
+        A cosine begins where the warm-up ends. The step schedule counts from the phase's start, as in timm.
+        """
+        warmup = min(math.ceil(self.recipe.warmup_epochs * self.steps_per_epoch), self.steps)
         if step < warmup:
             return (step + 1) / warmup
         if self.recipe.schedule == "step":
-            return 0.1 ** (step // (self.recipe.step_epochs * self.steps_an_epoch))
+            return 0.1 ** (step // (self.recipe.step_epochs * self.steps_per_epoch))
         return (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
 
     @property
     def rate(self) -> float:
-        """Of the next step, for the layer that learns fastest."""
+        """The learning rate of the next optimiser step, for the layer that learns fastest."""
         return max(group["lr"] for group in self._optimizer.param_groups)
 
     @property
     def state(self) -> OptimizerState:
+        """The optimiser's tensors for each parameter, such as momentum, to be saved in a checkpoint."""
         return self._optimizer.state_dict()["state"]
 
-    def resume(self, state: OptimizerState, taken: int) -> None:
+    def resume(self, state: OptimizerState, steps_taken: int) -> None:
+        """Load the optimiser's saved tensors, and advance the schedule by the optimiser steps already taken."""
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
         with warnings.catch_warnings(action="ignore"):
-            for _ in range(taken):
+            for _ in range(steps_taken):
                 self._advance()
 
     def step(self) -> None:
+        """Clip the gradients if the recipe says so, update the parameters, and advance the schedule."""
         if self.recipe.clip_grad:
             dispatch_clip_grad(self._parameters, self.recipe.clip_grad)
         self._optimizer.step()
         self._advance()
 
     def _advance(self) -> None:
-        self.taken += 1
-        if self.taken < self.steps:
+        self.steps_taken += 1
+        if self.steps_taken < self.steps:
             self._schedule.step()

@@ -1,4 +1,7 @@
-"""The training recipe. Its defaults are PatchCleanser's, since the Greedy Cutout appendix gives none."""
+"""The training recipe: a sweep file's `train` settings.
+
+The defaults are PatchCleanser's, since the appendix of the Greedy Cutout paper gives none.
+"""
 
 from typing import Annotated, Literal
 
@@ -15,50 +18,65 @@ _MASKED_ONLY = ("epochs", "search", "fill", "ema", "unmasked_lr")
 
 
 class Recipe(Settings):
+    """How a model is trained: the epochs, the optimiser, the learning-rate schedule and the regularisation."""
+
     epochs: Positive = 10
-    """Epochs with the strategy's masks."""
+    """The number of epochs with the strategy's masks."""
     unmasked_epochs: Count = 0
-    """Epochs without masks before those, with an optimiser and a schedule of their own."""
+    """The number of epochs without masks that come first, with an optimiser and a schedule of their own."""
     batch_size: Positive = 64
-    """Images a step, over all replicas."""
+    """The number of images per optimiser step, over all replicas together."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
     lr: Rate | None = None
     """The learning rate. Default: 0.001, or 0.01 for ResNetV2."""
     momentum: Rate = 0.9
-    """For sgd."""
+    """The momentum of the sgd optimiser."""
     weight_decay: Rate = 0.0
     schedule: Literal["step", "cosine", "one_cycle"] = "step"
-    """step divides the rate by 10 every step_epochs."""
+    """How the learning rate changes. step divides it by 10 every step_epochs."""
     batch_norm: Literal["train", "frozen"] = "train"
-    """frozen keeps the running statistics as they are."""
+    """Whether batch norm layers update their running statistics (train) or keep them as they are (frozen)."""
     search: Literal["live", "frozen"] = "live"
-    """frozen searches once, when masking starts, and reuses the picks."""
+    """When masks are searched for: in every epoch (live), or once when masking starts and then reused (frozen)."""
     fill: MaskFill = "mean"
-    """The colour of a mask. drop removes a ViT's masked tokens instead."""
+    """The colour of masked pixels, or drop to remove a ViT's masked tokens instead."""
     precision: Precision = "fp32"
-    """mixed trains and searches in half precision."""
+    """The arithmetic for training and for the mask search. mixed uses half precision."""
     augment: Annotated[str, BeforeValidator(checked_augment)] = added_later(
-        "none", old="none", description="none, flip, crop_flip, or a timm policy such as rand-m9-mstd0.5."
+        "none",
+        old="none",
+        description="Data augmentation: none, flip, crop_flip, or a timm policy such as rand-m9-mstd0.5.",
     )
-    warmup_epochs: Rate = added_later(0.0, old=0.0, description="The rate rises evenly over these, in each phase.")
+    warmup_epochs: Rate = added_later(
+        0.0, old=0.0, description="The epochs over which the learning rate rises linearly, at the start of each phase."
+    )
     label_smoothing: Annotated[Rate, Field(lt=1)] = added_later(
-        0.0, old=0.0, description="Of the training loss. A search's losses are not smoothed."
+        0.0, old=0.0, description="Label smoothing for the training loss. The mask search does not use it."
     )
     layer_decay: Annotated[Rate, Field(gt=0, le=1)] = added_later(
-        1.0, old=1.0, description="Each layer's rate is the next one's times this."
+        1.0, old=1.0, description="Each layer's learning rate is the next layer's multiplied by this."
     )
     ema: Annotated[Rate, Field(lt=1)] = added_later(
-        0.0, old=0.0, description="The decay, like 0.99, of an average of the weights, which is then the result."
+        0.0, old=0.0, description="The decay, like 0.99, of a moving average of the weights that becomes the model."
     )
-    clip_grad: Rate = added_later(0.0, old=0.0, description="The gradients' largest norm. 0 is no limit.")
+    clip_grad: Rate = added_later(0.0, old=0.0, description="Clip the gradients to this norm. 0 means no clipping.")
     freeze: Annotated[str, BeforeValidator(checked_freeze)] = added_later(
-        "none", old="none", description="none, backbone (all but the head), or modules joined by commas."
+        "none",
+        old="none",
+        description="What does not learn: none, backbone (all but the head), or modules joined by commas.",
     )
-    unmasked_lr: Rate | None = added_later(None, old=None, description="The unmasked epochs' rate. Default: lr.")
-    step_epochs: Positive = added_later(5, old=5, description="For the schedule step.")
+    unmasked_lr: Rate | None = added_later(
+        None, old=None, description="The learning rate of the unmasked epochs. Default: lr."
+    )
+    step_epochs: Positive = added_later(
+        5, old=5, description="With schedule: step, the number of epochs between drops of the learning rate."
+    )
 
     def check(self, strategy: Strategy) -> None:
-        """Refuse what makes no sense together. This is for a cell's whole recipe, not for one entry's part of it."""
+        """Refuse training settings that contradict each other or the strategy.
+
+        Call this on the final recipe, once the sweep's, the model's and the strategy's `train` settings are merged.
+        """
         if self.warmup_epochs and self.schedule == "one_cycle":
             raise InputError("one_cycle has a warm-up of its own. Remove warmup_epochs, or use schedule: cosine.")
         if self.warmup_epochs >= self.epochs:
@@ -69,29 +87,38 @@ class Recipe(Settings):
             return
         moved = f"augment: {self.augment} moves the image under them"
         if strategy.searches and self.search == "frozen":
-            raise InputError(f"search: frozen reuses its picks, but {moved}. Use search: live, or augment: none.")
+            raise InputError(f"search: frozen reuses its masks, but {moved}. Use search: live, or augment: none.")
         if strategy.memory_size:
-            raise InputError(f"it remembers an image's masks, but {moved}. Give it train: {{augment: none}}.")
+            raise InputError(
+                f"{strategy.kind} remembers each image's masks, but {moved}. Give it train: {{augment: none}}."
+            )
 
     def for_architecture(self, arch: str) -> "Recipe":
+        """Return the recipe with the architecture's default learning rate filled in, unless `lr` is already set."""
         default = 0.01 if arch.startswith("resnetv2") else 0.001
         return self if self.lr is not None else self.model_copy(update={"lr": default})
 
     def with_fill_for(self, strategy: Strategy, windowed: bool) -> "Recipe":
-        """A windowed model always drops, and a band is always on black."""
-        if windowed or (strategy.paints_black and self.fill != "drop"):
-            return self.model_copy(update={"fill": "drop" if windowed else "black"})
+        """Return the recipe with the `fill` that really applies to this model and strategy.
+
+        A windowed ViT always drops masked tokens, and some strategies always mask with black.
+        """
+        if windowed:
+            return self.model_copy(update={"fill": "drop"})
+        if strategy.paints_black and self.fill != "drop":
+            return self.model_copy(update={"fill": "black"})
         return self
 
     def colour(self, strategy: Strategy) -> MaskFill:
-        """Of the masked pixels that the model sees."""
+        """Return the fill for masked pixels under this strategy: black if the strategy demands it, else `fill`."""
         return "black" if strategy.paints_black else self.fill
 
     def drops(self, strategy: Strategy) -> bool:
+        """Return whether training with this strategy removes masked tokens instead of filling them with a colour."""
         return self.fill == "drop" and strategy.masks_images
 
     def columns(self, strategy: Strategy, has_batch_norm: bool) -> Columns:
-        """The settings that bear on this training's result."""
+        """Return the settings that affect a training with this strategy, as columns for the results table."""
         used = {
             "momentum": self.optimizer == "sgd",
             "batch_norm": has_batch_norm,
@@ -103,14 +130,20 @@ class Recipe(Settings):
         return {key: value for key, value in self.model_dump(mode="json").items() if used.get(key, True)}
 
     def used_identity(self, strategy: Strategy, has_batch_norm: bool) -> Identity:
+        """Return the settings that affect a training with this strategy, as they enter the training's id."""
         used = self.columns(strategy, has_batch_norm)
         return {key: value for key, value in self.identity().items() if key in used}
 
     def unmasked_identity(self, strategy: Strategy, has_batch_norm: bool) -> Identity:
-        """What bears on the unmasked phase. A model that is to drop tokens takes another path, and rounds otherwise."""
+        """Return the settings that affect the unmasked epochs, for the id under which several trainings share those.
+
+        Whether tokens will be dropped counts too: such a model runs other code even without masks, and rounds
+        differently.
+        """
         used = {k: v for k, v in self.used_identity(strategy, has_batch_norm).items() if k not in _MASKED_ONLY}
         return used | {"lr": self.rate(masked=False), "drops": self.drops(strategy)}
 
     def rate(self, masked: bool) -> float:
+        """Return the full learning rate for the masked or for the unmasked epochs."""
         assert self.lr is not None
         return self.lr if masked or self.unmasked_lr is None else self.unmasked_lr

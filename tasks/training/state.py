@@ -1,4 +1,4 @@
-"""All that a training needs in order to go on, as safetensors bytes."""
+"""The state that a training needs in order to resume, and its conversion to and from a safetensors checkpoint."""
 
 import json
 from dataclasses import dataclass, field
@@ -11,26 +11,28 @@ from torch import nn
 from tasks.core.values import Curve, Validation
 
 SUMS = ("images", "loss", "hits", "passes", "seconds")
-STEPS_A_POINT = 200
+STEPS_PER_POINT = 200  # the most optimiser steps between two points of the training curve
 
 
-def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True).contiguous()
 
 
 def weights_bytes(model: nn.Module) -> bytes:
-    """The model's weights as a safetensors file that plain timm loads."""
-    return safetensors.torch.save({key: _plain_copy(value) for key, value in model.state_dict().items()})
+    """Return a model's weights as the bytes of a safetensors file, which timm can load without masksweep."""
+    return safetensors.torch.save({key: _host_copy(value) for key, value in model.state_dict().items()})
 
 
 @dataclass
 class TrainingState:
+    """Everything apart from the model's weights that an interrupted training needs in order to resume exactly."""
+
     memory: np.ndarray
-    """The strategy's memory [images, memory_size]."""
+    """What the strategy remembers about each training image, [images, memory_size]."""
     step: int = 0
-    """Batches done, over all phases. The data order, the schedule and every random draw follow from it."""
+    """The number of batches done, over all phases. The data order, schedule and random draws all follow from it."""
     picks: np.ndarray | None = None
-    """A frozen search's boxes [images, views, masks, 4]."""
+    """With `search: frozen`, the boxes [images, views, masks, 4] that were chosen for each training image."""
     sums: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SUMS, 0.0))
     """Totals since the curve's last point."""
     curve: Curve = field(default_factory=list)
@@ -39,31 +41,41 @@ class TrainingState:
     """With `ema`, the averaged weights."""
 
     def record(
-        self, phase: str, added: dict[str, float], steps_an_epoch: int, rate: float | None, validation: Validation
+        self, phase: str, added: dict[str, float], steps_per_epoch: int, rate: float | None, validation: Validation
     ) -> None:
-        """Add a step's `SUMS`. The curve gets a point now and then, and after each epoch. A search has no `rate`."""
+        """Add one batch's totals to the running sums and, when a point of the training curve is due, append it.
+
+        A point is due every `STEPS_PER_POINT` batches and at the end of each epoch. `rate` is the learning rate, or
+        None in a phase that only searches for masks.
+        """
         sums = self.sums = {key: self.sums[key] + added[key] for key in SUMS}
-        if self.step % steps_an_epoch % STEPS_A_POINT == 0:
-            images, learns = max(sums["images"], 1), rate is not None
-            self.curve.append(
-                {
-                    "step": self.step,
-                    "epoch": self.step / steps_an_epoch,
-                    "phase": phase,
-                    "images": int(sums["images"]),
-                    "seconds": sums["seconds"],
-                    "loss": sums["loss"] / images if learns else None,
-                    "accuracy": sums["hits"] / images if learns else None,
-                    "search_passes": sums["passes"] / images,
-                    "images_per_second": sums["images"] / sums["seconds"],
-                    "lr": rate,
-                    **validation,
-                }
-            )
-            self.sums = dict.fromkeys(SUMS, 0.0)
+        step_in_epoch = self.step % steps_per_epoch
+        if step_in_epoch % STEPS_PER_POINT != 0:
+            return
+        images = max(sums["images"], 1)
+        learns = rate is not None
+        self.curve.append(
+            {
+                "step": self.step,
+                "epoch": self.step / steps_per_epoch,
+                "phase": phase,
+                "images": int(sums["images"]),
+                "seconds": sums["seconds"],
+                "loss": sums["loss"] / images if learns else None,
+                "accuracy": sums["hits"] / images if learns else None,
+                "search_passes": sums["passes"] / images,
+                "images_per_second": sums["images"] / sums["seconds"],
+                "lr": rate,
+                **validation,
+            }
+        )
+        self.sums = dict.fromkeys(SUMS, 0.0)
 
     def snapshot(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        """Copies on the host, which later steps leave alone. Saved as safetensors, they are a checkpoint."""
+        """Copy this state and the model's weights into CPU tensors, which form a checkpoint when saved as safetensors.
+
+        Further training does not change the copies, so they can be written in the background.
+        """
         tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
         tensors |= {f"average/{key}": value for key, value in self.average.items()}
         for index, slots in self.optimizer.items():
@@ -73,11 +85,11 @@ class TrainingState:
             tensors["picks"] = torch.from_numpy(self.picks)
         position = json.dumps({"step": self.step, "sums": self.sums, "curve": self.curve}).encode()
         tensors["position"] = torch.frombuffer(bytearray(position), dtype=torch.uint8)
-        return {key: _plain_copy(value) for key, value in tensors.items()}
+        return {key: _host_copy(value) for key, value in tensors.items()}
 
     @classmethod
     def from_bytes(cls, data: bytes, model: nn.Module) -> "TrainingState":
-        """Also puts the saved weights into `model`."""
+        """Restore the training state from a checkpoint's bytes, and load the checkpoint's weights into `model`."""
         tensors = safetensors.torch.load(data)
         model.load_state_dict({k.removeprefix("model/"): v for k, v in tensors.items() if k.startswith("model/")})
         state = cls(tensors["memory"].numpy().copy(), **json.loads(tensors["position"].numpy().tobytes()))

@@ -1,4 +1,4 @@
-"""How a training talks to whoever runs it."""
+"""The callbacks through which a training saves checkpoints, validates, reports progress and is told to stop."""
 
 import math
 
@@ -8,31 +8,40 @@ from tasks.core.values import Curve, Validation
 
 
 class Supervisor:
-    """This one keeps nothing, measures nothing and never stops it."""
+    """Callbacks that a training calls for checkpoints, validation, progress and stopping. The defaults do nothing."""
 
     checkpoint_seconds = math.inf
+    """The time between checkpoints."""
     pause_after: int | None = None
     """The masked epoch after which the training saves a checkpoint and returns."""
 
     def load_checkpoint(self) -> bytes | None:
+        """Return the latest checkpoint to resume from, or None to start from the beginning."""
         return None
 
     def save_checkpoint(self, data: bytes) -> None:
-        """Called on the first replica only, from a thread of its own."""
+        """Store a checkpoint. This is called on the first replica only, from a background thread."""
 
     def load_unmasked(self) -> tuple[bytes, Curve] | None:
-        """The weights and the curve after the unmasked phase, if another training has been through it."""
+        """Return the weights and training curve after the unmasked epochs, if another training has run those."""
         return None
 
     def save_unmasked(self, model: nn.Module, curve: Curve) -> None:
-        """Called on the first replica only."""
+        """Store the model and training curve after the unmasked epochs, for other trainings to start from.
+
+        This is called on the first replica only.
+        """
 
     def validate(self, model: nn.Module) -> Validation:
-        """Called on the first replica after each epoch that learns. It must leave the model as it is."""
+        """Measure the model on held-out images without changing it, and return the metrics for the training curve.
+
+        This is called on the first replica only, after each epoch that updates the weights.
+        """
         return {}
 
     def wants_stop(self) -> bool:
+        """Return whether the training should save a checkpoint and stop after the current batch."""
         return False
 
     def report(self, share_done: float, curve: Curve) -> None:
-        """Called after every step."""
+        """Receive the training's progress after every batch: the share of the work done, and the curve so far."""

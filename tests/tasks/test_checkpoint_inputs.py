@@ -8,7 +8,7 @@ from tests.checkpoint_inputs import CASES
 from tests.helpers import plan_of, run_here
 
 REFUSED = {
-    "imagenet_devkit_numbers": "devkit's order is not a head's",
+    "imagenet_devkit_numbers": "devkit's order is not a model's",
     "lora_adapter_folder": r"PEFT adapter.*merge_and_unload",
     "dinov2_with_a_classifier": "transformers' DINOv2 classifier",
     "keras_weights": "Keras or HDF5",

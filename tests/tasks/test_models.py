@@ -1,3 +1,5 @@
+"""The papers' architectures from planning to evaluation, and the basic forms of checkpoints and heads."""
+
 import argparse
 import json
 import os

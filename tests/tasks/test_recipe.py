@@ -23,8 +23,8 @@ from tests.helpers import CNN, WINDOWED, command, on_host, plan_of, training_of,
 AUGMENTS = ["flip", "crop_flip", "rand-m9-mstd0.5", "augmix-m5", "original", "3a"]
 
 
-def rates(steps_an_epoch=2, masked=True, **recipe):
-    optimiser = Optimiser(torch.nn.Linear(1, 1), Recipe(**{"lr": 1} | recipe), masked, steps_an_epoch)
+def rates(steps_per_epoch=2, masked=True, **recipe):
+    optimiser = Optimiser(torch.nn.Linear(1, 1), Recipe(**{"lr": 1} | recipe), masked, steps_per_epoch)
     return [(optimiser.rate, optimiser.step())[0] for _ in range(optimiser.steps)]
 
 
@@ -117,8 +117,8 @@ def test_any_workers_augment_alike_and_the_search_sees_the_result(here):
 @pytest.mark.parametrize(
     ("train", "strategy", "message"),
     [
-        ({"augment": "crop_flip", "search": "frozen"}, "greedy", "search: frozen reuses its picks"),
-        ({"augment": "flip"}, "recall", "remembers an image's masks"),
+        ({"augment": "crop_flip", "search": "frozen"}, "greedy", "search: frozen reuses its masks"),
+        ({"augment": "flip"}, "recall", "recall remembers each image's masks"),
         ({"augment": "rand-m9-x3"}, "rand", "not an augmentation"),
         ({"augment": "rand-strong"}, "rand", "not an augmentation"),
         ({"augment": True}, "rand", "Choose from: none, flip, crop_flip"),

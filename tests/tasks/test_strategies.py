@@ -1,3 +1,5 @@
+"""Each strategy's choice of masks and its number of forward passes, against literal versions of the algorithms."""
+
 import itertools
 
 import numpy as np

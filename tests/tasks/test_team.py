@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from unittest import mock
@@ -26,6 +27,7 @@ from tests.standin import StandIn
 pytestmark = pytest.mark.heavy
 
 IMAGES, LABELS = torch.arange(8 * 12).cos().view(8, 3, 2, 2), np.arange(8) % 4
+PYTORCH_TIMEOUT = timedelta(seconds=0.1)  # stands for its default of 30 minutes
 
 
 class Layers(nn.Module):
@@ -81,7 +83,15 @@ def test_a_team_on_amd_cards_sees_all_of_its_nodes(monkeypatch):
     assert torch.cuda._parse_visible_devices() == [2, 5]
 
 
+def sum_after_a_late_arrival(team):
+    """One replica is busy for longer than PyTorch would wait, as when it downloads a data set."""
+    if team.rank == 1:
+        time.sleep(3 * PYTORCH_TIMEOUT.total_seconds())
+    return team.sum(torch.ones(1)).item()
+
+
 def member(rank, scratch):
+    dist.distributed_c10d.default_pg_timeout = PYTORCH_TIMEOUT
     with StandIn() as card:
         with mock.patch("torch.cuda.set_device") as set_device:
             replica_at(rank, [("a", "5"), ("a", "2"), ("b", "0")], 1)
@@ -93,7 +103,8 @@ def member(rank, scratch):
     with StandIn("mps") as card:
         results["one Mac"] = team_check(card.device, team).run()
     team = Team(rank, 2)
-    results["patience"] = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
+    results["late sum"] = sum_after_a_late_arrival(team)
+    results["timeout"] = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
     results["plain"], results["shared"] = two_steps(team), two_steps(team, shared=True)
     results["tight"] = two_steps(team, most=1 if rank else 8)
     return results
@@ -123,7 +134,8 @@ def test_the_teams_gradients_are_the_whole_batchs(members, case):
 
 
 def test_a_collective_outwaits_a_download(members):
-    assert members[0]["patience"] >= timedelta(hours=2)
+    assert [found["late sum"] for found in members] == [2, 2]
+    assert members[0]["timeout"] >= timedelta(hours=2)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL would work")

@@ -19,7 +19,7 @@ from tasks.data.preprocess import Preprocess
 from tasks.models import transformers_layout
 from tasks.models.inspection import inspect_model
 from tasks.models.model import Model, build_model
-from tasks.models.records import names_in_order
+from tasks.models.training_record import names_in_order
 from tests import checkpoint_inputs
 from tests.checkpoint_inputs import by_timm
 from tests.helpers import CNN, VIT_ARGS, command, lively, plan_of, run_here, write_folders

@@ -1,3 +1,5 @@
+"""The training loop against plain PyTorch: resuming, batch norm over several replicas, and checkpoints."""
+
 import copy
 import threading
 
@@ -8,7 +10,8 @@ import torch.nn.functional as F
 
 from tasks.core.errors import InputError
 from tasks.training.supervisor import Supervisor
-from tasks.training.team import Team, TeamBatchNorm
+from tasks.training.team import Team
+from tasks.training.team_batch_norm import TeamBatchNorm
 from tests.helpers import CNN, TINY, training_of
 
 

@@ -1,4 +1,4 @@
-"""What a checkpoint records of its own training, beside the weights: options, the input's size and class names."""
+"""Reads what a checkpoint records about its own training: script options, the input size and class names."""
 
 import argparse
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 
 def _as_size(value: object) -> Size | None:
-    """From a side, [H, W] or [C, H, W]."""
+    """Parse an image size given as one side, [H, W] or [C, H, W]. Return None if it is not a plausible size."""
     sides: list[Any] = list(value) if isinstance(value, list | tuple) else [value, value]
     if len(sides) in (2, 3) and all(type(side) is int for side in sides) and min(sides[-2:]) > 3:
         return sides[-2], sides[-1]
@@ -31,7 +31,10 @@ def _as_size(value: object) -> Size | None:
 
 
 def names_in_order(value: object) -> tuple[str, ...]:
-    """Class names by output, from a list, {name: output} or {output: name}. Empty if it is none of these."""
+    """Return class names in the order of the model's outputs, from a list, {name: output} or {output: name}.
+
+    The result is empty if `value` has none of these forms.
+    """
     if isinstance(value, Mapping):
         if all(isinstance(place, int | np.integer) for place in value.values()):
             value = {place: name for name, place in value.items()}
@@ -44,9 +47,10 @@ def names_in_order(value: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class TrainingRecord:
-    """The entries of a checkpoint's outermost dict, read for what they say about the model."""
+    """The metadata that a training script saved in a checkpoint beside the weights."""
 
     entries: Mapping[Any, Any] = field(default_factory=dict)
+    """The checkpoint's outermost dict."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -54,8 +58,11 @@ class TrainingRecord:
         return _as_dict(self.entries.get("args"))
 
     @property
-    def _everything(self) -> dict[str, Any]:
-        """The options, Lightning's hyperparameters and the outermost entries, in that order of trust."""
+    def _merged_entries(self) -> dict[str, Any]:
+        """All of a checkpoint's metadata in one dict.
+
+        Command-line options take precedence over Lightning's hyperparameters, and those over the outermost entries.
+        """
         return dict(self.entries) | _as_dict(self.entries.get("hyper_parameters")) | self.options
 
     @property
@@ -67,8 +74,9 @@ class TrainingRecord:
 
     @property
     def sorts_naturally(self) -> bool:
-        """Whether timm's own folder reader numbered the classes. Its other readers have names like torch/folder."""
-        return bool(self.timm_model) and "/" not in str(self.options.get("dataset")) and not self.class_map
+        """Whether timm's own folder reader numbered the classes. It ignores case, and sorts "2" before "10"."""
+        uses_folder_reader = "/" not in str(self.options.get("dataset"))  # timm's others have names like torch/folder
+        return bool(self.timm_model) and uses_folder_reader and not self.class_map
 
     @property
     def class_map(self) -> str | None:
@@ -78,47 +86,54 @@ class TrainingRecord:
 
     @property
     def size(self) -> Size | None:
-        """The size of the input that the model was trained for."""
+        """The (height, width) of the input that the model was trained for, if the checkpoint records it."""
         options = self.options
         # In other scripts than those built on timm, a lone number under input_size often counts features.
         is_an_image = isinstance(options.get("input_size"), list | tuple) or timm.is_model(str(options.get("model")))
         stated = [options.get("input_size") if is_an_image else None, options.get("val_crop_size")]
-        stated += [self._everything.get(key) for key in _SIZE_KEYS]
+        stated += [self._merged_entries.get(key) for key in _SIZE_KEYS]
         stated.append(_as_dict(options.get("model_kwargs")).get("img_size"))
         return next(filter(None, map(_as_size, stated)), None)
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """Those of mean, std, crop_pct, crop_mode and interpolation that the options state, not yet validated."""
+        """The preprocessing that the training options state, under timm's names and not yet validated."""
         options = self.options
         # A mean or std is saved as a list. A lone number is some other option, such as the strength of noise.
         kinds: dict[str, Any] = {"mean": list | tuple, "std": list | tuple, "crop_pct": str | int | float}
         kinds |= {"crop_mode": str, "interpolation": str}
         stated = {key: options[key] for key, kind in kinds.items() if isinstance(options.get(key), kind)}
-        cropped, resized = options.get("val_crop_size"), options.get("val_resize_size")  # torchvision's train.py
+        cropped = options.get("val_crop_size")  # these two are options of torchvision's train.py
+        resized = options.get("val_resize_size")
         if isinstance(cropped, int) and isinstance(resized, int) and resized:
             stated["crop_pct"] = cropped / resized
         return {key: value for key, value in stated.items() if value}
 
     @property
     def model_kwargs(self) -> dict[str, Any]:
-        """timm's --model-kwargs, without the size, the head and the dropout rates, which a sweep sets by itself."""
+        """The architecture's arguments from timm's --model-kwargs, without the size, class count and dropout rates.
+
+        A sweep sets those three by itself.
+        """
         given = _as_dict(self.options.get("model_kwargs")) if self.timm_model else {}
         left_out = ("img_size", "num_classes")
         return {key: value for key, value in given.items() if key not in left_out and "drop" not in key}
 
     @property
     def layer_options(self) -> dict[str, Any]:
-        """timm's own options that change the forward pass but show in no weight, as the architecture's arguments."""
+        """The options of timm's train.py that change the forward pass but no weight, as arguments for the model."""
         options = self.options if self.timm_model else {}
         eps = options.get("bn_eps") or (1e-3 if options.get("bn_tf") else None)
         return {key: value for key, value in (("global_pool", options.get("gp")), ("bn_eps", eps)) if value}
 
     def class_names(self, outputs: int, folders: list[Path]) -> tuple[str, ...]:
-        """The names of the head's outputs, or none. timm's class map is looked for in `folders`."""
-        found = [names_in_order(self._everything.get(key)) for key in _NAME_KEYS]
+        """Return the class names of a head with this many outputs, or an empty tuple if the checkpoint has none.
+
+        A file of class names that timm's train.py was given is looked for in `folders`.
+        """
+        found = [names_in_order(self._merged_entries.get(key)) for key in _NAME_KEYS]
         if self.class_map and self.class_map.lower().endswith(".txt"):
-            names = self.class_map, PureWindowsPath(self.class_map).name  # that class knows both kinds of slash
+            names = self.class_map, PureWindowsPath(self.class_map).name  # this splits at both kinds of slash
             paths = [folder / name for folder in folders for name in names if (folder / name).is_file()]
             found += [tuple(line.strip() for line in read_text(path).rstrip().splitlines()) for path in paths[:1]]
         return next((names for names in found if len(names) == outputs), ())

@@ -1,4 +1,4 @@
-"""Checkpoints by the clock, written while the training goes on."""
+"""Writes a training's checkpoints at regular intervals, in the background."""
 
 import time
 from collections.abc import Callable
@@ -10,10 +10,15 @@ import torch
 
 
 class Checkpointer:
-    """Training waits only for the copy to the host. Leaving the context waits for the last write."""
+    """A context that writes checkpoints on a background thread, so that training goes on meanwhile.
+
+    `write` stores one checkpoint's bytes, and `seconds` is the time between checkpoints. Leaving the context waits for
+    the last write.
+    """
 
     def __init__(self, write: Callable[[bytes], None], seconds: float) -> None:
-        self._write, self._seconds = write, seconds
+        self._write = write
+        self._seconds = seconds
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._saved_at = time.monotonic()
@@ -27,13 +32,17 @@ class Checkpointer:
             self._wait()
 
     def due(self) -> bool:
-        """Not while the last one is being written. If that has failed, its error is raised here."""
+        """Return whether it is time for a checkpoint, which it never is while the previous one is being written.
+
+        If the previous write has failed, its error is raised here.
+        """
         if self._writing is not None and not self._writing.done():
             return False
         self._wait()
         return time.monotonic() - self._saved_at > self._seconds
 
     def save(self, snapshot: dict[str, torch.Tensor]) -> None:
+        """Start writing a checkpoint, once the previous one is written. The tensors must not change afterwards."""
         self._wait()
         self._writing = self._thread.submit(lambda: self._write(safetensors.torch.save(snapshot)))
         self._saved_at = time.monotonic()

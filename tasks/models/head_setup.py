@@ -1,0 +1,193 @@
+"""Decides whether a model's head is kept, cut down or replaced for a data set, and which output is which class."""
+
+from dataclasses import dataclass, replace
+
+from tasks.core.errors import InputError, some
+from tasks.data.classes import are_indices, imagenet_indices
+from tasks.data.dataset import Dataset
+from tasks.data.selecting import DataInfo
+from tasks.models import heads
+from tasks.models.model import ModelInfo
+
+
+@dataclass(frozen=True)
+class HeadSetup:
+    """A model and a data set, with the decisions made so far about the model's head.
+
+    The fields mean the same as in `ModelSetup`, into which they are copied.
+    """
+
+    dataset: Dataset
+    data: DataInfo
+    model: ModelInfo
+    outputs: int = 0
+    class_outputs: list[int] | None = None
+    note: str | None = None
+    order_is_guessed: bool = False
+
+
+def one_class_error(classes: list[str]) -> InputError:
+    """Return the error for a data set with a single class, which usually means that its path is one level off."""
+    return InputError(
+        f"the dataset has only one class ({some(classes)}), so every prediction would be correct. path: should be "
+        "the folder that holds the class folders, or train and val; or else give labels:."
+    )
+
+
+def set_up_head(dataset: Dataset, data: DataInfo, model: ModelInfo, trains: bool) -> HeadSetup:
+    """Match a model's outputs to a data set's classes: by name, by their count, or by a convention, in that order.
+
+    If nothing matches, a model that will be trained gets a new head, and any other is refused. The exception is a
+    user's own model whose outputs may be features: it is returned with `outputs` 0.
+    """
+    setup = _settle_class_names(HeadSetup(dataset, data, model))
+    model = setup.model
+    class_count = len(data.classes)
+    head_size = model.outputs
+    may_keep_larger_head = not trains or dataset.only_own_classes
+    if head_size == class_count or may_keep_larger_head:
+        match = heads.match_by_name(data, model)
+        if match:
+            return _apply_match(setup, match._replace(note=setup.note))
+    if head_size == class_count or (model.origin is None and head_size is None):
+        return _match_in_order(setup, trains)
+    if may_keep_larger_head:
+        match = heads.match_by_convention(data, model)
+        if match:
+            if dataset.class_order != "numeric":
+                heads.refuse_devkit_numbers(data, model)
+            heads.refuse_conflicting_positions(data, model, match.outputs)
+            return _apply_match(setup, match)
+    if trains:
+        return _with_new_head(setup)
+    if class_count < 2:
+        raise one_class_error(data.classes)
+    if _labels_are_outputs(setup):
+        note = (
+            f"the labels, which go up to {class_count - 1}, are taken to count the head's {head_size:,} outputs from 0"
+        )
+        return replace(setup, outputs=head_size or 0, class_outputs=list(range(class_count)), note=note)
+    if model.fixed_head and head_size != 2:  # the outputs may be features, which some evaluations can use
+        return setup
+    found = "one logit, which tells two classes apart" if model.one_logit else f"a head of {head_size} outputs"
+    raise InputError(
+        f"the weights have {found}, but the dataset has {class_count} classes "
+        f"({some(data.classes, 3)}). Train it with a strategy other than pretrained, give weights made for these "
+        "classes, or, for an ImageNet head, name the class folders by synset (n01440764)."
+    )
+
+
+def _apply_match(setup: HeadSetup, match: heads.ClassMatch) -> HeadSetup:
+    """Record which output each class has. With `only_own_classes`, also cut a larger head down to those outputs."""
+    model = setup.model
+    outputs = match.outputs
+    head_size = model.outputs or 0
+    if outputs == list(range(head_size)):
+        return replace(setup, outputs=head_size)
+    if len(outputs) >= head_size or len(set(outputs)) < len(outputs):
+        return replace(setup, outputs=head_size, class_outputs=outputs, note=match.note)
+    if setup.dataset.only_own_classes:
+        if model.fixed_head:
+            raise InputError("only_own_classes needs a model whose head follows num_classes, and this one's does not.")
+        cut = replace(model, outputs=len(outputs), kept_outputs=tuple(outputs), label_names=tuple(setup.data.classes))
+        return replace(setup, model=cut, outputs=len(outputs), note=match.note)
+    notes = [match.note] if match.note else []
+    if head_size - len(outputs) > 1:
+        notes.append(f"all the head's {head_size:,} outputs can win")
+        if not model.fixed_head:
+            notes.append(f"only_own_classes: true leaves only the data's {len(outputs):,}")
+    return replace(setup, outputs=head_size, class_outputs=outputs, note="; ".join(notes) or None)
+
+
+def _settle_class_names(setup: HeadSetup) -> HeadSetup:
+    """Decide which class names to believe for a head that has one output per class.
+
+    The data set's `class_order` setting takes precedence over an order that was inferred from the checkpoint.
+    """
+    model = setup.model
+    data = setup.data
+    order = setup.dataset.class_order
+    if model.outputs != len(data.classes):
+        return setup
+    if order is None:
+        if not model.sorts_naturally or heads.head_class_names(model):
+            return setup
+        names = heads.classes_in_timm_order(data)
+        if not names:
+            return setup
+        note = f"timm's train.py wrote the weights, so the classes are in its order: {some(names, 3)}"
+        return replace(setup, model=replace(model, label_names=names), note=note)
+    # Users also write these two words to settle other doubts about a data set, so they do not overrule a config.json.
+    if order in ("alphabetical", "numeric") and not model.names_are_inferred:
+        return setup
+    match = heads.match_by_name(data, model)
+    if match is None or match.outputs == list(range(len(data.classes))):
+        return setup
+    note = f"class_order takes the place of the order that the weights record ({some(model.label_names, 3)})"
+    return replace(setup, model=replace(model, label_names=tuple(data.classes)), note=note)
+
+
+def _match_in_order(setup: HeadSetup, trains: bool) -> HeadSetup:
+    """Take output k to be class k, for a head that has one output per class but no matching class names.
+
+    For weights that are evaluated as they are, that is a guess: it gets a note, or is refused if it is doubtful.
+    """
+    model = setup.model
+    data = setup.data
+    order_is_stated = setup.dataset.class_order is not None
+    note = None
+    if model.origin is not None and not trains:
+        if not order_is_stated and model.missing_class_map:
+            raise InputError(
+                f"the weights were trained with the class map {model.missing_class_map}, and no text file of that name "
+                f"with their {model.outputs} classes lies beside them. Put it there, or list the classes in its order "
+                "under class_order on the dataset."
+            )
+        if data.numbered_folders:
+            raise InputError(
+                "the class folders are numbers, and the weights may count them either way. Set class_order: numeric "
+                "on the dataset if folder 10 is output 10, or alphabetical if they were trained with ImageFolder."
+            )
+        if not order_is_stated:
+            heads.refuse_conflicting_names(data, model)
+        if data.classes[0] not in imagenet_indices():
+            note = f"the head's outputs are taken to be the classes in this order: {some(data.classes, 3)}"
+            if data.counts_from_one:
+                note += ". No image has the label 0"
+    is_guessed = note is not None and not order_is_stated
+    return replace(setup, outputs=len(data.classes), note=note, order_is_guessed=is_guessed)
+
+
+def _labels_are_outputs(setup: HeadSetup) -> bool:
+    """Return whether the data set's labels are numbers that the user gave for some of a larger head's outputs.
+
+    A head of 1,001 outputs does not qualify, since the labels might not count its background class. Nor does
+    `only_own_classes`, since cutting a head down needs the names of all the classes.
+    """
+    dataset = setup.dataset
+    classes = setup.data.classes
+    head_size = setup.model.outputs or 0
+    are_given = are_indices(classes) and (dataset.labels is not None or dataset.class_order == "numeric")
+    return are_given and len(classes) < head_size and head_size != 1001 and not dataset.only_own_classes
+
+
+def _with_new_head(setup: HeadSetup) -> HeadSetup:
+    """Give a model that will be trained a new head for the data set's classes, with a note that says so."""
+    model = setup.model
+    class_count = len(setup.data.classes)
+    head_size = model.outputs
+    if model.fixed_head and head_size:
+        if head_size > class_count:
+            return _apply_match(setup, heads.ClassMatch(list(range(class_count))))
+        raise InputError(
+            f"{model.architecture.name} has outputs for {head_size} classes whatever num_classes is, and the dataset "
+            f"has {class_count}. Make its head follow num_classes."
+        )
+    if not head_size:
+        change = f"{model.unread_head or 'the weights have no head'}, so one is added"
+    elif model.one_logit:
+        change = "the head of one output is replaced"
+    else:
+        change = f"the head of {head_size} outputs is replaced"
+    note = f"{change} for training on {class_count} classes"
+    return replace(setup, model=replace(model, one_logit=False), outputs=class_count, note=note)

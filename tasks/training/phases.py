@@ -1,0 +1,41 @@
+"""The phases of a training: epochs without masks, a one-off search for masks, and epochs with masks."""
+
+from dataclasses import dataclass
+
+from tasks.core.sizes import PIXELS, MaskUnit, Size
+from tasks.training.base import Strategy
+from tasks.training.recipe import Recipe
+
+UNMASKED = "unmasked"
+SEARCH = "search"
+MASKED = "masked"
+_TRAINING_COST = 3  # of training on one view: a forward pass, and a backward pass that counts as two
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One part of a training, with an optimiser and a learning-rate schedule of its own."""
+
+    name: str
+    """`UNMASKED`, `SEARCH` or `MASKED`."""
+    epochs: int
+    cost: float
+    """Forward passes per image in each epoch, with a backward pass counted as two."""
+
+
+def phases(recipe: Recipe, strategy: Strategy, image: Size, patch: Size, unit: MaskUnit = PIXELS) -> list[Phase]:
+    """Return the phases that a training goes through, in order.
+
+    The search is a phase of its own only with `search: frozen`. Otherwise it is part of every masked epoch.
+    """
+    search_cost = strategy.views_searched(image, patch, unit)
+    masked_cost = _TRAINING_COST * strategy.views
+    found = []
+    if recipe.unmasked_epochs:
+        found.append(Phase(UNMASKED, recipe.unmasked_epochs, _TRAINING_COST))
+    if strategy.searches and recipe.search == "frozen":
+        found.append(Phase(SEARCH, 1, search_cost))
+    else:
+        masked_cost += search_cost
+    found.append(Phase(MASKED, recipe.epochs, masked_cost))
+    return found
