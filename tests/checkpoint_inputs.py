@@ -1,4 +1,7 @@
-"""More inputs in the form of tests/inputs.py: checkpoints as training scripts and other libraries save them."""
+"""Checkpoints as training scripts and other libraries save them, each with images and a sweep that evaluates it.
+
+Each case writes its files into a folder, and returns the sweep's keys, each image's label and the expected outcome.
+"""
 
 import argparse
 import json
@@ -38,7 +41,7 @@ def by_timm(folder, model, **options):
 
 
 def greys(folder, levels, dtype, ending="png"):
-    """Class k is a flat grey of levels[k]."""
+    """Write two flat grey images for each class, whose brightness is that class's level, and return their labels."""
     labels = {}
     for k, level in enumerate(levels):
         for n in range(2):

@@ -1,4 +1,4 @@
-"""Every case of tests/checkpoint_inputs.py gives its right result."""
+"""Every case in tests/checkpoint_inputs.py either classifies its images correctly or is refused with the cause."""
 
 import pytest
 

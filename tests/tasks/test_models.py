@@ -66,7 +66,8 @@ def test_each_architecture_trains_is_certified_and_has_sites(here, arch):
     sweep = dict(datasets=[{"name": "digits", "limit": 4}], models=[model], strategies=["greedy"], patch="3%")
     opened = run_here(**sweep, evaluations=evaluations)
     (state,) = opened.states
-    assert (state.status, state.cause) == ("done", "") and 24 <= state.training.result["search_passes"] <= 26
+    assert (state.status, state.cause) == ("done", "")
+    assert 24 <= state.training.result["search_passes"] <= 26
     trained = masksweep.load_model("s").model
     loaded = open_cell(plan_of(**sweep)).evaluations.loaded()
     chunk = Chunk(loaded, loaded.images.decode(np.arange(4)))

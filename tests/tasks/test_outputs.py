@@ -27,7 +27,7 @@ class Ending(nn.Module):
 
 
 def confident(classes, factor=3):
-    """Its logits are centred on these images, so that its views differ in their labels and their confidence."""
+    """Return a model whose logits are centred on `IMAGES`, so that masking changes its labels and its confidence."""
     model = lively("test_resnet", num_classes=classes)
     with torch.no_grad():
         model.fc.weight *= factor / model(IMAGES).std(0).mean()

@@ -30,7 +30,8 @@ def rates(steps_per_epoch=2, masked=True, **recipe):
 
 def test_the_default_recipe():
     defaults = [Recipe().for_architecture(arch).lr for arch in ("vit_base_patch16_224", "resnetv2_50x1_bit")]
-    assert defaults == [0.001, 0.01] and Recipe().momentum == 0.9
+    assert defaults == [0.001, 0.01]
+    assert Recipe().momentum == 0.9
     assert rates() == pytest.approx([1] * 10 + [0.1] * 10)
 
 
@@ -97,7 +98,7 @@ def test_augmenting_depends_on_the_seed_the_epoch_and_the_image_alone(name, side
     epochs = [first(image, epoch, index)[0] for epoch in range(24)]
     assert (random.getstate(), np.random.get_state()[2]) == shared
     assert second(image, 5, index)[0].tobytes() == epochs[5].tobytes()
-    assert len({one.tobytes() for one in epochs}) > 1
+    assert len({augmented.tobytes() for augmented in epochs}) > 1
     assert epochs[0].size == ((16, 24) if side == 90 and name != "flip" else image.size)
 
 
@@ -111,7 +112,7 @@ def test_any_workers_augment_alike_and_the_search_sees_the_result(here):
     for training.images.workers in (Workers(3), Workers(2, processes=True)):
         augment = Augmentation("rand-m9-n2", training.images.preprocess, (32, 32), seed=0)
         again = training.images.stream(visits, 8, augment=augment)
-        assert all(torch.equal(one.pixels, other.pixels) for one, other in zip(searched, again, strict=True))
+        assert all(torch.equal(seen.pixels, remade.pixels) for seen, remade in zip(searched, again, strict=True))
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,10 @@ def test_views_counted_at_the_model(name, views):
         counts[-1] = 0  # the checks before any search
         strategy.checked_choice(batch)
         counts[-1] -= batch.scorer.audit.views_checked
-    assert (
-        all(views - 2 <= count <= views for count in counts) if name in ("greedy", "recall") else set(counts) == {views}
-    )
+    if name in ("greedy", "recall"):  # these may ask for a view that is already scored
+        assert all(views - 2 <= count <= views for count in counts)
+    else:
+        assert set(counts) == {views}
     assert name != "greedy" or counts[0] <= 25, "at 39 px the fine mask lies inside its parent, so one view is known"
 
 
@@ -103,11 +104,9 @@ def test_cutout_holes_are_128_px_and_clipped():
     _, batch = setting(200, 224, 39)
     boxes = STRATEGIES.find("cutout")().choose(batch)
     sides = boxes[..., 2:] - boxes[..., :2]
-    assert (
-        boxes.shape == (200, 1, 2, 4)
-        and (boxes.min(), boxes.max(), sides.max()) == (0, 224, 128)
-        and 64 <= sides.min() < 70
-    )
+    assert boxes.shape == (200, 1, 2, 4)
+    assert (boxes.min(), boxes.max(), sides.max()) == (0, 224, 128)
+    assert 64 <= sides.min() < 70
 
 
 def test_recall_keeps_one_mask_and_never_gets_easier():
@@ -119,14 +118,16 @@ def test_recall_keeps_one_mask_and_never_gets_easier():
         assert (chosen[:, 1] == masks.boxes[memory[:, 2:]]).all()
         assert epoch == 0 or (before == memory).reshape(5, 2, 2).any(axis=2).all()
         losses.append([loss(model, batch, image, *chosen[image, 1]) for image in range(5)])
-    assert (np.diff(losses, axis=0) >= -1e-6).all() and np.sum(losses[-1]) > np.sum(losses[0])
+    assert (np.diff(losses, axis=0) >= -1e-6).all()
+    assert np.sum(losses[-1]) > np.sum(losses[0])
 
 
 def test_cutouts_holes_and_size():
     _, batch = setting(images=200)
     for size, side in (("25%", 8), ("5px", 5), (None, 18)):
         boxes = STRATEGIES.find("cutout")(holes=3, size=size).checked_choice(batch)
-        assert boxes.shape[2] == 3 and (boxes[..., 2:] - boxes[..., :2]).max() == side
+        assert boxes.shape[2] == 3
+        assert (boxes[..., 2:] - boxes[..., :2]).max() == side
 
 
 def test_band_keeps_one_band_from_any_start():

@@ -1,4 +1,4 @@
-"""Two real processes and a real gloo group, with their models on stand-in cards."""
+"""Replicas that train together: two real processes in a real gloo group, with their models on simulated GPUs."""
 
 import multiprocessing
 import os
@@ -45,15 +45,18 @@ class Layers(nn.Module):
             raise torch.OutOfMemoryError
 
     def forward(self, x):
-        (x := self.first(x.flatten(1))).register_hook(self.reached)
+        x = self.first(x.flatten(1))
+        x.register_hook(self.reached)
         for _ in range(2):
             x = checkpoint(self.middle, x, use_reentrant=True) if self.shared else self.middle(x)
         return self.last(x)
 
 
 def two_steps(team, most=8, shared=False):
-    """The second step's gradients, and its events."""
-    model, own = Layers(events := [], shared=shared), slice(team.rank, None, team.size)
+    """Compute one batch's gradients twice, and return the second time's gradients and order of events."""
+    events = []
+    model = Layers(events, shared=shared)
+    own = slice(team.rank, None, team.size)
     backward = Backward(ViewScorer(model), 8, team, mixed=False, bucket_values=20)
     with mock.patch.object(
         dist, "all_reduce", lambda *a, real=dist.all_reduce, **k: events.append("sum") or real(*a, **k)
@@ -95,10 +98,13 @@ def member(rank, scratch):
     with StandIn() as card:
         with mock.patch("torch.cuda.set_device") as set_device:
             replica_at(rank, [("a", "5"), ("a", "2"), ("b", "0")], 1)
-        assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,5" and set_device.call_args[0][0].index == 1 - rank
-        JoinTeam("meeting").run(replica := replica_at(rank, [("a", "3")] * 2, 0.5, scratch))
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,5"
+        assert set_device.call_args[0][0].index == 1 - rank
+        replica = replica_at(rank, [("a", "3")] * 2, 0.5, scratch)
+        JoinTeam("meeting").run(replica)
         team = replica.resources.team
-        assert team == Team(rank, 2, through_host=True) and card.share == 0.5
+        assert team == Team(rank, 2, through_host=True)
+        assert card.share == 0.5
         results = {"one card": team_check(card.device, team).run()}
     with StandIn("mps") as card:
         results["one Mac"] = team_check(card.device, team).run()

@@ -16,6 +16,8 @@ from tests.helpers import CNN, TINY, training_of
 
 
 class StopsEvery(Supervisor):
+    """Hooks that stop a training after every few batches, and keep its checkpoint in memory."""
+
     def __init__(self, steps):
         self.steps, self.asked, self.saved = steps, 0, None
 
@@ -61,12 +63,13 @@ def test_steps_match_a_plain_loop(here):
     ],
 )
 def test_a_resumed_training_is_bit_for_bit_the_same(here, strategy, model, recipe):
-    whole, supervisor = training_of(strategy, model, unmasked_epochs=1, **recipe), StopsEvery(2)
+    whole, hooks = training_of(strategy, model, unmasked_epochs=1, **recipe), StopsEvery(2)
     whole.run()
-    while not (resumed := training_of(strategy, model, unmasked_epochs=1, **recipe)).run(supervisor):
+    while not (resumed := training_of(strategy, model, unmasked_epochs=1, **recipe)).run(hooks):
         pass
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
-    assert supervisor.asked == whole.state.step and (resumed.state.memory == whole.state.memory).all()
+    assert hooks.asked == whole.state.step
+    assert (resumed.state.memory == whole.state.memory).all()
     assert [point["loss"] for point in resumed.state.curve] == [point["loss"] for point in whole.state.curve]
 
 
@@ -79,13 +82,15 @@ def test_a_frozen_search_runs_once(here):
         ("masked", 0),
         ("masked", 0),
     ]
-    assert frozen.summary()["search_passes"] == 8.5 and frozen.state.picks[..., 2:].min() > 0
+    assert frozen.summary()["search_passes"] == 8.5
+    assert frozen.state.picks[..., 2:].min() > 0
 
 
 @pytest.mark.parametrize("batch_norm", ["train", "frozen"])
 def test_batch_norm_and_a_last_batch_of_one(here, batch_norm):
     run = training_of("plain", CNN, images=9, batch_norm=batch_norm, precision="mixed")
-    assert run.run() and [point["images"] for point in run.state.curve] == [9, 9]
+    assert run.run()
+    assert [point["images"] for point in run.state.curve] == [9, 9]
     assert bool(run.model.bn1.running_mean.any()) == (batch_norm == "train")
 
 
@@ -124,7 +129,7 @@ def test_team_batch_norm_is_batch_norm_over_the_whole_batch():
 
 
 class Clocked(StopsEvery):
-    """Its first write lasts until the training has taken two more steps."""
+    """Hooks whose first checkpoint write lasts until the training has run two more batches."""
 
     def __init__(self, seconds):
         super().__init__(steps=10**6)
@@ -139,14 +144,18 @@ class Clocked(StopsEvery):
 
 
 def test_checkpoints_follow_the_clock_and_not_the_epochs(here):
-    assert training_of("rand", epochs=3).run(supervisor := Clocked(300)) and not supervisor.writes
+    hooks = Clocked(300)
+    assert training_of("rand", epochs=3).run(hooks)
+    assert not hooks.writes
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_leaves_it_whole(here):
-    whole, resumed, supervisor = training_of("recall", CNN), training_of("recall", CNN), Clocked(0)
-    assert whole.run(supervisor)
-    overlapped, supervisor.saved = supervisor.writes[0]
-    assert overlapped and resumed.run(supervisor) and supervisor.asked == 6 + 5
+    whole, resumed, hooks = training_of("recall", CNN), training_of("recall", CNN), Clocked(0)
+    assert whole.run(hooks)
+    overlapped, hooks.saved = hooks.writes[0]
+    assert overlapped
+    assert resumed.run(hooks)
+    assert hooks.asked == 6 + 5
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 

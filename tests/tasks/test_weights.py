@@ -243,7 +243,8 @@ def test_workers_get_the_revision_that_was_planned(here, hub, sharded):
     second = publish(hub, "b", sharded)
     hub.move_to_node("worker")
     updated = inspect_model(Model(arch="me/net"), here, download=True)
-    assert torch.equal(planned.build(10)(IMAGES), first) and torch.equal(updated.build(10)(IMAGES), second)
+    assert torch.equal(planned.build(10)(IMAGES), first)
+    assert torch.equal(updated.build(10)(IMAGES), second)
     assert (
         inspect_model(Model(arch=f"me/net@{'a' * 40}"), here, download=True).digest == planned.digest != updated.digest
     )
