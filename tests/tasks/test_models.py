@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from timm.models import resnetv2
 
 import masksweep
 from tasks.core.errors import InputError
@@ -47,13 +48,22 @@ PAPERS = {
         "image_size": 64,
         "args": {"embed_dim": 6, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4},
     },
-    "regnety_002.pycls_in1k": {"image_size": 32},
+    "regnety_002.pycls_in1k": {"image_size": 32, "args": {"depth": 5, "w0": 8, "wa": 14, "wm": 2}},
     "resnet50.tv_in1k": {"image_size": 32, "args": {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 8]}},
 }
 
 
+@pytest.fixture
+def shallow_bit(monkeypatch):
+    """Cut BiT's 16 blocks down to 5. timm takes no argument for its depth."""
+    create = resnetv2._create_resnetv2_bit
+    monkeypatch.setattr(
+        resnetv2, "_create_resnetv2_bit", lambda *args, layers, **kwargs: create(*args, layers=[2, 1, 1, 1], **kwargs)
+    )
+
+
 @pytest.mark.parametrize("arch", PAPERS)
-def test_each_architecture_trains_is_certified_and_has_sites(here, arch):
+def test_each_architecture_trains_is_certified_and_has_sites(here, shallow_bit, arch):
     model = {"name": arch, "weights": "random"} | PAPERS[arch]
     torch.manual_seed(0)
     torch.save(enlivened(plan_of(models=[model], patch="3%").cells[0].setup.model.build(10)).state_dict(), "w.pth")
@@ -209,7 +219,7 @@ def test_weights_bring_their_class_names_and_preprocessing(here, weights):
     assert (setup.class_outputs, list(setup.preprocess.mean)) == ([2, 0], [0.1] * 3)
 
 
-def test_weights_without_a_head_serve_only_the_studies_that_need_none(here):
+def test_weights_without_a_head_serve_only_the_evaluations_that_need_none(here):
     state = lively("vit_tiny_patch16_224", img_size=32, num_classes=0, **VIT_ARGS).state_dict()
     safetensors.torch.save_file(state, "w.safetensors")
     sweep = {"models": [TINY | {"weights": "w.safetensors"}], "strategies": None}

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tasks.core.errors import InputError
+from tasks.training.loop import Training
 from tasks.training.supervisor import Supervisor
 from tasks.training.team import Team
 from tasks.training.team_batch_norm import TeamBatchNorm
@@ -63,10 +64,14 @@ def test_steps_match_a_plain_loop(here):
     ],
 )
 def test_a_resumed_training_is_bit_for_bit_the_same(here, strategy, model, recipe):
-    whole, hooks = training_of(strategy, model, unmasked_epochs=1, **recipe), StopsEvery(2)
+    whole = training_of(strategy, model, images=10, batch_size=4, unmasked_epochs=1, **recipe)
+    untrained = copy.deepcopy(whole.model)
     whole.run()
-    while not (resumed := training_of(strategy, model, unmasked_epochs=1, **recipe)).run(hooks):
-        pass
+    hooks = StopsEvery(2)  # an epoch has three batches, so stops fall both inside epochs and between them
+    finished = False
+    while not finished:
+        resumed = Training(copy.deepcopy(untrained), whole.images, whole.strategy, whole.recipe, whole.patch, seed=0)
+        finished = resumed.run(hooks)
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert hooks.asked == whole.state.step
     assert (resumed.state.memory == whole.state.memory).all()

@@ -18,8 +18,10 @@ import masksweep
 from orchestrator.sweep.document import Document, shipped_sweeps
 from orchestrator.sweep.grid import expand
 from tasks.core.errors import InputError
+from tasks.core.sizes import size_of
 from tasks.models.inspection import inspect_model
-from tasks.models.model import Model
+from tasks.models.model import Architecture, Model
+from tasks.models.resolved_names import look_up_in_timm
 from tests.helpers import CNN, command, lively, plan_of, run_here, write_folders
 from tests.inputs import SYNSETS, prefixed, with_names
 
@@ -36,10 +38,14 @@ def shipped_models():
     return {model.arch.partition(".")[0]: model for model in named} | {"vgg11": Model(arch="vgg11")}
 
 
-def test_every_shipped_architecture_takes_a_weights_file(here):
-    """At full size. Each tensor is one number, repeated, so that the files stay small."""
+def test_every_shipped_architecture_takes_a_weights_file(here, monkeypatch):
+    """The models have their full size. Each tensor is one number, repeated, so that the files stay small."""
+    # The trial forward pass would take half the time, and the test that plans each shipped sweep runs it anyway.
+    monkeypatch.setattr("tasks.models.inspection._check_runs", lambda skeleton, architecture: None)
     for name, model in shipped_models().items():
-        skeleton = inspect_model(model.model_copy(update={"weights": "random"}), here).architecture.skeleton(1000)
+        arch, config = look_up_in_timm(model.arch)
+        size = size_of(model.image_size) if model.image_size else config["input_size"][1:]
+        skeleton = Architecture(arch, model.args, size).skeleton(1000)
         state = {key: torch.ones((), dtype=t.dtype).expand(t.shape) for key, t in skeleton.state_dict().items()}
         torch.save({"model": state}, "w.pth")
         info = inspect_model(model.model_copy(update={"weights": "w.pth"}), here)
