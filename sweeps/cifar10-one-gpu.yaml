@@ -1,5 +1,6 @@
 # Greedy Cutout against its cheaper rivals on CIFAR-10 with ViT-B/16, sized for one GPU and an afternoon.
-# About 10 million passes in half precision and at most 4 million in float32. Check with plan --measure.
+# It needs about 10 million forward passes in half precision, and at most 4 million in float32.
+# `masksweep plan cifar10-one-gpu --measure` estimates the time on your card.
 datasets:
   - {name: cifar10, limit: {train: 25000, eval: 2000}}
 models:

@@ -1,4 +1,4 @@
-# Every defence on handwritten digits, from one tiny ViT with 4x8 tokens. No downloads.
+# Compare every defence on handwritten digits, using one tiny ViT with 4x8 tokens. No downloads.
 datasets: [digits]
 models:
   - &vit
@@ -7,7 +7,7 @@ models:
     weights: random
     image_size: 32
     args: {patch_size: [8, 4], embed_dim: 48, depth: 3, num_heads: 2, mlp_ratio: 2}
-  - {<<: *vit, name: windows, windows: 4x1}  # eight columns, with all blocks local
+  - {<<: *vit, name: windows, windows: 4x1}  # the same ViT with eight windows, one per column of tokens
 strategies:
   - rand_6x6
   - gutout

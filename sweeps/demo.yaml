@@ -1,4 +1,4 @@
-# Three ways to train a tiny ResNet on handwritten digits, each certified. No downloads.
+# Train a tiny ResNet on handwritten digits in three ways, and certify each against a 5 px patch. No downloads.
 datasets: [digits]
 models:
   - name: tiny-resnet

@@ -1,4 +1,4 @@
-# Filled against dropped masks, for a ViT-B as it was published. No training.
+# Certify the published ViT-B twice: with its masked pixels filled, and with its masked tokens dropped. No training.
 # Put ImageNet images in synset folders at data/imagenet, or pass datasets.imagenet.path=...
 datasets:
   - {name: imagenet, path: data/imagenet}

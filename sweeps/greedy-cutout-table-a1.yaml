@@ -13,5 +13,5 @@ strategies: [rand_3x3, rand_6x6, rand, grid_3x3, grid_6x6, greedy_3x3, greedy_6x
 train: {precision: mixed}
 evaluations:
   - {kind: certify, masks: [3, 6]}
-exclude:  # blank in the paper
+exclude:  # the paper has no results for these
   - {strategy: grid_6x6, dataset: [imagenet, cifar10, cifar100]}

@@ -1,4 +1,4 @@
-# Every defence on ImageNet against a 2% patch, from one ViT-B. For a GPU cluster.
+# Compare every defence on ImageNet against a 2% patch, starting from one ViT-B. For a GPU cluster.
 # ImageNet must be at data/imagenet, or pass datasets.imagenet.path=...
 datasets:
   - {name: imagenet, path: data/imagenet}

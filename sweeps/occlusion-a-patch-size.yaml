@@ -1,4 +1,4 @@
-# Occlusion paper, appendix A and A.1: random PatchDrop at several grid sizes, and with an offset.
+# "Intriguing Properties of Vision Transformers", appendix A and A.1: PatchDrop by grid size, and with an offset.
 # ImageNet must be at data/imagenet, or pass datasets.imagenet.path=...
 datasets:
   - name: imagenet
@@ -10,7 +10,7 @@ models:
   - {name: deit-s, arch: deit_small_patch16_224.fb_in1k}
   - {name: deit-b, arch: deit_base_patch16_224.fb_in1k}
   - {name: tnt-s, arch: tnt_s_legacy_patch16_224.in1k}
-  - name: vit-l  # the original ViT-L, as timm had it then; today's tags are other weights
+  - name: vit-l  # the paper's original ViT-L; timm's current tags have other weights
     arch: vit_large_patch16_224
     weights: https://github.com/rwightman/pytorch-image-models/releases/download/v0.1-vitjx/jx_vit_large_p16_224-4ee7a4dc.pth
   # T2T-ViT is not in timm. With its authors' repository on PYTHONPATH:

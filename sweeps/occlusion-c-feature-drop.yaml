@@ -1,4 +1,4 @@
-# Occlusion paper, appendix C: feature drop, Tables 6 and 7.
+# "Intriguing Properties of Vision Transformers", appendix C: feature drop, Tables 6 and 7.
 # ImageNet must be at data/imagenet, or pass datasets.imagenet.path=...
 datasets:
   - name: imagenet
@@ -6,7 +6,7 @@ datasets:
     preprocess: {crop: 0.875, interpolation: bilinear}  # the paper resizes to 256 and crops 224 for every model
 published: vit-occlusion
 models:
-  - name: vit-l  # the original ViT-L, as timm had it then; today's tags are other weights
+  - name: vit-l  # the paper's original ViT-L; timm's current tags have other weights
     arch: vit_large_patch16_224
     weights: https://github.com/rwightman/pytorch-image-models/releases/download/v0.1-vitjx/jx_vit_large_p16_224-4ee7a4dc.pth
   - {name: deit-b, arch: deit_base_patch16_224.fb_in1k}

@@ -1,4 +1,4 @@
-# Occlusion paper, appendix D: Swin and RegNetY under random, salient and non-salient PatchDrop.
+# "Intriguing Properties of Vision Transformers", appendix D: Swin and RegNetY under three kinds of PatchDrop.
 # ImageNet must be at data/imagenet, or pass datasets.imagenet.path=...
 datasets:
   - name: imagenet

@@ -1,4 +1,4 @@
-# Occlusion paper, appendix E: shape-biased models under PatchDrop and shuffling.
+# "Intriguing Properties of Vision Transformers", appendix E: shape-biased models under PatchDrop and shuffling.
 # Put the checkpoints that were trained on Stylized ImageNet under checkpoints/.
 # ImageNet must be at data/imagenet, or pass datasets.imagenet.path=...
 datasets:

@@ -1,4 +1,4 @@
-# Occlusion paper, appendix F: the image in each corner (Table 8), and where attention goes.
+# "Intriguing Properties of Vision Transformers", appendix F: the image in each corner (Table 8), and attention.
 # ImageNet must be at data/imagenet, or pass datasets.imagenet.path=...
 datasets:
   - name: imagenet

@@ -1,4 +1,4 @@
-# Occlusion paper, appendix G: the three PatchDrops at 50%, and adversarial patches.
+# "Intriguing Properties of Vision Transformers", appendix G: three kinds of PatchDrop, and adversarial patches.
 # ImageNet must be at data/imagenet, or pass datasets.imagenet.path=...
 datasets:
   - name: imagenet

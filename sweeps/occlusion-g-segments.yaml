@@ -1,4 +1,4 @@
-# Occlusion paper, appendix G: segments from attention, scored on PASCAL VOC 2012.
+# "Intriguing Properties of Vision Transformers", appendix G: segments from attention, scored on PASCAL VOC 2012.
 # VOC must be at data/VOC2012, and the shape-biased checkpoints under checkpoints/.
 datasets:
   - {name: voc, path: data/VOC2012, preprocess: {interpolation: bilinear}}

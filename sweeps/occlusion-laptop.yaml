@@ -1,4 +1,4 @@
-# Does mask training help against occlusion? It shares its trainings with quickstart. No downloads.
+# Does training with masks help against occlusion? This sweep shares its trainings with quickstart. No downloads.
 datasets: [digits]
 models:
   - name: tiny-vit

@@ -1,5 +1,6 @@
-# Three ways to train a tiny ViT on handwritten digits, each certified. No downloads.
-# It certifies less at 6x6 than at 3x3, since 8 epochs leave it too weak for all 666 views. See demo, or try train.epochs=40.
+# Train a tiny ViT on handwritten digits in three ways, and certify each against a 5 px patch. No downloads.
+# After 8 epochs the model is too weak for all 666 views of the 6x6 masks, so it certifies less there than at 3x3.
+# For a stronger model, pass train.epochs=40 or run demo.
 datasets: [digits]
 models:
   - name: tiny-vit

@@ -1,4 +1,4 @@
-# Remembered search against Greedy Cutout on a part of CIFAR-10, with ResNet-18 at 64 px. Sized for two cores.
+# Compare remembered search with Greedy Cutout on part of CIFAR-10, with ResNet-18 at 64 px. Sized for two cores.
 datasets:
   - {name: cifar10, limit: {train: 1000, eval: 1000}}
 models:
@@ -10,7 +10,7 @@ strategies:
   - greedy
   - worst_random  # the control: recall without its memory
   - recall
-  # Equal compute with greedy's 4 epochs, on the same terms as in recall-digits.
+  # These get about as much compute as greedy's 4 epochs. recall-digits explains how the epochs were chosen.
   - {name: rand-long, kind: rand, train: {epochs: 21}}
   - {name: greedy_3x3-long, kind: greedy_3x3, train: {epochs: 7}}
   - {name: worst_random-long, kind: worst_random, train: {epochs: 8}}

@@ -12,8 +12,8 @@ strategies:
   - greedy
   - worst_random  # the control: recall without its memory
   - recall
-  # Equal compute with greedy's 8 epochs. Counting passes and timing on a CPU disagree a little, so the rivals
-  # get the more generous of the two budgets, and recall and its control the less.
+  # These get about as much compute as greedy's 8 epochs. Counting forward passes and timing a CPU give slightly
+  # different budgets. The rivals get the larger one, and recall and its control get the smaller.
   - {name: rand-long, kind: rand, train: {epochs: 43}}
   - {name: greedy_3x3-long, kind: greedy_3x3, train: {epochs: 13}}
   - {name: worst_random-long, kind: worst_random, train: {epochs: 17}}

@@ -1,4 +1,4 @@
-# Tune the rate of three strategies on a holdout, then certify each winner on the test split. No downloads.
+# Tune the learning rate of three strategies on a holdout, then certify each winner on the test split. No downloads.
 datasets: [{name: digits, holdout: 15%}]
 models:
   - name: tiny-vit
@@ -9,7 +9,7 @@ models:
 strategies: [cutout, rand, greedy_3x3]
 patch: 5px
 train:
-  unmasked_epochs: 30  # at a rate of their own, so that all candidates go on from one run of them
+  unmasked_epochs: 30  # with a fixed learning rate, so that all candidates share one run of these epochs
   unmasked_lr: 2e-3
   epochs: 9
   optimizer: adamw
