@@ -42,7 +42,7 @@ def draw_certification(panel: SubFigure, demo: OpenedSweep) -> None:
     certified = masksweep.rows("demo").query("strategy == 'greedy' and masks == 6 and certified")
     labels = dict(zip(certified["image"], certified["label"], strict=True))
     plain = next(state for state in demo.states if state.record.names["strategy"] == "plain")
-    finest = plain.manifests[plain.record.evaluations[-1].id or ""]
+    _, finest = plain.finished_evaluations()[-1]
     misses = read_misses(demo.store.read(finest, MISSES_FILE))
     miss_by_label = {labels[miss.image]: miss for miss in misses if miss.image in labels}
     shown = list(miss_by_label.values())[:IMAGES_PER_ROW]
