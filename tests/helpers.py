@@ -1,7 +1,6 @@
 """Small models, images and sweeps for tests."""
 
 import contextlib
-import dataclasses
 import io
 import itertools
 import json
@@ -21,16 +20,14 @@ from PIL import Image
 
 from orchestrator import cli
 from orchestrator.console.terminal import Terminal
-from orchestrator.execute.board import LocalBoard
-from orchestrator.execute.in_process import InProcess
+from orchestrator.execute.in_process import InProcessExecutor, InProcessReplicas
 from orchestrator.execute.messages import ReplicaSettings
-from orchestrator.execute.sequence import StepSequence
-from orchestrator.plan.packing import pack
-from orchestrator.plan.planner import make_plan
+from orchestrator.plan.packer import pack
+from orchestrator.planner import make_plan
 from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking.connection import Tracking
+from orchestrator.run import launch
 from orchestrator.run.launch import run_sweep
-from orchestrator.run.preparing import save_indexes
+from orchestrator.run.store_setup import save_indexes
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
@@ -107,54 +104,31 @@ def step_ids(plan):
     return [step for cell in plan.cells for step in cell.record().step_ids]
 
 
-class _SchedulerInProcess:
-    """Stands where Ray does in `run`: it takes one replica, in this process, through each cell's real step sequence."""
-
-    def __init__(self, device, address, store, log, interruption):
-        self.device, self.store = torch.device(device), store
-
-    def get_ready(self, plan, demand, proof):
-        # A search plans again in this process, whose plug-ins must then still be the ones that it first loaded.
-        code = dataclasses.replace(plan.code, plugins={}) if plan.sweep.searches else plan.code
-        wait = plan.resources.store_wait_seconds
-        self.replicas = InProcess(
-            ReplicaSettings(self.store.files.location, code=code, store_wait_seconds=wait), self.device
-        )
-
-    def run(self, wanted, source, claim):
-        while not source.is_over() and (assignment := source.take(place_is_free=True)):
-            sequence = StepSequence(assignment, self.store, self.replicas, LocalBoard())
-            with contextlib.closing(sequence.run()) as steps:
-                if all(source.progress(assignment.number, sequence.progress) for _ in steps):
-                    sequence.progress.curve = self.replicas.replica.pulse().curve
-                    source.progress(assignment.number, sequence.progress)
-            source.finished(assignment.number, None)
-        self.replicas.replica.close()
-
-    def close(self):
-        pass
-
-
 @contextlib.contextmanager
 def without_ray(device="cpu", mlflow=False):
-    """For tests that are not about Ray, and mostly not about MLflow."""
-    with mock.patch("orchestrator.run.sweep.RayScheduler", partial(_SchedulerInProcess, device)):
-        with contextlib.nullcontext() if mlflow else mock.patch("orchestrator.run.sweep.BackgroundMirror"):
-            yield
+    """Have the command `run` use the in-process executor, and mirror to MLflow only if that is asked for."""
+
+    def run_in_process(document, store, address, tracking, redo, terminal):
+        executor = partial(InProcessExecutor, device=device)
+        return run_sweep(document, store, address, tracking if mlflow else None, redo, terminal, executor)
+
+    with mock.patch.object(launch, "run_sweep", run_in_process):
+        yield
 
 
-def run_here(folder=".", file=None, device="cpu", overrides=(), location=None, redo=(), **changes):
+def run_here(folder=".", file=None, device="cpu", overrides=(), location=None, redo=(), board=None, **changes):
+    """Run a sweep in this process, without Ray or MLflow, and return it opened for reading."""
     document = Document.read(file or write_sweep(folder, **changes), overrides)
     location = location or str(Path(folder, "results"))
-    with without_ray(device):
-        run_sweep(document, location, None, Tracking(), list(redo), Terminal())
+    executor = partial(InProcessExecutor, device=device, board=board)
+    run_sweep(document, location, None, None, list(redo), Terminal(), executor)
     return OpenedSweep.named(Store(location), document.name)
 
 
 def open_cell(plan, device="cpu"):
     """A replica that has begun the plan's first cell, for tests that act between its steps."""
     save_indexes(store := Store("results"), packed := pack(plan, store))
-    replica = InProcess(ReplicaSettings(store.files.location), torch.device(device)).replica
+    replica = InProcessReplicas(ReplicaSettings(store.files.location), torch.device(device)).replica
     replica.open(packed.cells[0])
     return replica
 

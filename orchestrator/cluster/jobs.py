@@ -1,4 +1,4 @@
-"""Submitting a sweep as a Ray job. The job is this same `run` or `doctor`, on the cluster's head."""
+"""Submits `masksweep run` or `masksweep doctor` to a cluster as a Ray job, and follows the job's log."""
 
 import asyncio
 import dataclasses
@@ -23,12 +23,13 @@ if TYPE_CHECKING:
     from ray.job_submission import JobSubmissionClient
 
 ORDER_FILE = "job.json"
-STORE_VARIABLE, TRACKING_VARIABLE = "MASKSWEEP_STORE", "MLFLOW_TRACKING_URI"
+STORE_VARIABLE = "MASKSWEEP_STORE"
+TRACKING_VARIABLE = "MLFLOW_TRACKING_URI"
 
 
 @dataclass(frozen=True)
 class JobOrder:
-    """What a job is to do. With no sweep, it is `doctor`."""
+    """The instructions that travel with a submitted Ray job: the sweep to run, or no sweep to run the doctor."""
 
     document: Document | None = None
     redo: list[str] = field(default_factory=list)
@@ -36,7 +37,7 @@ class JobOrder:
 
     @classmethod
     def read(cls) -> "JobOrder":
-        """In the job."""
+        """Read the instructions of the job that this process is running, from its working folder."""
         saved = json.loads(Path(ORDER_FILE).read_text())
         return cls(saved["document"] and Document(**saved["document"]), saved["redo"], saved["upload_weights"])
 
@@ -44,14 +45,15 @@ class JobOrder:
 def submit(
     order: JobOrder, store: str, address: str, tracking_uri: str | None, detach: bool, terminal: Terminal
 ) -> int:
-    """Returns the job's exit code, or 0 once a detached job has been accepted."""
+    """Submit a job to the Ray dashboard at `address`, and return its exit code. With `detach`, return 0 at once."""
     from ray.job_submission import JobSubmissionClient
 
     # URIs may hold credentials, so they travel in the environment and not in the command, which Ray logs.
-    variables = {STORE_VARIABLE: store, USER_VARIABLE: user_name() or "", "PYTHONUNBUFFERED": "1"} | (
-        {TRACKING_VARIABLE: tracking_uri} if tracking_uri else {}
-    )
-    variables |= {name: os.environ[name] for name in (EXPERIMENT_VARIABLE,) if name in os.environ}
+    variables = {STORE_VARIABLE: store, USER_VARIABLE: user_name() or "", "PYTHONUNBUFFERED": "1"}
+    if tracking_uri:
+        variables[TRACKING_VARIABLE] = tracking_uri
+    if EXPERIMENT_VARIABLE in os.environ:
+        variables[EXPERIMENT_VARIABLE] = os.environ[EXPERIMENT_VARIABLE]
     with tempfile.TemporaryDirectory() as folder:
         for path in CODE:
             shutil.copytree(path, Path(folder, path.name))
@@ -83,7 +85,7 @@ def submit(
 
 
 async def _follow(client: "JobSubmissionClient", job: str, terminal: Terminal) -> int:
-    """Streams the job's log until it ends. A signal stops the job, which saves first."""
+    """Print a job's log until the job ends, and return its exit code. Ctrl-C has the job save its work and stop."""
     received: list[int] = []
 
     def stop(number: int) -> None:
@@ -101,12 +103,16 @@ async def _follow(client: "JobSubmissionClient", job: str, terminal: Terminal) -
     except Exception as error:  # as behind a proxy that passes no WebSocket
         terminal.warn(f"the job's log broke off: {redact(error)}. Waiting for the job to end.")
     try:
-        while not (info := client.get_job_info(job)).status.is_terminal():
+        info = client.get_job_info(job)
+        while not info.status.is_terminal():
             await asyncio.sleep(1)
+            info = client.get_job_info(job)
     except (OSError, RuntimeError) as error:
         raise InputError(f"lost contact with job {job}, which goes on by itself: {redact(error)}") from error
     if received or info.status == "STOPPED":
         return 128 + (received[0] if received else signal.SIGTERM)
     if info.status == "FAILED" and info.driver_exit_code not in (1, 2):
         terminal.warn(f"the job failed: {str(info.message).splitlines()[0]} Submit it again to resume.")
-    return 0 if info.status == "SUCCEEDED" else 2 if info.driver_exit_code == 2 else 1
+    if info.status == "SUCCEEDED":
+        return 0
+    return 2 if info.driver_exit_code == 2 else 1

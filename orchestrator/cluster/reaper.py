@@ -1,6 +1,7 @@
-"""Outlives a launcher by a moment, to end the private Ray's processes and delete its scratch folder.
+"""A script that cleans up after a launcher: it ends the private Ray's processes, and deletes their scratch folder.
 
-Ray's agents do not die with a launcher that was killed. Run as a script, with the launcher holding its input open.
+Ray's agents do not die with a launcher that is killed. The launcher holds this script's standard input open, so the
+script notices when the launcher ends, however it ends.
 """
 
 import os
@@ -13,6 +14,7 @@ import psutil
 
 
 def reap(launcher: int, scratch: str) -> None:
+    """Track the launcher's child processes until standard input closes. Then kill them, and delete `scratch`."""
     started: set[psutil.Process] = set()
     with suppress(psutil.Error):
         parent = psutil.Process(launcher)

@@ -1,4 +1,4 @@
-"""Starting a private Ray, or joining a cluster, with nothing leaking in or out."""
+"""Starts a private Ray that talks only to this machine, or joins a cluster, and cleans up afterwards."""
 
 import contextlib
 import gc
@@ -37,23 +37,24 @@ LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def private_home(folder: Path) -> Path:
-    """A Ray head asks the cloud metadata addresses where it is, unless this file is in its HOME."""
+    """Prepare a folder to serve as a Ray head's HOME, with the file that stops Ray probing cloud metadata addresses."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return folder
 
 
 def restore_home() -> None:
-    """For the workers of a private Ray, which inherit its HOME. Model caches and credentials are in the user's."""
+    """Set HOME back to the user's in a worker of a private Ray, so that it finds model caches and credentials."""
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ.pop(REAL_HOME)
 
 
-def _past_any_proxy() -> dict[str, str]:
-    """Ray's gRPC and HTTP clients follow http_proxy even to loopback."""
-    theirs = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    lists = dict.fromkeys(("no_proxy", "NO_PROXY"), theirs)
-    lists |= {name: os.environ[name] for name in ("no_grpc_proxy",) if name in os.environ}
+def _no_proxy_for_loopback() -> dict[str, str]:
+    """Return the no_proxy variables with loopback added. Otherwise Ray would send even local calls to a proxy."""
+    users_hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    lists = {"no_proxy": users_hosts, "NO_PROXY": users_hosts}
+    if "no_grpc_proxy" in os.environ:
+        lists["no_grpc_proxy"] = os.environ["no_grpc_proxy"]  # noqa: SIM112  # gRPC reads this spelling
     return {
         name: hosts if hosts == "*" else f"{hosts},127.0.0.1,localhost,::1".lstrip(",") for name, hosts in lists.items()
     }
@@ -77,6 +78,7 @@ def _children_outlive_signals() -> Iterator[None]:
 
 
 def _reaped(scratch: str) -> contextlib.AbstractContextManager[Any]:
+    """Start the process that cleans up after Ray when the block ends, or when this process is killed."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(os.getpid()), scratch]
     with _children_outlive_signals():
         return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
@@ -84,12 +86,15 @@ def _reaped(scratch: str) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def ray_session(address: str | None) -> Iterator[Path]:
-    """Connected to Ray, with a scratch folder. Ray reads its settings on import, so this must come before any."""
+    """Join the cluster at `address`, or start a private Ray if it is None, and yield a scratch folder.
+
+    Enter this before anything imports Ray, which reads its settings from the environment on import.
+    """
     os.environ.update(QUIET)
     if address is None:
         # The token keeps other users of this machine from running code through the private Ray.
         os.environ.update(
-            LOOPBACK_ONLY | _past_any_proxy(), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)
+            LOOPBACK_ONLY | _no_proxy_for_loopback(), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)
         )
 
     # Ray's sockets live in this folder, and a socket's path may have about 100 characters.
@@ -100,14 +105,8 @@ def ray_session(address: str | None) -> Iterator[Path]:
         options: dict[str, Any] = {"address": address or "local", "logging_level": logging.WARNING}
         variables = {}
         if address is None:
-            paths = [
-                str(CODE_ROOT),
-                *map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))),
-            ]
-            variables = {"HOME": str(private_home(scratch / "home")), "PYTHONPATH": os.pathsep.join(paths)}
-            variables["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or site.getuserbase()
+            variables = _private_environment(scratch)
             options |= {"num_cpus": allotted_cpus(), "include_dashboard": False, "object_store_memory": 256 << 20}
-            variables[REAL_HOME] = str(Path.home())
             options["_temp_dir"] = name
         elif "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # a submitted job brings its code along
             options["runtime_env"] = {"py_modules": [str(path) for path in CODE]}
@@ -118,6 +117,17 @@ def ray_session(address: str | None) -> Iterator[Path]:
             yield scratch
         finally:
             _shut_down()
+
+
+def _private_environment(scratch: Path) -> dict[str, str]:
+    """Return the variables for a private Ray's processes: a HOME of their own, and this process's import paths."""
+    users_paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    return {
+        "HOME": str(private_home(scratch / "home")),
+        REAL_HOME: str(Path.home()),
+        "PYTHONPATH": os.pathsep.join([str(CODE_ROOT), *users_paths]),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or site.getuserbase(),
+    }
 
 
 def _shut_down() -> None:
@@ -149,6 +159,5 @@ def _connect(options: dict[str, Any]) -> None:
             raise InputError(f"a private Ray would not start: {error}. See the log for more.") from error
         raise InputError(
             f"cannot join the Ray cluster at {redact(address)}: {redact(error)}. Run this on one of its nodes, "
-            "with its "
-            "RAY_AUTH_MODE and RAY_AUTH_TOKEN if it has them, or submit a job with --address http://HEAD:8265."
+            "with its RAY_AUTH_MODE and RAY_AUTH_TOKEN if it has them, or submit a job with --address http://HEAD:8265."
         ) from error

@@ -1,8 +1,4 @@
-"""A Tune trial: it runs one assignment's step sequence after another, and reports about once a second.
-
-A cell's own error is recorded and ends the trial normally. A dead process raises, so that Tune starts the trial
-again, from what the store holds.
-"""
+"""The Ray Tune trial, which takes its replicas through a cell's steps and reports about once per second."""
 
 import time
 from typing import Any, TypedDict
@@ -12,62 +8,60 @@ from ray import tune
 from orchestrator.cluster.session import restore_home
 from orchestrator.cluster.trial_replicas import POLL_SECONDS, TrialReplicas, TrialSettings
 from orchestrator.execute.messages import Assignment, Stage, TrialProgress
-from orchestrator.execute.sequence import StepSequence
+from orchestrator.execute.step_sequence import StepSequence
 from orchestrator.store.outages import Patience
 from orchestrator.store.steps import Store
 
-ASSIGNMENT = "assignment"  # in a trial's config, beside the cell's settings
+ASSIGNMENT = "assignment"  # the key in a trial's config, beside the cell's settings
+RETRIES = 3  # how often Tune restarts a trial that has lost a process
 _REPORTED = ("epoch", "loss", "accuracy", "lr", "clean_accuracy", "certified_accuracy", "score")
 
 
 class TrialResult(TypedDict):
+    """The value that a trial returns to Ray Tune from each of its iterations."""
+
     done: bool
     progress: TrialProgress
     metrics: dict[str, object]
-    """The curve's latest point."""
-
-
-def _result(done: bool, progress: TrialProgress) -> TrialResult:
-    curve = progress.rung.curve if progress.rung else progress.curve
-    metrics = {key: value for key in _REPORTED if curve and (value := curve[-1].get(key)) is not None}
-    return TrialResult(done=done, progress=progress, metrics=metrics)
+    """The latest point of the training curve."""
 
 
 class Trial(tune.Trainable):
+    """Runs one assignment at a time for Ray Tune, which reuses the trial's process and replicas for the next.
+
+    An error in a cell is recorded, and ends the trial normally. A dead process makes `step` raise, so that Tune starts
+    the trial again, and it resumes from what the store holds.
+    """
+
     def setup(self, config: dict[str, Any], settings: TrialSettings | None = None) -> None:
         assert settings is not None
         restore_home()
-        self.settings, self.replicas = settings, TrialReplicas(settings)
+        self.settings = settings
+        self.replicas = TrialReplicas(settings)
         patience = Patience(settings.replica.store_wait_seconds, in_a_hurry=self._asked_to_stop)
         self.store = Store(settings.replica.store, patience, must_exist=True)
         self._begin(config[ASSIGNMENT])
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.steps.close()  # a candidate that was stopped is still at its rung
-        if self.replicas.watch is not None:
-            self.replicas.watch.forget()
+        """Switch to a new assignment, keeping the replicas that are already running."""
+        self._pauses.close()  # a candidate that was stopped is still paused at its rung
+        if self.replicas.monitor is not None:
+            self.replicas.monitor.reset()
         self._begin(new_config[ASSIGNMENT])
         return True
 
-    def _begin(self, assignment: Assignment) -> None:
-        self.sequence = StepSequence(assignment, self.store, self.replicas, self.settings.board)
-        self.steps = self.sequence.run()
-
     def step(self) -> TrialResult:  # type: ignore[override]
+        """Advance the assignment for about a second, and return a report of its progress."""
         progress = self.sequence.progress
         seconds_to_save = self.settings.board.seconds_to_save()
         if seconds_to_save is not None:
-            # Not left to `cleanup`, because Tune gives that only ten seconds.
-            progress.unsaved |= progress.working and not self.replicas.save(seconds_to_save)
-            progress.stage = Stage.STOPPED
-            self.cleanup()
-            time.sleep(POLL_SECONDS / 4)  # it stays alive, or Tune would start the next cell
-            return _result(False, progress)
+            self._save_and_stop(seconds_to_save)
+            return _result(False, progress)  # it is not done, or Tune would start the next cell
         try:
             if self.sequence.claim.lapsed:
                 raise RuntimeError("its claim lapsed while it was frozen or cut off from the store")
-            done = next(self.steps, True) is True
-            self._look_at_replicas(done)
+            done = self._advance()
+            self._read_heartbeats(done)
         except BaseException:
             self.cleanup()
             raise
@@ -76,19 +70,53 @@ class Trial(tune.Trainable):
         return _result(done, progress)
 
     def cleanup(self) -> None:
+        """End the trial's replicas, and release its claim on the cell's steps."""
         self.replicas.disband()
         self.sequence.claim.release()
 
-    def _look_at_replicas(self, done: bool) -> None:
-        if (watch := self.replicas.watch) is None:
-            return
-        watch.poll()
+    def _begin(self, assignment: Assignment) -> None:
+        self.sequence = StepSequence(assignment, self.store, self.replicas, self.settings.board)
+        self._pauses = self.sequence.run()
+
+    def _advance(self) -> bool:
+        """Run the step sequence until it next has to wait, and return whether it has reached its end."""
+        try:
+            next(self._pauses)
+        except StopIteration:
+            return True
+        return False
+
+    def _save_and_stop(self, seconds: float) -> None:
+        """Have the replicas save their work, and end them. `cleanup` cannot, as Tune gives it only ten seconds."""
         progress = self.sequence.progress
-        progress.notes, progress.stall, progress.outage = watch.notes(), watch.stall(), watch.outage()
-        if progress.working and 0 in watch.pulses:  # before that, they still hold the last cell
-            progress.share, progress.curve = watch.pulses[0].share, watch.pulses[0].curve
+        if progress.working and not self.replicas.save(seconds):
+            progress.unsaved = True
+        progress.stage = Stage.STOPPED
+        self.cleanup()
+        time.sleep(POLL_SECONDS / 4)  # Tune calls `step` again and again until the run ends
+
+    def _read_heartbeats(self, done: bool) -> None:
+        monitor = self.replicas.monitor
+        if monitor is None:
+            return
+        monitor.poll()
+        progress = self.sequence.progress
+        progress.notes = monitor.notes()
+        progress.stall = monitor.stall()
+        progress.outage = monitor.outage()
+        first = monitor.latest.get(0)
+        if first is not None and progress.working:  # until then, the replicas still hold the previous cell
+            progress.share = first.share
+            progress.curve = first.curve
         if not done:
             self.sequence.claim.report_stall(progress.stall)
 
     def _asked_to_stop(self) -> bool:
         return self.settings.board.seconds_to_save() is not None
+
+
+def _result(done: bool, progress: TrialProgress) -> TrialResult:
+    curve = progress.rung.curve if progress.rung else progress.curve
+    latest: dict[str, object] = dict(curve[-1]) if curve else {}
+    metrics = {key: latest[key] for key in _REPORTED if latest.get(key) is not None}
+    return TrialResult(done=done, progress=progress, metrics=metrics)

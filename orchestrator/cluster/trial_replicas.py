@@ -1,4 +1,4 @@
-"""A trial's replicas: starting them in its placement group, asking them, watching them, and ending them."""
+"""Starts a trial's replicas as Ray actors in its placement group, sends them requests, and ends them."""
 
 import time
 import uuid
@@ -11,18 +11,18 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.cluster.actors import ReplicaHandle
-from orchestrator.cluster.board import RayBoard
-from orchestrator.cluster.sizing import Shape
-from orchestrator.cluster.watch import Watch
+from orchestrator.cluster.heartbeats import HeartbeatMonitor
+from orchestrator.cluster.ray_board import RayBoard
+from orchestrator.cluster.trial_shape import Shape
 from orchestrator.execute.messages import Answer, Done, Failure, ReplicaSettings, Saved
 from orchestrator.execute.replica import Request
 from orchestrator.execute.requests import JoinTeam, TakeDevice
-from orchestrator.execute.sequence import PeersLost, RequestFailed, Waiting, value_of
+from orchestrator.execute.step_sequence import PeersLost, RequestFailed, Waiting, value_of
 
 T = TypeVar("T")
 POLL_SECONDS = 1.0
 JOIN_SECONDS = 600.0
-CONNECTING = (
+CONNECTION_ADVICE = (
     "NCCL_DEBUG=INFO on the nodes says more, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME choose the network, and a "
     "container needs more than 64 MB of /dev/shm. resources.replicas=1 needs no connection."
 )
@@ -30,21 +30,22 @@ CONNECTING = (
 
 @dataclass(frozen=True)
 class TrialSettings:
-    """What all of a run's trials have in common."""
+    """The settings that every trial of a run is started with."""
 
     replica: ReplicaSettings
     shape: Shape
     stall_seconds: float
     spares: list[ReplicaHandle]
+    """Replicas that the launcher has started ahead of time. Each goes to the first trial that asks for it."""
     board: RayBoard
 
 
 class TrialReplicas:
-    """`Replicas` that are Ray actors. They are kept from cell to cell."""
+    """A trial's team of replicas, as Ray actors. The team is kept from cell to cell, because it is slow to start."""
 
     def __init__(self, settings: TrialSettings) -> None:
         self.settings = settings
-        self.watch: Watch | None = None
+        self.monitor: HeartbeatMonitor | None = None
         self._replicas: list[ReplicaHandle] = []
         self._devices: list[str] = []
         self._running: list[ray.ObjectRef[Any]] = []
@@ -60,10 +61,11 @@ class TrialReplicas:
         return self._devices
 
     def ask(self, request: Request[T], only_first: bool = False) -> Waiting[list[T]]:
-        return self._values([replica.ask(request) for replica in self._replicas[: 1 if only_first else None]])
+        asked = self._replicas[:1] if only_first else self._replicas
+        return self._values([replica.ask(request) for replica in asked])
 
     def save(self, seconds: float) -> bool:
-        """Ask them to stop, and return whether those that were working have saved within that time."""
+        """Ask the replicas to stop, and return whether those that were working saved their work within `seconds`."""
         for replica in self._replicas:
             replica.stop()
         try:
@@ -73,19 +75,25 @@ class TrialReplicas:
         return all(isinstance(answer, Done | Saved) for answer in answers)
 
     def disband(self) -> None:
+        """End every replica at once. The next `assemble` starts new ones."""
         for replica in self._replicas:
             replica.kill()
-        self._replicas, self._running, self.watch = [], [], None
+        self._replicas = []
+        self._running = []
+        self.monitor = None
 
     def _wait(self, calls: "list[ray.ObjectRef[T]]", until: Callable[[T], bool] = lambda _: False) -> Waiting[list[T]]:
-        """The calls' results, or as many as came until one that `until` accepts."""
+        """Wait for Ray calls and return their results in order. Return early once `until` is true of a result."""
         results: dict[ray.ObjectRef[T], T] = {}
         self._running = list(calls)
         while self._running:
             ready, self._running = ray.wait(self._running, timeout=POLL_SECONDS)
             if not ready:
                 yield
-            elif until(results.setdefault(ready[0], ray.get(ready[0]))):
+                continue
+            (call,) = ready
+            results[call] = ray.get(call)
+            if until(results[call]):
                 break
         return [results[call] for call in calls if call in results]
 
@@ -96,8 +104,9 @@ class TrialReplicas:
         return [value_of(answer) for answer in answers]
 
     def _adopts(self, spare: ReplicaHandle) -> Waiting[bool]:
-        """No watch is kept on a spare, so one that hangs in its imports is passed over."""
-        answer, deadline = spare.adopt(), time.monotonic() + self.settings.stall_seconds
+        """Try to take a spare replica for this trial. Give up if another has it, or if it hangs in its imports."""
+        answer = spare.adopt()
+        deadline = time.monotonic() + self.settings.stall_seconds
         while not ray.wait([answer], timeout=POLL_SECONDS)[0]:
             if time.monotonic() > deadline:
                 return False
@@ -107,26 +116,32 @@ class TrialReplicas:
     def _replica_for(self, rank: int) -> Waiting[ReplicaHandle]:
         for spare in self._spares:
             with suppress(ray.exceptions.RayError):  # another trial has adopted it, and ended it
-                if (yield from self._adopts(spare)):
+                adopted = yield from self._adopts(spare)
+                if adopted:
                     return spare
-        shape, group = self.settings.shape, ray.util.get_current_placement_group()
+        shape = self.settings.shape
+        group = ray.util.get_current_placement_group()
         assert group is not None
         return ReplicaHandle.start(shape.cpus, shape.gpus, PlacementGroupSchedulingStrategy(group, rank))
 
     def _start(self) -> Iterator[None]:
-        settings, size = self.settings.replica, self.settings.shape.replicas
+        settings = self.settings.replica
+        size = self.settings.shape.replicas
         for rank in range(size):
-            self._replicas.append((yield from self._replica_for(rank)))
-        ranked, over_tcp = list(enumerate(self._replicas)), size > 1 and not settings.scratch
-        places = yield from self._wait([replica.place(over_tcp and rank == 0) for rank, replica in ranked])
-        self.watch = Watch(self._replicas, self.settings.stall_seconds)
-        devices = yield from self._values([replica.ask(TakeDevice(settings, rank, places)) for rank, replica in ranked])
+            replica = yield from self._replica_for(rank)
+            self._replicas.append(replica)
+        ranked = list(enumerate(self._replicas))
+        over_tcp = size > 1 and not settings.scratch
+        locations = yield from self._wait([replica.locate(listens=over_tcp and rank == 0) for rank, replica in ranked])
+        self.monitor = HeartbeatMonitor(self._replicas, self.settings.stall_seconds)
+        calls = [replica.ask(TakeDevice(settings, rank, locations)) for rank, replica in ranked]
+        devices = yield from self._values(calls)
         self._devices = sorted(set(devices))
         if size > 1:
             yield from self._join()
 
     def _join(self) -> Iterator[None]:
-        """If a team cannot form though all its members are alive, another try would fail in the same way."""
+        """Connect the replicas to each other. If they cannot though all are alive, the cell fails without a retry."""
         deadline = time.monotonic() + JOIN_SECONDS
         try:
             for _ in self.ask(JoinTeam(uuid.uuid4().hex)):
@@ -134,5 +149,5 @@ class TrialReplicas:
                     raise PeersLost(f"no answer in {JOIN_SECONDS / 60:.0f} minutes")
                 yield
         except PeersLost as error:
-            yield from self._wait([replica.pulse() for replica in self._replicas])  # raises if one has died
-            raise RequestFailed(Failure(f"its replicas could not connect: {error} ({CONNECTING})")) from error
+            yield from self._wait([replica.heartbeat() for replica in self._replicas])  # raises if one has died
+            raise RequestFailed(Failure(f"its replicas could not connect: {error} ({CONNECTION_ADVICE})")) from error

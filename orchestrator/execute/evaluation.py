@@ -1,4 +1,4 @@
-"""A cell's evaluations on one replica: chunks into the store, and then each step out of its chunks."""
+"""Runs a cell's evaluations on one replica: saves each chunk's results, and then joins them into finished steps."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,9 +10,9 @@ import numpy as np
 import safetensors.torch
 from torch import nn
 
-from orchestrator.execute.cell import OpenCell
 from orchestrator.execute.messages import Failure, Failures, StopRequested
-from orchestrator.plan.loading import load_for_evaluation
+from orchestrator.execute.open_cell import OpenCell
+from orchestrator.plan.loaded_cells import load_for_evaluation
 from orchestrator.store import layout
 from orchestrator.store.claims import Claim
 from orchestrator.store.parquet import parquet_bytes
@@ -36,22 +36,26 @@ CHUNKS_AHEAD = 3
 
 
 class CellEvaluations:
-    """Every replica calls `evaluate`; only the first calls `prepare` and `finish`."""
+    """Runs the evaluations of an open cell, in three stages that each return the failures of single evaluations.
+
+    The team's first replica calls `prepare`, then every replica calls `evaluate`, and then the first calls `finish`.
+    """
 
     def __init__(self, cell: OpenCell) -> None:
-        self.cell, self.store = cell, cell.store
+        self.cell = cell
+        self.store = cell.store
         self._steps = {step.id: step for step in cell.plan.evaluations if step.id}
         self._loaded: LoadedModel | None = None
         self._loaded_weights: str | None = None
 
     def close(self) -> None:
         """Free the cell's model before the next cell builds its own."""
-        had_model, self._loaded = self._loaded is not None, None
-        if had_model:
+        if self._loaded is not None:
+            self._loaded = None
             give_back(self.cell.resources.device)
 
     def _trained(self) -> Manifest | None:
-        """Rows are filed under these weights, so they must be the ones that have been loaded."""
+        """Return the manifest of the cell's training, checking that its weights are still the ones that were loaded."""
         training = self.cell.plan.training
         trained = self.store.manifest(training.id) if training and training.id else None
         if self._loaded is not None and self._loaded_weights != (trained and trained.weights):
@@ -59,28 +63,34 @@ class CellEvaluations:
         return trained
 
     def _weights(self) -> str | None:
-        """Their digest, or None for given weights."""
+        """Return the digest of the trained weights, under which chunks are filed, or None for given weights."""
         trained = self._trained()
         return trained.weights if trained else None
 
     def _shared(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        """Return arrays that many cells need. The first replica to ask computes them, and the rest read the store."""
         name = layout.shared_arrays(digest_of(key))
-        if (saved := self.cell.saved(name)) is None:
-            claim = Claim(self.store.files, [name])
-            while claim.try_take():
-                self.cell.pulse()
-            try:
-                if (saved := self.cell.saved(name)) is None:
-                    self.store.files.write_sealed(name, saved := npz(compute()))
-            finally:
-                claim.release()
+        saved = self.cell.saved(name)
+        if saved is not None:
+            return from_npz(saved)
+        claim = Claim(self.store.files, [name])
+        while not claim.try_acquire():
+            self.cell.check_in()
+        try:
+            saved = self.cell.saved(name)  # whoever held the claim may have computed them
+            if saved is None:
+                saved = npz(compute())
+                self.store.files.write_sealed(name, saved)
+        finally:
+            claim.release()
         return from_npz(saved)
 
     def _model(self) -> nn.Module:
         setup = self.cell.setup
         if self.cell.plan.training is None:
             return self.cell.starting_model()
-        if (trained := self._trained()) is None:
+        trained = self._trained()
+        if trained is None:
             raise InputError("the trained weights have gone from the store. Run the same command again.")
         model = setup.model.architecture.create(setup.outputs)
         model.load_state_dict(safetensors.torch.load(self.store.read(trained, layout.WEIGHTS)))
@@ -88,21 +98,23 @@ class CellEvaluations:
         return model
 
     def loaded(self) -> LoadedModel:
+        """Return the cell's model on its device, with its evaluation images. It is loaded at the first call."""
         if self._loaded is None:
-            cell, device = self.cell, self.cell.resources.device
+            cell = self.cell
+            device = cell.resources.device
             passes = sum(step.passes or 0 for step in self._steps.values()) / cell.resources.team.size
             may_compile = device.type == "cuda" and passes >= COMPILE_FROM_PASSES
             self._loaded = replace(
                 load_for_evaluation(cell.plan, self._model().to(device), cell.images),
                 shared=self._shared,
-                pulse=cell.pulse,
+                pulse=cell.check_in,
                 techniques=Techniques(compile=None if may_compile else False),
             )
         return self._loaded
 
     @contextmanager
-    def _alone(self, step: str, unfinished: list[str], failures: Failures) -> Iterator[None]:
-        """One evaluation's failure spares the others."""
+    def _isolated(self, step: str, unfinished: list[str], failures: Failures) -> Iterator[None]:
+        """Catch an error in one evaluation and add it to `failures`, so that the cell's other evaluations continue."""
         try:
             yield
         except StopRequested:
@@ -111,31 +123,37 @@ class CellEvaluations:
             log.exception("%s failed", self._steps[step].title)
             failure = Failure.of(error)
             failures[step] = replace(failure, cause=f"{self._steps[step].title}: {failure.cause}")
+            if not isinstance(error, AuditFailed):
+                return
             # The chunks that passed their own audit are suspect too, and so are those made from the same views.
-            for suspect in self._sharing_with(step, unfinished) if isinstance(error, AuditFailed) else ():
+            for suspect in self._sharing_with(step, unfinished):
                 self.store.files.write(layout.suspect_mark(suspect), b"")
                 self.store.files.delete(layout.work_folder(suspect))
                 failures.setdefault(suspect, failures[step])
 
     def _sharing_with(self, step: str, unfinished: list[str]) -> list[str]:
-        """It, and the unfinished evaluations that may have used its views."""
+        """Return this evaluation, and any unfinished ones that may have used the same masked views' predictions."""
         sharing = [other for other in unfinished if self._steps[other].evaluation.shares_views]
         return sharing if step in sharing else [step]
 
     def _prepared(self, step: str, weights: str | None) -> Arrays:
-        if (saved := self.cell.saved(layout.prepared(step, weights))) is not None:
+        saved = self.cell.saved(layout.prepared(step, weights))
+        if saved is not None:
             return from_npz(saved)
-        if prepared := self._steps[step].evaluation.prepare(self.loaded()):
+        prepared = self._steps[step].evaluation.prepare(self.loaded())
+        if prepared:
             self.store.files.write_sealed(layout.prepared(step, weights), npz(prepared))
         return prepared
 
     def prepare(self, ids: list[str]) -> Failures:
+        """Refuse untrained weights that score at chance, and run and save each evaluation's `prepare`."""
         failures: Failures = {}
-        self.cell.share, weights = 0.0, self._weights()
+        self.cell.share = 0.0
+        weights = self._weights()
         if self.cell.plan.training is None and any(self._steps[step].evaluation.needs_labels for step in ids):
             refuse_chance(self.loaded())
         for step in ids:
-            with self._alone(step, ids, failures):
+            with self._isolated(step, ids, failures):
                 self._prepared(step, weights)
         return failures
 
@@ -145,21 +163,34 @@ class CellEvaluations:
         return part
 
     def _chunks_ahead(self, contested: bool) -> int:
-        """A chunk that is taken early is kept from the others, and a CPU has to decode it itself in any case."""
+        """Return how many chunks to decode ahead of the model.
+
+        A chunk that is taken early cannot go to another replica, and on a CPU decoding ahead saves no time.
+        """
         if not contested:
             return CHUNKS_AHEAD
         return 0 if self.cell.resources.device.type == "cpu" else 1
 
     def evaluate(self, ids: list[str], next_number: Callable[[], int], contested: bool = False) -> Failures:
-        """Pull chunks until none is left. Each is decoded once, for all the evaluations that lack it."""
+        """Run the evaluations on each chunk that `next_number` gives, until it gives a number past the last chunk.
+
+        A chunk is decoded once, for all the evaluations that lack it. `contested` says that other replicas may be
+        taking chunks too.
+        """
         failures: Failures = {}
-        cell, loaded, weights = self.cell, self.loaded(), self._weights()
+        cell = self.cell
+        loaded = self.loaded()
+        weights = self._weights()
         prepared = {step: self._prepared(step, weights) for step in ids}
         saved = {step: set(self.store.files.names(layout.chunk_folder(step, weights))) for step in ids}
-        runs, taken = chunks(len(loaded.images)), []
+        runs = chunks(len(loaded.images))
+        taken: list[int] = []
 
         def wanted() -> Iterator[np.ndarray]:
-            while len(failures) < len(ids) and (number := next_number()) < len(runs):
+            while len(failures) < len(ids):
+                number = next_number()
+                if number >= len(runs):
+                    return
                 if any(str(number) not in saved[step] for step in ids):
                     taken.append(number)
                     yield runs[number]
@@ -167,35 +198,39 @@ class CellEvaluations:
         draws = worth_drawing_ahead(self._steps[step].evaluation.cell_draws_ahead(cell.setup.size) for step in ids)
         ahead = self._chunks_ahead(contested)
         for decoded in loaded.images.stream(wanted(), len(runs[0]), ahead, partial(draw_ahead, loaded.seed, draws)):
-            number, chunk = taken.pop(0), Chunk(loaded, decoded)
+            number = taken.pop(0)
+            chunk = Chunk(loaded, decoded)
             for step in ids:
-                cell.pulse()
+                cell.check_in()
                 if step not in failures and str(number) not in saved[step]:
-                    with self._alone(step, ids, failures):
+                    with self._isolated(step, ids, failures):
                         self._run(step, weights, number, chunk, prepared[step])
             cell.share = (number + 1) / len(runs)
         return failures
 
     def _parts(self, step: str, weights: str | None, prepared: Arrays) -> Iterator[Part]:
+        """Yield each chunk's saved results in order, running again any chunk that was lost with a dead replica."""
         for number, run in enumerate(chunks(self.cell.data.eval.count)):
-            if (saved := self.cell.saved(layout.chunk(step, weights, number))) is not None:
+            saved = self.cell.saved(layout.chunk(step, weights, number))
+            if saved is not None:
                 yield Part.from_bytes(saved)
             else:
                 chunk = Chunk(self.loaded(), self.loaded().images.decode(run))
                 yield self._run(step, weights, number, chunk, prepared)
 
     def finish(self, ids: list[str]) -> Failures:
-        """Join each evaluation's chunks into its step."""
+        """Join each evaluation's chunks, compute its metrics, and save it to the store as a finished step."""
         failures: Failures = {}
         weights = self._weights()
         for number, step in enumerate(ids):
             if step not in failures:
-                with self._alone(step, ids[number:], failures):
+                with self._isolated(step, ids[number:], failures):
                     self._commit(step, weights)
         return failures
 
     def _commit(self, step: str, weights: str | None) -> None:
-        planned, prepared = self._steps[step], self._prepared(step, weights)
+        planned = self._steps[step]
+        prepared = self._prepared(step, weights)
         assert planned.identity is not None
         result = tally(planned.evaluation, self._parts(step, weights, prepared), prepared)
         tables = {layout.ROWS: parquet_bytes(result.rows), layout.SCORES: parquet_bytes(result.scores)}

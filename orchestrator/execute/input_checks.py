@@ -1,4 +1,4 @@
-"""The checks of what feeds a device: decoding, and the store."""
+"""The checks by which `masksweep doctor` finds whether image decoding and the store can keep up with a device."""
 
 import io
 import os
@@ -21,18 +21,21 @@ from tasks.data.loader import LEAST_FOR_PROCESSES, Images, seconds_an_image
 from tasks.data.prefetch import Workers
 from tasks.data.preprocess import Preprocess
 
-LEAST_IMAGES_A_SECOND = 500  # for a GPU; an estimate of what an occlusion study or a plain training asks of it
-PROBE_BYTES, LEAST_BYTES_A_SECOND = 16 << 20, 5e6  # slower, and a ViT-B checkpoint takes half the time between two
+LEAST_IMAGES_PER_SECOND = 500  # an estimate of what a GPU needs in an occlusion or a plain training
+PROBE_BYTES = 16 << 20
+LEAST_BYTES_PER_SECOND = 5e6  # any slower, and writing a ViT-B checkpoint takes half the time between two
 
 
 def _photograph(seed: int) -> bytes:
-    """A JPEG of ImageNet's usual size and weight: 500x375 px, about 100 kB."""
+    """Make a random JPEG of ImageNet's usual size and weight: 500x375 px, about 100 kB."""
     coarse = np.random.default_rng(seed).integers(256, size=(150, 200, 3), dtype=np.uint8)
-    Image.fromarray(coarse).resize((500, 375)).save(buffer := io.BytesIO(), "JPEG", quality=85)
+    buffer = io.BytesIO()
+    Image.fromarray(coarse).resize((500, 375)).save(buffer, "JPEG", quality=85)
     return buffer.getvalue()
 
 
 def check_decoding(device: torch.device, cpus: int) -> str:
+    """Check that decoding in parallel gives the same pixels as decoding one by one, and return its speed in words."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "class").mkdir()
         for number in range(8):
@@ -40,24 +43,28 @@ def check_decoding(device: torch.device, cpus: int) -> str:
         source = FolderSource(Path(folder))
         split = source.splits()[0]
         keys = np.resize(source.index(split).keys, LEAST_FOR_PROCESSES)
-        index, workers = pa.table({"image": keys, "label": np.zeros(len(keys), int)}), Workers.for_device(device, cpus)
+        index = pa.table({"image": keys, "label": np.zeros(len(keys), int)})
+        workers = Workers.for_device(device, cpus)
         images = Images(Dataset(), source, split, index, Preprocess(), (224, 224), workers=workers)
         batches = np.arange(24).reshape(4, 6)
         for indices, decoded in zip(batches, images.stream(batches, 6, ahead=2), strict=True):
             if not torch.equal(decoded.pixels, images.decode(indices).pixels):
                 raise CheckFailed(f"images that were decoded on {workers} differ from those decoded one by one")
         rate = 1 / seconds_an_image(images)
-    detail = f"{rate:,.0f} JPEGs of 500x375 px a second on {workers}"
-    if device.type == "cuda" and rate < LEAST_IMAGES_A_SECOND:
-        raise CheckWarning(f"{detail}, so steps without a search may wait for images. Give each GPU more CPUs.")
+    detail = f"{rate:,.0f} JPEGs of 500x375 px per second on {workers}"
+    if device.type == "cuda" and rate < LEAST_IMAGES_PER_SECOND:
+        raise CheckWarning(f"{detail}, so steps without a mask search may wait for images. Give each GPU more CPUs.")
     return detail
 
 
-def check_store(location: str, proof: str) -> str:
-    """`proof` is a file that the launcher has just written to the store."""
-    if problem := what_is_unseen(location, proof, []):
+def check_store(location: str, probe: str) -> str:
+    """Check that this node can read the launcher's file `probe` and write to the store, and return the speed."""
+    problem = what_is_unseen(location, probe, [])
+    if problem:
         raise CheckFailed(f"this node {problem}")
-    files, name, data = Files(location), layout.new_probe(), os.urandom(PROBE_BYTES)
+    files = Files(location)
+    name = layout.new_probe()
+    data = os.urandom(PROBE_BYTES)
     start = time.perf_counter()
     files.write(name, data)
     rate = PROBE_BYTES / (time.perf_counter() - start)
@@ -66,7 +73,7 @@ def check_store(location: str, proof: str) -> str:
             raise CheckFailed(f"{files} does not give back what was written to it")
     finally:
         files.delete(name)
-    detail = f"{files} takes {rate / 1e6:,.0f} MB a second"
-    if rate < LEAST_BYTES_A_SECOND:
+    detail = f"{files} takes {rate / 1e6:,.0f} MB per second"
+    if rate < LEAST_BYTES_PER_SECOND:
         raise CheckWarning(f"{detail}, so checkpoints of large models will lag. Choose a nearer --store.")
     return detail

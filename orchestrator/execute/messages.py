@@ -1,55 +1,98 @@
-"""What a launcher, its trials and their replicas tell each other. None of it needs PyTorch."""
+"""The values that pass between a run's launcher, its trials and their replicas. None of them needs PyTorch."""
 
 import traceback
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from orchestrator.console.redaction import redact
-from orchestrator.plan.packed import PackedCell
+from orchestrator.plan.packed_plan import PackedCell
+from orchestrator.store.sweep_map import CellRecord
+from orchestrator.tuning.study import Rung
 from tasks.core.errors import Diverged, MasksweepError
 from tasks.core.registry import UserCode
-from tasks.core.values import Columns, Curve, Merit
+from tasks.core.values import Curve
 
 T = TypeVar("T")
 
 
+# From the launcher to a trial.
+
+
 @dataclass(frozen=True)
 class Assignment:
-    """The steps of one cell that one trial is to see done."""
+    """The work that one trial is given: the steps of one cell, or a share of another trial's evaluation."""
 
     cell: PackedCell
-    training: str | None
     steps: list[str]
-    settings: Columns = field(default_factory=dict)
-    """The cell's names and recipe, for Tune."""
-    rungs: list[int] | None = None
-    """For a search's candidate: the masked epochs after which it waits to hear whether it goes on."""
+    """The ids of the steps that the trial answers for. It skips those that the store already has."""
+    missing: list[str]
+    """The ids of the cell's steps that the store lacked when the plan was made."""
+    inherits_unmasked: bool = False
+    """Whether another cell trains, or has trained, the unmasked phase that this one continues from."""
     number: int = 0
-    """Tells it from the run's others."""
+    """Identifies the assignment within its run."""
     helps: int | None = None
-    """The number of the assignment that has these steps, if this one only takes chunks off its hands."""
+    """For a helper, which only takes chunks of an evaluation: the number of the assignment that owns the steps."""
+
+    @property
+    def record(self) -> CellRecord:
+        """The cell's entry in the sweep map, with its label and step ids."""
+        return self.cell.record
+
+    @property
+    def trains(self) -> bool:
+        """Whether the cell has a training that is still to be run."""
+        return self.record.training in self.missing
+
+    @property
+    def unmasked(self) -> str | None:
+        """The step id of the training's unmasked phase, or None if it has none or the training is done."""
+        return self.record.unmasked if self.trains else None
+
+    @property
+    def training_passes(self) -> float:
+        """The forward passes of the whole training, or 0 if there is none to run."""
+        return sum(self.cell.passes[step] for step in self.missing if step == self.record.training)
+
+    @property
+    def inherited_passes(self) -> float:
+        """The forward passes of the training that are saved by continuing from another cell's unmasked phase."""
+        return self.cell.passes[self.unmasked] if self.inherits_unmasked and self.unmasked else 0
+
+    @property
+    def evaluation_passes(self) -> float:
+        """The expected forward passes of the missing evaluations, supposing that early exits save half."""
+        return sum(self.cell.passes[step] for step in self.missing if step != self.record.training) / 2
+
+    @property
+    def passes(self) -> float:
+        """The forward passes that the whole assignment is expected to take."""
+        return self.training_passes - self.inherited_passes + self.evaluation_passes
+
+
+# From a trial to its replicas.
 
 
 @dataclass(frozen=True)
 class ReplicaSettings:
-    """What all of a run's replicas have in common."""
+    """The settings that every replica of a run shares: its store, its resources and the user's code."""
 
     store: str
     cpus: int = 1
     gpus: float = 0
     accelerate: bool = True
-    """False keeps it to the CPU even on a Mac."""
+    """False keeps a replica on the CPU even on a Mac."""
     scratch: str | None = None
-    """A folder that all replicas see, if they are known to be on this machine."""
+    """A folder that all replicas can see, if they are known to be on one machine."""
     code: UserCode = field(default_factory=UserCode)
     checkpoint_seconds: float = 300
     store_wait_seconds: float = 600
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a replica is. The first of a team that spans machines listens on `port`."""
+class ReplicaLocation:
+    """The node, network address and GPU of a replica. The first replica of a team across machines listens on `port`."""
 
     node: str
     address: str
@@ -57,76 +100,78 @@ class Place:
     gpu: str | None
 
 
+# From a replica to its trial.
+
+
 @dataclass(frozen=True)
 class Done(Generic[T]):
+    """A replica's answer that it has carried out a request, with the result."""
+
     value: T
 
 
 @dataclass(frozen=True)
 class Failure:
-    """An error that another try would only repeat."""
+    """A replica's answer that a request raised an error, which trying again would only repeat."""
 
     cause: str
     files: dict[str, bytes] = field(default_factory=dict)
-    """Evidence to keep beside the cause."""
+    """Evidence to save beside the cause, such as a traceback."""
     diverged: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        """Describe an exception, without credentials. An unexpected one gets its traceback as evidence."""
         if isinstance(error, MasksweepError):
             return cls(redact(error), getattr(error, "files", {}), isinstance(error, Diverged))
+        headline = redact(f"{type(error).__name__}: {error}").splitlines()[0][:500]
         trace = redact("".join(traceback.format_exception(error)))
-        return cls(redact(f"{type(error).__name__}: {error}").splitlines()[0][:500], {"traceback.txt": trace.encode()})
+        return cls(headline, {"traceback.txt": trace.encode()})
 
 
 @dataclass(frozen=True)
 class Saved:
-    """The replica was asked to stop, and has saved what it could."""
+    """A replica's answer that it was asked to stop in the middle of a request, and has saved what it could."""
 
 
 @dataclass(frozen=True)
 class TeamLost:
-    """A collective failed. The cause is in NCCL's or gloo's own words."""
+    """A replica's answer that it has lost contact with the rest of its team. `cause` is NCCL's or gloo's message."""
 
     cause: str
 
 
 Answer = Done[T] | Failure | Saved | TeamLost
 Failures = dict[str, Failure]
-"""By step id."""
+"""The failure of each step that failed, by step id."""
 
 
 class StopRequested(Exception):
-    """Unwinds a replica's work once it has been saved."""
+    """Raised inside a replica, once its work is saved, to abandon a request because the run is stopping."""
 
 
 @dataclass(frozen=True)
-class Pulse:
-    """A replica's answer to "how is it going?"."""
+class Heartbeat:
+    """A replica's report on how its work is going, which its trial asks for about once per second."""
 
     share: float
-    """Of the training, or of the evaluations."""
+    """How much of the training, or of the evaluations, is done, from 0 to 1."""
     curve: Curve
     notes: list[str]
     idle_seconds: float
+    """The time since the replica last finished a batch."""
     where: str | None
-    """The line that its work is at, if it has any."""
+    """The line of code that the replica is running, or None if it has no request."""
     outage: str | None = None
-    """Why it is waiting for the store, if it is."""
+    """Why the replica is waiting for the store, if it is."""
 
 
-@dataclass(frozen=True)
-class Rung:
-    """Where a candidate has paused."""
-
-    epoch: int
-    score: float | None
-    """None if it was not measured there."""
-    curve: Curve
-    merit: Merit | None = None
+# From a trial to the launcher.
 
 
 class Stage(StrEnum):
+    """What a trial is doing at the moment."""
+
     WAITING = "waiting"
     STARTING = "starting"
     TRAINING = "training"
@@ -136,45 +181,35 @@ class Stage(StrEnum):
 
 @dataclass
 class TrialProgress:
-    """What a trial tells the launcher, about once a second."""
+    """The report that a trial sends to the launcher about once per second."""
 
+    # For the user.
     stage: Stage = Stage.STARTING
     waiting_for: str = ""
-    """Who holds one of its steps."""
+    """The other run that holds one of this trial's steps, while the stage is WAITING."""
     share: float = 0.0
+    """How much of the current stage is done, from 0 to 1."""
     curve: Curve = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
-    """Causes, by step id."""
+    """The cause of each failure, by step id."""
     devices: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stall: str | None = None
+    """Where the replicas are stuck, if they have made no progress for a long time."""
     outage: str | None = None
     """Why a replica is waiting for the store, if one is."""
     unsaved: bool = False
-    """It was stopped, and its replicas did not save."""
+    """Whether the trial was stopped before its replicas could save their work."""
+
+    # For the launcher's decisions.
     open_steps: list[str] = field(default_factory=list)
-    """The evaluations whose chunks are being taken, which others may help with."""
+    """The evaluations whose chunks are being taken, which other trials may help with."""
     rung: Rung | None = None
-    """Said once. A trial that is asked for its next report goes on from there."""
+    """Set in one report, when a tuning candidate reaches a rung. Asking for the next report lets it continue."""
     diverged: str | None = None
-    """Why a candidate has ended early. That is a result, and no failure."""
+    """The error of a tuning candidate whose loss diverged. For a study that is a result, and not a failure."""
 
     @property
     def working(self) -> bool:
+        """Whether the trial is training or evaluating, and so has work that could be lost."""
         return self.stage in (Stage.TRAINING, Stage.EVALUATING)
-
-
-class WorkSource(Protocol):
-    """Hands out assignments, and follows each by its number."""
-
-    def take(self, place_is_free: bool) -> Assignment | None:
-        """What is best begun now, if anything. Without a free place it would queue."""
-
-    def is_over(self) -> bool:
-        """Nothing is left but to end the helpers."""
-
-    def progress(self, number: int, progress: TrialProgress) -> bool:
-        """Returns whether the trial is to go on."""
-
-    def retrying(self, number: int) -> None: ...
-    def finished(self, number: int, given_up: str | None) -> None: ...

@@ -1,4 +1,4 @@
-"""A replica: one process with one device. It outlives cells, and keeps its process group between them.
+"""A replica: a process with one device, which works on one cell after another and stays connected to its team.
 
 PyTorch is imported only once a request needs it, because the GPUs that the process sees must be chosen first.
 """
@@ -18,14 +18,14 @@ from orchestrator.execute.messages import (
     Answer,
     Done,
     Failure,
-    Place,
-    Pulse,
+    Heartbeat,
+    ReplicaLocation,
     ReplicaSettings,
     Saved,
     StopRequested,
     TeamLost,
 )
-from orchestrator.plan.packed import PackedCell
+from orchestrator.plan.packed_plan import PackedCell
 from orchestrator.store.outages import Patience
 from orchestrator.store.steps import Store
 from tasks.core.activity import idle_seconds, mark_activity
@@ -34,8 +34,8 @@ from tasks.core.errors import TeamBroken
 if TYPE_CHECKING:
     import torch.distributed as dist
 
-    from orchestrator.execute.cell import OpenCell, ReplicaResources
     from orchestrator.execute.evaluation import CellEvaluations
+    from orchestrator.execute.open_cell import OpenCell, ReplicaResources
 
 log = logging.getLogger(__name__)
 T_co = TypeVar("T_co", covariant=True)
@@ -43,13 +43,13 @@ T = TypeVar("T")
 
 
 class Request(Protocol[T_co]):
-    """Something for a replica to do, and the type of its answer. They are in requests.py."""
+    """A piece of work that a trial can ask a replica to do, typed by its result. See requests.py for each one."""
 
     def run(self, replica: "Replica") -> T_co: ...
 
 
 def _innermost_own_line(frame: FrameType) -> str:
-    """A line of the user's code or of ours, since a library's would say little."""
+    """Name the innermost line of a stack that is the user's code or ours. A line in a library would say little."""
     libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), "<")
     lines = [(each.f_code, number) for each, number in traceback.walk_stack(frame)]
     outside = [line for line in lines if not line[0].co_filename.startswith(libraries)]
@@ -58,7 +58,7 @@ def _innermost_own_line(frame: FrameType) -> str:
 
 
 class _Notes(logging.Handler):
-    """The science's warnings, such as a fast path that was dropped, are for the user and not only for Ray's log."""
+    """Collects the warnings that are logged during a request, such as a dropped fast path, to show to the user."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -69,17 +69,21 @@ class _Notes(logging.Handler):
 
 
 class Replica:
-    """One thread calls `answer`, since PyTorch's settings are per thread. Any may call `pulse` and `stop`."""
+    """A worker that holds one copy of a cell's model, and carries out its trial's requests.
+
+    Always call `answer` from the same thread, because PyTorch's settings are per thread. Any thread may call
+    `heartbeat` and `stop`. The first request, `TakeDevice`, sets the attributes that are declared below.
+    """
 
     settings: ReplicaSettings
     resources: "ReplicaResources"
     rank: int
-    places: list[Place]
+    locations: list[ReplicaLocation]
     listener: socket.socket
 
     def __init__(self) -> None:
-        self.meeting: dist.Store | None = None
-        """Where its team meets, if it has one."""
+        self.rendezvous: dist.Store | None = None
+        """The torch.distributed store through which its team connected, if it has a team."""
         self.store: Store | None = None
         self._open: CellEvaluations | None = None
         self._busy_thread: int | None = None
@@ -88,6 +92,7 @@ class Replica:
 
     @property
     def evaluations(self) -> "CellEvaluations":
+        """The evaluations of the cell that is open."""
         assert self._open is not None, "no cell has been begun"
         return self._open
 
@@ -96,9 +101,10 @@ class Replica:
         return self.evaluations.cell
 
     def open(self, packed: PackedCell) -> None:
-        from orchestrator.execute.cell import OpenCell
+        """Close the previous cell and open this one. The first call also loads the user's code and opens the store."""
         from orchestrator.execute.evaluation import CellEvaluations
-        from orchestrator.plan.packing import unpack
+        from orchestrator.execute.open_cell import OpenCell
+        from orchestrator.plan.packer import unpack
 
         self.close()
         if self.store is None:
@@ -108,15 +114,17 @@ class Replica:
         self._open = CellEvaluations(OpenCell(unpack(packed), self.store, self.resources))
 
     def close(self) -> None:
+        """Close the open cell, if there is one, and free its model."""
         if self._open is not None:
             self._open.close()
         self._open = None
 
     def answer(self, request: Request[T]) -> Answer[T]:
-        """Errors come back as values, so that whoever asks sees an exception only if this process has died."""
+        """Carry out a request. Errors are returned as values, so an exception means that the process died."""
         mark_activity()
         self._busy_thread = threading.get_ident()
-        (science := logging.getLogger("tasks")).addHandler(self._notes)
+        tasks_log = logging.getLogger("tasks")
+        tasks_log.addHandler(self._notes)
         try:
             return Done(request.run(self))
         except StopRequested:
@@ -127,23 +135,28 @@ class Replica:
             log.exception("%s failed", type(request).__name__)
             return Failure.of(error)
         finally:
-            science.removeHandler(self._notes)
+            tasks_log.removeHandler(self._notes)
             self._busy_thread = None
 
-    def pulse(self) -> Pulse:
-        where, notes = None, list(self._notes.lines)
-        if (thread := self._busy_thread) is not None and (frame := sys._current_frames().get(thread)):
-            where = _innermost_own_line(frame)
-        opened, outage = self._open, self._patience.problem
+    def heartbeat(self) -> Heartbeat:
+        """Report how the current request is going, without disturbing it."""
+        thread = self._busy_thread
+        frame = None if thread is None else sys._current_frames().get(thread)
+        where = _innermost_own_line(frame) if frame else None
+        notes = list(self._notes.lines)
+        outage = self._patience.problem
+        opened = self._open
         if opened is None:
-            return Pulse(0.0, [], notes, idle_seconds(), where, outage)
+            return Heartbeat(0.0, [], notes, idle_seconds(), where, outage)
         cell = opened.cell
-        return Pulse(cell.share, list(cell.curve), cell.notes + notes, idle_seconds(), where, outage)
+        return Heartbeat(cell.share, list(cell.curve), cell.notes + notes, idle_seconds(), where, outage)
 
     def _is_stopping(self) -> bool:
         opened = self._open
         return opened is not None and opened.cell.stopping
 
     def stop(self) -> None:
-        if (opened := self._open) is not None:
+        """Ask the current request to save its work and end, which it does after its next batch."""
+        opened = self._open
+        if opened is not None:
             opened.cell.stopping = True

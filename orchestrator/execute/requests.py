@@ -1,4 +1,4 @@
-"""What a replica can be asked to do, in the order in which it is."""
+"""The requests that a trial can send to its replicas, in the order in which it sends them."""
 
 import gc
 import os
@@ -7,14 +7,15 @@ from datetime import timedelta
 
 import psutil
 
-from orchestrator.execute.board import Board, chunks_taken
-from orchestrator.execute.messages import Failures, Place, ReplicaSettings, Rung
+from orchestrator.execute.chunk_board import ChunkBoard, chunks_taken
+from orchestrator.execute.messages import Failures, ReplicaLocation, ReplicaSettings
 from orchestrator.execute.replica import Replica
-from orchestrator.plan.packed import PackedCell
+from orchestrator.plan.packed_plan import PackedCell
+from orchestrator.tuning.study import Rung
 
 
 def _show_only(gpus: list[str]) -> None:
-    """Choose the GPUs that PyTorch will see. On AMD's, Ray sets HIP_VISIBLE_DEVICES, and PyTorch prefers that."""
+    """Choose the GPUs that PyTorch will see. On AMD GPUs, Ray sets HIP_VISIBLE_DEVICES, and PyTorch prefers that."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     if "HIP_VISIBLE_DEVICES" in os.environ:
         os.environ["HIP_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -22,28 +23,33 @@ def _show_only(gpus: list[str]) -> None:
 
 @dataclass(frozen=True)
 class TakeDevice:
-    """Answers with the device's name."""
+    """Asks a new replica to take its GPU or CPU threads, and to answer with the name of its device."""
 
     settings: ReplicaSettings
     rank: int
-    places: list[Place]
+    locations: list[ReplicaLocation]
+    """Where each member of the team is, by rank."""
 
     def run(self, replica: Replica) -> str:
-        settings, here = self.settings, self.places[self.rank]
-        replica.settings, replica.rank, replica.places = settings, self.rank, self.places
+        settings = replica.settings = self.settings
+        replica.rank = self.rank
+        replica.locations = self.locations
+        here = self.locations[self.rank]
         # NCCL connects a node's GPUs directly only if each process sees them all.
-        gpus = sorted({place.gpu for place in self.places if place.node == here.node and place.gpu is not None})
+        gpus = sorted({peer.gpu for peer in self.locations if peer.node == here.node and peer.gpu is not None})
         _show_only(gpus)
         import torch
 
-        from orchestrator.execute.cell import ReplicaResources
+        from orchestrator.execute.open_cell import ReplicaResources
         from tasks.core.devices import best_device, device_name, take_gpu
 
         torch.set_num_threads(settings.cpus)
         if here.gpu is not None:
             device = take_gpu(gpus.index(here.gpu), settings.gpus)
-        else:  # an older Ray does not count Apple's GPU
-            device = best_device(len(self.places)) if settings.accelerate else torch.device("cpu")
+        elif settings.accelerate:  # an older Ray does not count Apple's GPU
+            device = best_device(len(self.locations))
+        else:
+            device = torch.device("cpu")
         replica.resources = ReplicaResources(device, threads=settings.cpus)
         gc.freeze()  # what the imports made is here to stay, and the collection after each cell need not visit it
         return device_name(device)
@@ -51,6 +57,8 @@ class TakeDevice:
 
 @dataclass(frozen=True)
 class JoinTeam:
+    """Asks a replica to connect to the others of its team, through torch.distributed, so that they can train as one."""
+
     name: str
 
     def run(self, replica: Replica) -> None:
@@ -58,25 +66,30 @@ class JoinTeam:
 
         from tasks.training.team import Team, collective
 
-        rank, places, scratch = replica.rank, replica.places, replica.settings.scratch
+        rank = replica.rank
+        locations = replica.locations
+        size = len(locations)
         for interface, addresses in psutil.net_if_addrs().items():
-            if any(entry.address == places[rank].address for entry in addresses):
+            if any(entry.address == locations[rank].address for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         with collective():
-            if scratch:  # a TCPStore asks the name server about its peers, even on loopback
-                replica.meeting = dist.FileStore(f"{scratch}/{self.name}", len(places))
+            if replica.settings.scratch:  # a TCPStore would ask the name server about its peers, even on loopback
+                replica.rendezvous = dist.FileStore(f"{replica.settings.scratch}/{self.name}", size)
             else:
-                host, listener = places[0], replica.listener.detach() if rank == 0 else None
-                replica.meeting = dist.TCPStore(
-                    host.address, host.port, len(places), rank == 0, timedelta(minutes=5), master_listen_fd=listener
+                host = locations[0]
+                listener = replica.listener.detach() if rank == 0 else None
+                replica.rendezvous = dist.TCPStore(
+                    host.address, host.port, size, rank == 0, timedelta(minutes=5), master_listen_fd=listener
                 )
-        own_gpus = len({(place.node, place.gpu) for place in places}) == len(places)
-        replica.resources.team = Team.form(replica.meeting, rank, len(places), replica.resources.device, own_gpus)
+        own_gpus = len({(peer.node, peer.gpu) for peer in locations}) == size
+        replica.resources.team = Team.form(replica.rendezvous, rank, size, replica.resources.device, own_gpus)
 
 
 @dataclass(frozen=True)
 class Begin:
+    """Asks a replica to close its previous cell and open this one, to which the later requests then refer."""
+
     cell: PackedCell
 
     def run(self, replica: Replica) -> None:
@@ -84,16 +97,20 @@ class Begin:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Answers with the ids of the cell's steps that are still to do."""
+class ListMissing:
+    """Asks a replica for the ids of the open cell's steps that the store still lacks."""
 
     def run(self, replica: Replica) -> list[str]:
-        return replica.cell.survey()
+        return replica.cell.missing_steps()
 
 
 @dataclass(frozen=True)
 class Train:
-    """To the end, or else to a rung, which is then the answer."""
+    """Asks a replica to train the open cell's model, from its last checkpoint if there is one.
+
+    With `until`, training pauses after that masked epoch, and the answer is the score there. Otherwise it runs to the
+    end, and the weights are saved.
+    """
 
     until: int | None = None
 
@@ -105,6 +122,8 @@ class Train:
 
 @dataclass(frozen=True)
 class Prepare:
+    """Asks a replica to do and save the work that each of these evaluations needs once, before any chunk."""
+
     steps: list[str]
 
     def run(self, replica: Replica) -> Failures:
@@ -113,8 +132,10 @@ class Prepare:
 
 @dataclass(frozen=True)
 class Evaluate:
+    """Asks a replica to take chunks from the board, and run these evaluations on each, until none is left."""
+
     steps: list[str]
-    board: Board
+    board: ChunkBoard
     assignment: int
     chunks: int
 
@@ -125,6 +146,8 @@ class Evaluate:
 
 @dataclass(frozen=True)
 class Finish:
+    """Asks a replica to join each evaluation's chunks into a finished step, redoing any chunk that was lost."""
+
     steps: list[str]
 
     def run(self, replica: Replica) -> Failures:

@@ -1,4 +1,4 @@
-"""A cell's training on one replica, with the store as its supervisor."""
+"""Runs a cell's training on one replica, with checkpoints and the finished weights going to the store."""
 
 import logging
 from functools import cached_property, partial
@@ -7,12 +7,13 @@ from typing import cast
 import pyarrow as pa
 from torch import nn
 
-from orchestrator.execute.cell import OpenCell
-from orchestrator.execute.messages import Failure, Rung, StopRequested
+from orchestrator.execute.messages import Failure, StopRequested
+from orchestrator.execute.open_cell import OpenCell
 from orchestrator.store import layout
 from orchestrator.store.errors import Damaged, StoreError
 from orchestrator.store.parquet import parquet_bytes
 from orchestrator.store.steps import StepResult
+from orchestrator.tuning.study import Rung
 from tasks.core.activity import mark_activity
 from tasks.core.arrays import npz
 from tasks.core.memory import give_back
@@ -31,24 +32,32 @@ log = logging.getLogger(__name__)
 
 
 def _curve_bytes(curve: Curve) -> bytes:
-    """Only some points have a validation."""
+    """Encode a training curve as Parquet, with nulls in the validation columns of points that have no validation."""
     keys = dict.fromkeys(key for point in curve for key in point)
     return parquet_bytes(pa.table({key: [point.get(key) for point in curve] for key in keys}))
 
 
 def _curve_from(table: pa.Table) -> Curve:
-    """Without the nulls that stand for a validation which a point does not have."""
+    """Decode a stored training curve, leaving out the validation keys of points that have no validation."""
     optional = Validation.__optional_keys__
-    points = ({k: v for k, v in row.items() if v is not None or k not in optional} for row in table.to_pylist())
-    return cast(Curve, list(points))
+    points = [
+        {key: value for key, value in row.items() if value is not None or key not in optional}
+        for row in table.to_pylist()
+    ]
+    return cast(Curve, points)
 
 
-class _StoreSupervisor(Supervisor):
+class _StoreHooks(Supervisor):
+    """The training loop's hooks for a sweep: checkpoints in the store, validation on the holdout, and stopping."""
+
     def __init__(self, cell: OpenCell, checkpoint_seconds: float, pause_after: int | None) -> None:
         step = cell.plan.training
         assert step is not None and step.id is not None
-        self.cell, self.checkpoint, self.unmasked = cell, layout.checkpoint(step.id), step.unmasked
-        self.checkpoint_seconds, self.pause_after = checkpoint_seconds, pause_after
+        self.cell = cell
+        self.checkpoint = layout.checkpoint(step.id)
+        self.unmasked = step.unmasked
+        self.checkpoint_seconds = checkpoint_seconds
+        self.pause_after = pause_after
 
     def load_checkpoint(self) -> bytes | None:
         return self.cell.saved(self.checkpoint)
@@ -58,7 +67,8 @@ class _StoreSupervisor(Supervisor):
 
     def load_unmasked(self) -> tuple[bytes, Curve] | None:
         store = self.cell.store
-        if not (self.unmasked and self.unmasked.id and (done := store.manifest(self.unmasked.id))):
+        done = store.manifest(self.unmasked.id) if self.unmasked and self.unmasked.id else None
+        if done is None:
             return None
         try:
             return store.read(done, layout.WEIGHTS), _curve_from(store.table(done, layout.CURVES))
@@ -79,17 +89,20 @@ class _StoreSupervisor(Supervisor):
         return self.cell.images(holdout, keep=True, rows=validation_rows(holdout.count))
 
     def validate(self, model: nn.Module) -> Validation:
-        """A failure here costs a point of the curve, and not the training."""
-        cell, setup, validator = self.cell, self.cell.setup, self.cell.plan.validator
+        """Score a copy of the model on the holdout. If that fails, the curve lacks a point, and training continues."""
+        cell = self.cell
+        setup = cell.setup
+        validator = cell.plan.validator
         if validator is None or not (validator.certificate or validator.by):
             return {}
         training = partial(cell.images, setup.separate_training) if setup.separate_training else None
-        helpers = {name: info for step in cell.plan.evaluations for name, info in step.helpers.items()}
+        auxiliary = cell.plan.auxiliary_models
         try:
-            loaded = LoadedModel(detached_copy(model), setup, self._holdout, cell.plan.seed, training, helpers)
-            loaded.pulse, loaded.techniques = mark_activity, Techniques(compile=False)
+            loaded = LoadedModel(detached_copy(model), setup, self._holdout, cell.plan.seed, training, auxiliary)
+            loaded.pulse = mark_activity
+            loaded.techniques = Techniques(compile=False)
             return validator.measure(loaded)
-        except (NoSuchMetric, StoreError):  # a search must not go on without a score that it could have had
+        except (NoSuchMetric, StoreError):  # a study must not continue without a score that it could have had
             raise
         except Exception as error:
             log.exception("validation failed")
@@ -102,31 +115,39 @@ class _StoreSupervisor(Supervisor):
     def report(self, share_done: float, curve: Curve) -> None:
         mark_activity()
         self.cell.meter.tick()
-        self.cell.share, self.cell.curve = share_done, curve
+        self.cell.share = share_done
+        self.cell.curve = curve
 
 
 def train(cell: OpenCell, checkpoint_seconds: float, until: int | None = None) -> Rung | None:
-    """Every replica of the team calls it, and the first commits the step. It pauses `until` a masked epoch."""
+    """Train the cell's model. Every replica of the team must call this, and the first one saves the result.
+
+    With `until`, pause after that masked epoch and return the score there. The next call resumes from the checkpoint.
+    """
     rung = _train(cell, checkpoint_seconds, until)
     give_back(cell.resources.device)
     return rung
 
 
 def _rung(cell: OpenCell, training: Training, epoch: int) -> Rung:
-    """A checkpoint that another sweep has left may lack the score, or hold another."""
-    curve, validator = training.state.curve, cell.plan.validator
+    """Return a paused candidate's report. It has no score if it resumed from a sweep that scored it another way."""
+    curve = training.state.curve
+    validator = cell.plan.validator
     point = next(point for point in curve if point["step"] == training.step_after(epoch))
-    is_ours = validator is not None and point.get("scored_by") == validator.scored_by
-    return Rung(epoch, point.get("score"), curve, point.get("merit")) if is_ours else Rung(epoch, None, curve)
+    if validator is None or point.get("scored_by") != validator.scored_by:
+        return Rung(epoch, None, curve)
+    return Rung(epoch, point.get("score"), curve, point.get("merit"))
 
 
 def _train(cell: OpenCell, checkpoint_seconds: float, until: int | None) -> Rung | None:
-    step, seed, setup, team = cell.plan.training, cell.plan.seed, cell.setup, cell.resources.team
+    step = cell.plan.training
+    team = cell.resources.team
     assert step is not None and step.identity is not None and cell.data.train is not None
-    model = placed_for_training(cell.starting_model(), cell.resources.device, setup.model.bears_channels_last)
+    model = placed_for_training(cell.starting_model(), cell.resources.device, cell.setup.model.bears_channels_last)
     images = cell.images(cell.data.train, keep=True)
-    training = Training(model, images, step.strategy, step.recipe, step.patch, seed, team)
-    if not training.run(_StoreSupervisor(cell, checkpoint_seconds, until)):
+    training = Training(model, images, step.strategy, step.recipe, step.patch, cell.plan.seed, team)
+    finished = training.run(_StoreHooks(cell, checkpoint_seconds, until))
+    if not finished:
         if until is None or training.state.step < training.step_after(until):
             raise StopRequested
         return _rung(cell, training, until)

@@ -1,4 +1,4 @@
-"""How busy a replica's device is. The readings go into manifests, so that MLflow's copy can be rebuilt."""
+"""Measures a replica's CPU, GPU and memory use. The readings go into manifests, from which MLflow gets them."""
 
 import time
 from contextlib import suppress
@@ -25,18 +25,28 @@ def _gpu_readings(device: torch.device) -> dict[str, float]:
 
 
 class UsageMeter:
-    """It has no thread: the work calls `tick` between its batches, and no reading waits for the device."""
+    """Samples a replica's CPU, GPU and memory use while it works on a step.
+
+    The meter has no thread of its own. The work calls `tick` between batches, and no reading waits for the device.
+    """
 
     def __init__(self, device: torch.device, threads: int) -> None:
-        self.device, self.threads, self._process = device, threads, psutil.Process()
-        self._times, self._cpu_seconds = [time.time()], time.process_time()
+        self.device = device
+        self.threads = threads
+        self._process = psutil.Process()
+        self._times = [time.time()]
+        self._cpu_seconds = time.process_time()
         self._readings: list[dict[str, float]] = []
         self._interval = FIRST_INTERVAL
 
     def tick(self) -> None:
-        if (elapsed := (now := time.time()) - self._times[-1]) < self._interval:
+        """Take a reading, if enough time has passed since the last one."""
+        now = time.time()
+        elapsed = now - self._times[-1]
+        if elapsed < self._interval:
             return
-        before, self._cpu_seconds = self._cpu_seconds, time.process_time()
+        before = self._cpu_seconds
+        self._cpu_seconds = time.process_time()
         host = {
             "cpu_utilization_percentage": 100 * (self._cpu_seconds - before) / elapsed / self.threads,
             "process_memory_usage_megabytes": self._process.memory_info().rss / 1e6,
@@ -47,18 +57,24 @@ class UsageMeter:
             self._halve()
 
     def _halve(self) -> None:
-        seconds, readings = np.diff(self._times).reshape(-1, 2), self._readings
+        """Average each pair of neighbouring readings into one, and take readings half as often from now on."""
+        seconds = np.diff(self._times).reshape(-1, 2)
+        readings = self._readings
         self._readings = [
-            {key: float(np.average([one[key], two[key]], weights=weights)) for key in one.keys() & two.keys()}
-            for one, two, weights in zip(readings[::2], readings[1::2], seconds, strict=True)
+            {key: float(np.average([first[key], second[key]], weights=weights)) for key in first.keys() & second}
+            for first, second, weights in zip(readings[::2], readings[1::2], seconds, strict=True)
         ]
-        self._times, self._interval = self._times[::2], 2 * self._interval
+        self._times = self._times[::2]
+        self._interval *= 2
 
     def take(self) -> Usage:
-        """The readings since this was last called."""
+        """Return the readings that have been taken since the last call, and start afresh."""
         self.tick()
-        times, readings = self._times, self._readings
-        self._times, self._readings, self._interval = times[-1:], [], FIRST_INTERVAL
+        times = self._times
+        readings = self._readings
+        self._times = times[-1:]
+        self._readings = []
+        self._interval = FIRST_INTERVAL
         keys = [key for key in next(iter(readings), ()) if all(key in reading for reading in readings)]
         return Usage(
             times=[round(moment, 1) for moment in times],

@@ -1,1 +1,1 @@
-"""From a grid's cells to steps, their ids and their cost."""
+"""Works out each cell's steps, their ids and their cost. `orchestrator/planner.py` applies this to a whole sweep."""

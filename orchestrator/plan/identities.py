@@ -1,5 +1,6 @@
-"""What enters a step's id: all that bears on its result and nothing else, so that equal work is found under any name.
+"""Builds each step's identity, the values whose digest is its id.
 
+An identity holds all that bears on the step's result and nothing else, so that equal work is found under any name.
 Changing anything here makes every store redo its steps. tests/test_pinned.py pins an id of each kind.
 """
 
@@ -21,8 +22,9 @@ Step = TypeVar("Step", TrainingStep, UnmaskedStep, EvaluationStep)
 
 
 def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
-    """It still lacks the seed."""
-    strategy, settings = step.strategy, step.recipe.used_identity(step.strategy, setup.model.anatomy.batch_norm)
+    """Return the values that determine a training's result, apart from the seed, which `with_seed` adds."""
+    strategy = step.strategy
+    settings = step.recipe.used_identity(strategy, setup.model.anatomy.batch_norm)
     identity = {
         "kind": "training",
         "version": TRAINING_VERSION,
@@ -31,12 +33,16 @@ def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) 
         "model": setup.model.identity(),
         "data": images.fingerprint,
     }
-    identity |= RESCORED if setup.model.mistraced and strategy.searches else {}
+    if setup.model.mistraced and strategy.searches:
+        identity |= RESCORED
     return identity | _as_logits(setup) | _unshared_windows(setup) | setup.input_identity()
 
 
 def unmasked_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
-    """It still lacks the seed. It is no part of a training's id, which names all that it does."""
+    """Return the values that determine the result of a training's unmasked phase, apart from the seed.
+
+    The training's own identity does not include this one, because it already holds every one of these settings.
+    """
     identity = {
         "kind": "unmasked",
         "version": TRAINING_VERSION,
@@ -48,67 +54,89 @@ def unmasked_identity(step: TrainingStep, setup: ModelSetup, images: Selection) 
 
 
 def _as_logits(setup: ModelSetup, needs_only_top_class: bool = False) -> Identity:
-    """Marks a step whose result depends on the model's outputs being turned into logits. A softmax keeps the order."""
+    """Return an identity entry for a step whose result depends on converting the model's outputs into logits."""
     returns = setup.model.returns
-    return {} if returns == "logits" or (returns == "softmax" and needs_only_top_class) else {"returns": returns}
+    if returns == "logits" or (returns == "softmax" and needs_only_top_class):  # a softmax keeps the top class
+        return {}
+    return {"returns": returns}
 
 
 def _unshared_windows(setup: ModelSetup) -> Identity:
-    """Marks the steps of a windowed model whose views must not share their windows."""
+    """Return an identity entry for a windowed ViT that mixes its windows, so that views cannot share their work."""
     return {"shared_windows": False} if setup.model.anatomy.mixes_windows else {}
 
 
 def patch_columns(strategy: Strategy, patch: Size) -> Columns:
+    """Return the patch's height and width as result columns, if the strategy trains for a patch."""
     return {"patch_h": patch[0], "patch_w": patch[1]} if strategy.uses_patch else {}
 
 
 def evaluation_identity(step: EvaluationStep, setup: ModelSetup, images: Selection) -> Identity:
-    """It still lacks the weights and the seed. A helper model enters by its content, in place of its name."""
-    evaluation, helpers = step.evaluation, step.helpers
+    """Return the values that determine an evaluation's result, apart from those that `with_weights` adds.
+
+    A setting that names an auxiliary model is replaced by that model's content.
+    """
+    evaluation = step.evaluation
+    auxiliary = step.auxiliary_models
     settings = {
-        key: helpers[value].identity_with_input() if isinstance(value, str) and value in helpers else value
+        key: auxiliary[value].identity_with_input() if isinstance(value, str) and value in auxiliary else value
         for key, value in evaluation.identity().items()
     }
     identity = evaluation.code() | {"settings": settings, "data": images.fingerprint} | setup.input_identity()
     if evaluation.learns and setup.separate_training:
         identity["training_data"] = setup.separate_training.fingerprint
-    identity |= RESCORED if setup.model.mistraced else {}
+    if setup.model.mistraced:
+        identity |= RESCORED
     return identity | _as_logits(setup, evaluation.needs_only_top_class()) | _unshared_windows(setup)
 
 
 def _completed(step: Step, rest: Identity) -> Step:
     if step.identity is None:
         return step
-    return replace(step, identity=(identity := step.identity | rest), id=digest_of(identity))
+    identity = step.identity | rest
+    return replace(step, identity=identity, id=digest_of(identity))
 
 
 def with_seed(step: TrainingStep, seed: int) -> TrainingStep:
+    """Add the seed to the identities of a training and of its unmasked phase, and give both their ids."""
     unmasked = step.unmasked and _completed(step.unmasked, {"seed": seed})
     return _completed(replace(step, unmasked=unmasked), {"seed": seed})
 
 
 def weights_identity(setup: ModelSetup | None, training: TrainingStep | None, seed: int) -> Identity | None:
-    """Of the weights that a cell evaluates. None while an input is not here."""
+    """Identify the weights that a cell evaluates, or return None while its data or weights are not on this machine."""
     if training is not None:
         return {"training": training.id} if training.id else None
-    return None if setup is None else setup.model.identity() | ({} if setup.model.origin else {"seed": seed})
+    if setup is None:
+        return None
+    if setup.model.origin is None:  # random weights
+        return setup.model.identity() | {"seed": seed}
+    return setup.model.identity()
 
 
 def with_weights(step: EvaluationStep, weights: Identity | None, seed: int) -> EvaluationStep:
+    """Add the weights, and the seed if it bears on the result, to an evaluation's identity, and give it its id."""
     if weights is None:
         return step
-    return _completed(step, {"model": weights} | ({"seed": seed} if step.evaluation.is_random() else {}))
+    rest: Identity = {"model": weights}
+    if step.evaluation.is_random():
+        rest["seed"] = seed
+    return _completed(step, rest)
 
 
 def cell_id(names: CellNames, setup: ModelSetup | None, training: TrainingStep | None, weights: Identity | None) -> str:
-    """MLflow has a run for each. It has the names, unlike a step's id, and does not change with the evaluations."""
+    """Return a cell's id, by which its MLflow run is found.
+
+    Unlike a step's id, it depends on the names in the sweep file. It does not change when evaluations are added.
+    """
     inputs = setup and setup.data and [setup.data.eval.fingerprint, setup.input_identity()]
     columns = None
     if training is not None:
-        as_before = {
+        # Settings that were added after the first release are left out at their defaults, which keeps old ids.
+        left_out = {
             column
             for part in (training.strategy, training.recipe)
             for column in part.later_settings().keys() - part.identity().keys()
         }
-        columns = {key: value for key, value in training.columns.items() if key not in as_before}
+        columns = {key: value for key, value in training.columns.items() if key not in left_out}
     return digest_of([names, columns, weights, inputs])

@@ -1,11 +1,11 @@
-"""Inspects each data set and model once, however many cells use it."""
+"""Inspects a sweep's data sets and models, each of them once however many cells use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from orchestrator.plan.inheritance import ParentImages
+from orchestrator.plan.parent_images import ParentImages
 from orchestrator.sweep.document import Value
 from orchestrator.sweep.grid import Entry, Grid, GridCell
 from orchestrator.sweep.validating import located
@@ -21,26 +21,43 @@ Info = TypeVar("Info", DataInfo, ModelInfo)
 
 
 def _data_line(name: str, data: DataInfo, holds_out: bool) -> str:
+    """Describe a data set's classes, its splits and how its images are used, in one line."""
     classes = f"{len(data.classes):,} classes ({some(data.classes, 4)})" if data.labelled else "no classes"
-    roles = {"to train": data.train, "held out": data.tuned_on or (data.eval if holds_out else None)}
-    if not holds_out or data.tuned_on:
-        roles["to evaluate" + f" from {data.eval.split}" * bool(data.eval.split)] = data.eval
+    roles = {"to train": data.train}
+    if holds_out and not data.tuned_on:
+        roles["held out"] = data.eval
+    else:
+        roles["held out"] = data.tuned_on
+        role = f"to evaluate from {data.eval.split}" if data.eval.split else "to evaluate"
+        roles[role] = data.eval
     images = ", ".join(f"{selection.count:,} {role}" for role, selection in roles.items() if selection)
     return f"Dataset {name}: {classes}. Splits: {some(data.splits, 8) or 'none'}. Images: {images}."
 
 
 class Inputs:
+    """Inspects the data sets and models that a grid names, and remembers what it finds.
+
+    An input that is not on this machine is added to `missing`, and its method returns None, so that the rest of the
+    sweep can still be checked.
+    """
+
     def __init__(self, grid: Grid, download: bool, announce: Callable[[str], None]) -> None:
-        self._base, self._download, self._announce = Path(grid.document.base), download, announce
+        self._base = Path(grid.document.base)
+        self._download = download
+        self._announce = announce
         self.notes: dict[str, None] = {}
         self.missing: list[MissingInput] = []
         self._data: dict[Entry[Dataset], DataInfo | None] = {}
         self._tested: dict[Entry[Dataset], DataInfo | None] = {}
-        self._searches = grid.tuning is not None
+        self._is_tuned = grid.tuning is not None
         self._models: dict[str, ModelInfo | None] = {}
         self.parent_images = ParentImages(grid.store)
         learns = any(evaluation.learns for evaluation, _ in grid.evaluations)
         self._training_sets = {cell.dataset for cell in grid.cells if learns or cell.strategy.settings.trains}
+
+    def add_notes(self, notes: Iterable[str]) -> None:
+        """Keep notes to show to the user, each of them once."""
+        self.notes |= dict.fromkeys(notes)
 
     def _inspect(self, about: str, at: Value, inspect: Callable[[], Info]) -> Info | None:
         info = None
@@ -49,7 +66,7 @@ class Inputs:
             try:
                 info = inspect()
                 missing = info.missing if isinstance(info, ModelInfo) else None
-                self.notes |= dict.fromkeys(f"{about}: {note}" for note in info.notes)
+                self.add_notes(f"{about}: {note}" for note in info.notes)
             except MissingInput as error:
                 missing = error
         if missing:
@@ -57,51 +74,63 @@ class Inputs:
         return info
 
     def data(self, entry: Entry[Dataset]) -> DataInfo | None:
+        """Return a data set's classes and chosen images. For a tuned sweep, this does not read the test split."""
         if entry not in self._data:
             inspect = partial(inspect_dataset, entry.settings, self._download, entry in self._training_sets)
-            if self._searches:
+            if self._is_tuned:
                 inspect = partial(inspect_for_search, entry.settings, self._download)
             self._data[entry] = self._inspect(f"dataset {entry.name}", entry.at, inspect)
         return self._data[entry]
 
     def test_data(self, entry: Entry[Dataset]) -> DataInfo | None:
-        """For a search's winners. Nothing else reads its test split."""
-        if entry not in self._tested and (searched := self.data(entry)):
-            inspect = partial(with_test_split, entry.settings, searched, self._download)
+        """Return a tuned sweep's data with its test split as the evaluation images. Only winners may ask for this."""
+        tuning_data = self.data(entry)
+        if tuning_data and entry not in self._tested:
+            inspect = partial(with_test_split, entry.settings, tuning_data, self._download)
             self._tested[entry] = self._inspect(f"the test split of {entry.name}", entry.at, inspect)
         return self._tested.get(entry)
 
     def data_lines(self) -> list[str]:
+        """Return a line that describes each data set that has been inspected."""
         known = {entry.name: self._tested.get(entry) or data for entry, data in self._data.items()}
         holds_out = {entry.name for entry in self._data if entry.settings.holdout}
         return [_data_line(name, data, name in holds_out) for name, data in known.items() if data]
 
     def model(self, entry: Entry[Model]) -> ModelInfo | None:
+        """Return a model's architecture, weights and preprocessing, after checking that it can be run."""
+
         def inspect() -> ModelInfo:
             given = (entry.parent.origin, entry.parent.config) if entry.parent else None
             return examined(inspect_model(entry.settings, self._base, self._download, given))
 
-        if (key := entry.settings.model_dump_json() + (entry.parent.label if entry.parent else "")) not in self._models:
+        key = entry.settings.model_dump_json()
+        if entry.parent:
+            key += entry.parent.label
+        if key not in self._models:
             self._models[key] = self._inspect(f"model {entry.name}", entry.at, inspect)
         return self._models[key]
 
     def setup(self, cell: GridCell, on_test_split: bool = False) -> ModelSetup | None:
-        data, model = (self.test_data if on_test_split else self.data)(cell.dataset), self.model(cell.model)
+        """Set a cell's model up for its data set, leaving out of the evaluation any images that its weights learnt."""
+        data = self.test_data(cell.dataset) if on_test_split else self.data(cell.dataset)
+        model = self.model(cell.model)
         if model is None:
             return None
-        about, overrides = f"{cell.model.name} on {cell.dataset.name}", cell.dataset.preprocess | cell.model.preprocess
+        about = f"{cell.model.name} on {cell.dataset.name}"
+        overrides = cell.dataset.preprocess | cell.model.preprocess
         with located(cell.model.at, about):
             if data:
-                whole, dataset = data, cell.dataset.settings
+                whole = data
+                dataset = cell.dataset.settings
                 if cell.model.parent:
                     data = self.parent_images.kept_apart(cell.model.parent, dataset, whole)
                 else:
                     data = self.parent_images.kept_apart_from_saved(model, dataset, whole)
-                self.notes |= dict.fromkeys(f"{about}: {note}" for note in data.notes if note not in whole.notes)
+                self.add_notes(f"{about}: {note}" for note in data.notes if note not in whole.notes)
             setup = set_up_model(
                 cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains
             )
         for note in (setup.note, *setup.model.notes):
             if note and note not in model.notes:
-                self.notes[f"{about}: {note}"] = None
+                self.add_notes([f"{about}: {note}"])
         return setup

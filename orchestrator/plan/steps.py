@@ -1,4 +1,8 @@
-"""What planning makes of a grid: cells, each with a training and evaluations."""
+"""The result of planning: a plan of cells, each with a training step and evaluation steps.
+
+A step's `identity` is everything that bears on its result, and its `id` is the digest of that. Both are None while the
+step's data or weights are not on this machine. `passes` is the most forward passes that the step can take.
+"""
 
 import json
 from collections.abc import Callable
@@ -7,9 +11,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from orchestrator.plan.columns import column_types
-from orchestrator.plan.inheritance import inherited_by
-from orchestrator.store.searches import Candidate, SearchRecord
+from orchestrator.plan.parent_images import inherited_by
 from orchestrator.store.steps import Store
+from orchestrator.store.studies import Candidate, StudyRecord
 from orchestrator.store.sweep_map import CellNames, CellRecord, EvaluationRecord, ModelFacts, SavableModel, SweepMap
 from orchestrator.sweep.grid import Grid
 from orchestrator.sweep.parents import Parent
@@ -25,14 +29,13 @@ from tasks.evaluations.titles import joined
 from tasks.evaluations.validation import Validator
 from tasks.models.model import ModelInfo
 from tasks.models.setup import ModelSetup
-from tasks.models.weights import Origin
 from tasks.training.base import Strategy
 from tasks.training.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class UnmaskedStep:
-    """A training's unmasked phase, which is the same whatever the strategy."""
+    """The first phase of a training, without masks. It is stored as a step, because every strategy can share it."""
 
     identity: Identity | None
     passes: float
@@ -41,12 +44,13 @@ class UnmaskedStep:
 
 @dataclass(frozen=True)
 class TrainingStep:
+    """A cell's planned training: its strategy and recipe with every default settled, its id and its cost."""
+
     strategy: Strategy
     recipe: Recipe
     patch: Size
     columns: Columns
     identity: Identity | None = None
-    """None, like the id, while an input is not here."""
     id: str | None = None
     passes: float | None = None
     unit: MaskUnit = PIXELS
@@ -56,22 +60,27 @@ class TrainingStep:
 
 @dataclass(frozen=True)
 class EvaluationStep:
+    """One of a cell's planned evaluations: its settings with every default settled, its title, id and cost."""
+
     evaluation: Evaluation
     title: str
     columns: Columns
-    helpers: dict[str, ModelInfo] = field(default_factory=dict)
+    auxiliary_models: dict[str, ModelInfo] = field(default_factory=dict)
+    """Other models that the evaluation needs, such as one that finds the salient parts of an image."""
     not_applicable: str | None = None
     identity: Identity | None = None
     id: str | None = None
     passes: float | None = None
     parts: list[TitlePart] = field(default_factory=list)
-    """Its settings in words, for people."""
+    """The settings that its label shows."""
 
     @property
     def label(self) -> str:
+        """The name that tables and figures show for this evaluation."""
         return joined(self.evaluation.kind, self.parts)
 
     def record(self) -> EvaluationRecord:
+        """Return the plain values that the sweep map stores for this evaluation."""
         evaluation = self.evaluation
         defence = evaluation.certified_defence() if self.id else None
         return EvaluationRecord(
@@ -81,6 +90,8 @@ class EvaluationStep:
 
 @dataclass(frozen=True)
 class Cell:
+    """One planned dataset x model x strategy x seed of a sweep, with its training, if any, and its evaluations."""
+
     label: str
     names: CellNames
     setup: ModelSetup | None
@@ -88,10 +99,14 @@ class Cell:
     evaluations: list[EvaluationStep]
     id: str = ""
     validator: Validator | None = None
+    """What is measured on the holdout between epochs."""
     parent: Parent | None = None
+    """The cell of an earlier sweep whose weights this one starts from."""
     candidate: Candidate | None = None
     selected: bool | None = None
+    """In a tuned sweep: whether its recipe is its study's winner."""
     pending: bool = False
+    """Whether it is waiting for a study to give it a recipe, and so has no step ids yet."""
 
     @property
     def seed(self) -> int:
@@ -99,17 +114,29 @@ class Cell:
 
     @property
     def model_key(self) -> str:
+        """A key that is equal for cells which have the same model, set up for the same images."""
         key = [self.names["dataset"], self.names["model"], self.training is not None]
-        return json.dumps(key + ["holdout"] * (self.candidate is not None))
+        if self.candidate is not None:
+            key.append("holdout")
+        return json.dumps(key)
+
+    @property
+    def auxiliary_models(self) -> dict[str, ModelInfo]:
+        """The other models that any of the cell's evaluations needs, by name."""
+        return {name: info for step in self.evaluations for name, info in step.auxiliary_models.items()}
 
     @property
     def has_work(self) -> bool:
+        """Whether the cell has any step that applies to its model and data set."""
         return any(step and not step.not_applicable for step in (self.training, *self.evaluations))
 
     def facts(self) -> ModelFacts:
-        if (setup := self.setup) is None:
+        """Describe the cell's architecture, weights and preprocessing, for the sweep map and for manifests."""
+        setup = self.setup
+        if setup is None:
             return {}
-        model, preprocess = setup.model, setup.preprocess
+        model = setup.model
+        preprocess = setup.preprocess
         facts = ModelFacts(
             arch=model.architecture.name,
             tag=model.tag,
@@ -124,13 +151,18 @@ class Cell:
         )
         if preprocess.channels != "rgb":
             facts["channels"] = preprocess.channels
-        return facts | ModelFacts(parent=self.parent.label, parent_id=self.parent.training) if self.parent else facts
+        if self.parent:
+            facts["parent"] = self.parent.label
+            facts["parent_id"] = self.parent.training
+        return facts
 
     def notes(self) -> list[str]:
-        """The notes on its data, its model and the model's head, as sentences that name what they are about."""
-        if (setup := self.setup) is None:
+        """Return what planning noted about the cell's data set and model, as sentences that name their subject."""
+        setup = self.setup
+        if setup is None:
             return []
-        dataset, model = self.names["dataset"], self.names["model"]
+        dataset = self.names["dataset"]
+        model = self.names["model"]
         by_subject = {
             f"Dataset {dataset}": setup.data.notes if setup.data else [],
             f"Model {model}": list(setup.model.notes),
@@ -140,71 +172,72 @@ class Cell:
         return list(dict.fromkeys(sentences))
 
     def record(self) -> CellRecord:
-        training, columns = (self.training.id, self.training.columns) if self.training else (None, {})
-        evaluations = [step.record() for step in self.evaluations]
-        reason = self.training.not_applicable if self.training else None
+        """Return the plain values that the sweep map stores for this cell."""
+        training = self.training
         return CellRecord(
-            self.id,
-            self.label,
-            self.names,
-            self.facts(),
-            training,
-            columns,
-            evaluations,
-            self.model_key,
-            reason,
-            self.training.unmasked.id if self.training and self.training.unmasked else None,
-            self.candidate,
-            self.selected,
-            self.pending,
+            id=self.id,
+            label=self.label,
+            names=self.names,
+            facts=self.facts(),
+            training=training.id if training else None,
+            train=training.columns if training else {},
+            evaluations=[step.record() for step in self.evaluations],
+            model_key=self.model_key,
+            not_applicable=training.not_applicable if training else None,
+            unmasked=training.unmasked.id if training and training.unmasked else None,
+            candidate=self.candidate,
+            selected=self.selected,
+            pending=self.pending,
         )
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A whole sweep once it has been planned: its cells, the inputs that it lacks, and notes for the user."""
+
     grid: Grid
     cells: list[Cell]
     notes: list[str]
     missing: list[MissingInput]
     data_lines: list[str]
     """What was found in each data set, in words."""
-    searches: dict[str, SearchRecord]
+    studies: dict[str, StudyRecord]
     again: Callable[[], "Plan"]
-    """The plan once the searches have moved on. It reads no input twice."""
+    """Makes the plan again after a study's decision, without inspecting any data set or model a second time."""
     inherited: dict[str, np.ndarray]
     """The hashes of the images that the models' parents were trained on, by their fingerprint."""
 
     def sweep_map(self, store: Store) -> SweepMap:
-        grid, setups = self.grid, {cell.model_key: cell.setup for cell in self.cells if cell.setup}
+        """Return the record of this plan that is saved in the store, and from which results are later read."""
+        grid = self.grid
+        setups = {cell.model_key: cell.setup for cell in self.cells if cell.setup}
         kinds = dict.fromkeys(type(step.evaluation) for cell in self.cells for step in cell.evaluations)
         classes = {key: setup.output_names() for key, setup in setups.items()}
         parents = {cell.model_key: cell.parent for cell in self.cells}
         inherited = {key: inherited_by(setup.model, parents[key]) for key, setup in setups.items()}
         return SweepMap(
-            grid.name,
-            [cell.record() for cell in self.cells],
-            grid.excluded,
-            column_types(),
-            grid.published,
-            {
-                key: SavableModel(
-                    config=model_config(setup),
-                    origin=_public(setup.model.origin),
-                    digest=setup.model.digest,
-                    kept_outputs=list(setup.model.kept_outputs),
-                )
-                for key, setup in setups.items()
-            },
-            source_of(grid.document, store),
-            {kind.kind: kind.declarations() for kind in kinds},
-            self.searches,
-            classes,
-            synset_words({name for names in classes.values() for name in names.values()}),
-            {cell.model_key: cell.notes() for cell in self.cells},
-            {key: fingerprints for key, fingerprints in inherited.items() if fingerprints},
+            name=grid.name,
+            cells=[cell.record() for cell in self.cells],
+            excluded=grid.excluded,
+            column_types=column_types(),
+            published=grid.published,
+            models={key: _savable(setup) for key, setup in setups.items()},
+            source=source_of(grid.document, store),
+            declarations={kind.kind: kind.declarations() for kind in kinds},
+            studies=self.studies,
+            classes=classes,
+            synsets=synset_words({name for names in classes.values() for name in names.values()}),
+            notes={cell.model_key: cell.notes() for cell in self.cells},
+            inherited={key: fingerprints for key, fingerprints in inherited.items() if fingerprints},
         )
 
 
-def _public(origin: Origin | None) -> Origin | None:
-    """Without the credentials that a URL may carry."""
-    return origin and replace(origin, location=str(origin))
+def _savable(setup: ModelSetup) -> SavableModel:
+    """Return what `save-model` needs to know about a model, without any credentials in the URL of its weights."""
+    origin = setup.model.origin
+    return SavableModel(
+        config=model_config(setup),
+        origin=origin and replace(origin, location=str(origin)),
+        digest=setup.model.digest,
+        kept_outputs=list(setup.model.kept_outputs),
+    )

@@ -1,4 +1,4 @@
-"""Names for a cell's evaluations that tell them apart."""
+"""Gives a cell's evaluations titles and labels that tell them apart."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,20 +8,31 @@ from tasks.evaluations.declarations import TitlePart
 from tasks.evaluations.titles import joined
 
 
-def told_apart(steps: list[EvaluationStep]) -> list[EvaluationStep]:
-    """Each with a title of its own, even if a plug-in's titles leave settings out, and with its label's parts."""
-    levels: dict[str, dict[str, set[str]]] = {}
-    for step in steps:
-        for key, value in step.evaluation.model_dump(mode="json").items():
-            levels.setdefault(step.evaluation.kind, {}).setdefault(key, set()).add(repr(value))
-    named, taken = [], Counter(step.title for step in steps)
+def with_distinct_titles(steps: list[EvaluationStep]) -> list[EvaluationStep]:
+    """Return the evaluation steps, each with a unique title and with a label that shows the settings that vary.
+
+    A plug-in's titles may leave settings out. If two are then equal, the settings that vary are added to them.
+    """
+    title_counts = Counter(step.title for step in steps)
+    varying_by_kind = _varying_settings(steps)
+    titled = []
     for step in steps:
         evaluation = step.evaluation
-        varying = [key for key, values in levels[evaluation.kind].items() if len(values) > 1]
-        if taken[step.title] > 1:
+        varying = varying_by_kind[evaluation.kind]
+        if title_counts[step.title] > 1:
             settings = evaluation.model_dump(mode="json")
             added = [TitlePart(key, f"{key} {settings[key]!r}".replace("/", ":")) for key in varying]
-            named.append(replace(step, title=joined(step.title, added), parts=evaluation.label_parts(()) + added))
+            titled.append(replace(step, title=joined(step.title, added), parts=evaluation.label_parts(()) + added))
         else:
-            named.append(replace(step, parts=evaluation.label_parts(varying)))
-    return named
+            titled.append(replace(step, parts=evaluation.label_parts(varying)))
+    return titled
+
+
+def _varying_settings(steps: list[EvaluationStep]) -> dict[str, list[str]]:
+    """Return, for each kind of evaluation, the names of the settings that differ between its steps."""
+    values: dict[str, dict[str, set[str]]] = {}
+    for step in steps:
+        by_setting = values.setdefault(step.evaluation.kind, {})
+        for key, value in step.evaluation.model_dump(mode="json").items():
+            by_setting.setdefault(key, set()).add(repr(value))
+    return {kind: [key for key, seen in by_setting.items() if len(seen) > 1] for kind, by_setting in values.items()}

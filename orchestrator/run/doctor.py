@@ -20,9 +20,10 @@ STYLES = {"ok": None, "warning": "yellow", "FAILED": "red"}
 
 
 @contextmanager
-def _proof_in(files: Files) -> Iterator[str]:
-    """A file for the nodes to find. Folders that were made for it go with it."""
-    name, claims = layout.new_probe(), Path(files.root, layout.CLAIMS)
+def _probe_file(files: Files) -> Iterator[str]:
+    """Write a temporary file to the store for the nodes to find. Any folders made for it are removed with it."""
+    name = layout.new_probe()
+    claims = Path(files.root, layout.CLAIMS)
     new = [folder for folder in (claims, *claims.parents) if files.local and not os.path.exists(folder)]
     try:
         files.write(name, b"")
@@ -35,8 +36,10 @@ def _proof_in(files: Files) -> Iterator[str]:
 
 
 def examine(store: str, address: str | None, terminal: Terminal) -> int:
-    """Returns the exit code."""
-    files, totals, log = Files(store), Counter[str](), cache_folder() / "doctor.log"
+    """Check this machine, or every node of the cluster at `address`, with small real jobs. Return the exit code."""
+    files = Files(store)
+    totals = Counter[str]()
+    log = cache_folder() / "doctor.log"
 
     def show(finding: Finding) -> None:
         totals[finding.status] += 1
@@ -44,15 +47,16 @@ def examine(store: str, address: str | None, terminal: Terminal) -> int:
 
     with Interruption(terminal), ExitStack() as stack:
         try:
-            proof = stack.enter_context(_proof_in(files))
+            probe = stack.enter_context(_probe_file(files))
         except StoreError as error:
             show(Finding("store", "FAILED", str(error)))
-            proof = None
+            probe = None
         terminal.say(f"Checking with small real jobs, which takes a few minutes. Ray's log: {log}")
-        stack.enter_context(terminal.others_held())(log)
+        send_held_output_to = stack.enter_context(terminal.others_held())
+        send_held_output_to(log)
         scratch = stack.enter_context(ray_session(address))
-        from orchestrator.cluster.checks import alive_nodes
-        from orchestrator.cluster.examining import Examination
+        from orchestrator.cluster.doctor_team import DoctorTeam
+        from orchestrator.cluster.nodes import alive_nodes
 
         nodes = [node for node in alive_nodes() if node.cpus >= 1]
         if not nodes:
@@ -60,9 +64,12 @@ def examine(store: str, address: str | None, terminal: Terminal) -> int:
         elif address is None and not nodes[0].gpus and glob.glob("/dev/nvidia[0-9]*"):
             detail = "this machine has an NVIDIA card that Ray does not see, so sweeps would run on CPUs."
             show(Finding("device", "warning", f"{detail} Check nvidia-smi and CUDA_VISIBLE_DEVICES."))
-        for group in ([node for node in nodes if node.gpus], [node for node in nodes if not node.gpus]):
+        gpu_nodes = [node for node in nodes if node.gpus]
+        cpu_nodes = [node for node in nodes if not node.gpus]
+        shared_scratch = None if address else str(scratch)
+        for group in (gpu_nodes, cpu_nodes):
             if group:
-                Examination(group, files.location, proof, None if address else str(scratch)).run(terminal.say, show)
+                DoctorTeam(group, files.location, probe, shared_scratch).run(terminal.say, show)
     summary = (
         f"{count(totals['ok'], 'check')} passed, {totals['FAILED']} failed, {count(totals['warning'], 'warning')}."
     )

@@ -1,4 +1,4 @@
-"""What a submitted job runs on the cluster's head: the same `run` or `doctor` as anywhere."""
+"""The entry point of a submitted Ray job, which runs `masksweep run` or `masksweep doctor` on the cluster's head."""
 
 import gc
 import os
@@ -13,8 +13,11 @@ from tasks.core.errors import MasksweepError
 
 
 def main() -> int:
+    """Carry out the order that was submitted with this job, and return the exit code."""
     gc.set_threshold(100_000)  # as the command does
-    order, store, terminal = JobOrder.read(), os.environ[STORE_VARIABLE], Terminal()
+    order = JobOrder.read()
+    store = os.environ[STORE_VARIABLE]
+    terminal = Terminal()
     try:
         if order.document is None:
             return examine(store, "auto", terminal)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from orchestrator.plan.estimating import Stopwatch
+from orchestrator.plan.cost_estimates import Stopwatch
 from tests.helpers import command, plan_of, run_here, write_sweep
 
 

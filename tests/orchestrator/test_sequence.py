@@ -1,7 +1,6 @@
 """What `run` does, and in which order: the real command and step sequence, with one replica in this process."""
 
 import os
-import sys
 from contextlib import closing
 
 import mlflow
@@ -9,15 +8,16 @@ import pytest
 import torch
 
 import masksweep
-from orchestrator.execute import sequence
-from orchestrator.execute.board import LocalBoard
-from orchestrator.execute.in_process import InProcess
+from orchestrator.execute import step_sequence
+from orchestrator.execute.chunk_board import LocalBoard
+from orchestrator.execute.in_process import InProcessReplicas
 from orchestrator.execute.messages import ReplicaSettings, Stage
-from orchestrator.execute.sequence import StepSequence
-from orchestrator.plan.packing import pack
-from orchestrator.run.planning import Planning
-from orchestrator.run.preparing import save_indexes
-from orchestrator.run.work import cells_to_run
+from orchestrator.execute.step_sequence import StepSequence
+from orchestrator.plan.packed_plan import InputsElsewhere
+from orchestrator.plan.packer import pack
+from orchestrator.run.planner_process import PlannerProcess
+from orchestrator.run.store_setup import save_indexes
+from orchestrator.scheduling.assignments import assignments_for
 from orchestrator.store.outages import Patience
 from orchestrator.store.selecting import one_cell, steps_to_redo
 from orchestrator.store.states import read_states
@@ -119,12 +119,15 @@ def test_cell_and_redo_take_the_same_words(here):
 
 
 def test_a_step_that_two_sweeps_need_is_run_by_one_while_the_other_waits(here, monkeypatch):
-    monkeypatch.setattr(sequence, "CLAIM_SECONDS", 0)
+    monkeypatch.setattr(step_sequence, "CLAIM_SECONDS", 0)
     save_indexes(store := Store("results"), plan := pack(plan_of(), store))
-    (cell,) = cells_to_run(plan, read_states(store, plan.sweep.cells), set())
+    (assignment,) = assignments_for(plan, read_states(store, plan.sweep.cells), set())
     first, second = (
         StepSequence(
-            cell.assignment, store, InProcess(ReplicaSettings(store.files.location), torch.device("cpu")), LocalBoard()
+            assignment,
+            store,
+            InProcessReplicas(ReplicaSettings(store.files.location), torch.device("cpu")),
+            LocalBoard(),
         )
         for _ in range(2)
     )
@@ -145,10 +148,11 @@ def test_redo_takes_only_whole_names(here):
 
 
 @pytest.mark.heavy
-def test_a_plan_left_to_a_worker_takes_the_launchers_code_along(here, monkeypatch):
+def test_a_plan_left_to_a_worker_takes_the_launchers_code_along(here):
     (here / "p.py").write_text(BREAKS)
     (here / "signal.py").write_text("raise SystemExit('shadowed')")
-    monkeypatch.delitem(sys.modules, "timm")  # as in a launcher, which plans in another process
     sweep = write_sweep(plugins=["p.py"], datasets=[{"name": "far", "path": "elsewhere"}], evaluations=["breaks"])
-    with closing(Planning(Document.read(sweep), "results", may_be_elsewhere=True)) as planning:
-        assert planning.apart and planning.result(Patience()).plugins == {"p.py": BREAKS}
+    with closing(PlannerProcess(Document.read(sweep), "results", may_be_elsewhere=True)) as planner:
+        with pytest.raises(InputsElsewhere) as raised:
+            planner.plan(Patience())
+    assert raised.value.document.plugins == {"p.py": BREAKS}

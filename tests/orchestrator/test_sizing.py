@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.cluster.sizing import Demand, Node, Shape, choose_shape, refuse_shape, replicas_at_once
+from orchestrator.cluster.trial_shape import Demand, Node, Shape, choose_shape, refuse_shape, replicas_at_once
 from orchestrator.sweep.resources import Resources
 from tasks.core.allotment import allotted_cpus
 

@@ -1,0 +1,115 @@
+"""The state and the services that a cell's training and its evaluations share on one replica."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+
+from orchestrator.execute.messages import StopRequested
+from orchestrator.execute.usage import UsageMeter
+from orchestrator.plan.steps import Cell
+from orchestrator.store import layout
+from orchestrator.store.errors import Damaged
+from orchestrator.store.parquet import parquet_table
+from orchestrator.store.provenance import Provenance, software
+from orchestrator.store.states import finished_steps
+from orchestrator.store.steps import Store
+from tasks.core.activity import mark_activity
+from tasks.core.devices import device_name
+from tasks.core.errors import InputError
+from tasks.core.values import Curve
+from tasks.data.loader import Images
+from tasks.data.prefetch import Workers
+from tasks.data.selecting import Selection
+from tasks.data.source import Source
+from tasks.training.team import Team
+
+
+@dataclass
+class ReplicaResources:
+    """The device, the team and the open data set, which a replica keeps from one cell to the next."""
+
+    device: torch.device
+    team: Team = field(default_factory=Team)
+    threads: int = 1
+    sources: dict[str, Source] = field(default_factory=dict)
+    """The last data set that was opened, which the next cell is likely to want."""
+
+
+class OpenCell:
+    """The cell that a replica is working on, with access to its model, its images and its saved work.
+
+    The thread that answers heartbeats reads `share`, `curve` and `notes`, and sets `stopping`.
+    """
+
+    def __init__(self, cell: Cell, store: Store, resources: ReplicaResources) -> None:
+        assert cell.setup is not None and cell.setup.data is not None
+        self.plan = cell
+        self.store = store
+        self.resources = resources
+        self.setup = cell.setup
+        self.data = cell.setup.data
+        self.stopping = False
+        self.share = 0.0
+        self.curve: Curve = []
+        self.notes: list[str] = []
+        self.meter = UsageMeter(resources.device, resources.threads)
+
+    def saved(self, name: str) -> bytes | None:
+        """Read a checkpoint or a chunk from the store. Return None if it is absent or damaged, so that it is redone."""
+        try:
+            return self.store.files.read_sealed(name)
+        except Damaged as error:
+            self.notes.append(f"{error}, so that part of the work is redone.")
+            return None
+
+    def starting_model(self) -> nn.Module:
+        """Build the model with the weights that the cell starts from, waiting for the store if they are kept there."""
+        return self.store.files.outlast(lambda: self.setup.model.build(self.setup.outputs, self.plan.seed))
+
+    def images(self, selection: Selection, keep: bool = False, rows: np.ndarray | None = None) -> Images:
+        """Open a selection of the cell's data set, or only the given `rows` of it. `keep` caches decoded images."""
+        key = self.setup.dataset.kind + self.setup.dataset.model_dump_json()
+        if key not in self.resources.sources:
+            self.resources.sources = {key: self.setup.dataset.source(download=True)}
+        index = self.store.files.read_sealed(layout.index(selection.fingerprint))
+        if index is None:
+            raise InputError("the dataset's index has gone from the store. Run the same command again.")
+        workers = Workers.for_device(self.resources.device, self.resources.threads)
+        table = parquet_table(index) if rows is None else parquet_table(index).take(rows)
+        return self.setup.images(self.resources.sources[key], selection, table, workers, keep)
+
+    def provenance(self) -> Provenance:
+        """Describe the software, the device and the usage with which a step was just computed, for its manifest."""
+        return Provenance(
+            **software(),
+            device=device_name(self.resources.device),
+            replicas=self.resources.team.size,
+            threads=self.resources.threads,
+            finished=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            cell=self.plan.label,
+            model=self.plan.facts(),
+            usage=self.meter.take(),
+        )
+
+    def missing_steps(self) -> list[str]:
+        """Return the ids of the steps that the store lacks. If the trained weights are damaged, that is all of them."""
+        record = self.plan.record()
+        done = finished_steps(record, self.store.manifests(set(record.step_ids)))
+        missing = [step for step in record.step_ids if step not in done]
+        if missing and record.training in done:
+            try:
+                self.store.read(done[record.training], layout.WEIGHTS)
+            except Damaged as error:
+                self.notes.append(str(error))
+                return record.step_ids
+        return missing
+
+    def check_in(self) -> None:
+        """Show that the replica is alive between batches, and raise `StopRequested` if the run is stopping."""
+        mark_activity()
+        self.meter.tick()
+        if self.stopping:
+            raise StopRequested

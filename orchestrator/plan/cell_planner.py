@@ -1,0 +1,219 @@
+"""Plans one cell: settles every default of its training and evaluations, and gives each step its id and its cost."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from orchestrator.plan.identities import (
+    cell_id,
+    evaluation_identity,
+    patch_columns,
+    training_identity,
+    unmasked_identity,
+    weights_identity,
+    with_seed,
+    with_weights,
+)
+from orchestrator.plan.inputs import Inputs
+from orchestrator.plan.recipe_checks import check_fits_model, notes_on
+from orchestrator.plan.steps import Cell, EvaluationStep, TrainingStep, UnmaskedStep
+from orchestrator.plan.titles import with_distinct_titles
+from orchestrator.sweep.document import Value
+from orchestrator.sweep.grid import Entry, Grid, GridCell
+from orchestrator.sweep.validating import located
+from tasks.core.errors import InputError, NotApplicable
+from tasks.core.settings import patch_size, pixels
+from tasks.core.values import Columns
+from tasks.evaluations.base import Evaluation
+from tasks.evaluations.declarations import check_declarations
+from tasks.evaluations.validation import Validator, cheap_certificate
+from tasks.models.setup import ModelSetup
+from tasks.training.loop import UNMASKED, phases
+
+T = TypeVar("T")
+WrittenEvaluation = tuple[Evaluation, Value]
+"""An evaluation as the sweep file asks for it, with its place in the file for error messages."""
+
+
+class CellPlanner:
+    """Turns a grid's cells into planned cells. What cells have in common, such as all but the seed, is planned once."""
+
+    def __init__(self, grid: Grid, inputs: Inputs) -> None:
+        self.grid = grid
+        self.inputs = inputs
+        self.several_seeds = {cell.seed for cell in grid.cells} != {0}
+        """Whether the cells' labels must give their seed."""
+        self._known: dict[Hashable, Any] = {}
+
+    def cell(self, cell: GridCell, on_test_split: bool = False, by: WrittenEvaluation | None = None) -> Cell:
+        """Plan a cell's training and its evaluations.
+
+        Args:
+            cell: The cell, as the sweep file gives it.
+            on_test_split: For a tuned sweep, evaluate on the test split and not on the holdout.
+            by: For a tuning candidate, the one evaluation that scores it, in place of the sweep's own.
+        """
+        pairing = _pairing(cell, on_test_split)
+        setup = self.setup(cell, on_test_split)
+        training = None
+        validator = None
+        if cell.strategy.settings.trains:
+            key = (*pairing, cell.strategy, cell.recipe, cell.training_patch)
+            training = with_seed(self._once(key, lambda: self._training(cell, setup)), cell.seed)
+            validator = self._once((*pairing, "validator"), lambda: self._validator(cell, setup))
+
+        weights = weights_identity(setup, training, cell.seed)
+        wanted = [by] if by else self.grid.evaluations
+        resolved = self._once((*pairing, "by" if by else "evaluations"), lambda: self._evaluations(cell, setup, wanted))
+        if training is not None and training.not_applicable:
+            reason = training.not_applicable
+            evaluations = [replace(step, not_applicable=reason, identity=None, passes=None) for step in resolved]
+        else:
+            evaluations = [with_weights(step, weights, cell.seed) for step in resolved]
+
+        names = cell.names()
+        return Cell(
+            label=_label(cell, training, shows_seed=self.several_seeds and not by),
+            names=names,
+            setup=setup,
+            training=training,
+            evaluations=evaluations,
+            id=cell_id(names, setup, training, weights),
+            validator=validator,
+            parent=cell.model.parent,
+        )
+
+    def setup(self, cell: GridCell, on_test_split: bool = False) -> ModelSetup | None:
+        """Return the cell's model as set up for its data set, or None if the model's configuration is not here yet."""
+        return self._once(_pairing(cell, on_test_split), lambda: self.inputs.setup(cell, on_test_split))
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def _training(self, cell: GridCell, setup: ModelSetup | None) -> TrainingStep:
+        """Plan a cell's training as far as its inputs are here. The step's identity still lacks the seed."""
+        strategy = cell.strategy.settings
+        with located(cell.strategy.at, cell.strategy.name):
+            cell.recipe.check(strategy)
+        if setup is None:
+            return TrainingStep(strategy, cell.recipe, (1, 1), cell.recipe.columns(strategy, True))
+
+        anatomy = setup.model.anatomy
+        recipe = cell.recipe.for_architecture(setup.model.architecture.name).with_fill_for(strategy, anatomy.windowed)
+        with located(cell.strategy.at, f"{cell.strategy.name} with {cell.model.name}"):
+            patch = patch_size(cell.training_patch or setup.patch, setup.size) if strategy.uses_patch else (1, 1)
+            fit = recipe.freeze, recipe.layer_decay
+            self._once((cell.model, *fit), lambda: check_fits_model(setup, *fit))
+            self.inputs.add_notes(notes_on(recipe, strategy, setup))
+            columns = recipe.columns(strategy, anatomy.batch_norm)
+            columns |= patch_columns(strategy, patch)
+            columns |= strategy.model_dump(mode="json")
+            try:
+                strategy.check_anatomy(anatomy)
+                unit = anatomy.mask_unit("drop" if recipe.drops(strategy) else "mean")
+            except NotApplicable as reason:
+                return TrainingStep(strategy, recipe, patch, columns, not_applicable=str(reason))
+            all_phases = phases(recipe, strategy, setup.size, patch, unit)
+            passes_per_image = {phase.name: phase.epochs * phase.cost for phase in all_phases}
+
+        step = TrainingStep(strategy, recipe, patch, columns, unit=unit)
+        if setup.data is None or setup.data.train is None:
+            return step
+        images = setup.data.train
+        step = replace(step, passes=sum(passes_per_image.values()) * images.count)
+        if setup.model.missing:
+            return step
+        if UNMASKED in passes_per_image:
+            unmasked = UnmaskedStep(unmasked_identity(step, setup, images), passes_per_image[UNMASKED] * images.count)
+            step = replace(step, unmasked=unmasked)
+        return replace(step, identity=training_identity(step, setup, images))
+
+    def _validator(self, cell: GridCell, setup: ModelSetup | None) -> Validator | None:
+        """Choose what is measured on the holdout between epochs, or return None if there is no holdout."""
+        if setup is None or setup.holdout is None:
+            return None
+        evaluations = [evaluation for evaluation, _ in self.grid.evaluations]
+        if self.grid.tuning:
+            evaluations.insert(0, self.grid.tuning.criteria[0].evaluation)
+        certificate = cheap_certificate(evaluations, setup)
+        if certificate is None:
+            self.inputs.add_notes([f"{cell.model.name} cannot be certified between epochs, so that is not logged"])
+        return Validator(certificate)
+
+    def _evaluations(
+        self, cell: GridCell, setup: ModelSetup | None, wanted: list[WrittenEvaluation]
+    ) -> list[EvaluationStep]:
+        """Plan evaluations for a model and data set, in running order. Their identities still lack weights and seed."""
+        steps: dict[str, EvaluationStep] = {}
+        all_need_labels = all(evaluation.needs_labels for evaluation, _ in wanted)
+        for written, at in wanted:
+            reason = None
+            with located(at, f"{written.kind} of {cell.model.name} on {cell.dataset.name}"):
+                try:
+                    resolved = _resolve(written, setup, all_need_labels)
+                except NotApplicable as error:
+                    resolved = [written]
+                    reason = str(error)
+            for evaluation in resolved:
+                step = EvaluationStep(evaluation, evaluation.title(), evaluation.columns(), not_applicable=reason)
+                if setup and not reason:
+                    step = self._with_inputs(step, setup, at)
+                steps[evaluation.kind + evaluation.model_dump_json()] = step
+        kinds = [step.evaluation.kind for step in steps.values()]
+        titled = with_distinct_titles(list(steps.values()))
+        return sorted(titled, key=lambda step: (kinds.index(step.evaluation.kind), step.evaluation.position()))
+
+    def _with_inputs(self, step: EvaluationStep, setup: ModelSetup, at: Value) -> EvaluationStep:
+        """Add an evaluation's auxiliary models, its cost and its identity, as far as its inputs are here."""
+        evaluation = step.evaluation
+        wanted = evaluation.helpers(setup)
+        found = {}
+        for name, model in wanted.items():
+            info = self.inputs.model(Entry(name, model, at))
+            if info is None:
+                continue
+            with located(at):
+                evaluation.check_helper(info)
+            if not info.missing:
+                found[name] = info
+        if setup.data is None:
+            return step
+        step = replace(step, auxiliary_models=found, passes=evaluation.passes(setup) * setup.data.eval.count)
+        if setup.model.missing or len(found) < len(wanted):
+            return step
+        return replace(step, identity=evaluation_identity(step, setup, setup.data.eval))
+
+
+def _resolve(evaluation: Evaluation, setup: ModelSetup | None, all_need_labels: bool) -> list[Evaluation]:
+    """Settle an evaluation's defaults for a model, or raise `NotApplicable` if it makes no sense for that model.
+
+    A model that cannot classify the data set is an error only if the sweep has no evaluation that it can do.
+    """
+    check_declarations(type(evaluation).declarations())
+    if setup is None:
+        return [evaluation]
+    if evaluation.needs_labels and setup.cannot_classify:
+        if all_need_labels:
+            raise InputError(f"{setup.cannot_classify}. Train the model, or ask for attention or segment.")
+        raise NotApplicable(setup.cannot_classify)
+    return evaluation.resolve(setup)
+
+
+def _pairing(cell: GridCell, on_test_split: bool) -> tuple[Hashable, ...]:
+    """Return a key that is equal for cells which have the same model, set up for the same images."""
+    return cell.dataset, cell.model, cell.strategy.settings.trains, on_test_split
+
+
+def _label(cell: GridCell, training: TrainingStep | None, shows_seed: bool) -> str:
+    """Name a cell for the user, as in "digits vit greedy lr=0.01 seed=1"."""
+    words = [cell.dataset.name, cell.model.name, cell.strategy.name]
+    if training is not None:
+        values: Columns = dict(training.columns)
+        if "patch_h" in values:
+            values["patch"] = pixels(training.patch)
+        words += [f"{key}={values[key]}" for key in cell.space.dimensions if key in values]
+    if shows_seed:
+        words.append(f"seed={cell.seed}")
+    return " ".join(words)

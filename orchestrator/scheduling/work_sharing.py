@@ -1,0 +1,70 @@
+"""Chooses which running evaluation an idle slot should help with, so that a sweep does not end on one long cell."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from orchestrator.execute.messages import Assignment, Stage, TrialProgress
+
+COLD_START_SECONDS = 20  # about how long new replicas take to reach their first chunk
+
+
+@dataclass
+class RunningTrial:
+    """What the trial queue knows about an assignment that it has handed out."""
+
+    assignment: Assignment
+    progress: TrialProgress = field(default_factory=TrialProgress)
+    is_stopped: bool = False
+    """Whether it is a tuning candidate that has been told to stop at a rung."""
+    evaluating_since: float | None = None
+    """When it was first seen to be taking chunks, by `time.monotonic`."""
+    helpers: set[int] = field(default_factory=set)
+    """The numbers of the trials that are sharing its evaluation."""
+    wants_help: bool = True
+    """False once a helper has returned, which means that no chunk is left or that helping does not work."""
+
+    def update(self, progress: TrialProgress) -> None:
+        """Take in the trial's latest progress report."""
+        self.progress = progress
+        if not progress.open_steps:
+            self.evaluating_since = None
+        elif self.evaluating_since is None:
+            self.evaluating_since = time.monotonic()
+
+    @property
+    def ended_early(self) -> bool:
+        """Whether the trial ran a tuning candidate that was stopped at a rung or whose loss diverged."""
+        return self.is_stopped or self.progress.diverged is not None
+
+    @property
+    def is_past_unmasked(self) -> bool:
+        """Whether the trial is beyond its unmasked phase. If it resumed from there, it will never save that phase."""
+        curve = self.progress.curve
+        return self.progress.stage == Stage.EVALUATING or (bool(curve) and curve[-1]["phase"] != "unmasked")
+
+
+def most_in_need(trials: Iterable[RunningTrial], replicas_are_warm: bool) -> RunningTrial | None:
+    """Return the trial with the most evaluation left per worker, or None if a helper would not speed up any.
+
+    `replicas_are_warm` says that the idle slot still has running replicas, so that a helper can start at once.
+    """
+    worth_helping = [trial for trial in trials if _is_worth_helping(trial, replicas_are_warm)]
+    return max(worth_helping, key=_passes_left_per_worker, default=None)
+
+
+def _passes_left_per_worker(trial: RunningTrial) -> float:
+    return trial.assignment.evaluation_passes * (1 - trial.progress.share) / (len(trial.helpers) + 1)
+
+
+def _is_worth_helping(trial: RunningTrial, replicas_are_warm: bool) -> bool:
+    if trial.evaluating_since is None or not trial.wants_help:
+        return False
+    chunks = trial.assignment.cell.chunks
+    workers = len(trial.helpers) + 1
+    share_left = 1 - trial.progress.share
+    if share_left * chunks <= workers:
+        return False
+    share_done = max(trial.progress.share, 1 / chunks)
+    seconds_left = (time.monotonic() - trial.evaluating_since) * share_left / share_done
+    return replicas_are_warm or seconds_left / workers > COLD_START_SECONDS

@@ -1,0 +1,163 @@
+"""The decisions of a hyperparameter study: which candidates to draw, which to stop, and which one wins."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from orchestrator.store.steps import Store
+from orchestrator.store.studies import Candidate, RungScore, Stop, StudyLog, StudyRecord
+from orchestrator.store.sweep_map import SweepMap
+from orchestrator.tuning.algorithms import asha_continues, optuna_draw
+from tasks.core.values import Curve, Merit
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A candidate's report from a rung, where its training has paused to hear whether it may continue."""
+
+    epoch: int
+    score: float | None
+    """The study's metric on the holdout, or None if that was not measured at this epoch."""
+    curve: Curve
+    merit: Merit | None = None
+    """How the candidate ranks, which also takes account of ties and of models that always answer one class."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The state of a study: the candidates that are stopped, and the winner if there is one yet, by their numbers."""
+
+    stops: dict[int, Stop]
+    winner: int | None
+
+
+class Study:
+    """Tunes the recipe of one dataset x model x strategy, and keeps its decisions in a log in the store.
+
+    Each decision is saved before anything acts on it, so a study that is resumed continues as if it had never been
+    interrupted. The log is read when the object is made: make a new one for each decision. Without a store, as when a
+    sweep is only checked, the log is empty.
+    """
+
+    def __init__(self, record: StudyRecord, key: str, sweep_name: str, store: Store | None) -> None:
+        self.record = record
+        self.key = key
+        self._sweep_name = sweep_name
+        self._store = store
+        self.log = StudyLog.load(store, sweep_name, key) if store else StudyLog()
+
+    @classmethod
+    def of(cls, candidate: Candidate, sweep: SweepMap, store: Store) -> Self:
+        """Load the study that a candidate belongs to."""
+        return cls(sweep.studies[candidate.study], candidate.study, sweep.name, store)
+
+    def draw(self, sweep: SweepMap) -> None:
+        """Draw the next candidate's hyperparameters, guided by how the sweep's earlier candidates have ranked.
+
+        A stopped candidate counts as it ranked at its last rung. One that diverged or may not win counts as the worst.
+        """
+        ranks: dict[int, list[float]] = {}
+        for cell in sweep.cells:
+            candidate = cell.candidate
+            if candidate is None or candidate.study != self.key:
+                continue
+            merit = candidate.stop.merit if candidate.stop else candidate.merit
+            if merit:
+                ranks[candidate.number] = merit["rank"]
+            elif candidate.stop and candidate.stop.diverged:
+                ranks[candidate.number] = []
+        scores = self._as_scores(ranks)
+        in_order_of_drawing = [scores.get(number) for number in range(1, len(self.log.drawn) + 1)]
+        self.log.drawn.append(optuna_draw(self.record, self.log.drawn, in_order_of_drawing))
+        self._save()
+
+    def report_rung(self, number: int, rung: Rung) -> bool:
+        """Record a candidate's score at a rung, and return whether it may continue training.
+
+        A candidate that was restarted can reach the same rung twice. The first decision then stands.
+        """
+        is_known = any(score.candidate == number and score.epoch == rung.epoch for score in self.log.scores)
+        if rung.score is not None and rung.merit is not None and not is_known:
+            self.log.scores.append(RungScore(number, rung.epoch, rung.score, rung.merit))
+            if not self._keeps_up(number, rung.epoch):
+                self.log.stops[number] = Stop(rung.epoch, rung.curve)
+            self._save()
+        return number not in self.log.stops
+
+    def report_divergence(self, number: int, cause: str, curve: Curve) -> None:
+        """Stop a candidate whose loss is no longer a number. For a study that is a result, and not a failure."""
+        whole_epochs = sum(point["phase"] == "masked" and point["epoch"] % 1 == 0 for point in curve)
+        self.log.stops[number] = Stop(whole_epochs, curve, cause)
+        self._save()
+
+    def forget(self, number: int) -> None:
+        """Discard a candidate's scores and its stop, so that it is judged afresh. It keeps its hyperparameters."""
+        self.log.scores = [score for score in self.log.scores if score.candidate != number]
+        self.log.stops.pop(number, None)
+        self._save()
+
+    def rungs_ahead(self, number: int, epochs: int) -> list[int]:
+        """Return the rungs at which a candidate that trains for `epochs` epochs has yet to be judged."""
+        if number in self.log.stops:  # it runs only if its stop was lifted, and then it trains to the end
+            return []
+        passed = {score.epoch for score in self.log.scores if score.candidate == number}
+        return [rung for rung in self.record.rungs if rung < epochs and rung not in passed]
+
+    def standing(
+        self, entered: Collection[int], finished: dict[int, Merit], doubtful: set[int], all_drawn: bool
+    ) -> Standing:
+        """Work out which stops hold, and choose the winner once every candidate has finished or been stopped.
+
+        A logged stop is lifted if another sweep has since finished that candidate. If all the others have ended and
+        none of them may win, the most promising stopped candidate is taken up again too.
+
+        Args:
+            entered: The numbers of the candidates so far.
+            finished: The merit of each candidate that has been trained to the end and scored.
+            doubtful: The candidates whose stops are not to be trusted.
+            all_drawn: Whether no more candidates are to come.
+        """
+        may_be_stopped = set(entered) - finished.keys() - doubtful
+        stops = {number: stop for number, stop in self.log.stops.items() if number in may_be_stopped}
+        all_ended = len(stops) + len(finished) == len(entered)
+        ranks = {number: merit["rank"] for number, merit in finished.items() if merit["rank"]}
+        if all_ended and all_drawn and ranks:
+            return Standing(stops, winner=max(ranks, key=ranks.__getitem__))
+
+        lagging = [number for number, stop in stops.items() if not stop.diverged]
+        if all_ended and lagging and not ranks:
+            del stops[max(lagging, key=lambda number: (*_promise(stops[number]), -number))]
+        return Standing(stops, winner=None)
+
+    def _keeps_up(self, number: int, epoch: int) -> bool:
+        """Ask ASHA whether the candidate that has just reported at this epoch is good enough to continue.
+
+        ASHA compares only the candidates that may win. A model that always answers one class continues only while all
+        the others at its rung do the same, as they can early in training.
+        """
+        merits = {score.candidate: score.merit for score in self.log.scores if score.epoch == epoch and score.merit}
+        ranks = {rival: merit["rank"] for rival, merit in merits.items() if merit["rank"]}
+        if number not in ranks:
+            return not ranks
+        scores = [RungScore(rival, epoch, score) for rival, score in self._as_scores(ranks).items()]
+        return asha_continues(self.record, scores)
+
+    def _as_scores(self, ranks: dict[int, list[float]]) -> dict[int, float]:
+        """Replace each candidate's rank, a list of numbers, by its position among the others.
+
+        ASHA and Optuna compare single numbers. An empty rank means that the candidate may not win, and becomes NaN.
+        """
+        positions = sorted({tuple(rank) for rank in ranks.values()})
+        sign = 1 if self.record.higher_wins else -1
+        return {number: sign * positions.index(tuple(rank)) if rank else math.nan for number, rank in ranks.items()}
+
+    def _save(self) -> None:
+        assert self._store is not None, "decisions are made only during a run, which has a store"
+        self.log.save(self._store, self._sweep_name, self.key)
+
+
+def _promise(stop: Stop) -> tuple[bool, float, list[float]]:
+    """Return a sort key for stopped candidates: whether it may win at all, then its epochs, then its rank."""
+    rank = stop.merit["rank"] if stop.merit else []
+    return bool(rank), stop.epochs, rank
