@@ -145,6 +145,16 @@ def _shut_down() -> None:
         gc.enable()
 
 
+def _without_head_services() -> contextlib.AbstractContextManager[Any]:
+    """Keep a private Ray from starting its autoscaler and its API server, which it never uses and is slow to start.
+
+    `ray.init` has no option for this. Under a Ray that gives these methods other names, the two simply start.
+    """
+    return mock.patch.multiple(
+        "ray._private.node.Node", start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT, create=True
+    )
+
+
 def _connect(options: dict[str, Any]) -> None:
     import ray
 
@@ -153,7 +163,8 @@ def _connect(options: dict[str, Any]) -> None:
         if address not in ("local", "auto"):  # Ray itself would keep trying for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(**options)
+        with _without_head_services():
+            ray.init(**options)
     except Exception as error:
         if address == "local":
             raise InputError(f"a private Ray would not start: {error}. See the log for more.") from error
