@@ -1,6 +1,14 @@
+"""Settings and fixtures for all the tests.
+
+PyTorch is imported only inside fixtures, because xdist's controller loads this file before it starts the workers.
+"""
+
+import contextlib
 import gc
 import os
+import sys
 import tempfile
+from pathlib import Path
 
 gc.set_threshold(100_000)  # as the command does
 
@@ -19,34 +27,71 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_DEFAULT_REGION="us-east-1",
 )
-# Without bytecode, each of some 150 processes would compile the packages again.
+# Without bytecode, every process would compile the packages again.
 for _name in ("MLFLOW_TRACKING_URI", "MASKSWEEP_STORE", "RAY_ADDRESS", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(_name, None)
+sys.dont_write_bytecode = False
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
-from benchmarks.common import SHARED
-from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES
+from tests import fork_server, ready_database
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(max(os.cpu_count() // 2, 1))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start every process afresh, without the fork server")
+
+
+def pytest_configure(config):
+    """Set up what all of xdist's workers share: the fork server, and the place for a ready MLflow database."""
+    if hasattr(config, "workerinput"):
+        return
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mt", dir="/tmp")))  # short, for sockets
+    os.environ[ready_database.FILE_VARIABLE] = str(folder / "mlflow.db")
+    if sys.platform == "linux" and not config.getoption("cold"):
+        stack.enter_context(fork_server.running_in(folder))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def process_settings():
+    """Give each of xdist's two workers half of the cores, and have MLflow copy its new databases."""
+    import torch
+
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(max(os.cpu_count() // 2, 1))
+    if "mlflow" in sys.modules:  # a few tests that do not use it should not wait for its import
+        ready_database.install()
 
 
 @pytest.fixture(autouse=True)
-def what_lasts_is_frozen():
-    """As in a replica, the collection after each cell need not visit what imports and earlier tests have made."""
+def frozen_objects():
+    """Hide what imports and earlier tests have made from the garbage collector, which runs after every cell."""
     gc.collect()
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def own_registries(monkeypatch):
+    """Give the test copies of the registries, so that its plug-ins end with it."""
+    from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES
+
+    for registry in (DATASETS, EVALUATIONS, STRATEGIES):
+        registry.all()
+        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+
+
 @pytest.fixture(scope="session")
 def shared():
+    """The folder of reference data. The test is skipped without it."""
+    from benchmarks.common import SHARED
+
     if not (SHARED / "expected").is_dir():
         pytest.skip(f"the reference data is not at {SHARED}; set MASKSWEEP_SHARED")
     return SHARED
@@ -54,13 +99,6 @@ def shared():
 
 @pytest.fixture
 def here(tmp_path, monkeypatch):
-    """An empty folder as the current one."""
+    """An empty folder, which is the current one during the test."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-@pytest.fixture(autouse=True)
-def plug_ins_end_with_their_test(monkeypatch):
-    for registry in (DATASETS, EVALUATIONS, STRATEGIES):
-        registry.all()
-        monkeypatch.setattr(registry, "_classes", dict(registry._classes))

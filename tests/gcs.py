@@ -1,4 +1,4 @@
-"""As much of Google Cloud Storage's JSON API as pyarrow uses, on loopback."""
+"""A mock server with as much of Google Cloud Storage's JSON API as pyarrow uses, on loopback."""
 
 import contextlib
 import json
@@ -11,6 +11,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers one connection's requests from the server's dictionary of objects."""
+
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def log_message(self, *args):
@@ -25,6 +27,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def described(self, name):
+        """Return an object's metadata."""
         data, when = self.server.objects[name]
         return {
             "bucket": "bucket",
@@ -40,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(self.described(name))
 
     def listing(self, prefix="", delimiter="", **_):
-        """With a delimiter, folders come as prefixes and not as items."""
+        """List the objects under a prefix. With a delimiter, folders come as prefixes and not as items."""
         names = sorted(name for name in list(self.server.objects) if name.startswith(prefix))
         deep = {name for name in names if delimiter and delimiter in name[len(prefix) :]}
         folders = {prefix + name[len(prefix) :].partition(delimiter)[0] + delimiter for name in deep}
@@ -80,7 +83,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def gcs_store():
-    """The location of an empty store. It is anonymous, so the client asks no metadata server for credentials."""
+    """Run the server, and yield the location of an empty store on it.
+
+    The location is anonymous, so the client asks no metadata server for credentials.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.objects, server.uploads = {}, {}
         threading.Thread(target=server.serve_forever, daemon=True).start()

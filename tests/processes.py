@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from orchestrator.cluster.session import private_home
+from tests.fork_server import LAUNCHER, warm_python
 from tests.helpers import environment, free_port, listening, wait_until
 
 MASKSWEEP = str(Path(sys.executable).with_name("masksweep"))
@@ -24,10 +25,16 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 
 class Launched:
-    """A command, whose descendants are found again by a mark in their environment."""
+    """A running command. Leaving it as a context manager kills it and its descendants.
+
+    The descendants are found by a mark in their environment.
+    """
 
     def __init__(self, *command, cwd=".", stdin=None, terminal=False, **variables):
-        """With `terminal`, it leads a session on a terminal of its own, and its output is not kept."""
+        """Start the command, with `variables` added to its environment.
+
+        With `terminal`, it leads a session on a terminal of its own, and its output is not kept.
+        """
         if terminal:
             self._terminal, stdin = os.openpty()
             command = (sys.executable, "-c", _ON_TERMINAL, *command)
@@ -46,9 +53,11 @@ class Launched:
 
     @property
     def text(self):
+        """The output and errors so far."""
         return Path(self.log.name).read_text(errors="replace")
 
     def survivors(self):
+        """Return the command's processes that are still alive."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -57,14 +66,16 @@ class Launched:
         return found
 
     def close_terminal(self):
-        """As a shell does when its window is closed, the hang-up is passed on to the whole job."""
+        """Close the terminal and send SIGHUP to the whole job, as a shell does when its window is closed."""
         os.close(self._terminal)
         os.killpg(self.process.pid, signal.SIGHUP)
 
     def until(self, condition):
+        """Wait until `condition()` gives a true value, and return it. Fail if the command ends first."""
         return wait_until(condition, process=self.process)
 
     def ends_with(self, code):
+        """Check that the command ends with this code, no traceback and no process left. Return its output."""
         assert self.process.wait(400) == code, f"it ended with {self.process.returncode}:\n{self.text}"
         assert "Traceback" not in self.text, self.text
         wait_until(lambda: not self.survivors(), 40)
@@ -82,17 +93,21 @@ class Launched:
         self.log.close()
 
 
-def launch(*arguments, **options):
-    return Launched(MASKSWEEP, *arguments, **options)
+def launch(*arguments, cold=False, **options):
+    """Start `masksweep ARGUMENTS`. Pass `cold` if how its processes start or end is what is being tested."""
+    python = [] if cold else [warm_python(LAUNCHER)]
+    return Launched(*python, MASKSWEEP, *arguments, **options)
 
 
 def run(*arguments, code=0, **options):
+    """Run `masksweep ARGUMENTS` to its end, check its exit code, and return its output."""
     with launch(*arguments, **options) as launched:
         return launched.ends_with(code)
 
 
 @contextlib.contextmanager
 def server(*command, port, **options):
+    """Start a command, and wait until it listens on the port."""
     with Launched(*command, **options) as launched:
         launched.until(lambda: listening(port))
         yield launched
@@ -112,7 +127,7 @@ nodes = [add(), add()]
 from ray._raylet import GcsClient
 agent = f"DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX:{cluster.head_node.node_id}".encode()
 while not GcsClient(address=cluster.address).internal_kv_get(agent, namespace=b"dashboard"):  # it takes the jobs
-    time.sleep(0.5)
+    time.sleep(0.05)
 print("ADDRESS", cluster.address, flush=True)
 for line in sys.stdin:
     (node,) = [node for node in nodes if node.node_id == line.strip()]
@@ -124,16 +139,19 @@ cluster.shutdown()
 
 @contextlib.contextmanager
 def three_nodes(**more):
-    """A head without resources, and two nodes of one CPU each."""
+    """Run a Ray cluster: a head without resources, and two nodes of one CPU each.
+
+    `replace_node(id)` kills a node and adds another. A launcher needs `variables` in its environment to join.
+    """
     with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp", ignore_cleanup_errors=True) as folder:
         port, variables = free_port(), {"HOME": str(private_home(Path(folder, "home"))), "RAY_TMPDIR": folder}
         variables |= {
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{Path(warm_python(LAUNCHER)).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_AUTH_MODE": "disabled",
             "RAY_OVERRIDE_RESOURCES": "{}",
         } | more
-        variables |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "1000"}
-        command = sys.executable, "-c", _CLUSTER, port, free_port()
+        variables |= {"RAY_health_check_period_ms": "200", "RAY_health_check_initial_delay_ms": "1000"}
+        command = warm_python(), "-c", _CLUSTER, port, free_port()
         with Launched(*command, cwd=folder, stdin=subprocess.PIPE, **variables) as cluster:
             cluster.until(lambda: "ADDRESS" in cluster.text)
             cluster.address, cluster.dashboard = cluster.text.split("ADDRESS")[1].split()[0], f"http://127.0.0.1:{port}"
@@ -146,11 +164,11 @@ def three_nodes(**more):
 
 @contextlib.contextmanager
 def tracking_server(folder, port=None):
-    """MLflow's, with its database and artifacts in the folder."""
+    """Run an MLflow server, with its database and artifacts in the folder."""
     folder.mkdir(exist_ok=True)
     port = port or free_port()
     options = ["--backend-store-uri", f"sqlite:///{folder}/server.db", "--port", port, "--workers", 1]
-    command = sys.executable, "-m", "mlflow", "server", *options
+    command = warm_python(), "-m", "mlflow", "server", *options
     with server(*command, port=port, cwd=folder, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false") as launched:
         launched.uri = f"http://127.0.0.1:{port}"
         yield launched

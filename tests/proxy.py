@@ -2,15 +2,22 @@
 
 import contextlib
 import http.client
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Passes a request on to the server, unless the proxy's `meddle` gives a status to answer with."""
+
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def log_message(self, *args):
         pass
+
+    def setup(self):
+        super().setup()
+        self.server.connections.append(self.connection)
 
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -33,9 +40,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def proxy_to(port):
-    """Set `meddle(method, path)` to a function that returns a status to answer with, or None to pass a request on."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+def proxy_to(port, own_port=0):
+    """Run a proxy for the server at `port`. When the block ends, its clients see that server go down.
+
+    Set its `meddle(method, path)` to a function that returns a status to answer with, or None to pass a request on.
+    """
+    with ThreadingHTTPServer(("127.0.0.1", own_port), Handler) as proxy:
+        proxy.connections = []
         proxy.target, proxy.requests, proxy.meddle = port, [], lambda method, path: None
         proxy.address = f"127.0.0.1:{proxy.server_address[1]}"
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
@@ -43,3 +54,6 @@ def proxy_to(port):
             yield proxy
         finally:
             proxy.shutdown()
+            for connection in proxy.connections:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)

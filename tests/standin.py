@@ -31,6 +31,7 @@ ATTENTIONS = ("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_produc
 
 
 def tensors(value):
+    """Yield the tensors in nested lists, tuples and dictionaries."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
@@ -39,12 +40,12 @@ def tensors(value):
 
 
 def place(tensor):
-    """Views, .data, parameters and saved tensors share a storage, and so its mark."""
+    """Return "card", "pinned" or None. The mark is on the storage, so views and parameters share it."""
     return None if tensor.is_mkldnn else getattr(tensor.untyped_storage(), "place", None)
 
 
 def _in_float32(name):
-    """A kernel that takes half-precision inputs, adds up in float32 and rounds once, as tensor cores do."""
+    """Return a kernel that takes half-precision inputs, adds up in float32 and rounds once, as tensor cores do."""
     kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
 
     def run(keys, *args, **kwargs):
@@ -63,7 +64,10 @@ def _in_float32(name):
 
 
 class StandIn(TorchFunctionMode):
-    """`tensor_cores` is for large models in half precision, which most CPUs run up to a hundred times slower."""
+    """A context in which PyTorch seems to have a CUDA or MPS device.
+
+    Pass `tensor_cores` for large models in half precision, which most CPUs otherwise run up to a hundred times slower.
+    """
 
     def __init__(self, kind="cuda", capacity=80 << 30, bfloat16=True, tensor_cores=False):
         super().__init__()
@@ -112,7 +116,7 @@ class StandIn(TorchFunctionMode):
         return self._autocast("cpu", dtype, enabled, **options)
 
     def _compile_here(self, module, **options):
-        """The real compiler and its real module. Only, it must not see the stand-in, so it builds CPU code."""
+        """Compile with the real compiler. The stand-in is hidden from it, so it builds code for the CPU."""
         compiled = self._compile(module, **options)
         forward = compiled.forward
 
@@ -126,6 +130,7 @@ class StandIn(TorchFunctionMode):
         return compiled
 
     def _wait(self, cause):
+        """Count one host synchronisation, under the line of the product that caused it."""
         frame = sys._getframe()
         while frame.f_back and not any(part in frame.f_code.co_filename for part in OURS):
             frame = frame.f_back
@@ -135,6 +140,7 @@ class StandIn(TorchFunctionMode):
         self.used -= size
 
     def _mark(self, value):
+        """Mark these tensors as being on the card, and count their memory against its capacity."""
         for tensor in tensors(value):
             if tensor.dtype == torch.float64 and self.device.type == "mps":
                 raise TypeError("MPS has no float64")

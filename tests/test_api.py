@@ -1,3 +1,5 @@
+"""The public Python API, and the examples in its docs."""
+
 import ast
 import inspect
 import re
@@ -10,13 +12,17 @@ import torch
 
 import masksweep
 from tasks.evaluations.loaded import Chunk
+from tests.fork_server import LAUNCHER, warm_python
 from tests.helpers import CNN, ROOT, TINY, command, open_cell, plan_of, run_here, write_folders, write_sweep
 from tests.processes import Launched
 
 
-def test_every_public_name_loads_and_is_documented():
+@pytest.mark.parametrize("name", masksweep.__all__)
+def test_every_public_name_loads_and_is_documented(name):
+    """The name must appear as code, so that an ordinary word such as "run" does not count."""
     docs = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/plugins.md").read_text()
-    assert all(getattr(masksweep, name) and name in docs for name in masksweep.__all__)
+    assert getattr(masksweep, name)
+    assert re.search(rf"masksweep\.{name}\b|`{name}[`(]", docs)
 
 
 def test_type_checkers_see_the_names_that_load():
@@ -54,9 +60,9 @@ def test_the_documented_examples_run_beside_a_stray_tasks_module(here):
     (here / "tasks.py").write_text("raise SystemExit('the wrong tasks')")
     write_sweep(file="study.yaml", strategies=["greedy"], resources={"replicas": 1})
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S))
-    (here / "examples.py").write_text(
-        code + "\nimport sys\nassert 'ray' not in sys.modules and len(verdicts) == len(images)\n"
-    )
+    before = f"import sys\nsys.executable = {warm_python(LAUNCHER)!r}"
+    after = "assert 'ray' not in sys.modules and len(verdicts) == len(images)"
+    (here / "examples.py").write_text(f"{before}\n{code}\n{after}\n")
     with Launched(sys.executable, "examples.py") as launched:
         assert "certified_accuracy" in launched.ends_with(0)
 
@@ -125,6 +131,6 @@ def test_a_saved_model_gives_the_sweeps_predictions_in_a_fresh_process(here):
             0,
             2,
         ]
-    with Launched(sys.executable, "-c", CHECK) as launched:
+    with Launched(warm_python(), "-c", CHECK) as launched:
         launched.ends_with(0)
     assert masksweep.load_model("s", "cnn,pretrained").config["label_names"] == list("abcde")

@@ -37,7 +37,7 @@ def trained_strategies():
 
 
 def with_fixed_weights(model):
-    """From NumPy, whose draws do not change with PyTorch's version."""
+    """Give the model weights drawn by NumPy, whose draws do not change with PyTorch's version."""
     rng = np.random.default_rng(0)
     for tensor in model.parameters():
         if tensor.ndim > 1:
@@ -47,8 +47,20 @@ def with_fixed_weights(model):
     return model
 
 
+@contextlib.contextmanager
+def one_thread():
+    """Run PyTorch on one thread. More would add up in another order, which can change a search's close calls."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@one_thread()
 def numerics(strategy, model):
-    """The loss of one unmasked and two masked steps, and the boxes that are then picked for two images."""
+    """Return the losses of one unmasked and two masked optimiser steps, and the boxes then picked for two images."""
     images = 2 if strategy == "grid_6x6" else 4
     training = training_of(strategy, MODELS[model], images, unmasked_epochs=1, lr=1e-3)
     with_fixed_weights(training.model)
@@ -58,7 +70,7 @@ def numerics(strategy, model):
 
 
 def ids():
-    """Of every strategy's training, and of every evaluation with given weights and with trained ones."""
+    """Return the ids of every strategy's training, and of every evaluation with given and with trained weights."""
     Path("eyes").mkdir()
     eyes = with_fixed_weights(timm.create_model(TINY["arch"], img_size=32, num_classes=10, **VIT_ARGS))
     safetensors.torch.save_file(eyes.state_dict(), "eyes/model.safetensors")

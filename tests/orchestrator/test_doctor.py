@@ -18,6 +18,7 @@ NODE_CHECKS = {"device", "micro-batches", "torch.compile, float32", "decoding", 
 
 
 def checks(text, status):
+    """Return the names of the checks that doctor's output lists with this status."""
     return re.findall(rf"^  {status} +([^:]+):", text, re.M)
 
 

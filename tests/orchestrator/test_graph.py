@@ -1,4 +1,4 @@
-"""Steps that go on from others: the shared unmasked phase, and an earlier sweep's cell. And validation on the way."""
+"""Trainings that start from a shared unmasked phase or from an earlier sweep's cell, and their validation."""
 
 import json
 from pathlib import Path
@@ -18,6 +18,7 @@ DROPOUT = TINY | {"args": TINY["args"] | {"drop_rate": 0.2}}
 
 @pytest.fixture
 def phases(monkeypatch):
+    """A list that gains the phase of every optimiser step as it is taken."""
     taken, step = [], Training._step
     monkeypatch.setattr(Training, "_step", lambda self, *args: taken.append(args[0].name) or step(self, *args))
     return taken
@@ -87,6 +88,7 @@ def test_validation_takes_a_fixed_part_of_a_large_holdout():
 
 
 def again(cell="rand,seed=0", sweep="first", **more):
+    """Return the `models` setting of a sweep that starts from the weights of an earlier sweep's cell."""
     return [{"name": "again", "weights": {"sweep": sweep, "cell": cell}} | more]
 
 

@@ -75,6 +75,7 @@ def test_a_named_data_sets_few_copies_are_counted_with_its_results(here):
 
 
 def child(parent, dataset, **changes):
+    """Return the settings of a sweep that starts from the weights of the sweep `parent`."""
     return (
         QUICK
         | {"name": "child", "datasets": [dataset], "models": [{"name": "m", "weights": {"sweep": parent}}]}
@@ -116,7 +117,7 @@ def test_the_parents_images_are_known_by_content_in_another_layout(here):
 
 
 def as_the_first_release_left_it():
-    """Without the hashes of the training images, and without each map's list of its ancestors' images."""
+    """Remove what the first release did not store: the training images' hashes, and each sweep's inherited images."""
     shutil.rmtree("results/seen")
     files = Store("results").files
     for name in files.names("indexes"):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +18,7 @@ from sklearn.datasets import load_digits
 
 import masksweep
 from orchestrator.results.tracking.connection import Tracking
+from tests.fork_server import warm_python
 from tests.helpers import CNN, command, free_port, lively, run_here, write_folders
 from tests.processes import Launched, server, tracking_server
 
@@ -31,7 +31,10 @@ print("LABELS", json.dumps([mlflow.pyfunc.load_model(uri).predict(images).tolist
 
 
 def photographs():
-    """A model that has half learned the digits, so that its defence changes some labels; as given and trained on."""
+    """Run a sweep whose model has half learned the digits, so that its defence changes some labels.
+
+    One cell evaluates that model as it is given, and the other trains it further.
+    """
     digits = load_digits()
     for number, (pixels, label) in enumerate(zip(digits.images[:170], digits.target, strict=False)):
         (path := Path(f"d/{'val' if number < 40 else 'train'}/d{label}/{number}.png")).parent.mkdir(
@@ -49,22 +52,27 @@ def photographs():
 
 
 def sweeps_labels(strategy, store="results"):
+    """Return the paths of the evaluated images, and the labels that the sweep's defended model gave them."""
     rows = masksweep.rows("s", store=store).query("strategy == @strategy and masks == 3")
     assert rows["defended"].nunique() > 1 and (rows["defended"] != rows["undefended"]).any()
     return [f"d/val/{image}" for image in rows["image"]], rows["defended"].tolist()
 
 
 def in_a_new_process(tracking_uri, paths, *uris):
-    with Launched(sys.executable, "-c", LOAD, json.dumps(paths), *uris, MLFLOW_TRACKING_URI=tracking_uri) as launched:
+    """Return the labels that each logged model gives the images, when another process loads it."""
+    with Launched(warm_python(), "-c", LOAD, json.dumps(paths), *uris, MLFLOW_TRACKING_URI=tracking_uri) as launched:
         return json.loads(launched.ends_with(0).split("LABELS")[1].splitlines()[0])
 
 
 def runs_of(mirror):
+    """Return a mirror's MLflow runs, by strategy."""
     return {run.data.params["strategy"]: run for run in mirror.client.search_runs([mirror.experiment])}
 
 
 @pytest.fixture
 def pointed_at(monkeypatch):
+    """A function that sets MLflow's tracking URI for the rest of the test, and returns it."""
+
     def point(uri):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
         return uri
@@ -122,9 +130,11 @@ def test_a_served_model_gives_eight_clients_the_labels_that_it_gives_one(here, p
             return json.load(reply)["predictions"][0]
 
     serve = "-m", "mlflow", "models", "serve", "-m", logged.model_uri, "--env-manager", "local", "--port", port
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    (here / "uvicorn").write_text(f'#!/bin/sh\nexec "{warm_python()}" -m uvicorn "$@"\n')  # which MLflow starts
+    (here / "uvicorn").chmod(0o700)
+    path = f"{here}{os.pathsep}{os.environ['PATH']}"
     with (
-        server(sys.executable, *serve, port=port, MLFLOW_TRACKING_URI=uri, PATH=path),
+        server(warm_python(), *serve, port=port, MLFLOW_TRACKING_URI=uri, PATH=path),
         ThreadPoolExecutor(8) as clients,
     ):
         alone = list(map(ask, images))
@@ -133,6 +143,7 @@ def test_a_served_model_gives_eight_clients_the_labels_that_it_gives_one(here, p
 
 
 def copies_of_weights(store):
+    """Count the weights files in a store. Hard links to one file count once."""
     return len({path.stat().st_ino for path in Path(store).glob("**/model.safetensors")})
 
 

@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import mlflow
+import pandas as pd
 import pytest
 import sqlalchemy
 from alembic import command as alembic
@@ -19,17 +20,20 @@ from orchestrator.results.tracking.connection import Tracking
 from tests.helpers import command, free_port, run_here
 from tests.processes import tracking_server
 from tests.proxy import proxy_to
+from tests.scenes import Scene
 
 SCHEMA_OF_MLFLOW_3_8 = "1bd49d398cd23"
 
 
 @pytest.fixture(scope="module")
 def server_port(tmp_path_factory):
-    with tracking_server(tmp_path_factory.mktemp("mlflow"), port := free_port()):
+    """The port of an MLflow server. Tests put a proxy in front of it to make it misbehave."""
+    with tracking_server(tmp_path_factory.mktemp("mlflow-server"), port := free_port()):
         yield port
 
 
 def models_at(uri, name):
+    """Return the status of each logged model of an experiment."""
     client = mlflow.MlflowClient(uri)
     found = client.search_logged_models([client.get_experiment_by_name(name).experiment_id])
     return [str(model.status) for model in found]
@@ -60,7 +64,46 @@ def test_an_upload_may_take_longer_than_a_request(here, server_port, monkeypatch
         assert models_at(f"http://{proxy.address}", "slow") == ["READY"]
 
 
+def runs_at(uri, name):
+    client = mlflow.MlflowClient(uri)
+    experiment = client.get_experiment_by_name(name)
+    return client.search_runs([experiment.experiment_id]) if experiment else []
+
+
+@pytest.mark.heavy
+def test_mlflow_going_down_loses_nothing_and_sync_adds_no_duplicates(undisturbed, server_port, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+    scene, port, direct_uri = Scene(tmp_path), free_port(), f"http://127.0.0.1:{server_port}"
+    uri = f"http://someone:hunter2@127.0.0.1:{port}"
+    scene.slow_training(at_step=14)
+    with scene.launch("--tracking-uri", uri) as launched:
+        with proxy_to(server_port, own_port=port):
+            (live,) = launched.until(lambda: [r for r in runs_at(direct_uri, "s") if "train/loss" in r.data.metrics])
+        scene.full_speed()
+        text = launched.ends_with(0)
+    assert live.info.status == "RUNNING"
+    assert text.count("cannot be updated") == 1
+    assert len(pd.read_parquet(f"{scene.store}/sweeps/s/results.parquet")) == 3
+    scene.check_against(undisturbed, kills_in_training=0)
+
+    sync = ("sync", "s", "--store", scene.store, "--tracking-uri", uri)
+    down = command(*sync)
+    assert down.code == 2
+    with proxy_to(server_port, own_port=port):
+        assert [command(*sync).code for _ in range(2)] == [0, 0]
+    (only,) = runs_at(direct_uri, "s")
+    assert only.info.status == "FINISHED"
+    assert "certify/5px/6x6/exhaustive/certified_accuracy" in only.data.metrics
+    history = mlflow.MlflowClient(direct_uri).get_metric_history(only.info.run_id, "train/loss")
+    assert sorted(point.step for point in history) == [12, 24, 36]
+    assert "hunter2" not in text + down.text
+    files = [*scene.folder.rglob("*"), *tmp_path.parent.glob("mlflow-server*/**/*")]
+    assert not [path for path in files if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
 def upgrade(path, schema):
+    """Create or migrate an MLflow database, as far as one revision of its schema."""
     engine = sqlalchemy.create_engine(uri := f"sqlite:///{path}")
     if not Path(path).exists():
         mlflow_db.InitialBase.metadata.create_all(engine)
@@ -78,7 +121,7 @@ def sql(path, statement):
 
 @pytest.fixture(scope="module")
 def old_database(tmp_path_factory):
-    """As MLflow 3.8 leaves it, with a registered model."""
+    """The path of a database in MLflow 3.8's schema, with one registered model."""
     upgrade(path := tmp_path_factory.mktemp("old") / "mlflow.db", SCHEMA_OF_MLFLOW_3_8)
     sql(path, "INSERT INTO registered_models (name, creation_time, last_updated_time) VALUES ('kept', 1, 1)")
     sql(
@@ -90,7 +133,7 @@ def old_database(tmp_path_factory):
 
 
 @pytest.mark.heavy
-def test_an_old_database_is_backed_up_and_migrated(here, old_database):
+def test_an_old_database_is_backed_up_and_migrated(here, old_database, warm_subprocesses):
     run_here()
     shutil.copy(old_database, "results/mlflow.db")
     assert command("sync", "s").code == 0
@@ -112,7 +155,7 @@ def test_an_old_database_is_backed_up_and_migrated(here, old_database):
         ),
     ],
 )
-def test_a_database_that_cannot_be_migrated_is_left_as_it_is(here, old_database, statement, message):
+def test_a_database_that_cannot_be_migrated_is_left_as_it_is(here, old_database, warm_subprocesses, statement, message):
     run_here()
     sql(shutil.copy(old_database, "results/mlflow.db"), statement)
     before, done = Path("results/mlflow.db").read_bytes(), command("sync", "s")

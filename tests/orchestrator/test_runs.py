@@ -7,19 +7,17 @@ import shutil
 import socket
 import sys
 import tempfile
+from collections import namedtuple
 from pathlib import Path
 
 import mlflow
 import numpy as np
 import pandas as pd
 import pytest
-import ray
 import safetensors.torch
 import torch
 
 import masksweep
-from orchestrator.cluster.giving_up import nccl_complaint, why_given_up
-from orchestrator.execute.sequence import PeersLost
 from orchestrator.results.opened import OpenedSweep
 from tests.helpers import CNN, TINY, command, run_here, write_sweep
 from tests.processes import MASKSWEEP, Launched, run
@@ -50,13 +48,14 @@ class Dies(masksweep.Strategy):
 
 
 def mlflow_runs(uri):
+    """Return a client, and the sweep's runs by name."""
     client = mlflow.MlflowClient(uri)
     return client, {
         run.info.run_name: run for run in client.search_runs([client.get_experiment_by_name("s").experiment_id])
     }
 
 
-def test_a_sweep_runs_fails_in_part_and_rests(here, monkeypatch, capsys):
+def test_a_sweep_runs_fails_in_part_and_rests(here, warm_subprocesses, monkeypatch, capsys):
     """One cell raises, one diverges, and one kills its replica at every try."""
     (here / "tasks.py").write_text("raise SystemExit('the wrong tasks')")
     (here / "trouble.py").write_text(f"LOG = {str(here / 'tries')!r}" + TROUBLE)
@@ -115,7 +114,7 @@ class Stuck(masksweep.Strategy):
 
 @pytest.mark.slow
 def test_a_plug_in_that_never_returns_is_reported_and_not_called_saved(here):
-    """It also runs behind a proxy, and under `uv run` where there is a uv."""
+    """The run is also behind an HTTP proxy, and under `uv run` if uv is installed."""
     (here / "stuck.py").write_text(STUCK)
     (here / "beside.py").write_text("SECONDS = 9999")
     (here / "project").mkdir()
@@ -139,17 +138,26 @@ INTO_A_CLOSED_PIPE = ("bash", "-o", "pipefail", "-c", '"$@" 2>&1 | head -n 1', "
 
 
 def traced_run(*arguments):
-    """Every address that a process of the run listened on or sent to, if there is an strace."""
+    """Run the command cold, into a pipe that closes after one line.
+
+    Return the system calls by which its processes listened or connected (None without strace), and its output.
+    """
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", "calls", "-yy"]
     strace += ["-e", "trace=bind,listen,connect", "-e", "signal=none"]
     with Launched(*INTO_A_CLOSED_PIPE, *(strace if shutil.which("strace") else []), MASKSWEEP, *arguments) as launched:
-        launched.ends_with(0)
-    return Path("calls").read_text().splitlines() if shutil.which("strace") else None
+        shown = launched.ends_with(0)
+    return Path("calls").read_text().splitlines() if shutil.which("strace") else None, shown
+
+
+TwoRuns = namedtuple("TwoRuns", "on_one_replica on_two_replicas network_calls output")
 
 
 @pytest.fixture(scope="module")
 def two_replicas(tmp_path_factory):
-    """101 images to evaluate, and a last training batch of one image, on one replica and on two."""
+    """One sweep run on one replica and on two, with the second run's network calls and output.
+
+    Neither its 101 images to evaluate nor its last training batch, of one image, can be shared evenly.
+    """
     sweep = {
         "datasets": [{"name": "digits", "limit": {"train": 33, "eval": 101}}],
         "models": [TINY, CNN | {"image_size": 96}],  # batch norm over two values would magnify rounding
@@ -165,12 +173,12 @@ def two_replicas(tmp_path_factory):
     one, two = run_here(tmp_path_factory.mktemp("one"), **sweep), tmp_path_factory.mktemp("two")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(two)
-        calls = traced_run("run", write_sweep(**sweep))
-    return one, OpenedSweep.open("s", [], str(two / "results")), calls
+        calls, shown = traced_run("run", write_sweep(**sweep))
+    return TwoRuns(one, OpenedSweep.open("s", [], str(two / "results")), calls, shown)
 
 
 def test_replicas_change_no_row_no_pick_and_no_weight(two_replicas):
-    one, two, _ = two_replicas
+    one, two = two_replicas.on_one_replica, two_replicas.on_two_replicas
     for kind in ("certify", "patch_drop"):
         first, second = (
             masksweep.rows("s", kind, store=str(opened.store)).query("strategy == 'pretrained'")
@@ -190,12 +198,18 @@ def test_replicas_change_no_row_no_pick_and_no_weight(two_replicas):
             assert shared.training.provenance["replicas"] == 2 and curves[1]["images"].tolist()[-1] == 33
 
 
-def test_a_closed_pipe_is_no_matter(two_replicas):
-    assert {state.status for state in two_replicas[1].states} == {"done"}
+def test_a_run_whose_output_is_closed_still_finishes_and_mirrors_its_results(two_replicas):
+    alone, piped, _, shown = two_replicas
+    assert shown.count("\n") == 1, "the pipe was not closed"
+    results = pd.read_parquet(f"{piped.store}/sweeps/s/results.parquet")
+    assert len(results) == len(masksweep.results("s", store=str(alone.store)))
+    assert set(results["status"]) == {"done"}
+    runs = mlflow_runs(f"sqlite:///{piped.store}/mlflow.db")[1]
+    assert [run.info.status for run in runs.values()] == ["FINISHED"] * len(piped.states)
 
 
 def test_a_local_run_stays_on_loopback(two_replicas):
-    if (calls := two_replicas[2]) is None:
+    if (calls := two_replicas.network_calls) is None:
         pytest.skip("needs strace")
     loopback = r"127\.0\.0\.1|\"::1\"|\[::1\]"
     listens = [call for call in calls if re.search(r"listen\(\d+<TCP", call)]
@@ -227,37 +241,3 @@ def test_a_gpu_that_torch_cannot_use_is_never_replaced_by_the_cpu(here):
 def test_a_team_that_cannot_connect_fails_once_in_its_librarys_words(here):
     text = run("run", write_sweep(resources={"replicas": 2}), code=1, GLOO_SOCKET_IFNAME="nowhere0")
     assert re.search("could not connect: .*nowhere0", text) and "Resuming" not in text and "memory" not in text
-
-
-def test_exhausted_retries_give_the_last_cause_in_its_own_words():
-    lost = ray.exceptions.RayTaskError("step", "a traceback", PeersLost("NCCL error: remote process exited"))
-    assert "4 times: NCCL error: remote process exited" in why_given_up(lost.as_instanceof_cause())
-    assert why_given_up(RuntimeError("The actor died.\nSIGSEGV")).endswith("Ray said: The actor died. SIGSEGV")
-
-
-def test_what_nccl_said_before_it_aborted_a_replica_is_found_in_this_runs_log(tmp_path):
-    old = "NCCL error: of an earlier run\n"
-    (log := tmp_path / "ray.log").write_text(old)
-    assert nccl_complaint(log, len(old)) == ""
-    log.write_text(old + "(Replica pid=7) [rank1] terminated: NCCL error: unhandled system error\nother\n")
-    assert nccl_complaint(log, len(old)) == "NCCL error: unhandled system error"
-
-
-@pytest.mark.parametrize("arguments", [("run", "quickstart"), ("doctor",)])
-def test_native_windows_is_sent_to_wsl(here, monkeypatch, arguments):
-    monkeypatch.setattr(sys, "platform", "win32")
-    refused = command(*arguments)
-    assert refused.code == 2 and "Use WSL" in refused.text
-
-
-def test_help_loads_nothing_heavy_and_a_launcher_no_torch():
-    script = (
-        "import sys, masksweep, orchestrator.cli; assert not {'torch', 'ray', 'mlflow', 'pandas'} & sys.modules.keys();"
-        "import orchestrator.run.sweep, orchestrator.cluster.tune_run; assert 'torch' not in sys.modules"
-    )
-    with Launched(sys.executable, "-c", script) as launched:
-        launched.ends_with(0)
-    assert "save-model" in command("--help").text and command("--version").text.startswith("masksweep 0.")
-    assert all(
-        name in command("list").text for name in ("greedy_6x6", "salient_drop", "svhn", "unmasked_epochs", "quickstart")
-    )

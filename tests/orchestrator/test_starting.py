@@ -1,69 +1,14 @@
-"""Clusters that grow, and surroundings that once kept a run from starting."""
+"""Starting and ending the command in awkward surroundings."""
 
 import sys
-import tomllib
 
 import pytest
-from packaging.requirements import Requirement
-from ray.autoscaler._private.kuberay import node_provider
-from ruamel.yaml import YAML
 
-from orchestrator.cluster.autoscaling import growth_of, possible_growth, shape_on_cluster
-from orchestrator.cluster.sizing import Demand, Node, Shape
-from orchestrator.sweep.resources import Resources
+from orchestrator.cli.app import VERBS
 from tasks.core import allotment
-from tasks.core.errors import InputError
-from tests.helpers import ROOT, command, free_port, write_folders, write_sweep
+from tests.fork_server import LAUNCHER, warm_python
+from tests.helpers import command, free_port, write_folders, write_sweep
 from tests.processes import Launched, run
-
-HEAD = [Node("head", 1, 0)]
-
-
-def documented_job():
-    return YAML(typ="safe").load((ROOT / "docs/clusters.md").read_text().split("```yaml\n")[-1].split("```")[0])
-
-
-def test_the_kuberay_manifest_names_its_ray_version():
-    assert documented_job()["spec"]["rayClusterSpec"]["rayVersion"].startswith("2.")
-
-
-@pytest.fixture
-def kubernetes(monkeypatch):
-    """Only the API server's answer is made up: the documented cluster, scaled to zero. Ray's own code reads it."""
-    spec = documented_job()["spec"]["rayClusterSpec"] | {"enableInTreeAutoscaling": True}
-    spec["workerGroupSpecs"][0] |= {"replicas": 0, "minReplicas": 0}
-    resources = {"lab/rayclusters/masks": {"metadata": {"name": "masks", "namespace": "lab"}, "spec": spec}}
-
-    class Client:
-        def __init__(self, namespace):
-            self.get = lambda path: resources[f"{namespace}/{path}"]
-
-    monkeypatch.setattr(node_provider, "KubernetesHttpApiClient", Client)
-    monkeypatch.setenv("RAY_CLUSTER_NAME", "masks")
-    monkeypatch.setenv("RAY_CLUSTER_NAMESPACE", "lab")
-    return resources
-
-
-def test_kuberay_gpu_workers_that_are_scaled_to_zero_are_waited_for(kubernetes):
-    assert shape_on_cluster(Resources(), HEAD, possible_growth(), Demand(9, 64)) == Shape(1, 8, 1)
-    with pytest.raises(InputError, match="has room for 4"):
-        shape_on_cluster(Resources(replicas=5), HEAD, possible_growth(), Demand(9, 64))
-
-
-def test_a_kuberay_cluster_that_cannot_be_read_never_means_a_silent_cpu(kubernetes):
-    kubernetes.clear()
-    with pytest.raises(InputError, match="whether it can start any is unknown"):
-        shape_on_cluster(Resources(), HEAD, possible_growth(), Demand(9, 64))
-    assert shape_on_cluster(Resources(gpus_per_replica=0), HEAD, possible_growth(), Demand(9, 64)) == Shape(1, 1, 0)
-
-
-def test_the_global_cap_of_ray_up_binds_all_node_types_together():
-    kinds = {"head": {"resources": {"CPU": 1}, "max_workers": 0}}
-    kinds |= {f"gpu{n}": {"resources": {"CPU": 8 * n, "GPU": n}, "max_workers": 2} for n in (1, 2)}
-    growth = growth_of({"max_workers": 2, "head_node_type": "head", "available_node_types": kinds})
-    assert shape_on_cluster(Resources(), HEAD, growth, Demand(1)) == Shape(4, 8, 1)
-    with pytest.raises(InputError, match="has room for 4"):
-        shape_on_cluster(Resources(replicas=5), HEAD, growth, Demand(1))
 
 
 @pytest.mark.parametrize(
@@ -98,12 +43,39 @@ def test_an_ascii_locale_takes_accented_names(here):
     write_folders("données", classes=("chèvre", "thé"))
     write_sweep(file="été.yaml", datasets=[{"name": "données", "path": "données"}])
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": "ascii"}
-    assert "donn\\xe9es tiny rand" in run("plan", "été.yaml", **ascii_only) and command("plan", "été.yaml").code == 0
+    assert (
+        "donn\\xe9es tiny rand" in run("plan", "été.yaml", cold=True, **ascii_only)
+        and command("plan", "été.yaml").code == 0
+    )
 
 
-def test_no_typer_is_allowed_that_crashes_with_current_click():
-    needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    assert not list(next(need for need in needs if need.name == "typer").specifier.filter(["0.15.0", "0.15.3"]))
+@pytest.mark.parametrize("arguments", [("run", "quickstart"), ("doctor",)])
+def test_native_windows_is_sent_to_wsl(here, monkeypatch, arguments):
+    monkeypatch.setattr(sys, "platform", "win32")
+    refused = command(*arguments)
+    assert refused.code == 2 and "Use WSL" in refused.text
+
+
+@pytest.mark.heavy
+def test_help_loads_nothing_heavy_and_a_launcher_no_torch():
+    script = (
+        "import sys, masksweep, orchestrator.cli; assert not {'torch', 'ray', 'mlflow', 'pandas'} & sys.modules.keys();"
+        "import orchestrator.run.sweep, orchestrator.cluster.tune_run; assert 'torch' not in sys.modules"
+    )
+    with Launched(sys.executable, "-c", script) as launched:
+        launched.ends_with(0)
+    assert "save-model" in command("--help").text and command("--version").text.startswith("masksweep 0.")
+    assert all(
+        name in command("list").text for name in ("greedy_6x6", "salient_drop", "svhn", "unmasked_epochs", "quickstart")
+    )
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_verb_has_help(verb):
+    """Some versions of typer crash here with some versions of click."""
+    shown = command(verb, "--help")
+    assert shown.code == 0
+    assert f"Usage: masksweep {verb}" in shown.text
 
 
 _BUSY_WHILE_RAY_ENDS = """
@@ -133,5 +105,5 @@ print("survived")
 
 @pytest.mark.heavy
 def test_a_collection_on_another_thread_does_not_kill_the_launcher_as_ray_ends():
-    with Launched(sys.executable, "-c", _BUSY_WHILE_RAY_ENDS) as launched:
+    with Launched(warm_python(LAUNCHER), "-c", _BUSY_WHILE_RAY_ENDS) as launched:
         assert "survived" in launched.ends_with(0)

@@ -1,15 +1,9 @@
-"""A store that fails is waited for or reported. It is never taken to be empty."""
+"""A store whose reads or writes fail is retried or reported. It is never taken to be empty."""
 
-import contextlib
 import errno
-import json
 import os
 import random
 import shutil
-import subprocess
-import sys
-import threading
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,14 +12,11 @@ import pytest
 from pyarrow import fs
 
 import masksweep
-from orchestrator.results.tracking import mirror
-from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.preparing import sole_launcher
 from orchestrator.store import claims, layout, outages
 from orchestrator.store.claims import Claim
 from orchestrator.store.steps import Store
-from tasks.models.model import ModelInfo
-from tests.helpers import away, command, environment, run_here, wait_until, without_ray, write_sweep
+from tests.helpers import command, run_here, without_ray, write_sweep
 
 SEARCH = {
     "datasets": [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}],
@@ -38,13 +29,14 @@ SEARCH = {
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
+    """Give up on a failing store at once, and renew no claim during the test."""
     monkeypatch.setattr(outages, "READER_SECONDS", 0.01)
     monkeypatch.setattr(outages, "LONGEST_PAUSE", 0.001)
     monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 3600)
 
 
 class FaultyDisk:
-    """Counts the operations on the folder `results`, and calls `fault(path)` before each. It raises to fail one."""
+    """Counts the operations on the folder `results`, and calls `fault(path)` before each, which may raise."""
 
     def __init__(self, monkeypatch):
         self.fault, self.count = lambda path: None, 0
@@ -69,6 +61,8 @@ class FaultyDisk:
         return call
 
     def fail(self, code, part):
+        """Fail every operation on a path that contains `part`, with this errno."""
+
         def fault(path):
             if part in path:
                 raise OSError(code, os.strerror(code))
@@ -76,7 +70,7 @@ class FaultyDisk:
         self.fault = fault
 
     def fail_nth(self, number, code, for_good):
-        """`for_good` goes on failing for the same path."""
+        """Fail the nth operation from now and, if `for_good`, every later one on the same path."""
         self.count, broken = 0, set()
 
         def fault(path):
@@ -87,15 +81,18 @@ class FaultyDisk:
         self.fault = fault
 
     def mend(self):
+        """Stop failing, and count from zero again."""
         self.fault, self.count = lambda path: None, 0
 
 
 @pytest.fixture
 def disk(here, monkeypatch):
+    """A `FaultyDisk` under the current folder's store."""
     return FaultyDisk(monkeypatch)
 
 
 def step_files():
+    """Return the contents of every finished step's files, by path."""
     return {path: path.read_bytes() for path in Path("results/steps").glob("*/*")}
 
 
@@ -130,7 +127,7 @@ def test_an_unreadable_manifest_is_never_overwritten(disk):
 
 
 def a_training_to_commit_again():
-    """The store, and the manifest and files of a training that it has finished and then forgotten."""
+    """Return a store, with the manifest and files of a training that it has finished and then forgotten."""
     opened = run_here()
     trained = opened.states[0].training
     files = {name: opened.store.read(trained, name) for name in trained.files}
@@ -170,7 +167,7 @@ FAULTS = [(errno.EIO, False), (errno.EIO, True), (errno.EACCES, False), (errno.E
 
 
 def failing_in_turn(disk, prepare, arguments, samples):
-    """Run a command undisturbed, and then with each kind of fault at a sample of its operations on the store."""
+    """Run a command undisturbed, then with each kind of fault at a sample of its operations. Yield its exit codes."""
     prepare()
     disk.mend()
     assert masksweep_without_ray(*arguments).code == 0
@@ -192,6 +189,8 @@ def failing_in_turn(disk, prepare, arguments, samples):
 
 
 def restored_from(copy):
+    """Return a function that deletes a command's outputs, and puts the store back as in the folder `copy`."""
+
     def restore():
         for name in ("results", "paper"):
             shutil.rmtree(name, ignore_errors=True)
@@ -248,95 +247,6 @@ def test_a_prune_with_a_fault_anywhere_deletes_nothing_that_is_wanted(disk):
         assert code or len(os.listdir("results/steps")) == 4
 
 
-@pytest.mark.parametrize("leaving", ["nothing", "file", "folder"])
-def test_a_store_that_is_away_is_neither_empty_nor_made_again(here, leaving):
-    opened = run_here()
-    store, step = opened.store, opened.states[0].record.training
-    with away(leaving):
-        for operation in (
-            lambda: store.manifest(step),
-            lambda: store.sweep_names(),
-            lambda: store.files.is_file("x"),
-            lambda: store.files.write("work/x", b""),
-            lambda: store.forget(step),
-        ):
-            with pytest.raises(masksweep.StoreError, match="cannot reach the store.*Gave up after waiting"):
-                operation()
-    assert store.manifest(step) == opened.states[0].training
-
-
-def away_until_waited_for(monkeypatch, owner, method):
-    """The store goes away just before the method's first call, and comes back a moment later."""
-    real, outage = getattr(owner, method), contextlib.ExitStack()
-
-    def leaving(*args, **kwargs):
-        monkeypatch.setattr(owner, method, real)
-        outage.enter_context(away("file"))
-        threading.Timer(0.2, outage.close).start()
-        return real(*args, **kwargs)
-
-    monkeypatch.setattr(owner, method, leaving)
-
-
-def test_a_parents_weights_are_waited_for(here, monkeypatch):
-    run_here()
-    child = {"name": "child", "models": [{"name": "m", "weights": {"sweep": "s"}}]}
-    monkeypatch.setattr(
-        "orchestrator.run.sweep.demand_of", lambda *args: away_until_waited_for(monkeypatch, ModelInfo, "build")
-    )
-    assert run_here(**child).states[0].status == "done"
-
-
-def test_a_run_gives_up_after_the_time_that_it_was_given(here, monkeypatch):
-    outage = contextlib.ExitStack()
-    monkeypatch.setattr("orchestrator.run.sweep.write_results", lambda *args: outage.enter_context(away("file")))
-    monkeypatch.setattr("orchestrator.run.sweep.demand_of", lambda *args: None)
-    done = masksweep_without_ray("run", write_sweep(resources={"store_wait_seconds": 0.05}))
-    assert done.code == 2
-    assert done.text.count("Waiting up to") == 1
-    assert "Gave up after waiting" in done.text
-
-
-def test_a_file_in_place_of_the_store_fails_at_once(here):
-    Path("results").touch()
-    done = masksweep_without_ray("run", write_sweep())
-    assert done.code == 2
-    assert "Not a directory" in done.text
-    assert "Waiting" not in done.text
-
-
-def as_if_elsewhere(claim, seconds_ago):
-    path, then = Path("results", claim.name), time.time() - seconds_ago
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"machine": "far-away"}))
-    os.utime(path, (then, then))
-
-
-def test_claims_outlive_an_outage_that_is_longer_than_their_lease(here):
-    files = run_here().store.files
-    holder = Claim(Store("results").files, ["step"])
-    holder.try_take()
-    as_if_elsewhere(holder, seconds_ago=300)
-    stranger = Claim(Store("results").files, ["another step"])
-    assert stranger.try_take() is None
-    with away("file"), pytest.raises(masksweep.StoreError):
-        files.patience.seconds = 0.05
-        files.read("x")
-    assert Claim(files, ["step"]).try_take().token == holder.token
-    for claim in (holder, stranger):
-        claim.release()
-
-
-def test_a_claim_that_was_taken_during_an_outage_has_lapsed(here, monkeypatch):
-    monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.05)
-    run_here()
-    holder = Claim(Store("results", outages.Patience(60)).files, ["step"])
-    holder.try_take()
-    with away("file"):
-        wait_until(lambda: holder.files.patience.problem, 5)
-        Path("away", holder.name).unlink()
-    wait_until(lambda: holder.lapsed, 5)
-
-
 def test_a_manifest_that_nfs_remembers_as_missing_is_found(disk, monkeypatch):
     """A client forgets that a name was missing when it opens the name's folder again."""
     step = run_here().states[0].record.training
@@ -353,31 +263,6 @@ def test_a_manifest_that_nfs_remembers_as_missing_is_found(disk, monkeypatch):
     disk.fault = fault
     monkeypatch.setattr(os, "scandir", scandir)
     assert Store("results").manifest(step) is not None
-
-
-def interrupted_in_its_search(monkeypatch, **sweep):
-    def interrupt(*args):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("orchestrator.run.sweep.demand_of", interrupt)
-        run_here(**sweep)
-
-
-@pytest.mark.parametrize("record_is_lost", [False, True])
-def test_prune_keeps_the_winners_while_another_search_is_undecided(here, monkeypatch, record_is_lost):
-    """A release before this one left no record of the winners in that state."""
-    run_here(name="s", seeds=[5], strategies=["cutout"])
-    tuned = SEARCH | {"seeds": [0, 1]}
-    wanted = run_here(**tuned).sweep.step_ids
-    interrupted_in_its_search(monkeypatch, **tuned, strategies=["rand", "plain"])
-    if record_is_lost:
-        shutil.rmtree("results/sweeps/s/kept")
-    assert "cutout" in command("prune", "--yes").text
-    assert set(os.listdir("results/steps")) == wanted
-    run_here(**tuned | {"strategies": ["plain"]})
-    assert "digits tiny rand" in command("prune", "--yes").text
-    assert wanted.isdisjoint(os.listdir("results/steps"))
 
 
 def test_a_commit_that_was_cut_off_does_not_replace_a_step_that_finished_meanwhile(disk):
@@ -417,25 +302,3 @@ def test_a_late_renewal_does_not_yield_to_one_who_is_only_trying(here):
     waiter._write(1)
     holder._renewed = 0
     assert not holder._renew(3)
-
-
-def test_the_mirror_does_not_make_a_store_that_is_away(here, monkeypatch):
-    opened, outage, real = run_here(), contextlib.ExitStack(), mirror.import_mlflow
-    monkeypatch.setattr(mirror, "import_mlflow", lambda: outage.enter_context(away("nothing")) or real())
-    with outage, pytest.raises(masksweep.StoreError):
-        opened.sync(Tracking())
-
-
-HANGS = """
-import ctypes, os, signal, threading
-from orchestrator.console import interruption, terminal
-interruption.EXIT_SECONDS_ON_SIGTERM = 0.1
-with interruption.Interruption(terminal.Terminal()):
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
-    lock, library = ctypes.create_string_buffer(64), ctypes.CDLL(None)
-    library.pthread_mutex_lock(lock), library.pthread_mutex_lock(lock)
-"""
-
-
-def test_sigterm_ends_a_launcher_that_hangs_in_a_library():
-    assert subprocess.run([sys.executable, "-c", HANGS], env=environment(), timeout=60).returncode == 143

@@ -1,3 +1,5 @@
+"""Reading and checking sweep files, and the step ids that follow from them."""
+
 import json
 from pathlib import Path
 
@@ -31,6 +33,7 @@ evaluations:
 
 
 def ids(content, *overrides):
+    """Write a sweep file, and return the ids of the steps that it plans."""
     Path("s.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
     return step_ids(make_plan(expand(Document.read("s.yaml", overrides))))
 

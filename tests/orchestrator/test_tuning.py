@@ -1,23 +1,18 @@
-"""`tune`: from a search on the holdout to the winners' certificates."""
+"""Hyperparameter tuning, from a study on the holdout to the winners' certificates."""
 
-import json
 import math
 import shutil
 import signal
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import mlflow
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import masksweep
-from orchestrator.cluster.searching import asha_lets_go_on, optuna_draw
 from orchestrator.execute.board import LocalBoard
-from orchestrator.plan.searching import rungs_for
-from orchestrator.store.searches import Dimension, RungScore, SearchRecord
 from tasks.data.folders import FolderSource
 from tasks.training.loop import Training
 from tests.helpers import CNN, TINY, command, plan_of, run_here, without_ray, write_folders, write_sweep
@@ -47,6 +42,7 @@ DECAYS = [10 * (n + 1) for n in range(16)]  # with a rate of 0.001, each shrinks
 
 
 def searching(train=(), tune=(), **changes):
+    """Return the settings of a study of four weight decays, of which the largest wins, and write its plug-in."""
     Path("size.py").write_text(SIZE)
     train = {"epochs": 3, "batch_size": 16, "momentum": 0, "weight_decay": DECAYS[:4]} | dict(train)
     tune = {"by": "size"} | dict(tune)
@@ -63,7 +59,7 @@ def winners(opened):
 
 @pytest.fixture
 def trained(monkeypatch):
-    """The recipe of every training step that is taken."""
+    """A list that gains the recipe of every optimiser step as it is taken."""
     taken, step = [], Training._step
     monkeypatch.setattr(Training, "_step", lambda self, *args: taken.append(self.recipe) or step(self, *args))
     return taken
@@ -191,7 +187,8 @@ def test_a_test_split_that_cannot_be_read_loses_nothing_and_a_past_failure_is_fo
     assert winner.status == "done" and not trained
     opened.store.forget(step := winner.record.step_ids[-1])
     opened.store.fail(step, "long ago", {})
-    monkeypatch.setattr(LocalBoard.__init__, "__defaults__", (True,))
+    # Only with several replicas does a cell look in the store for its helpers' failures, and so meet the old one.
+    monkeypatch.setattr("tests.helpers.LocalBoard", partial(LocalBoard, contested=True))
     assert winners(run_here(file="s.yaml", overrides=["train.weight_decay=[5,40]"]))[0].status == "done"
 
 
@@ -231,43 +228,6 @@ def test_a_search_that_cannot_work_is_refused_before_it_begins(here, changes, me
     assert refused.code == 2 and message in refused.text and refused.text.startswith("Error: s.yaml:")
 
 
-def record(higher_wins=True, epochs=9, **dimensions):
-    return SearchRecord("", "score", higher_wins, list(dimensions), dimensions, 0, rungs_for(epochs))
-
-
-@given(st.lists(st.integers(0, 9), min_size=2, max_size=12), st.booleans(), st.integers(2, 100))
-def test_asha_keeps_the_best_so_far_and_stops_the_worst(values, higher_wins, epochs):
-    search, sign = record(higher_wins, epochs), 1 if higher_wins else -1
-    for rung in search.rungs:
-        goes_on = asha_lets_go_on(search, [RungScore(n, rung, sign * value) for n, value in enumerate(values)])
-        assert goes_on or values[-1] < max(values)
-        assert not goes_on or values[-1] >= min(values[:-1])
-
-
-def test_optuna_draws_within_the_space_repeatably_and_follows_the_scores():
-    space = {
-        "lr": Dimension(1e-5, 1, log=True),
-        "n": Dimension(1, 3, whole=True),
-        "c": Dimension(0, 1, False, True, True),
-    }
-    search, drawn, scores = record(**space), [], []
-    for _ in range(30):
-        drawn.append(optuna_draw(search, drawn, scores))
-        scores.append(-abs(math.log10(drawn[-1]["lr"]) + 4) if drawn[-1]["lr"] < 0.1 else math.nan)
-    assert optuna_draw(search, drawn[:20], scores[:20]) == drawn[20] == json.loads(json.dumps(drawn[20]))
-    assert {point["n"] for point in drawn} == {1, 2, 3} and {point["c"] for point in drawn} == {0, 1}
-    assert all(1e-5 <= point["lr"] <= 1 and float(f"{point['lr']:.3g}") == point["lr"] for point in drawn)
-    assert sum(point["lr"] < 1e-3 for point in drawn[10:]) >= 15  # 8 by chance
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_first_draws_spread_over_the_range(seed):
-    search, drawn = replace(record(lr=Dimension(1e-5, 1e-1, log=True)), seed=seed), []
-    for _ in range(4):
-        drawn.append(optuna_draw(search, drawn, [0.0] * len(drawn)))
-    assert sorted(math.floor(math.log10(point["lr"])) for point in drawn) == [-5, -4, -3, -2]
-
-
 def test_a_range_with_fewer_values_than_trials_ends(here):
     opened = run_here(**searching({"weight_decay": 1, "epochs": {"uniform": [1, 2]}}, {"trials": 4}))
     assert len(candidates(opened)) == 2 and all(state.is_over for state in opened.states)
@@ -275,8 +235,6 @@ def test_a_range_with_fewer_values_than_trials_ends(here):
 
 @pytest.mark.heavy
 def test_a_search_whose_launcher_is_killed_repeats_no_finished_candidate(here):
-    import mlflow
-
     sweep = write_sweep(**searching({"weight_decay": {"uniform": [10, 160]}, "unmasked_epochs": 1}, {"trials": 8}))
     with launch("run", sweep) as launched:
         launched.until(lambda: "[4/" in launched.text)
@@ -292,10 +250,12 @@ def test_a_search_whose_launcher_is_killed_repeats_no_finished_candidate(here):
     assert set(table[table["split"] == "test"]["train_weight_decay"]) == {table["train_weight_decay"].max()}
     client = mlflow.MlflowClient(f"sqlite:///{here}/results/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
-    (search,) = [one for one in runs if "masksweep.cell" not in one.data.tags]
+    (search,) = [mirrored for mirrored in runs if "masksweep.cell" not in mirrored.data.tags]
     runs.remove(search)
-    assert [one.data.tags.get("mlflow.parentRunId") for one in runs].count(search.info.run_id) == 8
+    assert [mirrored.data.tags.get("mlflow.parentRunId") for mirrored in runs].count(search.info.run_id) == 8
     assert search.info.status == "FINISHED" and "weight_decay" in search.data.tags["masksweep.winner"]
-    assert {one.info.status for one in runs} == {"FINISHED"} and len(runs) == 9
-    assert {"stopped", "winner"} <= {one.data.tags["masksweep.search"] for one in runs}
-    assert all({"train/lr", "holdout/score", "holdout/certified_accuracy"} <= one.data.metrics.keys() for one in runs)
+    assert {mirrored.info.status for mirrored in runs} == {"FINISHED"} and len(runs) == 9
+    assert {"stopped", "winner"} <= {mirrored.data.tags["masksweep.search"] for mirrored in runs}
+    assert all(
+        {"train/lr", "holdout/score", "holdout/certified_accuracy"} <= mirrored.data.metrics.keys() for mirrored in runs
+    )

@@ -1,13 +1,9 @@
-"""Which candidate of a search wins: never a constant model, and never just the first of equals."""
+"""Which candidate of a study wins: never a constant model, and never just the first of equals."""
 
 import json
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import masksweep
 from orchestrator.execute.messages import Rung
@@ -15,15 +11,9 @@ from orchestrator.plan.steps import Plan
 from orchestrator.run.searching import goes_on
 from orchestrator.store.steps import Store
 from tasks.core.values import Merit
-from tasks.evaluations.base import Evaluation
-from tasks.evaluations.certify import Certify
-from tasks.evaluations.detect import Detect
-from tasks.evaluations.merit import merit_of
-from tasks.evaluations.occlusion import PatchDrop
-from tasks.evaluations.smooth import Smooth
 from tests.helpers import CNN, TINY, command, plan_of, run_here, without_ray, write_sweep
 
-# Its answers follow from the weight decay, so that each candidate's quality is known and its training can be short.
+# An evaluation whose answers follow from the weight decay, so that even a short training has a known quality.
 SCRIPTED = """
 import masksweep, numpy as np
 
@@ -46,12 +36,13 @@ SCRIPTED_SEARCH = {
 
 @pytest.fixture
 def scripted(here):
-    """The first candidate is constant and scores 10%. The second is not, and scores 0."""
+    """The settings of a study whose first candidate is constant and scores 10%. The second varies, and scores 0."""
     Path("scripted.py").write_text(SCRIPTED)
     return SCRIPTED_SEARCH
 
 
 def winning(opened, setting):
+    """Return each winner's value of one hyperparameter."""
     return [state.record.train[setting] for state in opened.states if state.manifests and not state.record.candidate]
 
 
@@ -94,72 +85,8 @@ def test_an_older_logs_stop_behind_a_constant_model_is_undone_and_no_step_is_red
     assert manifests == {path: path.stat().st_mtime_ns for path in manifests}
 
 
-def rows_of(labels, answers, certified=None, **more):
-    """Rows that every built-in evaluation of a classifier can read."""
-    labels, answers = np.asarray(labels), np.asarray(answers)
-    certified = answers == labels if certified is None else certified
-    columns = dict.fromkeys(("undefended", "defended", "prediction"), answers)
-    columns |= dict.fromkeys(("certified", "certified_by_margin"), certified)
-    return pa.table({"image": list(map(str, range(len(labels)))), "label": labels} | columns | more)
-
-
-def certified(rows, evaluation=None):
-    return merit_of(evaluation or Certify(), "certified_accuracy", rows)["rank"]
-
-
-class OnlyHits(Evaluation):
-    kind = "only_hits"
-
-    def metrics(self, rows):
-        return {"accuracy": rows["hit"]}
-
-
-CLASS_SIZES = st.lists(st.sampled_from([1, 3, 20, 400]), min_size=2, max_size=6)
-
-
-@given(CLASS_SIZES, st.integers(0, 1))
-def test_on_any_balance_of_classes_a_constant_model_is_barred_and_a_right_one_is_not(sizes, favourite):
-    labels = np.repeat(np.arange(len(sizes)), sizes)
-    for answers, may_win in ((np.full(len(labels), favourite), False), (labels, True)):
-        rows = rows_of(labels, answers)
-        hits = rows.select(["image", "label"]).append_column("hit", pa.array(answers == labels))
-        ranks = [
-            certified(rows),
-            certified(rows, Smooth()),
-            certified(rows.append_column("alert", pa.array(labels < 0)), Detect()),
-            merit_of(PatchDrop(drop=0.5), "accuracy", rows)["rank"],
-            merit_of(OnlyHits(), "accuracy", hits)["rank"],
-        ]
-        assert list(map(bool, ranks)) == [may_win] * 5
-
-
-DIGITS = np.arange(100) % 10
-
-
-def test_a_model_that_mostly_answers_one_class_gets_no_credit_for_it():
-    nearly_always, mostly = (np.where(np.arange(100) < right, DIGITS, 0) for right in (5, 20))
-    modest = rows_of(DIGITS, DIGITS, np.arange(100) < 2)
-    assert certified(rows_of(DIGITS, nearly_always)) == []
-    assert [] < certified(rows_of(DIGITS, mostly, DIGITS == 0)) < certified(modest)
-
-
-def test_a_detector_that_always_alerts_ranks_below_one_that_certifies_less():
-    always = rows_of(DIGITS, DIGITS, alert=DIGITS >= 0)
-    sometimes = rows_of(DIGITS, DIGITS, DIGITS < 3, alert=DIGITS > 5)
-    assert [] < certified(always, Detect()) < certified(sometimes, Detect())
-    also_lopsided = rows_of(DIGITS, np.where(np.arange(100) < 40, DIGITS, 0), alert=DIGITS >= 0)
-    assert certified(also_lopsided, Detect())[0] == 0
-
-
-def test_of_two_that_certify_nothing_the_one_with_more_right_views_is_ahead():
-    def with_right_views(right):
-        one_mask = [[label] * right + [(label + 1) % 10] * (9 - right) for label in DIGITS]
-        return certified(rows_of(DIGITS, DIGITS, DIGITS < 0, one_mask=one_mask))
-
-    assert with_right_views(5) < with_right_views(8)
-
-
 def search_plan(**changes) -> Plan:
+    """Plan a study of four learning rates."""
     data = [{"name": "digits", "limit": 16, "holdout": "10%"}]
     return plan_of(**{"datasets": data, "train": {"epochs": 3, "lr": [0.1, 0.2, 0.3, 0.4]}, "tune": {}} | changes)
 

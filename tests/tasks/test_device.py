@@ -48,7 +48,7 @@ CHUNK_WAITS = {
 
 @pytest.fixture
 def reuse_always_pays(monkeypatch):
-    """As for a large model on a real card. The stand-in's timings are the CPU's."""
+    """Have a scorer on the card choose reuse, as for a large model. The stand-in's own timings are the CPU's."""
     monkeypatch.setattr(fast_paths, "reuse_pays", lambda reuser, boxes: reuser.device.type != "cpu")
     monkeypatch.setattr(fast_paths, "is_faster", lambda work, rival, device: bool([work(), rival()]))
 
@@ -62,6 +62,8 @@ def test_no_strategy_or_evaluation_is_left_out():
 
 
 class CountsWaits(Supervisor):
+    """Records the card's host synchronisations in each optimiser step."""
+
     def __init__(self, card):
         self.card, self.steps = card, []
 
@@ -126,12 +128,14 @@ def test_the_whole_recipe_with_validation_and_a_shared_unmasked_phase(here):
 
 @pytest.fixture(scope="module")
 def saliency(tmp_path_factory):
+    """The folder of a saved tiny ViT, for use as a saliency model."""
     run_here(folder := tmp_path_factory.mktemp("saliency"))
     assert command("save-model", folder / "s.yaml", "--store", folder / "results", "-o", folder / "eyes").code == 0
     return str(folder / "eyes")
 
 
 def evaluated(cell, device, card=None):
+    """Run a cell's evaluation twice, and return the model and the second result. The card counts only the second."""
     loaded = load_untrained(cell, torch.device("cpu") if card is None else device)
     evaluation, decoded = cell.evaluations[0].evaluation, loaded.images.decode(np.arange(12))
     run_chunk(evaluation, Chunk(loaded, decoded), evaluation.prepare(loaded))  # sets up and checks the fast paths
@@ -205,6 +209,7 @@ def test_an_unsupported_card_is_refused_with_pytorchs_reasons(monkeypatch):
 
 
 def findings(device):
+    """Run the device checks that need no compiler, and return their findings by name."""
     return {check.name: check.run() for check in device_checks(device) if "compile" not in check.name}
 
 

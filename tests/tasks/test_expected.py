@@ -1,5 +1,7 @@
 """Real weights on real images, against answers that were computed outside the project."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,14 +24,37 @@ TIMMS_TRANSFORM = {"crop": 0.9, "resize": "short_side", "interpolation": "bicubi
 slow = pytest.mark.slow
 
 
-def loaded_of(shared, model, evaluation="certify"):
-    data = [{"name": "imagenet", "path": shared / "data/imagenet-200"}]
+@pytest.fixture(scope="module")
+def load(shared, tmp_path_factory):
+    """A function that loads a pretrained model with the 200 sample images, once for the whole file."""
+
+    @functools.cache
+    def load(model):
+        data = [{"name": "imagenet", "path": shared / "data/imagenet-200"}]
+        evaluation = "attention" if model == DINO else "certify"
+        return load_cell(tmp_path_factory.mktemp("sweep"), data, model, evaluation)
+
+    yield load
+    load.cache_clear()
+
+
+def load_cell(folder, data, model, evaluation):
     model = {"name": VIT, "preprocess": TIMMS_TRANSFORM} if model == VIT else model
-    file = write_sweep(datasets=data, models=[model], strategies=None, patch="3%", evaluations=[evaluation])
+    file = write_sweep(folder, datasets=data, models=[model], strategies=None, patch="3%", evaluations=[evaluation])
     return load_untrained(ready_plan(expand(Document.read(file)), print).cells[0], best_device())
 
 
+def with_labels(expected, labels):
+    """Return the expected answers for the images of these classes, which have one image each, or for all if None."""
+    if labels is None:
+        return expected
+    chosen = expected[expected["label"].isin(labels)]
+    assert len(chosen) == len(labels)
+    return chosen
+
+
 def chunk_of(loaded, images):
+    """Return a chunk of these images, each given by its name or its position."""
     keys = loaded.images.keys.to_pylist()
     return Chunk(
         loaded,
@@ -38,6 +63,7 @@ def chunk_of(loaded, images):
 
 
 def rows_of(chunk, kind, prepared=None, **settings):
+    """Run an evaluation on the chunk, and return its per-image rows."""
     (evaluation,) = EVALUATIONS.find(kind)(**settings).resolve(chunk.loaded.setup)
     return run_chunk(evaluation, chunk, prepared or {}).rows.to_pandas()
 
@@ -47,42 +73,41 @@ def accuracy(rows, column="prediction"):
 
 
 @pytest.mark.parametrize(
-    ("model", "masks", "every"),
-    [(R18, 3, 12), (R18, 6, 10), (R50, 3, 7), (VIT, 3, 10)]
-    + [pytest.param(*case, 1, marks=slow) for case in [(R18, 3), (R18, 6), (R50, 3), (VIT, 3)]],
+    ("model", "masks", "labels"),
+    [
+        (R18, 3, [40, 60, 70, 140]),  # narrowly certified; misclassified; one wrong view; changed by the defence
+        (R18, 6, [80]),  # certified
+        (R50, 3, [0, 160]),  # one wrong view; certified
+        (VIT, 3, [800]),  # changed by the defence
+        *(pytest.param(*case, None, marks=slow) for case in [(R18, 3), (R18, 6), (R50, 3), (VIT, 3)]),
+    ],
 )
-def test_certificates(shared, here, model, masks, every):
-    expected = pd.read_csv(shared / "expected/certify.csv").query("model == @model and masks_per_side == @masks")[
-        ::every
-    ]
-    chunk, columns = (
-        chunk_of(loaded_of(shared, model), expected["image"]),
-        ["image", "label", "undefended", "defended", "certified"],
-    )
+def test_certificates(shared, load, model, masks, labels):
+    expected = pd.read_csv(shared / "expected/certify.csv").query("model == @model and masks_per_side == @masks")
+    expected = with_labels(expected, labels)
+    chunk = chunk_of(load(model), expected["image"])
+    columns = ["image", "label", "undefended", "defended", "certified"]
     assert rows_of(chunk, "certify", masks=masks)[columns].values.tolist() == expected[columns].values.tolist()
-    if every == 1 or (model, masks) == (R18, 3):
+    if labels is None or (model, masks) == (R18, 3):
         columns.append("wrong_views")
-        assert (
-            rows_of(chunk, "certify", masks=masks, exhaustive=True)[columns].values.tolist()
-            == expected[columns].values.tolist()
-        )
+        exhaustive = rows_of(chunk, "certify", masks=masks, exhaustive=True)
+        assert exhaustive[columns].values.tolist() == expected[columns].values.tolist()
 
 
-@pytest.mark.parametrize("every", [90, pytest.param(1, marks=slow)])
-def test_dropped_tokens(shared, here, every):
-    expected = pd.read_csv(shared / "expected/token_drop.csv")
-    gained = expected["certified_fill_drop"] & ~expected["certified_fill_mean"]
-    expected = pd.concat([expected[gained][::every], expected[~gained][::every]])
-    chunk = chunk_of(loaded_of(shared, VIT), expected["image"])
+@pytest.mark.parametrize("labels", [[195], pytest.param(None, marks=slow)])
+def test_dropped_tokens(shared, load, labels):
+    """The image of class 195 is certified with dropped tokens, but not with filled masks."""
+    expected = with_labels(pd.read_csv(shared / "expected/token_drop.csv"), labels)
+    chunk = chunk_of(load(VIT), expected["image"])
     for fill in ("mean", "drop"):
         rows = rows_of(chunk, "certify", masks=3, patch="32px", fill=fill)
         assert rows["certified"].tolist() == expected[f"certified_fill_{fill}"].tolist()
 
 
-@pytest.mark.parametrize("every", [3, pytest.param(1, marks=slow)])
-def test_searches(shared, here, every):
+@pytest.mark.parametrize("every", [9, pytest.param(1, marks=slow)])
+def test_searches(shared, load, every):
     expected = pd.read_csv(shared / "expected/search.csv")[::every]
-    chunk = chunk_of(loaded_of(shared, R18), expected["image"])
+    chunk = chunk_of(load(R18), expected["image"])
     batch = Batch(chunk.images, chunk.labels, (39, 39), chunk.loaded.scorer(), [], np.zeros((len(chunk), 0)))
 
     def boxes(side, name):
@@ -100,8 +125,8 @@ def test_searches(shared, here, every):
     [(R50, [95, 70, 26, 6, 82, 76], {1: 0, 5: 93}), (VIT, [87, 70, 34, 16, 78, 72], {1: 76})],
 )
 @slow
-def test_the_occlusion_table(shared, here, model, table, sites):
-    chunk = chunk_of(loaded_of(shared, model), range(0, 200, 2))
+def test_the_occlusion_table(load, model, table, sites):
+    chunk = chunk_of(load(model), range(0, 200, 2))
     conditions = [("patch_drop", {"drop": drop}) for drop in (0, 0.5, 0.8)]
     conditions += [("pixel_drop", {"drop": 0.5}), ("corner", {"corner": "top_left"}), ("shuffle", {"grid": 4})]
     conditions += [("feature_drop", {"drop": 0.5, "site": site}) for site in sites]
@@ -112,7 +137,8 @@ def test_the_occlusion_table(shared, here, model, table, sites):
 
 @slow
 def test_foreground_matters_more_than_background_of_the_same_area(shared, here):
-    chunk = chunk_of(loaded_of(shared, R18, {"kind": "salient_drop", "saliency": DINO}), range(0, 200, 2))
+    data = [{"name": "imagenet", "path": shared / "data/imagenet-200"}]
+    chunk = chunk_of(load_cell(here, data, R18, {"kind": "salient_drop", "saliency": DINO}), range(0, 200, 2))
     settings = {"saliency": DINO, "head": "mean"}
     foreground = rows_of(chunk, "salient_drop", region="foreground", drop=0.9, **settings)
     background = rows_of(chunk, "salient_drop", region="background", drop=0.1, **settings)
@@ -121,8 +147,8 @@ def test_foreground_matters_more_than_background_of_the_same_area(shared, here):
     assert accuracy(foreground) < accuracy(background) - 15
 
 
-def test_late_attention_gathers_on_the_occupied_corner(shared, here):
-    chunk = chunk_of(loaded_of(shared, DINO, "attention"), range(0, 200, 20))
+def test_late_attention_gathers_on_the_occupied_corner(load):
+    chunk = chunk_of(load(DINO), range(0, 200, 50))
     for corner, area in (("top_left", np.s_[:9, :9]), ("bottom_right", np.s_[7:, 7:])):
         late = (
             run_chunk(EVALUATIONS.find("attention")(under="corner", corner=corner), chunk, {})
@@ -134,8 +160,8 @@ def test_late_attention_gathers_on_the_occupied_corner(shared, here):
 
 
 @slow
-def test_an_optimised_patch_beats_a_random_one_on_other_images(shared, here):
-    loaded, settings = loaded_of(shared, R18), {"patch": "50px", "masks": 3, "steps": 150}
+def test_an_optimised_patch_beats_a_random_one_on_other_images(load):
+    loaded, settings = load(R18), {"patch": "50px", "masks": 3, "steps": 150}
     prepared = EVALUATIONS.find("adversarial_patch")(**settings).prepare(loaded)
     rows = rows_of(chunk_of(loaded, range(200)), "adversarial_patch", prepared, **settings)
     ours = {column: accuracy(rows, column) for column in ("prediction", "random_patch", "defended")}

@@ -23,7 +23,7 @@ VERDICT = ["image", "label", "undefended", "defended", "certified"]
 
 
 def lay_out(folder, source, evaluated, training):
-    """Every ImageNet class is in a third split, so that a training keeps the pretrained head."""
+    """Lay out a data set of links. A third split holds every ImageNet class, so that training keeps the head."""
     images = sorted(source.glob("*/*.JPEG"))
     others = [image for image in images if str(image.relative_to(source)) not in evaluated][:training]
     links = [(f"val/{name}", source / name) for name in evaluated]
