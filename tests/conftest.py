@@ -5,6 +5,7 @@ PyTorch is imported only inside fixtures, because xdist's controller loads this 
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -22,6 +23,7 @@ os.environ.update(
     RAY_OVERRIDE_RESOURCES='{"GPU": 1}',  # as on a Mac, so that a test which would take a GPU by accident fails here
     OMP_WAIT_POLICY="PASSIVE",  # or idle threads spin, at the other test worker's cost
     OPENBLAS_NUM_THREADS="1",
+    TORCHINDUCTOR_VEC_ISA_OK="1",  # or torch.compile first builds and runs a probe for each of the CPU's vector units
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     AWS_EC2_METADATA_DISABLED="true",
@@ -59,13 +61,20 @@ def pytest_configure(config):
         stack.enter_context(fork_server.running_in(folder))
 
 
+def pytest_collection_modifyitems(items):
+    """Put the files with heavy tests first, so that xdist's workers end with short files and finish together."""
+    heavy_files = {item.path for item in items if item.get_closest_marker("heavy")}
+    items.sort(key=lambda item: item.path not in heavy_files)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def process_settings():
-    """Give each of xdist's two workers half of the cores, and have MLflow copy its new databases."""
+    """Give each of xdist's two workers half of the cores, spawn processes warm, and have MLflow copy its databases."""
     import torch
 
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(max(os.cpu_count() // 2, 1))
+    multiprocessing.set_executable(fork_server.warm_python())
     if "mlflow" in sys.modules:  # a few tests that do not use it should not wait for its import
         ready_database.install()
 

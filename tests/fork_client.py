@@ -4,6 +4,7 @@ The fork gets this process's arguments, environment, folder, open files and sign
 on to the fork and ends as the fork does, and the fork is killed if this process is.
 """
 
+import contextlib
 import marshal
 import os
 import signal
@@ -14,6 +15,9 @@ FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main():
+    if any(argument.endswith("reaper.py") for argument in sys.argv):  # it would kill this process, and so itself
+        python = os.environ["MASKSWEEP_TEST_PYTHON"]
+        os.execv(python, [python, *sys.argv[1:]])
     listed = map(int, os.listdir("/proc/self/fd"))
     descriptors = [number for number in listed if os.path.lexists(f"/proc/self/fd/{number}")]
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)  # until there is a fork to pass them to
@@ -36,12 +40,12 @@ def main():
     fork = int(replies.readline())
 
     def forward(number, frame):
-        if os.path.exists(f"/proc/{fork}"):
+        with contextlib.suppress(ProcessLookupError):
             os.kill(fork, number)
 
     for number in FORWARDED_SIGNALS:
         signal.signal(number, forward)
-    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED_SIGNALS)  # whether they are blocked is up to the fork
     code = int(replies.readline() or 1)
     if code < 0:
         for number in FORWARDED_SIGNALS:

@@ -28,12 +28,13 @@ FOLDER_VARIABLE = "MASKSWEEP_TEST_FORKS"
 LAUNCHER, FULL = "launcher", "full"
 PRELOADED = {
     LAUNCHER: """
-        optuna pandas pyarrow.compute pyarrow.dataset pyarrow.parquet rich.progress ruamel.yaml scipy.special typer
+        alembic.command optuna pandas pyarrow.compute pyarrow.dataset pyarrow.parquet rich.progress ruamel.yaml
+        scipy.special sqlalchemy.dialects.sqlite tenacity typer
         mlflow.pyfunc mlflow.store.model_registry.sqlalchemy_store mlflow.store.tracking.sqlalchemy_store
         ray.job_submission ray.tune ray.tune.search.optuna
     """,
     FULL: """
-        safetensors.torch timm torch._dynamo torch.distributed.fsdp fastapi flask uvicorn
+        safetensors.torch timm.optim torch._dynamo torch.distributed.fsdp fastapi flask uvicorn
         ray.autoscaler._private.monitor ray.autoscaler.v2.autoscaler ray.dashboard.http_server_agent
         ray.dashboard.modules.aggregator.aggregator_agent ray.dashboard.modules.job.job_agent
         ray.dashboard.modules.log.log_agent ray.dashboard.modules.reporter.reporter_agent
@@ -62,7 +63,7 @@ def running_in(folder):
         (folder / kind / "python").chmod(0o700)
         listener = socket.create_server(str(folder / kind / "socket"), family=socket.AF_UNIX)
         descriptors.append(listener.detach())
-    os.environ[FOLDER_VARIABLE] = str(folder)
+    os.environ.update({FOLDER_VARIABLE: str(folder), "MASKSWEEP_TEST_PYTHON": sys.executable})
     command = [sys.executable, "-u", "-m", "tests.fork_server", *map(str, descriptors)]
     options = {"cwd": ROOT, "env": os.environ | RAY_SETTINGS, "pass_fds": descriptors, "start_new_session": True}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, **options):
@@ -144,6 +145,7 @@ def _take_the_clients_place(request, descriptors):
     multiprocessing.set_executable(sys.executable)
     sys.modules["tempfile"].tempdir = None  # so that TMPDIR is read again
     sys.modules["numpy"].random.seed()
+    sys.modules["ray"]._raylet.Config.initialize("")  # so that RAY_AUTH_MODE and the like are read again
 
 
 def _run_as_python(arguments, library_paths):

@@ -30,11 +30,14 @@ class Launched:
     The descendants are found by a mark in their environment.
     """
 
-    def __init__(self, *command, cwd=".", stdin=None, terminal=False, **variables):
+    def __init__(self, *command, cwd=".", stdin=None, terminal=False, cold=False, **variables):
         """Start the command, with `variables` added to its environment.
 
-        With `terminal`, it leads a session on a terminal of its own, and its output is not kept.
+        `masksweep` starts warm (see tests/fork_server.py). Pass `cold` to test how its processes start or end. With
+        `terminal`, the command leads a session on a terminal of its own, and its output is not kept.
         """
+        if command[0] == MASKSWEEP and not cold:
+            command = (warm_python(LAUNCHER), *command)
         if terminal:
             self._terminal, stdin = os.openpty()
             command = (sys.executable, "-c", _ON_TERMINAL, *command)
@@ -65,10 +68,15 @@ class Launched:
                     found.append(process)
         return found
 
+    def signal_every_process(self, number):
+        for process in self.survivors():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def close_terminal(self):
         """Close the terminal and send SIGHUP to the whole job, as a shell does when its window is closed."""
         os.close(self._terminal)
-        os.killpg(self.process.pid, signal.SIGHUP)
+        self.signal_every_process(signal.SIGHUP)
 
     def until(self, condition):
         """Wait until `condition()` gives a true value, and return it. Fail if the command ends first."""
@@ -86,17 +94,14 @@ class Launched:
 
     def __exit__(self, *error):
         print(self.text[-4000:])
-        for process in self.survivors():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        self.signal_every_process(signal.SIGKILL)
         self.process.wait()
         self.log.close()
 
 
-def launch(*arguments, cold=False, **options):
-    """Start `masksweep ARGUMENTS`. Pass `cold` if how its processes start or end is what is being tested."""
-    python = [] if cold else [warm_python(LAUNCHER)]
-    return Launched(*python, MASKSWEEP, *arguments, **options)
+def launch(*arguments, **options):
+    """Start `masksweep ARGUMENTS`."""
+    return Launched(MASKSWEEP, *arguments, **options)
 
 
 def run(*arguments, code=0, **options):

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -42,11 +43,12 @@ def occlude(chunk: masksweep.Chunk) -> str: return chunk.loaded.setup.size
 
 @pytest.mark.heavy
 def test_mypy_flags_a_users_wrong_arguments(here):
-    """Outside the checkout. It shares the cache of `make lint`, without which reading PyTorch takes a minute."""
+    """Other packages are left unread, since PyTorch alone takes mypy a minute."""
     (here / "script.py").write_text(SCRIPT)
-    options = ["--ignore-missing-imports", "--disallow-untyped-defs"]  # with any others, the cache is not used
-    mypy = [sys.executable, "-m", "mypy", *options, "--cache-dir", ROOT / ".mypy_cache", "script.py"]
-    found = subprocess.run(mypy, capture_output=True, text=True).stdout
+    assert all((ROOT / package / "py.typed").exists() for package in ("masksweep", "orchestrator", "tasks"))
+    options = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent", "--cache-dir", os.devnull]
+    mypy = [sys.executable, "-m", "mypy", *options, "script.py"]
+    found = subprocess.run(mypy, env=os.environ | {"MYPYPATH": str(ROOT)}, capture_output=True, text=True).stdout
     assert re.findall(r"^(\S+): error: .*\[(.*)]$", found, re.M) == [
         ("script.py:3", "arg-type"),
         ("script.py:4", "call-arg"),
@@ -69,11 +71,12 @@ def test_the_documented_examples_run_beside_a_stray_tasks_module(here):
 
 @pytest.mark.parametrize("tune", [None, {"by": {"kind": "certify", "masks": 2}}])
 def test_the_documented_pivot_keeps_every_value(here, tune):
+    """A study needs a longer training, since a model that gives only one answer cannot win."""
     run_here(
         datasets=[{"name": "digits", "limit": {"train": 160, "eval": 10}, "holdout": "10%"}],
         models=[CNN],
         strategies=["rand", "pretrained"],
-        train={"epochs": 4, "batch_size": 16, "optimizer": "adamw", "lr": [3e-3, 5e-3]},
+        train={"epochs": 4 if tune else 1, "batch_size": 16, "optimizer": "adamw", "lr": [3e-3, 5e-3]},
         evaluations=[{"kind": "certify", "masks": [1, 2], "patch": ["3px", "5px"]}],
         tune=tune,
     )

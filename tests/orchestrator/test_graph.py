@@ -12,7 +12,7 @@ from tasks.training.loop import Training
 from tests.helpers import CNN, TINY, WINDOWED, command, plan_of, run_here, write_sweep
 
 TRAIN = {"unmasked_epochs": 2, "epochs": 1, "batch_size": 16, "optimizer": "adamw"}
-HELD = [{"name": "digits", "limit": {"train": 32, "eval": 12}, "holdout": "10%"}]
+HELD = [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}]
 DROPOUT = TINY | {"args": TINY["args"] | {"drop_rate": 0.2}}
 
 

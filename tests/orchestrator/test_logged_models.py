@@ -1,5 +1,6 @@
 """A cell's defended model, loaded through MLflow."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -30,25 +31,42 @@ print("LABELS", json.dumps([mlflow.pyfunc.load_model(uri).predict(images).tolist
 """
 
 
-def photographs():
-    """Run a sweep whose model has half learned the digits, so that its defence changes some labels.
-
-    One cell evaluates that model as it is given, and the other trains it further.
-    """
+def digit_files():
+    """Write 170 digits as image files, and return the setting that makes them a sweep's data set."""
     digits = load_digits()
     for number, (pixels, label) in enumerate(zip(digits.images[:170], digits.target, strict=False)):
-        (path := Path(f"d/{'val' if number < 40 else 'train'}/d{label}/{number}.png")).parent.mkdir(
-            parents=True, exist_ok=True
-        )
+        path = Path(f"d/{'val' if number < 40 else 'train'}/d{label}/{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray((15 * pixels).astype(np.uint8)).convert("RGB").save(path)
-    sweep = {
-        "datasets": [{"name": "d", "path": "d", "preprocess": {"crop": 0.9, "mean": 0.3}}],
-        "train": {"epochs": 6, "optimizer": "adamw", "lr": 5e-3, "batch_size": 16},
-        "evaluations": [{"kind": "certify", "masks": [2, 3], "patch": "3px", "fill": "black"}],
-    }
-    run_here(name="first", models=[CNN], strategies=["plain"], **sweep)
-    safetensors.torch.save_file(masksweep.load_model("first").model.state_dict(), "own.safetensors")
-    return run_here(models=[CNN | {"weights": "own.safetensors"}], strategies=["rand", "pretrained"], **sweep)
+    return {"datasets": [{"name": "d", "path": "d", "preprocess": {"crop": 0.9, "mean": 0.3}}]}
+
+
+@pytest.fixture(scope="module")
+def half_trained(tmp_path_factory):
+    """The weights of a CNN that has half learned the digits, so that its defence changes some labels."""
+    train = {"epochs": 6, "optimizer": "adamw", "lr": 5e-3, "batch_size": 16}
+    with contextlib.chdir(tmp_path_factory.mktemp("half-trained")):
+        run_here(
+            **digit_files(),
+            models=[CNN],
+            strategies=["plain"],
+            train=train,
+            evaluations=[{"kind": "certify", "masks": 1}],
+        )
+        return masksweep.load_model("s").model.state_dict()
+
+
+@pytest.fixture
+def opened(here, half_trained):
+    """A finished sweep with two cells: the half-trained model as it is given, and trained a little further."""
+    safetensors.torch.save_file(half_trained, "own.safetensors")
+    return run_here(
+        **digit_files(),
+        models=[CNN | {"weights": "own.safetensors"}],
+        strategies=["rand", "pretrained"],
+        train={"epochs": 1, "optimizer": "adamw", "lr": 1e-3, "batch_size": 64},
+        evaluations=[{"kind": "certify", "masks": [2, 3], "patch": "3px", "fill": "black"}],
+    )
 
 
 def sweeps_labels(strategy, store="results"):
@@ -81,8 +99,7 @@ def pointed_at(monkeypatch):
 
 
 @pytest.mark.heavy
-def test_a_servers_model_gives_the_sweeps_labels_without_the_store(here, pointed_at):
-    opened = photographs()
+def test_a_servers_model_gives_the_sweeps_labels_without_the_store(here, opened, pointed_at):
     (paths, trained), (_, given) = sweeps_labels("rand"), sweeps_labels("pretrained")
     with tracking_server(here / "server") as remote:
         assert command("sync", "s", "--tracking-uri", remote.uri, "--no-upload-weights").code == 0
@@ -109,7 +126,7 @@ def test_a_servers_model_gives_the_sweeps_labels_without_the_store(here, pointed
 @pytest.mark.heavy
 def test_a_served_model_gives_eight_clients_the_labels_that_it_gives_one(here, pointed_at):
     """The model is large enough to reuse activations, and its head is centred so that its labels vary."""
-    images = np.random.default_rng(0).integers(256, size=(16, 8, 8, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(8, 8, 8, 3), dtype=np.uint8)
     pixels = torch.nn.functional.interpolate(torch.tensor(images).permute(0, 3, 1, 2) / 127.5 - 1, 160, mode="bicubic")
     model = lively("resnet10t", num_classes=5)
     model.fc.bias.data -= model(pixels).mean(0).data
@@ -147,20 +164,20 @@ def copies_of_weights(store):
     return len({path.stat().st_ino for path in Path(store).glob("**/model.safetensors")})
 
 
-def test_a_store_keeps_one_copy_and_its_models_follow_it(here, pointed_at):
-    mirror = photographs().sync(Tracking(pointed_at(f"sqlite:///{here}/results/mlflow.db")))
+def test_a_store_keeps_one_copy_and_its_models_follow_it(here, opened, pointed_at):
+    mirror = opened.sync(Tracking(pointed_at(f"sqlite:///{here}/results/mlflow.db")))
     uris = {strategy: f"runs:/{run.info.run_id}/model" for strategy, run in runs_of(mirror).items()}
     mlflow.register_model(uris["rand"], "defended")
-    assert copies_of_weights("results") == 2  # with the first sweep's
+    assert copies_of_weights("results") == 1
     shutil.copytree("results", moved := here / "moved away")
     shutil.rmtree("results")
     _artifact_repos_cache.clear()  # MLflow remembers a run's folder for as long as a process lives
     assert (
-        copies_of_weights(moved) == 3
+        copies_of_weights(moved) == 2
         and command("sync", "s", "--store", moved, "--tracking-uri", pointed_at(f"sqlite:///{moved}/mlflow.db")).code
         == 0
     )
-    assert copies_of_weights(moved) == 2 and not (here / "results").exists()
+    assert copies_of_weights(moved) == 1 and not (here / "results").exists()
     for strategy, uri in [*uris.items(), ("rand", "models:/defended/1")]:
         paths, labels = sweeps_labels(strategy, moved)
         model = mlflow.pyfunc.load_model(uri)

@@ -10,6 +10,7 @@ import masksweep
 from tests.gcs import gcs_store
 from tests.helpers import (
     ROOT,
+    TINY,
     command,
     run_here,
     write_folders,
@@ -17,6 +18,7 @@ from tests.helpers import (
 )
 
 SEARCH = {
+    "models": [TINY | {"image_size": 16, "args": TINY["args"] | {"depth": 1}}],
     "datasets": [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}],
     "train": {"epochs": 2, "batch_size": 16, "lr": [0.01, 0.02]},
     "tune": {"by": {"kind": "patch_drop", "drop": "25%", "grid": "4x4"}},

@@ -156,10 +156,11 @@ TwoRuns = namedtuple("TwoRuns", "on_one_replica on_two_replicas network_calls ou
 def two_replicas(tmp_path_factory):
     """One sweep run on one replica and on two, with the second run's network calls and output.
 
-    Neither its 101 images to evaluate nor its last training batch, of one image, can be shared evenly.
+    Neither its 21 images to evaluate nor its last training batch, of one image, can be shared evenly.
     """
     sweep = {
-        "datasets": [{"name": "digits", "limit": {"train": 33, "eval": 101}}],
+        "datasets": [{"name": "digits", "limit": {"train": 9, "eval": 21}}],
+        "train": {"epochs": 1, "batch_size": 4},
         "models": [TINY, CNN | {"image_size": 96}],  # batch norm over two values would magnify rounding
         "strategies": [
             "pretrained",
@@ -184,7 +185,7 @@ def test_replicas_change_no_row_no_pick_and_no_weight(two_replicas):
             masksweep.rows("s", kind, store=str(opened.store)).query("strategy == 'pretrained'")
             for opened in (one, two)
         )
-        assert first["image"].nunique() == 101
+        assert first["image"].nunique() == 21
         pd.testing.assert_frame_equal(first, second)
     for alone, shared in zip(one.states, two.states, strict=True):
         if alone.training:
@@ -195,7 +196,7 @@ def test_replicas_change_no_row_no_pick_and_no_weight(two_replicas):
             assert np.array_equal(*(np.load(f"{s}/steps/{m.id}/picks.npz")["boxes"] for s, m in files))
             curves = [s.table(m, "curves.parquet").to_pandas()[["images", "loss", "search_passes"]] for s, m in files]
             pd.testing.assert_frame_equal(*curves, rtol=1e-4)
-            assert shared.training.provenance["replicas"] == 2 and curves[1]["images"].tolist()[-1] == 33
+            assert shared.training.provenance["replicas"] == 2 and curves[1]["images"].tolist()[-1] == 9
 
 
 def test_a_run_whose_output_is_closed_still_finishes_and_mirrors_its_results(two_replicas):

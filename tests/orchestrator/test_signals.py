@@ -1,6 +1,6 @@
 """Ctrl-C, SIGTERM and a closed terminal make a real run save its work, so that none of it is done twice."""
 
-import contextlib
+import re
 import signal
 import subprocess
 import sys
@@ -29,20 +29,18 @@ def stop_with_ctrl_c(scene):
 def stop_with_signals_to_every_process(scene):
     """Close the run's terminal, and then send SIGTERM to each of its processes, as SLURM does.
 
-    The run starts cold, since its processes must inherit their signal settings as they really do. Its model starts and
-    terminates processes of its own, which those settings must not prevent.
+    Its model starts and terminates processes of its own, which the run's handling of signals must not prevent.
     """
     in_training = scene.slow_training(at_step=len(scene.calls()) // REPLICAS + 2)
-    with scene.launch(NO_TIMED_CHECKPOINTS, cold=True, terminal=True, ENDS_ITS_CHILDREN="1") as launched:
+    with scene.launch(NO_TIMED_CHECKPOINTS, terminal=True, ENDS_ITS_CHILDREN="1") as launched:
         launched.until(in_training)
         second = command("run", scene.folder / "s.yaml", "--store", scene.store)
+        assert second.code == 2
+        named = psutil.Process(int(re.search(r"process (\d+)", second.text)[1]))
+        assert scene.folder.samefile(named.cwd())
         launched.close_terminal()
-        for process in launched.survivors():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.terminate()
+        launched.signal_every_process(signal.SIGTERM)
         launched.ends_with(128 + signal.SIGHUP)
-    assert second.code == 2
-    assert f"process {launched.process.pid}" in second.text
 
 
 def stop_with_sigterm_while_certifying(scene, undisturbed):

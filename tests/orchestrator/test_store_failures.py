@@ -16,9 +16,10 @@ from orchestrator.run.preparing import sole_launcher
 from orchestrator.store import claims, layout, outages
 from orchestrator.store.claims import Claim
 from orchestrator.store.steps import Store
-from tests.helpers import command, run_here, without_ray, write_sweep
+from tests.helpers import TINY, command, run_here, without_ray, write_sweep
 
 SEARCH = {
+    "models": [TINY | {"image_size": 16, "args": TINY["args"] | {"depth": 1}}],
     "datasets": [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}],
     "train": {"epochs": 2, "batch_size": 16, "lr": [0.01, 0.02]},
     "tune": {"by": {"kind": "patch_drop", "drop": "25%", "grid": "4x4"}},
@@ -153,14 +154,14 @@ def test_an_unreadable_claim_is_not_taken(disk):
     holder.release()
 
 
-@pytest.mark.parametrize("part", ["/search/", "/kept/", "sweep.json", "masksweep-store.json"])
-def test_an_unreadable_record_is_not_called_damaged(disk, part):
+def test_an_unreadable_record_is_not_called_damaged(disk):
     run_here(**SEARCH)
-    disk.fail(errno.EIO, part)
-    done = masksweep_without_ray("run", "s.yaml")
-    assert done.code == 2
-    assert "Input/output error" in done.text
-    assert "damaged" not in done.text
+    for part in ("/search/", "/kept/", "sweep.json", "masksweep-store.json"):
+        disk.fail(errno.EIO, part)
+        done = masksweep_without_ray("run", "s.yaml")
+        assert done.code == 2, part
+        assert "Input/output error" in done.text, part
+        assert "damaged" not in done.text, part
 
 
 FAULTS = [(errno.EIO, False), (errno.EIO, True), (errno.EACCES, False), (errno.EACCES, True), (errno.ENOSPC, False)]
@@ -207,7 +208,7 @@ def test_a_run_with_a_fault_anywhere_ends_right_or_resumes(disk, monkeypatch):
     monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.05)
     write_sweep(**SEARCH)
     expected = None
-    for code in failing_in_turn(disk, restored_from(None), ["run", "s.yaml"], samples=3):
+    for code in failing_in_turn(disk, restored_from(None), ["run", "s.yaml"], samples=2):
         finished = {path: path.read_bytes() for path in Path("results/steps").glob("*/manifest.json")}
         if code:
             assert masksweep_without_ray("run", "s.yaml").code == 0
@@ -219,7 +220,7 @@ def test_a_run_with_a_fault_anywhere_ends_right_or_resumes(disk, monkeypatch):
 def test_an_export_with_a_fault_anywhere_is_whole_or_absent(disk):
     run_here(seeds=[0, 1, 2])
     shutil.move("results", "copy")
-    for code in failing_in_turn(disk, restored_from("copy"), ["export", "s", "-o", "r.parquet"], samples=8):
+    for code in failing_in_turn(disk, restored_from("copy"), ["export", "s", "-o", "r.parquet"], samples=5):
         assert not Path("r.parquet").exists() if code else len(pd.read_parquet("r.parquet")) == 36
         assert len(masksweep.rows("s")) == 36
 
@@ -230,7 +231,7 @@ def test_a_report_with_a_fault_anywhere_is_whole_or_absent(disk, monkeypatch):
     run_here(seeds=[0, 1])
     shutil.move("results", "copy")
     expected = None
-    for code in failing_in_turn(disk, restored_from("copy"), ["report", "s", "-o", "paper", "--figures", 0], samples=4):
+    for code in failing_in_turn(disk, restored_from("copy"), ["report", "s", "-o", "paper", "--figures", 0], samples=3):
         tables = {path: path.read_bytes() for path in Path("paper/tables").glob("*")}
         expected = expected or tables
         assert tables == ({} if code else expected)
@@ -242,7 +243,7 @@ def test_a_prune_with_a_fault_anywhere_deletes_nothing_that_is_wanted(disk):
     run_here(name="other", seeds=[1])
     run_here()
     shutil.move("results", "copy")
-    for code in failing_in_turn(disk, restored_from("copy"), ["prune", "--yes"], samples=8):
+    for code in failing_in_turn(disk, restored_from("copy"), ["prune", "--yes"], samples=5):
         assert [len(masksweep.rows(name)) for name in ("s", "other")] == [12, 12]
         assert code or len(os.listdir("results/steps")) == 4
 

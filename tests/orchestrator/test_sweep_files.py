@@ -168,10 +168,19 @@ def test_a_later_setting_stays_out_of_old_ids():
     assert (Later(smoothing=0).identity(), Later().identity()) == ({}, {"smoothing": 0.1})
 
 
+@pytest.fixture(scope="module")
+def validator():
+    """A validator of sweep files, for a schema that is itself valid."""
+    schema = json_schema()
+    validator_class = jsonschema.validators.validator_for(schema)
+    validator_class.check_schema(schema)
+    return validator_class(schema)
+
+
 @pytest.mark.parametrize("name", shipped_sweeps())
 @pytest.mark.heavy
-def test_each_shipped_sweep_plans_and_fits_the_schema(here, name):
-    jsonschema.validate(YAML(typ="safe").load(shipped_sweeps()[name]), json_schema())
+def test_each_shipped_sweep_plans_and_fits_the_schema(here, validator, name):
+    validator.validate(YAML(typ="safe").load(shipped_sweeps()[name]))
     result = command("plan", name)
     errors = [line for line in result.text.splitlines() if line.startswith("Error")]
     assert (
@@ -184,12 +193,12 @@ def test_each_shipped_sweep_plans_and_fits_the_schema(here, name):
         )
 
 
-def test_the_published_schema_is_current_and_strict():
+def test_the_published_schema_is_current_and_strict(validator):
     assert json.loads((ROOT / "docs/masksweep.schema.json").read_text()) == json_schema(), (
         "masksweep list --schema rewrites it"
     )
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(SWEEP | {"evaluations": [{"kind": "certify", "mask": 3}]}, json_schema())
+        validator.validate(SWEEP | {"evaluations": [{"kind": "certify", "mask": 3}]})
 
 
 @pytest.mark.parametrize("name", ["greedy-cutout-table-a1", "greedy-cutout-families"])

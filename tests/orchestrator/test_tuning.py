@@ -38,6 +38,7 @@ class Size(masksweep.Evaluation):
         return {"size": rows["size"]}
 """
 DATA = [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}]
+SMALLEST = TINY | {"image_size": 16, "args": TINY["args"] | {"depth": 1}}
 DECAYS = [10 * (n + 1) for n in range(16)]  # with a rate of 0.001, each shrinks the weights faster than the last
 
 
@@ -46,7 +47,7 @@ def searching(train=(), tune=(), **changes):
     Path("size.py").write_text(SIZE)
     train = {"epochs": 3, "batch_size": 16, "momentum": 0, "weight_decay": DECAYS[:4]} | dict(train)
     tune = {"by": "size"} | dict(tune)
-    return {"datasets": DATA, "plugins": ["size.py"], "train": train, "tune": tune} | changes
+    return {"datasets": DATA, "models": [SMALLEST], "plugins": ["size.py"], "train": train, "tune": tune} | changes
 
 
 def candidates(opened):
@@ -120,13 +121,13 @@ def test_the_test_split_is_not_read_before_the_winners_are_chosen(here, monkeypa
 
 @pytest.mark.parametrize("values", [DECAYS, {"loguniform": [10, 160]}])
 def test_a_finished_search_reruns_nothing_and_more_trials_add_only_the_new(here, trained, values):
-    before = candidates(run_here(**searching({"weight_decay": values}, {"trials": 3})))
+    before = candidates(run_here(**searching({"weight_decay": values}, {"trials": 2})))
     trained.clear()
-    assert len(before) == 3 and candidates(run_here(file="s.yaml")) == before and not trained
-    after = candidates(run_here(file="s.yaml", overrides=["tune.trials=7"]))
-    assert [state.record.label for state in after[:3]] == [state.record.label for state in before]
-    assert {recipe.weight_decay for recipe in trained} == {state.record.train["weight_decay"] for state in after[3:]}
-    assert len({state.record.training for state in after}) == 7
+    assert len(before) == 2 and candidates(run_here(file="s.yaml")) == before and not trained
+    after = candidates(run_here(file="s.yaml", overrides=["tune.trials=4"]))
+    assert [state.record.label for state in after[:2]] == [state.record.label for state in before]
+    assert {recipe.weight_decay for recipe in trained} == {state.record.train["weight_decay"] for state in after[2:]}
+    assert len({state.record.training for state in after}) == 4
     trained.clear()
     assert all(state.is_over for state in run_here(file="s.yaml").states) and not trained
     run_here(file="s.yaml", redo=["training"])

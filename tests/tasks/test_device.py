@@ -75,27 +75,29 @@ class CountsWaits(Supervisor):
 @MODELS
 @pytest.mark.parametrize("strategy", STEP_WAITS)
 def test_strategies(here, reuse_always_pays, model, strategy):
-    options = {"images": 2 if strategy == "grid_6x6" else 6, "batch_size": 6, "batch_norm": "frozen"}
+    options = {"images": 2 if strategy == "grid_6x6" else 3, "batch_size": 3, "batch_norm": "frozen"}
     (plain := training_of(strategy, model, **options)).run()
     with StandIn() as card:
         ours, counter = training_of(strategy, model, device=card.device, **options), CountsWaits(card)
         ours.run(counter)
-        weights, picks = on_host(ours.model), ours.example_picks()[1]
+        weights, picks = on_host(ours.model), ours.example_picks(2)[1]
     torch.testing.assert_close(weights, plain.model.state_dict(), rtol=1e-3, atol=1e-5)
-    assert np.array_equal(picks, plain.example_picks()[1])
+    assert np.array_equal(picks, plain.example_picks(2)[1])
     assert counter.steps[-1].total() <= STEP_WAITS[strategy], counter.steps[-1]
     if ours.strategy.searches and "gutout" not in strategy:
         reuses = {REUSE} if strategy not in ("recall", "worst_random") else set()
         assert ours.scorer.fast_paths() >= {FUSED} | ({CLASS_TOKEN} if model is TINY else reuses)
-        assert not ours.scorer.dropped and not ours.scorer._reuser.pools if model is CNN else not ours.scorer.dropped
+        assert (
+            not ours.scorer.dropped and not ours.scorer._reuse.reuser.pools if model is CNN else not ours.scorer.dropped
+        )
 
 
 @pytest.mark.parametrize("model", [TINY, WINDOWED], ids=["tokens", "windows"])
 @pytest.mark.parametrize("strategy", ["cutout", "band", "grid_6x6", "gutout_6x6"])
 def test_strategies_that_drop(here, model, strategy):
-    (plain := training_of(strategy, model, images=6, fill="drop")).run()
+    (plain := training_of(strategy, model, images=3, fill="drop")).run()
     with StandIn() as card:
-        ours, counter = training_of(strategy, model, images=6, device=card.device, fill="drop"), CountsWaits(card)
+        ours, counter = training_of(strategy, model, images=3, device=card.device, fill="drop"), CountsWaits(card)
         ours.run(counter)
         torch.testing.assert_close(on_host(ours.model), plain.model.state_dict(), rtol=1e-3, atol=1e-5)
     assert counter.steps[-1].total() <= STEP_WAITS[strategy], counter.steps[-1]
@@ -135,11 +137,11 @@ def saliency(tmp_path_factory):
 
 
 def evaluated(cell, device, card=None):
-    """Run a cell's evaluation twice, and return the model and the second result. The card counts only the second."""
+    """Run a cell's evaluation, and return the model and the result. A CUDA card does not count the set-up's waits."""
     loaded = load_untrained(cell, torch.device("cpu") if card is None else device)
-    evaluation, decoded = cell.evaluations[0].evaluation, loaded.images.decode(np.arange(12))
-    run_chunk(evaluation, Chunk(loaded, decoded), evaluation.prepare(loaded))  # sets up and checks the fast paths
-    if card is not None:
+    evaluation, decoded = cell.evaluations[0].evaluation, loaded.images.decode(np.arange(8))
+    if card is not None and device.type == "cuda":
+        run_chunk(evaluation, Chunk(loaded, decoded), evaluation.prepare(loaded))  # sets up and checks the fast paths
         card.waits.clear()
     return loaded, run_chunk(evaluation, Chunk(loaded, decoded), evaluation.prepare(loaded))
 

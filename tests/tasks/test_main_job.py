@@ -39,10 +39,16 @@ def losses(opened):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("precision", ["fp32", "mixed"])
 @pytest.mark.parametrize(
-    ("model", "every", "training"),
-    [(R18, 67, 2), pytest.param(R18, 5, 8, marks=pytest.mark.slow), pytest.param(VIT, 1, 2, marks=pytest.mark.slow)],
+    ("model", "every", "training", "precision"),
+    [
+        (R18, 67, 2, "mixed"),
+        *(
+            pytest.param(*case, precision, marks=pytest.mark.slow)
+            for case in [(R18, 5, 8), (VIT, 1, 2)]
+            for precision in ("fp32", "mixed")
+        ),
+    ],
 )
 def test_greedy_training_and_then_certificates(shared, here, monkeypatch, caplog, model, every, training, precision):
     expected = pd.read_csv(shared / "expected/certify.csv").query("model == @model and masks_per_side == 3")[::every]
