@@ -22,18 +22,18 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.common import SHARED, peak_megabytes, reset_peak_memory, spread, timed
 from benchmarks.orchestration import TINY
-from orchestrator.execute.in_process import InProcess
+from orchestrator.execute.in_process import InProcessReplicas
 from orchestrator.execute.messages import ReplicaSettings
-from orchestrator.plan.packing import pack
-from orchestrator.plan.planner import ready_plan
+from orchestrator.plan.packer import pack
 from orchestrator.plan.steps import Plan
-from orchestrator.run.preparing import save_indexes
+from orchestrator.planner import ready_plan
+from orchestrator.run.store_setup import save_indexes
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
+from tasks.data.data_info import inspect_dataset
 from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers
-from tasks.data.selecting import inspect_dataset
 
 IMAGES_PER_SHARD = 2000
 
@@ -49,13 +49,13 @@ def evaluate(plan: Plan) -> tuple[float, float]:
         store = Store(folder)
         packed = pack(plan, store)
         save_indexes(store, packed)
-        replica = InProcess(ReplicaSettings(folder, torch.get_num_threads()), torch.device("cpu")).replica
+        replica = InProcessReplicas(ReplicaSettings(folder, torch.get_num_threads()), torch.device("cpu")).replica
         replica.open(packed.cells[0])
-        ids = replica.cell.survey()
+        ids = replica.cell.missing_steps()
         evaluations = replica.evaluations
         reset_peak_memory()
         seconds = timed(lambda: (evaluations.evaluate(ids, itertools.count().__next__), evaluations.finish(ids)))
-        assert not replica.cell.survey()
+        assert not replica.cell.missing_steps()
         return seconds, peak_megabytes()
 
 

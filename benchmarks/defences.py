@@ -16,9 +16,9 @@ from tasks.core.devices import best_device, device_name
 from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set, nested_sets
 from tasks.models.windows import windowed
-from tasks.scoring.dropping import scorer_for
 from tasks.scoring.scorer import ViewScorer
-from tasks.training.backward import Backward, placed_for_training
+from tasks.scoring.token_scorers import scorer_for
+from tasks.training.backward import Backward, place_for_training
 from tasks.training.search import grid_pair, multi_size_pairs, search
 from tasks.training.team import Team
 
@@ -55,7 +55,7 @@ def training_steps(case: Case) -> None:
 
     Whole steps are timed: the choice of masks, the gradients and the update.
     """
-    model = placed_for_training(windowed(copy.deepcopy(case.model), WINDOWS), case.device).train()
+    model = place_for_training(windowed(copy.deepcopy(case.model), WINDOWS), case.device).train()
     scorer = scorer_for(model, guard=False)
     rng = np.random.default_rng(0)
     backward = Backward(scorer, BATCH, Team(), False)

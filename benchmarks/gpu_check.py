@@ -17,7 +17,7 @@ from benchmarks.model import HEADER, VIT, Case, Options
 from tasks.checks.findings import CheckFailed, Finding, finding_of
 from tasks.checks.suite import device_checks, team_check
 from tasks.core.devices import UnusableGpu, device_name, take_gpu
-from tasks.core.memory import give_back
+from tasks.core.memory import free_unused_memory
 from tasks.training.team import Team
 
 LAST_START_SECONDS = 360  # nothing starts later than this, so that the run ends within eight minutes
@@ -98,7 +98,7 @@ def run(device: torch.device, models: list[str], options: Options) -> int:
             if finding.status == "FAILED":
                 print(finding, flush=True)
                 failures += 1
-            give_back(device)
+            free_unused_memory(device)
     if left_out:
         print(f"\nOut of time, so not run: {', '.join(left_out)}. Choose one model with --models.")
     print(f"\n{failures} failed, in {time.monotonic() - start:.0f} s.")

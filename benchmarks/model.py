@@ -30,7 +30,7 @@ from tasks.defences.mask_sets import covering_set, nested_sets
 from tasks.models import transformers_layout
 from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import ViewScorer
-from tasks.training.backward import Backward, placed_for_training
+from tasks.training.backward import Backward, place_for_training
 from tasks.training.search import multi_size_pairs, search
 from tasks.training.team import Team
 
@@ -225,7 +225,7 @@ class Case:
         """Time the gradients and the update for two views per image, against a plain float32 training step."""
         boxes = covering_set(SIZE, PATCH, 6).boxes[[[0, 20], [7, 35]]]
         plain = copy.deepcopy(self.model).train()
-        model = placed_for_training(copy.deepcopy(plain), self.device)
+        model = place_for_training(copy.deepcopy(plain), self.device)
         backward = Backward(ViewScorer(model), BATCH, Team(), mixed)
         optimizer = torch.optim.SGD(model.parameters(), 1e-6, 0.9)
         plain_optimizer = torch.optim.SGD(plain.parameters(), 1e-6, 0.9)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import masksweep
 from tasks.core.arrays import Arrays
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.models.setup import ModelSetup
 
 

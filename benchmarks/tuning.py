@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 import masksweep
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.searches import search_results
+from orchestrator.results.opened_sweep import OpenedSweep
+from orchestrator.tuning.summary import study_summaries
 
 RATES = [float(f"{rate:.2g}") for rate in np.geomspace(1e-4, 1e-2, 16)]
 
@@ -27,7 +27,7 @@ def _tune(store: str, seed: int, scheduler: str) -> tuple[pd.DataFrame, str]:
     with contextlib.redirect_stdout(io.StringIO()):
         table = masksweep.run("tune-digits", overrides, store=store)
     opened = OpenedSweep.open("tune-digits", [], store)
-    return table[table["metric"] == "certified_accuracy"], search_results(opened.sweep, opened.states)[0].epochs_spent
+    return table[table["metric"] == "certified_accuracy"], study_summaries(opened.sweep, opened.states)[0].epochs_spent
 
 
 def _winner(table: pd.DataFrame) -> str:

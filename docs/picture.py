@@ -8,7 +8,7 @@ from matplotlib.figure import Figure, SubFigure
 
 import masksweep
 from orchestrator.report.palette import COLOURS
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.store import layout
 from tasks.core.arrays import from_npz
 from tasks.core.pictures import picked_views

@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from tasks.evaluations.declarations import Axis as Axis
     from tasks.evaluations.declarations import Declarations as Declarations
     from tasks.evaluations.declarations import Metric as Metric
-    from tasks.evaluations.loaded import Chunk as Chunk
-    from tasks.evaluations.loaded import LoadedModel as LoadedModel
+    from tasks.evaluations.loaded_model import Chunk as Chunk
+    from tasks.evaluations.loaded_model import LoadedModel as LoadedModel
     from tasks.evaluations.occlusion import Occlusion as Occlusion
     from tasks.models.setup import ModelSetup as ModelSetup
     from tasks.models.windows import windowed as windowed
@@ -73,7 +73,7 @@ _EXPORTS = {
     "tasks.defences.smoothing": ("Vote",),
     "tasks.evaluations.base": ("Evaluation", "Outcome"),
     "tasks.evaluations.declarations": ("Axis", "Declarations", "Metric"),
-    "tasks.evaluations.loaded": ("Chunk", "LoadedModel"),
+    "tasks.evaluations.loaded_model": ("Chunk", "LoadedModel"),
     "tasks.evaluations.occlusion": ("Occlusion",),
     "tasks.models.setup": ("ModelSetup",),
     "tasks.models.windows": ("windowed",),

@@ -9,6 +9,6 @@ def _load_pyfunc(data_path: str) -> object:
     """Load the logged model in a folder. MLflow calls this function by its name."""
     _import_own("tasks")
     _import_own("orchestrator")
-    from orchestrator.results.tracking.loading import LoggedModel
+    from orchestrator.tracking.pyfunc_model import LoggedModel
 
     return LoggedModel(Path(data_path))

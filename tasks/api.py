@@ -26,8 +26,8 @@ from tasks.defences.double_masking import Certificate
 from tasks.defences.options import DefenceKeywords, DefenceName
 from tasks.defences.smoothing import Vote
 from tasks.evaluations.verdicts import verdict_columns
-from tasks.scoring.dropping import TokenScorer
 from tasks.scoring.scorer import ViewScorer
+from tasks.scoring.token_scorers import TokenScorer
 from tasks.training.base import Batch, Strategy
 
 _VERDICTS: dict[str, type[Verdict]] = {"certify": Certificate, "detect": Detection, "smooth": Vote}

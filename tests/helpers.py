@@ -24,7 +24,7 @@ from orchestrator.execute.in_process import InProcessExecutor, InProcessReplicas
 from orchestrator.execute.messages import ReplicaSettings
 from orchestrator.plan.packer import pack
 from orchestrator.planner import make_plan
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.run import launch
 from orchestrator.run.launch import run_sweep
 from orchestrator.run.store_setup import save_indexes

@@ -17,7 +17,7 @@ from torch import nn
 import masksweep
 from benchmarks import literal
 from tasks.defences.mask_sets import covering_set
-from tasks.scoring.dropping import scorer_for
+from tasks.scoring.token_scorers import scorer_for
 from tests.helpers import enlivened
 
 SIDE, PATCH, CLASSES = 16, 3, 3

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from orchestrator.console.terminal import Terminal
 from orchestrator.report.page import ReportOptions, write_report
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.store.steps import Store
 
 

@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 import masksweep
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from tests.helpers import write_sweep
 from tests.processes import launch
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import masksweep
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tests.fork_server import LAUNCHER, warm_python
 from tests.helpers import CNN, ROOT, TINY, command, open_cell, plan_of, run_here, write_folders, write_sweep
 from tests.processes import Launched

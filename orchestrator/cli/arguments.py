@@ -11,7 +11,7 @@ from orchestrator.sweep.document import Document, overridden_keys
 from tasks.core.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.results.opened import OpenedSweep
+    from orchestrator.results.opened_sweep import OpenedSweep
 
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="A sweep file, or the name of a shipped sweep, such as demo.")
@@ -50,7 +50,7 @@ DEFAULT_FIGURES = 24
 
 def open_sweep(file: str, overrides: list[str] | None, store: str) -> "OpenedSweep":
     """Open a sweep's stored results, and print a warning for each way in which they may differ from the file."""
-    from orchestrator.results.opened import OpenedSweep
+    from orchestrator.results.opened_sweep import OpenedSweep
 
     opened = OpenedSweep.open(file, overrides or [], store)
     for note in opened.notes:

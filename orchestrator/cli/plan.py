@@ -9,7 +9,7 @@ from orchestrator.cli.arguments import File, Overrides, StoreLocation, read_swee
 from orchestrator.console.terminal import Terminal
 
 if TYPE_CHECKING:
-    from orchestrator.plan.estimating import Stopwatch
+    from orchestrator.plan.cost_estimates import Stopwatch
     from orchestrator.plan.steps import Plan
 
 
@@ -30,8 +30,8 @@ def plan(
     Nothing is downloaded, and Ray is not started.
     """
     document = read_sweep(file, overrides)
-    from orchestrator.plan.listing import show_plan
-    from orchestrator.plan.planner import make_plan
+    from orchestrator.plan.plan_table import show_plan
+    from orchestrator.planner import make_plan
     from orchestrator.store.steps import Store
     from orchestrator.sweep.grid import expand
 
@@ -45,10 +45,10 @@ def _stopwatch(planned: "Plan") -> "Stopwatch":
     """Return a timer for the planned work that uses the device and threads that a run would use on this machine."""
     import torch
 
-    from orchestrator.cluster.sizing import Demand, Node, choose_shape
-    from orchestrator.plan.estimating import Stopwatch
-    from tasks.core.allotment import allotted_cpus
+    from orchestrator.cluster.trial_shape import Demand, Node, choose_shape
+    from orchestrator.plan.cost_estimates import Stopwatch
     from tasks.core.devices import best_device, take_gpu
+    from tasks.core.resource_limits import allotted_cpus
 
     here = Node("here", allotted_cpus(), torch.cuda.device_count())
     wanted = planned.grid.resources

@@ -21,9 +21,9 @@ def prune(
 
     The steps are listed first, and are deleted only once you confirm.
     """
-    from orchestrator.results.opened import existing_store
-    from orchestrator.results.tracking.relocating import free_pruned_weights
+    from orchestrator.results.opened_sweep import existing_store
     from orchestrator.store.pruning import delete_unused, describe, unused
+    from orchestrator.tracking.relocation import free_pruned_weights
 
     opened = existing_store(store)
     terminal = Terminal()

@@ -17,7 +17,7 @@ from orchestrator.cli.arguments import (
     open_sweep,
 )
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking.connection import Tracking
+from orchestrator.tracking.connection import Tracking
 
 
 def report(
@@ -39,7 +39,7 @@ def report(
     opened = open_sweep(file, overrides, store)
     terminal = Terminal()
     from orchestrator.report.page import ReportOptions, write_report
-    from orchestrator.results.tracking.background import BackgroundMirror
+    from orchestrator.tracking.background import BackgroundMirror
 
     page = write_report({opened.sweep.name: opened}, ReportOptions(output, intervals, figures), terminal)
     terminal.say(f"Report: {page}")

@@ -16,7 +16,7 @@ from orchestrator.cli.arguments import (
     read_sweep,
 )
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking.connection import Tracking
+from orchestrator.tracking.connection import Tracking
 from tasks.core.errors import InputError
 
 

@@ -33,6 +33,6 @@ def save_model(
     masksweep.load_model loads the folder. For most models, so does timm.
     """
     opened = open_sweep(file, overrides, store)
-    from orchestrator.results.saving import write_model
+    from orchestrator.results.model_export import write_model
 
     Terminal().say(write_model(opened, cell, output, patch, masks, evaluation))

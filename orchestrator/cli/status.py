@@ -21,8 +21,8 @@ def status(file: File, overrides: Overrides = None, store: StoreLocation = DEFAU
     A cell is done, running, stalled, failed, stopped by tuning, waiting or not applicable. The cause of any problem is
     shown beside it.
     """
-    from orchestrator.results.searches import search_results
     from orchestrator.store.steps import Store
+    from orchestrator.tuning.summary import study_summaries
 
     terminal = Terminal()
     stored_names = Store(store).sweep_names()
@@ -33,14 +33,14 @@ def status(file: File, overrides: Overrides = None, store: StoreLocation = DEFAU
         return
     opened = open_sweep(file, overrides, store)
     _show_cells(terminal, opened.states)
-    for study in search_results(opened.sweep, opened.states):
+    for study in study_summaries(opened.sweep, opened.states):
         if study.failure:
             terminal.warn(study.failure)
 
 
 def _show_sweep_never_run(terminal: Terminal, document: Document, store: "Store") -> None:
     """Plan a sweep that has not been run, and show its cells. Other sweeps may have finished some of their steps."""
-    from orchestrator.plan.planner import make_plan
+    from orchestrator.planner import make_plan
     from orchestrator.store.states import read_states
     from orchestrator.sweep.grid import expand
 

@@ -3,7 +3,7 @@
 from orchestrator import DEFAULT_STORE
 from orchestrator.cli.arguments import File, Overrides, StoreLocation, TrackingUri, UploadWeights, open_sweep
 from orchestrator.console.terminal import Terminal, count
-from orchestrator.results.tracking.connection import Tracking
+from orchestrator.tracking.connection import Tracking
 
 
 def sync(
@@ -17,7 +17,7 @@ def sync(
 
     Runs that MLflow already has are updated, not duplicated.
     """
-    from orchestrator.results.tracking.mirror import sync_sweep
+    from orchestrator.tracking.mirror import sync_sweep
 
     opened = open_sweep(file, overrides, store)
     sync_sweep(opened, Tracking(tracking_uri, upload_weights))

@@ -10,12 +10,12 @@ import typer
 from orchestrator import DEFAULT_STORE
 from orchestrator.cli.arguments import Overrides, StoreLocation, open_sweep
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking.connection import QUIET, Tracking, default_uri
+from orchestrator.tracking.connection import QUIET, Tracking, default_uri
 from tasks.core.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.results.opened import OpenedSweep
-    from orchestrator.results.tracking.mirror import Mirror
+    from orchestrator.results.opened_sweep import OpenedSweep
+    from orchestrator.tracking.mirror import Mirror
 
 
 def ui(
@@ -30,7 +30,7 @@ def ui(
 
     The MLflow database in the store is brought up to date first.
     """
-    from orchestrator.results.opened import OpenedSweep
+    from orchestrator.results.opened_sweep import OpenedSweep
 
     sweeps = [open_sweep(file, overrides, store)] if file else OpenedSweep.all_in(store)
     _serve(sweeps, port, Terminal())
@@ -51,7 +51,7 @@ def _print_links(mirrors: list["Mirror"], server: str, terminal: Terminal) -> No
 
 def _serve(sweeps: list["OpenedSweep"], port: int, terminal: Terminal) -> None:
     """Replace this process with MLflow's server, so that any signal sent to the command reaches the server."""
-    from orchestrator.results.tracking.mirror import sync_sweep
+    from orchestrator.tracking.mirror import sync_sweep
 
     if not sweeps:
         raise InputError("the store holds no sweep yet. Run one first.")

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from orchestrator.console.redaction import redact
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking.connection import EXPERIMENT_VARIABLE
 from orchestrator.store.provenance import CODE, USER_VARIABLE, user_name
 from orchestrator.sweep.document import Document
+from orchestrator.tracking.connection import EXPERIMENT_VARIABLE
 from tasks.core.errors import InputError
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from orchestrator.cluster.autoscaler import possible_growth, shape_on_cluster
 from orchestrator.cluster.trial_shape import Node, Shape, choose_shape, refuse_shape
 from orchestrator.execute.executor import Demand
 from orchestrator.plan.packed_plan import PackedPlan
-from orchestrator.store.reach import what_is_unseen
+from orchestrator.store.reachability import describe_unreachable
 from tasks.core.errors import InputError
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def settle_shape(plan: PackedPlan, demand: Demand, private: bool, say: Callable[
 
 def check_visibility(paths: list[str], shape: Shape, store: str, probe: str) -> None:
     """Check that each node that can hold a replica sees these paths, and the launcher's file `probe` in the store."""
-    check = partial(what_is_unseen, store, probe, paths)
+    check = partial(describe_unreachable, store, probe, paths)
     answers = {node: _call_on(node, check) for node in alive_nodes() if shape.room_on(node)}
     for node, answer in answers.items():
         try:

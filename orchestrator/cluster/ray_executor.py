@@ -131,7 +131,7 @@ class RayExecutor:
 
     def _start(self) -> None:
         """Start or join Ray. An error is kept for later, because the sweep may have its own, or may need no Ray."""
-        self._send_held_output_to = self._session.enter_context(self._terminal.others_held())
+        self._send_held_output_to = self._session.enter_context(self._terminal.hide_other_output())
         try:
             self._scratch = self._session.enter_context(ray_session(self._address))
         except InputError as error:

@@ -19,8 +19,8 @@ from unittest import mock
 from orchestrator.console.environment import environment
 from orchestrator.console.redaction import redact
 from orchestrator.store.provenance import CODE, CODE_ROOT
-from tasks.core.allotment import allotted_cpus
 from tasks.core.errors import InputError
+from tasks.core.resource_limits import allotted_cpus
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",

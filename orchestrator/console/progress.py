@@ -36,7 +36,7 @@ class _Bar:
         return (now - start_time) / (done - done_at_start) * left
 
 
-class CellProgress:
+class ProgressBars:
     """A context manager that shows a progress bar for each running cell, and one for the whole sweep."""
 
     def __init__(self, terminal: Terminal) -> None:

@@ -122,7 +122,7 @@ class Terminal:
         self.write("".join(f"{line}\n" for line in lines[1:]))
 
     @contextmanager
-    def others_held(self) -> Iterator[Callable[[Path], None]]:
+    def hide_other_output(self) -> Iterator[Callable[[Path], None]]:
         """Hide all output except masksweep's own messages, including that of child processes and C libraries.
 
         Yields a function that takes the path of a log file, and sends the hidden output there, both past and future.

@@ -20,11 +20,11 @@ from orchestrator.store.steps import Manifest, StepResult
 from tasks.core.arrays import Arrays, from_npz, npz
 from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
-from tasks.core.memory import give_back
-from tasks.data.skipping import check_skipped
-from tasks.evaluations.chance import refuse_chance
-from tasks.evaluations.draws import draw_ahead, worth_drawing_ahead
-from tasks.evaluations.loaded import Chunk, LoadedModel
+from tasks.core.memory import free_unused_memory
+from tasks.data.skip_limit import check_skipped
+from tasks.evaluations.chance_guard import refuse_chance
+from tasks.evaluations.draws import draw_ahead, draws_to_make_ahead
+from tasks.evaluations.loaded_model import Chunk, LoadedModel
 from tasks.evaluations.tally import Part, chunks, run_chunk, tally
 from tasks.models.probe import probe_logits
 from tasks.scoring.audit import AuditFailed
@@ -52,7 +52,7 @@ class CellEvaluations:
         """Free the cell's model before the next cell builds its own."""
         if self._loaded is not None:
             self._loaded = None
-            give_back(self.cell.resources.device)
+            free_unused_memory(self.cell.resources.device)
 
     def _trained(self) -> Manifest | None:
         """Return the manifest of the cell's training, checking that its weights are still the ones that were loaded."""
@@ -195,7 +195,7 @@ class CellEvaluations:
                     taken.append(number)
                     yield runs[number]
 
-        draws = worth_drawing_ahead(self._steps[step].evaluation.cell_draws_ahead(cell.setup.size) for step in ids)
+        draws = draws_to_make_ahead(self._steps[step].evaluation.cell_draws_ahead(cell.setup.size) for step in ids)
         ahead = self._chunks_ahead(contested)
         for decoded in loaded.images.stream(wanted(), len(runs[0]), ahead, partial(draw_ahead, loaded.seed, draws)):
             number = taken.pop(0)

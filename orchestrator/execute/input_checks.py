@@ -13,11 +13,11 @@ from PIL import Image
 
 from orchestrator.store import layout
 from orchestrator.store.files import Files
-from orchestrator.store.reach import what_is_unseen
+from orchestrator.store.reachability import describe_unreachable
 from tasks.checks.findings import CheckFailed, CheckWarning
 from tasks.data.dataset import Dataset
 from tasks.data.folders import FolderSource
-from tasks.data.loader import LEAST_FOR_PROCESSES, Images, seconds_an_image
+from tasks.data.loader import MIN_IMAGES_FOR_PROCESSES, Images, decoding_seconds_per_image
 from tasks.data.prefetch import Workers
 from tasks.data.preprocess import Preprocess
 
@@ -42,7 +42,7 @@ def check_decoding(device: torch.device, cpus: int) -> str:
             Path(folder, "class", f"{number}.jpg").write_bytes(_photograph(number))
         source = FolderSource(Path(folder))
         split = source.splits()[0]
-        keys = np.resize(source.index(split).keys, LEAST_FOR_PROCESSES)
+        keys = np.resize(source.index(split).keys, MIN_IMAGES_FOR_PROCESSES)
         index = pa.table({"image": keys, "label": np.zeros(len(keys), int)})
         workers = Workers.for_device(device, cpus)
         images = Images(Dataset(), source, split, index, Preprocess(), (224, 224), workers=workers)
@@ -50,7 +50,7 @@ def check_decoding(device: torch.device, cpus: int) -> str:
         for indices, decoded in zip(batches, images.stream(batches, 6, ahead=2), strict=True):
             if not torch.equal(decoded.pixels, images.decode(indices).pixels):
                 raise CheckFailed(f"images that were decoded on {workers} differ from those decoded one by one")
-        rate = 1 / seconds_an_image(images)
+        rate = 1 / decoding_seconds_per_image(images)
     detail = f"{rate:,.0f} JPEGs of 500x375 px per second on {workers}"
     if device.type == "cuda" and rate < LEAST_IMAGES_PER_SECOND:
         raise CheckWarning(f"{detail}, so steps without a mask search may wait for images. Give each GPU more CPUs.")
@@ -59,7 +59,7 @@ def check_decoding(device: torch.device, cpus: int) -> str:
 
 def check_store(location: str, probe: str) -> str:
     """Check that this node can read the launcher's file `probe` and write to the store, and return the speed."""
-    problem = what_is_unseen(location, probe, [])
+    problem = describe_unreachable(location, probe, [])
     if problem:
         raise CheckFailed(f"this node {problem}")
     files = Files(location)

@@ -20,9 +20,9 @@ from tasks.core.activity import mark_activity
 from tasks.core.devices import device_name
 from tasks.core.errors import InputError
 from tasks.core.values import Curve
+from tasks.data.data_info import Selection
 from tasks.data.loader import Images
 from tasks.data.prefetch import Workers
-from tasks.data.selecting import Selection
 from tasks.data.source import Source
 from tasks.training.team import Team
 

@@ -16,17 +16,17 @@ from orchestrator.store.steps import StepResult
 from orchestrator.tuning.study import Rung
 from tasks.core.activity import mark_activity
 from tasks.core.arrays import npz
-from tasks.core.memory import give_back
+from tasks.core.memory import free_unused_memory
 from tasks.core.pictures import contact_sheet, picked_views
 from tasks.core.values import Curve, Validation
 from tasks.data.loader import Images
-from tasks.evaluations.loaded import LoadedModel
+from tasks.evaluations.loaded_model import LoadedModel
 from tasks.evaluations.validation import NoSuchMetric, detached_copy, validation_rows
 from tasks.scoring.fast_paths import Techniques
-from tasks.training.backward import placed_for_training
+from tasks.training.backward import place_for_training
+from tasks.training.hooks import TrainingHooks
 from tasks.training.loop import Training
 from tasks.training.state import weights_bytes
-from tasks.training.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def _curve_from(table: pa.Table) -> Curve:
     return cast(Curve, points)
 
 
-class _StoreHooks(Supervisor):
+class _StoreHooks(TrainingHooks):
     """The training loop's hooks for a sweep: checkpoints in the store, validation on the holdout, and stopping."""
 
     def __init__(self, cell: OpenCell, checkpoint_seconds: float, pause_after: int | None) -> None:
@@ -125,7 +125,7 @@ def train(cell: OpenCell, checkpoint_seconds: float, until: int | None = None) -
     With `until`, pause after that masked epoch and return the score there. The next call resumes from the checkpoint.
     """
     rung = _train(cell, checkpoint_seconds, until)
-    give_back(cell.resources.device)
+    free_unused_memory(cell.resources.device)
     return rung
 
 
@@ -143,7 +143,7 @@ def _train(cell: OpenCell, checkpoint_seconds: float, until: int | None) -> Rung
     step = cell.plan.training
     team = cell.resources.team
     assert step is not None and step.identity is not None and cell.data.train is not None
-    model = placed_for_training(cell.starting_model(), cell.resources.device, cell.setup.model.bears_channels_last)
+    model = place_for_training(cell.starting_model(), cell.resources.device, cell.setup.model.supports_channels_last)
     images = cell.images(cell.data.train, keep=True)
     training = Training(model, images, step.strategy, step.recipe, step.patch, cell.plan.seed, team)
     finished = training.run(_StoreHooks(cell, checkpoint_seconds, until))

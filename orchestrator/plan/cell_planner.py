@@ -20,7 +20,7 @@ from orchestrator.plan.steps import Cell, EvaluationStep, TrainingStep, Unmasked
 from orchestrator.plan.titles import with_distinct_titles
 from orchestrator.sweep.document import Value
 from orchestrator.sweep.grid import Entry, Grid, GridCell
-from orchestrator.sweep.validating import located
+from orchestrator.sweep.validation import located
 from tasks.core.errors import InputError, NotApplicable
 from tasks.core.settings import patch_size, pixels
 from tasks.core.values import Columns

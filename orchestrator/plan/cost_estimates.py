@@ -10,13 +10,13 @@ from orchestrator.console.terminal import count
 from orchestrator.plan.loaded_cells import load_untrained
 from orchestrator.plan.steps import Cell, EvaluationStep, TrainingStep
 from tasks.core.devices import device_name
-from tasks.data.loader import is_kept, seconds_an_image
+from tasks.data.loader import decoding_seconds_per_image, fits_in_pixel_cache
 from tasks.data.prefetch import Workers
 from tasks.evaluations import misses
 from tasks.evaluations.base import Evaluation
-from tasks.evaluations.loaded import Chunk, LoadedModel
+from tasks.evaluations.loaded_model import Chunk, LoadedModel
 from tasks.scoring.fast_paths import batch_size_for
-from tasks.training.backward import placed_for_training
+from tasks.training.backward import place_for_training
 from tasks.training.loop import Training, phases
 
 BYTES_PER_ROW = 40
@@ -98,10 +98,10 @@ class Stopwatch:
         key = selection.fingerprint, setup.size, setup.preprocess
         if key not in self._decoding:
             images = setup.images(setup.dataset.source(download=True), selection, selection.index, self.workers)
-            self._decoding[key] = seconds_an_image(images)
+            self._decoding[key] = decoding_seconds_per_image(images)
         if isinstance(step, EvaluationStep):  # a cell's evaluations share each decoded image
             rounds = 1 / sum(other.id is not None for other in cell.evaluations)
-        elif is_kept(selection.count, setup.size) and step.recipe.augment == "none":
+        elif fits_in_pixel_cache(selection.count, setup.size) and step.recipe.augment == "none":
             rounds = 1
         else:
             rounds = sum(
@@ -119,7 +119,7 @@ class Stopwatch:
         index = setup.data.train.index.slice(0, batch)  # type: ignore[union-attr]
         images = setup.images(setup.dataset.source(download=True), setup.data.train, index, keep=True)
         recipe = step.recipe.model_copy(update={"epochs": 3, "unmasked_epochs": 3, "batch_size": batch, "lr": 1e-9})
-        model = placed_for_training(setup.model.build(setup.outputs), self.device, setup.model.bears_channels_last)
+        model = place_for_training(setup.model.build(setup.outputs), self.device, setup.model.supports_channels_last)
         training = Training(model, images, step.strategy, recipe, step.patch, cell.seed)
         training.run()
         fastest: dict[str, float] = {}

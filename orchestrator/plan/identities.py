@@ -12,9 +12,9 @@ from orchestrator.store.sweep_map import CellNames
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
 from tasks.core.values import Columns, Identity
-from tasks.data.selecting import Selection
+from tasks.data.data_info import Selection
 from tasks.models.setup import ModelSetup
-from tasks.scoring.examining import RESCORED
+from tasks.scoring.model_examination import RESCORED
 from tasks.training.base import Strategy
 from tasks.training.loop import TRAINING_VERSION
 
@@ -79,7 +79,7 @@ def evaluation_identity(step: EvaluationStep, setup: ModelSetup, images: Selecti
     evaluation = step.evaluation
     auxiliary = step.auxiliary_models
     settings = {
-        key: auxiliary[value].identity_with_input() if isinstance(value, str) and value in auxiliary else value
+        key: auxiliary[value].identity_with_preprocessing() if isinstance(value, str) and value in auxiliary else value
         for key, value in evaluation.identity().items()
     }
     identity = evaluation.code() | {"settings": settings, "data": images.fingerprint} | setup.input_identity()

@@ -8,14 +8,14 @@ from typing import TypeVar
 from orchestrator.plan.parent_images import ParentImages
 from orchestrator.sweep.document import Value
 from orchestrator.sweep.grid import Entry, Grid, GridCell
-from orchestrator.sweep.validating import located
+from orchestrator.sweep.validation import located
 from tasks.core.errors import MissingInput, some
+from tasks.data.data_info import DataInfo, inspect_dataset, inspect_for_tuning, with_test_split
 from tasks.data.dataset import Dataset
-from tasks.data.selecting import DataInfo, inspect_dataset, inspect_for_search, with_test_split
 from tasks.models.inspection import inspect_model
 from tasks.models.model import Model, ModelInfo
 from tasks.models.setup import ModelSetup, set_up_model
-from tasks.scoring.examining import examined
+from tasks.scoring.model_examination import examined
 
 Info = TypeVar("Info", DataInfo, ModelInfo)
 
@@ -78,7 +78,7 @@ class Inputs:
         if entry not in self._data:
             inspect = partial(inspect_dataset, entry.settings, self._download, entry in self._training_sets)
             if self._is_tuned:
-                inspect = partial(inspect_for_search, entry.settings, self._download)
+                inspect = partial(inspect_for_tuning, entry.settings, self._download)
             self._data[entry] = self._inspect(f"dataset {entry.name}", entry.at, inspect)
         return self._data[entry]
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from orchestrator.plan.steps import Cell
+from tasks.data.data_info import Selection
 from tasks.data.loader import Images
-from tasks.data.selecting import Selection
-from tasks.evaluations.loaded import LoadedModel
+from tasks.evaluations.loaded_model import LoadedModel
 
 OpenImages = Callable[[Selection], Images]
 

@@ -8,9 +8,9 @@ import torch
 from orchestrator.plan.packed_plan import PackedCell, PackedPlan
 from orchestrator.plan.steps import Cell, Plan
 from orchestrator.store.parquet import parquet_bytes
-from orchestrator.store.seen import seen_file
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellRecord
+from orchestrator.store.training_hashes import training_hashes_file
 from tasks.core.registry import UserCode
 from tasks.data.copies import hashes_in
 from tasks.evaluations.tally import chunk_count
@@ -81,4 +81,4 @@ def _seen_files(plan: Plan) -> dict[str, bytes]:
         if cell.training and cell.setup and cell.setup.data and cell.setup.data.train:
             indexes[cell.setup.data.train.fingerprint] = cell.setup.data.train.index
     hashes = plan.inherited | {fingerprint: hashes_in(index) for fingerprint, index in indexes.items()}
-    return {fingerprint: seen_file(seen) for fingerprint, seen in hashes.items()}
+    return {fingerprint: training_hashes_file(seen) for fingerprint, seen in hashes.items()}

@@ -7,12 +7,12 @@ import numpy as np
 
 from orchestrator.store import layout
 from orchestrator.store.parquet import parquet_table
-from orchestrator.store.seen import hashes_from, read_seen
 from orchestrator.store.steps import Store
+from orchestrator.store.training_hashes import parse_training_hashes, read_training_hashes
 from orchestrator.sweep.parents import Parent
 from tasks.core.errors import InputError
+from tasks.data.data_info import DataInfo, recovered_hashes, without_seen_images
 from tasks.data.dataset import Dataset
-from tasks.data.selecting import DataInfo, recovered_hashes, without_seen
 from tasks.models.model import ModelInfo
 
 
@@ -51,7 +51,7 @@ class ParentImages:
             if fingerprint not in self.hashes:
                 self.hashes[fingerprint] = self._look_up(fingerprint, parent, dataset)
         seen = np.concatenate([self.hashes[fingerprint] for fingerprint in parent.trained_on])
-        return without_seen(dataset, data, seen, f"images that '{parent.label}' or its own parents trained on")
+        return without_seen_images(dataset, data, seen, f"images that '{parent.label}' or its own parents trained on")
 
     def kept_apart_from_saved(self, model: ModelInfo, dataset: Dataset, data: DataInfo) -> DataInfo:
         """Return the data on which weights from `save-model` may be evaluated. Other weights get all of the data."""
@@ -59,15 +59,15 @@ class ParentImages:
         if not record:
             return data
         try:
-            seen = hashes_from(record)
+            seen = parse_training_hashes(record)
         except (ValueError, KeyError) as error:
             raise InputError(f"the {layout.TRAINED_ON} of {model.origin} is damaged. Save the model again.") from error
         self.hashes[hashlib.sha256(record).hexdigest()] = seen
-        return without_seen(dataset, data, seen, f"images that {model.origin} was trained on")
+        return without_seen_images(dataset, data, seen, f"images that {model.origin} was trained on")
 
     def _look_up(self, fingerprint: str, parent: Parent, dataset: Dataset) -> np.ndarray:
         assert self._store is not None  # or there would be no parent
-        saved = read_seen(self._store, fingerprint)
+        saved = read_training_hashes(self._store, fingerprint)
         if saved is not None:
             return saved
         index = self._store.files.read_sealed(layout.index(fingerprint))  # all that the first release recorded

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from tasks.models.setup import ModelSetup
 from tasks.training.base import Strategy
-from tasks.training.freezing import freeze
-from tasks.training.optimising import parameter_groups
+from tasks.training.frozen_layers import freeze
+from tasks.training.optimiser import parameter_groups
 from tasks.training.recipe import Recipe
 
 _NEEDS = {"step_epochs": "schedule: step", "unmasked_lr": "unmasked_epochs"}

@@ -11,8 +11,8 @@ from orchestrator.plan.loaded_cells import load_untrained
 from orchestrator.plan.steps import Cell, Plan
 from orchestrator.store.steps import Manifest
 from tasks.core.errors import InputError
-from tasks.data.skipping import check_skipped
-from tasks.evaluations.chance import beats_chance, is_guarded, refuse_chance
+from tasks.data.skip_limit import check_skipped
+from tasks.evaluations.chance_guard import beats_chance, is_guarded, refuse_chance
 
 
 def recheck_finished_steps(plan: Plan) -> None:

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.report.estimates import PooledResult, grouped, pool_seeds
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.series import code_of
+from orchestrator.results.opened_sweep import OpenedSweep
+from orchestrator.results.series import code_digest_of
 from tasks.evaluations.axes import settings_in
 from tasks.evaluations.declarations import TitlePart
 
@@ -74,7 +74,7 @@ def _separate_code_versions(results: list[PooledResult]) -> None:
     A plug-in that was edited between two sweeps may measure something else under the same name.
     """
     for same_kind in grouped(results, lambda result: result.evaluation.kind).values():
-        codes = {result.config.sweep: code_of(result.first_manifest) for result in same_kind if result.manifests}
+        codes = {result.config.sweep: code_digest_of(result.first_manifest) for result in same_kind if result.manifests}
         versions = grouped(codes, codes.__getitem__).values()
         if len(versions) <= 1:
             continue

@@ -23,8 +23,8 @@ from orchestrator.report.table import Table
 from orchestrator.report.training_figures import training_plots
 from orchestrator.report.tuning import tuning_plots, tuning_tables
 from orchestrator.report.wording import upper_first
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.searches import search_results
+from orchestrator.results.opened_sweep import OpenedSweep
+from orchestrator.tuning.summary import study_summaries
 from tasks.evaluations.declarations import Declarations
 
 
@@ -64,7 +64,7 @@ def _tuning_sections(sweeps: dict[str, OpenedSweep]) -> list[Section]:
     """Build a report section for each sweep that tuned hyperparameters."""
     sections = []
     for name, opened in sweeps.items():
-        studies = search_results(opened.sweep, opened.states)
+        studies = study_summaries(opened.sweep, opened.states)
         if studies:
             title = f"Tuning of {name}" if len(sweeps) > 1 else "Tuning"
             plots = list(tuning_plots(opened.store, studies))

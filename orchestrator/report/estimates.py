@@ -18,7 +18,7 @@ from orchestrator.store.states import DONE, FAILED, NOT_APPLICABLE, CellState
 from orchestrator.store.steps import Manifest, Store
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
 from tasks.core.statistics import wilson_interval
-from tasks.evaluations.published import PUBLISHED, PublishedResult
+from tasks.evaluations.published_results import PUBLISHED, PublishedResult
 
 T = TypeVar("T")
 K = TypeVar("K")

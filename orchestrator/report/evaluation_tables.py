@@ -14,7 +14,7 @@ from orchestrator.results.conditions import drawbacks_of
 from orchestrator.store.states import NOT_APPLICABLE
 from tasks.core.values import Columns
 from tasks.evaluations.declarations import PERCENT, Declarations
-from tasks.evaluations.published import PUBLISHED
+from tasks.evaluations.published_results import PUBLISHED
 
 _PLACEHOLDERS = {NOT_APPLICABLE: "n/a", "excluded": "\u2013"}
 _SEARCH_PASSES = "Search passes"

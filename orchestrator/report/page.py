@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from orchestrator.console.progress import CellProgress
+from orchestrator.console.progress import ProgressBars
 from orchestrator.console.terminal import Terminal, count
 from orchestrator.report.charts import render_figure
 from orchestrator.report.contents import Section, build_sections
@@ -19,7 +19,7 @@ from orchestrator.report.formats import to_csv, to_latex, to_markdown
 from orchestrator.report.plots import Plot, choose_plots
 from orchestrator.report.table import Table
 from orchestrator.report.wording import distinct_slug
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.store import layout
 from orchestrator.store.errors import StoreError
 from orchestrator.store.files import Files
@@ -106,7 +106,7 @@ def _draw_plots(plots: list[Plot], files: _ReportFiles, most: int, terminal: Ter
         message += f" {len(plots) - len(chosen):,} more are left out; --figures {len(plots)} draws all."
     terminal.say(message)
     drawn: dict[int, _RenderedPlot] = {}
-    with CellProgress(terminal) as progress:
+    with ProgressBars(terminal) as progress:
         for plot in plots:
             if id(plot) in chosen:
                 progress.update("figures", f"{len(drawn) + 1} of {len(chosen)}", len(drawn) / len(chosen))

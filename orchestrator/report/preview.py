@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.console.terminal import Terminal
-from orchestrator.plan.loading import load_untrained
-from orchestrator.plan.planner import ready_plan
+from orchestrator.plan.loaded_cells import load_untrained
 from orchestrator.plan.steps import Cell
+from orchestrator.planner import ready_plan
 from orchestrator.report.charts import render_figure
 from orchestrator.report.estimates import grouped
 from orchestrator.report.plots import evenly_spaced
@@ -25,7 +25,7 @@ from tasks.core.boxes import make_views
 from tasks.core.devices import best_device, upload
 from tasks.core.hashing import digest_of
 from tasks.core.settings import pixels
-from tasks.evaluations.loaded import EXAMPLES, Chunk
+from tasks.evaluations.loaded_model import EXAMPLES, Chunk
 
 MOST_LEVELS = 4  # for each kind of evaluation
 ImageColumns = Iterator[tuple[str, np.ndarray]]

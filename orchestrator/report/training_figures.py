@@ -90,7 +90,7 @@ def training_plots(results: list[PooledResult], palette: Palette, merits: dict[C
             f"Training curves of {model} on {dataset}, averaged over seeds. Training loss and accuracy are measured "
             "on the images as trained on, with any masks applied."
         )
-        if any(trained[config].split == "holdout" or trained[config].sweep.searches for config in configs):
+        if any(trained[config].split == "holdout" or trained[config].sweep.studies for config in configs):
             caption += " Any holdout accuracy is measured on a part of the holdout."
         drawn = best(configs, MOST_NAMES)
         draw = partial(_draw_curves, drawn, palette)

@@ -13,11 +13,11 @@ from orchestrator.report.plots import Plot, split_panels
 from orchestrator.report.table import Table, TableEntry, name_entries
 from orchestrator.report.wording import format_value, label_with_unit, upper_first
 from orchestrator.results.conditions import conditions_of
-from orchestrator.results.searches import SearchResult
 from orchestrator.store import layout
 from orchestrator.store.states import DONE, STOPPED, CellState
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
+from orchestrator.tuning.summary import StudySummary
 from tasks.core.values import Curve
 
 _DRAWN_OUTCOMES = ("winner", "finished", STOPPED)
@@ -41,7 +41,7 @@ def _detailed_outcome(candidate: CellState) -> str:
     return _outcome(candidate)
 
 
-def _study_columns(study: SearchResult) -> dict[str, str]:
+def _study_columns(study: StudySummary) -> dict[str, str]:
     names = study.candidates[0].record.names
     return {
         "dataset": names["dataset"],
@@ -57,7 +57,7 @@ def _conditions(sweep: SweepMap, candidates: list[CellState]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _score_entry(study: SearchResult, candidate: CellState | None) -> TableEntry:
+def _score_entry(study: StudySummary, candidate: CellState | None) -> TableEntry:
     score = study.score(candidate) if candidate else None
     return TableEntry("" if score is None else format_value(score, study.metric))
 
@@ -66,7 +66,7 @@ def _empty_table(name: str, caption: str, headings: list[str]) -> Table:
     return Table(name, caption, [(heading,) for heading in (*_STUDY_HEADINGS, *headings)])
 
 
-def _winners_table(sweep: SweepMap, studies: list[SearchResult]) -> Table:
+def _winners_table(sweep: SweepMap, studies: list[StudySummary]) -> Table:
     caption = "The winning hyperparameters of each tuning study, with their score on the holdout."
     table = _empty_table("search-winners", caption, ["Winner", "Holdout score", "Candidates", "Stopped", "Epochs"])
     table.note = (
@@ -91,7 +91,7 @@ def _winners_table(sweep: SweepMap, studies: list[SearchResult]) -> Table:
     return table
 
 
-def _candidates_table(sweep: SweepMap, studies: list[SearchResult]) -> Table:
+def _candidates_table(sweep: SweepMap, studies: list[StudySummary]) -> Table:
     caption = "Every tuning candidate, with its score on the holdout."
     table = _empty_table("search-candidates", caption, ["Settings", "Outcome", "Epochs", "Holdout score"])
     table.folded = True
@@ -109,7 +109,7 @@ def _candidates_table(sweep: SweepMap, studies: list[SearchResult]) -> Table:
     return table
 
 
-def tuning_tables(sweep: SweepMap, studies: list[SearchResult]) -> list[Table]:
+def tuning_tables(sweep: SweepMap, studies: list[StudySummary]) -> list[Table]:
     """Return a table of the winner of each hyperparameter study, and a table of every candidate."""
     tables = [_winners_table(sweep, studies), _candidates_table(sweep, studies)]
     for table in tables:
@@ -117,7 +117,7 @@ def tuning_tables(sweep: SweepMap, studies: list[SearchResult]) -> list[Table]:
     return tables
 
 
-def _score_trace(store: Store, study: SearchResult, candidate: CellState) -> Trace:
+def _score_trace(store: Store, study: StudySummary, candidate: CellState) -> Trace:
     """Return a tuning candidate's holdout score after each masked epoch, as a curve coloured by how it ended."""
     curve: Curve = []
     if candidate.training:
@@ -136,7 +136,7 @@ def _score_trace(store: Store, study: SearchResult, candidate: CellState) -> Tra
     return Trace(outcome, _DRAWN_OUTCOMES.index(outcome), list(scores), list(scores.values()))
 
 
-def tuning_plots(store: Store, studies: list[SearchResult]) -> Iterator[Plot]:
+def tuning_plots(store: Store, studies: list[StudySummary]) -> Iterator[Plot]:
     """Yield charts of every tuning candidate's holdout score by epoch, with a panel for each study."""
     for metric, same_metric in grouped(studies, lambda study: study.metric).items():
         panels = {}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orchestrator.store.selecting import one_evaluation
+from orchestrator.store.selection import select_certification
 from orchestrator.store.states import CellState
 from orchestrator.store.steps import Manifest
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
@@ -27,7 +27,7 @@ def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = 
             steps.append(step)
             certificates[step.id] = _certificate(sweep, state, step, manifest)
     if evaluation is not None:
-        steps = [one_evaluation(steps, evaluation)]
+        steps = [select_certification(steps, evaluation)]
     return [certificates[step.id] for step in steps]
 
 

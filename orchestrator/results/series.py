@@ -20,7 +20,7 @@ class Progression:
     """The evaluation at each level, in rising order."""
 
 
-def code_of(evaluation: Manifest) -> str:
+def code_digest_of(evaluation: Manifest) -> str:
     """Return a short digest of the code that ran an evaluation. Results of different code must not share a curve."""
     return digest_of([evaluation.identity.get(key) for key in ("version", "plugin", "modules")])[:16]
 

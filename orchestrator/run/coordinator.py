@@ -11,10 +11,10 @@ from orchestrator.scheduling.trial_queue import TrialQueue
 from orchestrator.scheduling.work_sharing import RunningTrial
 from orchestrator.store import layout
 from orchestrator.store.errors import StoreError
+from orchestrator.store.map_replacement import replace_sweep_map
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
 from orchestrator.store.studies import Candidate
-from orchestrator.store.succession import take_over
 from orchestrator.tuning.study import Study
 from tasks.core.errors import MasksweepError
 
@@ -101,7 +101,7 @@ class Coordinator:
             decide()
             plan = self._planner()
             save_indexes(self._store, plan, already_saved=self.queue.plan)
-            take_over(self._store, plan.sweep)
+            replace_sweep_map(self._store, plan.sweep)
             forget_failures(self._store, plan.sweep.step_ids - self._steps_seen)
             self._adopt(plan, read_states(self._store, plan.sweep.cells))
         except (MasksweepError, OSError) as error:

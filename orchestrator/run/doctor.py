@@ -52,7 +52,7 @@ def examine(store: str, address: str | None, terminal: Terminal) -> int:
             show(Finding("store", "FAILED", str(error)))
             probe = None
         terminal.say(f"Checking with small real jobs, which takes a few minutes. Ray's log: {log}")
-        send_held_output_to = stack.enter_context(terminal.others_held())
+        send_held_output_to = stack.enter_context(terminal.hide_other_output())
         send_held_output_to(log)
         scratch = stack.enter_context(ray_session(address))
         from orchestrator.cluster.doctor_team import DoctorTeam

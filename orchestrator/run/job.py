@@ -6,9 +6,9 @@ import sys
 
 from orchestrator.cluster.jobs import STORE_VARIABLE, TRACKING_VARIABLE, JobOrder
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.doctor import examine
 from orchestrator.run.launch import run_sweep
+from orchestrator.tracking.connection import Tracking
 from tasks.core.errors import MasksweepError
 
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from orchestrator.console.interruption import Interruption
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking.connection import Tracking
 from orchestrator.run.planner_process import PlannerProcess
 from orchestrator.store.errors import StoreError
 from orchestrator.sweep.document import Document
+from orchestrator.tracking.connection import Tracking
 
 if TYPE_CHECKING:
     from orchestrator.execute.executor import ExecutorFactory

@@ -3,12 +3,12 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from orchestrator.results.tracking.background import BackgroundMirror
 from orchestrator.scheduling.events import CandidateStopped, CellFinished, Event, PlanChanged, TrialReported
 from orchestrator.store.errors import StoreError
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellRecord
+from orchestrator.tracking.background import BackgroundMirror
 from tasks.core.values import Curve
 
 

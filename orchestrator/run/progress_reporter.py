@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from orchestrator.console.progress import CellProgress
+from orchestrator.console.progress import ProgressBars
 from orchestrator.console.terminal import Terminal, count, duration
 from orchestrator.execute.messages import Assignment, Stage, TrialProgress
 from orchestrator.plan.packed_plan import PackedPlan
@@ -24,7 +24,7 @@ class ProgressReporter:
     """
 
     def __init__(self, terminal: Terminal, on_outage: Callable[[str], None]) -> None:
-        self.bars = CellProgress(terminal)
+        self.bars = ProgressBars(terminal)
         self.unsaved: dict[str, str] = {}
         """The labels of the cells whose latest work is not known to be in the store, by cell id."""
         self._terminal = terminal

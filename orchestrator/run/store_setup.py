@@ -9,12 +9,12 @@ from orchestrator.plan.packed_plan import PackedPlan
 from orchestrator.store import layout
 from orchestrator.store.claims import PRUNING, Claim, live_claims
 from orchestrator.store.errors import Damaged
+from orchestrator.store.map_replacement import replace_sweep_map
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
-from orchestrator.store.succession import take_over
 from orchestrator.store.sweep_map import SweepMap
 from orchestrator.sweep.document import Document
-from orchestrator.sweep.source import settings_of
+from orchestrator.sweep.source import setting_digests
 from tasks.core.errors import InputError
 
 
@@ -23,7 +23,7 @@ def claim_sweep(store: Store, name: str, terminal: Terminal) -> Iterator[Claim]:
     """Hold the claim on a sweep for the length of the block, so that no second launcher can run it meanwhile."""
     store.create()
     claim = Claim(store.files, [f"sweep {name}"])
-    holder = claim.take_unless_alive(
+    holder = claim.acquire_unless_held(
         lambda holder: terminal.say(f"Checking whether {holder} is still running this sweep")
     )
     if holder:
@@ -40,7 +40,7 @@ def claim_sweep(store: Store, name: str, terminal: Terminal) -> Iterator[Claim]:
 
 def prepare_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Terminal) -> list[CellState]:
     """Save the sweep's map, delete the steps in `redo` and any that are damaged, and return each cell's state."""
-    for note in take_over(store, sweep):
+    for note in replace_sweep_map(store, sweep):
         terminal.say(f"Note: {note}")
     while any(PRUNING in holder.keys for holder in live_claims(store.files)):
         time.sleep(1)
@@ -55,7 +55,7 @@ def prepare_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Termi
 
 def _delete_steps(store: Store, steps: set[str]) -> None:
     claim = Claim(store.files, steps)
-    holder = claim.take_unless_alive(lambda holder: None)
+    holder = claim.acquire_unless_held(lambda holder: None)
     if holder:
         raise InputError(f"--redo names a step that {holder} is using. Wait for that to end.")
     try:
@@ -75,7 +75,7 @@ def looks_finished(document: Document, store: Store) -> bool:
     """Guess, before planning, whether a sweep has nothing left to run. Only the early start of Ray depends on this."""
     try:
         sweep = SweepMap.load(store, document.name)
-        is_unchanged = sweep.source.is_known and sweep.source.ran == settings_of(document)
+        is_unchanged = sweep.source.is_known and sweep.source.ran == setting_digests(document)
     except InputError:
         return False
     if not is_unchanged or any(cell.pending for cell in sweep.cells):

@@ -9,8 +9,6 @@ from orchestrator.console.terminal import count
 from orchestrator.execute.executor import Executor, ExecutorFactory
 from orchestrator.plan.packed_plan import InputsElsewhere, PackedPlan, Planner
 from orchestrator.results.table import write_results
-from orchestrator.results.tracking.background import BackgroundMirror
-from orchestrator.results.tracking.connection import Tracking, import_ahead
 from orchestrator.run.coordinator import Coordinator
 from orchestrator.run.mlflow_listener import MlflowListener
 from orchestrator.run.planner_process import PlannerProcess
@@ -24,11 +22,13 @@ from orchestrator.scheduling.trial_queue import TrialQueue
 from orchestrator.store.claims import Claim
 from orchestrator.store.errors import StoreError
 from orchestrator.store.outages import OutageNotice, Patience
-from orchestrator.store.selecting import steps_to_redo
+from orchestrator.store.selection import steps_to_redo
 from orchestrator.store.states import CellState
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.resources import resources_of
+from orchestrator.tracking.background import BackgroundMirror
+from orchestrator.tracking.connection import Tracking, import_ahead
 from orchestrator.tuning.study import Study
 
 

@@ -225,12 +225,7 @@ class Claim:
         self._heartbeat.start()
         return True
 
-    def try_take(self) -> Holder | None:
-        """Try once to acquire the claim, and return who is in the way. To be deleted in favour of `try_acquire`."""
-        self.try_acquire()
-        return self.blocker
-
-    def take_unless_alive(self, waiting: Callable[[Holder], None]) -> Holder | None:
+    def acquire_unless_held(self, waiting: Callable[[Holder], None]) -> Holder | None:
         """Acquire the claim and return None, or return the holder in the way once that has proved to be alive.
 
         A holder on another machine is watched until it renews its claim or its lease ends. `waiting` is called once

@@ -145,7 +145,7 @@ def comparison_folder(name: str) -> str:
     return f"comparisons/{name}"
 
 
-def search_log(sweep: str, key: str) -> str:
+def study_log(sweep: str, key: str) -> str:
     """Return the path of the log of a tuning study's draws and decisions."""
     return f"{SWEEPS}/{sweep}/search/{key}.json"
 

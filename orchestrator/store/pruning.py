@@ -97,7 +97,7 @@ def delete_unused(store: Store, confirmed: set[str]) -> dict[str, int]:
 
     while True:
         try:
-            holder = claim.take_unless_alive(lambda holder: None)
+            holder = claim.acquire_unless_held(lambda holder: None)
             break
         except StoreFull:  # no launcher can start either, so it is safe to make room for the claim without it
             remaining = still_to_delete()

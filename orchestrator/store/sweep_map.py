@@ -13,14 +13,12 @@ from pydantic import TypeAdapter
 from typing_extensions import NotRequired, TypedDict  # noqa: UP035  # pydantic refuses typing's before Python 3.12
 
 from orchestrator.store import layout, upgrade
-from orchestrator.store.searches import Candidate, SearchRecord, Stop
 from orchestrator.store.steps import Store
+from orchestrator.store.studies import Candidate, Stop, StudyRecord
 from tasks.core.errors import InputError, suggest
 from tasks.core.values import Columns, Identity
 from tasks.evaluations.declarations import CertifiedDefence, Declarations, TitlePart
 from tasks.models.weights import Origin
-
-YIELDED = "_builtin"  # no loaded map has such a column; to be deleted with its import in report/estimates.py
 
 
 class CellNames(TypedDict):
@@ -182,7 +180,7 @@ class SweepMap:
     source: SweepSource
     declarations: Mapping[str, Declarations]
     """How to present the results of each kind of evaluation in the sweep."""
-    searches: dict[str, SearchRecord] = field(default_factory=dict)
+    studies: dict[str, StudyRecord] = field(default_factory=dict)
     """The tuning studies, by key."""
     classes: dict[str, dict[int, str]] = field(default_factory=dict)
     """For each model key, the class name of each output that has one."""
@@ -226,7 +224,7 @@ class SweepMap:
             candidate = self._winner_behind(cell)
         if candidate is None:
             return []
-        study = self.searches[candidate.search].label
+        study = self.studies[candidate.study].label
         if cell.selected and candidate.merit is None:
             return [f"Tuning of {study}: {upgrade.WINNER_MAY_BE_CONSTANT}"]
         who = "the winner" if cell.selected else cell.label.removeprefix(study).strip()

@@ -53,6 +53,7 @@ def upgrade_map(sweep: Json, read_identities: ReadIdentities) -> None:
         for step in _evaluations(sweep):
             step["parts"] = _title_parts(step)
             step["defence"] = _double_masking(step["columns"])
+    _rename_searches(sweep)
     _remove_plug_in_defences(_evaluations(sweep), read_identities)
     _rename_clashing_columns(sweep)
     classes = sweep.setdefault("classes", {})
@@ -63,6 +64,15 @@ def upgrade_map(sweep: Json, read_identities: ReadIdentities) -> None:
 
 def _evaluations(sweep: Json) -> list[Json]:
     return [step for cell in sweep["cells"] for step in cell["evaluations"]]
+
+
+def _rename_searches(sweep: Json) -> None:
+    """Rename the keys in which a tuning study was called a search."""
+    sweep.setdefault("studies", sweep.pop("searches", {}))
+    for cell in sweep["cells"]:
+        candidate = cell.get("candidate")
+        if candidate and "search" in candidate:
+            candidate["study"] = candidate.pop("search")
 
 
 def _unknown_source(name: str) -> Json:
@@ -167,7 +177,7 @@ def _rename_clashing_columns(sweep: Json) -> None:
     sweep["column_types"] = _with_keys_renamed(types, renames)
     for cell in sweep["cells"]:
         cell["train"] = _with_keys_renamed(cell["train"], training_renames)
-    for study in sweep.get("searches", {}).values():
+    for study in sweep["studies"].values():
         study["settings"] = [training_renames.get(name, name) for name in study["settings"]]
     for step in _evaluations(sweep):
         # Title parts and declarations go by the names of settings, which never had the built-in suffix.

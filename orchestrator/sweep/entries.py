@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 from orchestrator.store.steps import Store
 from orchestrator.sweep.parents import Parent, read_parent
-from orchestrator.sweep.recipes import RecipeSpace
-from orchestrator.sweep.validating import Pairs, located, take_patch, validated
+from orchestrator.sweep.recipe_space import RecipeSpace
+from orchestrator.sweep.validation import Pairs, located, take_patch, validated
 from orchestrator.sweep.values import Value
 from tasks.core.errors import suggest
 from tasks.core.registry import DATASETS, STRATEGIES

@@ -21,10 +21,10 @@ from orchestrator.sweep.entries import (
     take_preprocess,
     take_train,
 )
-from orchestrator.sweep.recipes import RecipeSpace
+from orchestrator.sweep.recipe_space import RecipeSpace
 from orchestrator.sweep.resources import Resources
-from orchestrator.sweep.tuning import MAX_TRIALS, Tuning, read_tuning
-from orchestrator.sweep.validating import MAX_CELLS, Pairs, Scalars, read_evaluations, take_patch, validated
+from orchestrator.sweep.tune_section import MAX_TRIALS, Tuning, read_tuning
+from orchestrator.sweep.validation import MAX_CELLS, Pairs, Scalars, read_evaluations, take_patch, validated
 from orchestrator.sweep.values import Value
 from tasks.core import user_code
 from tasks.core.errors import suggest
@@ -32,7 +32,7 @@ from tasks.core.registry import UserCode
 from tasks.core.settings import spelling
 from tasks.data.dataset import Dataset
 from tasks.evaluations.base import Evaluation
-from tasks.evaluations.published import PUBLISHED
+from tasks.evaluations.published_results import PUBLISHED
 from tasks.models.model import Model
 from tasks.training.base import Strategy
 from tasks.training.recipe import Recipe

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from orchestrator.store import layout
-from orchestrator.store.selecting import one_cell
+from orchestrator.store.selection import select_cell
 from orchestrator.store.states import read_states
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellRecord, ModelFacts, SweepMap
-from orchestrator.sweep.validating import located, validated
+from orchestrator.sweep.validation import located, validated
 from orchestrator.sweep.values import Value
 from tasks.core.errors import InputError
 from tasks.core.settings import Settings
@@ -68,7 +68,7 @@ def read_parent(at: Value, own_sweep: str, store: Store | None) -> Parent | None
         return None
     with located(at, "weights"):
         sweep = SweepMap.load(store, wanted.sweep)
-        state = one_cell(read_states(store, sweep.cells), wanted.cell)
+        state = select_cell(read_states(store, sweep.cells), wanted.cell)
         label = f"{sweep.name}: {state.record.label}"
         trained = state.training
         if trained is None:

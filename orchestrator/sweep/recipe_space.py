@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.store.studies import Dimension, Point
 from orchestrator.sweep.document import Value
-from orchestrator.sweep.validating import MAX_CELLS, Pairs, combinations, take_patch, validated
+from orchestrator.sweep.validation import MAX_CELLS, Pairs, combinations, take_patch, validated
 from tasks.core.errors import suggest
 from tasks.training.recipe import Recipe
 

@@ -6,14 +6,14 @@ The schema is generated from the settings classes, so it always matches what mas
 from typing import Any
 
 from orchestrator.sweep.parents import ParentCell
-from orchestrator.sweep.recipes import RANGES, numeric_settings
+from orchestrator.sweep.recipe_space import RANGES, numeric_settings
 from orchestrator.sweep.resources import Resources
-from orchestrator.sweep.tuning import Tune
+from orchestrator.sweep.tune_section import Tune
 from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES, Registry
 from tasks.core.settings import Settings
 from tasks.data.dataset import Dataset
 from tasks.data.preprocess import Preprocess
-from tasks.evaluations.published import PUBLISHED
+from tasks.evaluations.published_results import PUBLISHED
 from tasks.models.model import Model
 from tasks.training.recipe import Recipe
 

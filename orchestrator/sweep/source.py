@@ -13,7 +13,7 @@ from tasks.core.errors import InputError, some
 from tasks.core.text import read_text
 from tasks.core.user_code import file_bytes
 
-HARMLESS_KEYS = ("name", "resources")  # they choose no cell and change no result
+KEYS_WITHOUT_EFFECT = ("name", "resources")  # they choose no cell and change no result
 
 
 def _digest(data: bytes) -> str:
@@ -27,13 +27,13 @@ def _canonical(value: Any) -> Any:
     return tuple(map(_canonical, value)) if isinstance(value, list) else value
 
 
-def settings_of(document: Document, with_overrides: bool = True) -> dict[str, str]:
+def setting_digests(document: Document, with_overrides: bool = True) -> dict[str, str]:
     """Return a digest of each top-level setting of a sweep file that can affect the results.
 
     Digests are stored instead of values, because a value may be a URL with a token in it.
     """
     top = (document.root if with_overrides else document.written).plain()
-    relevant = {key: value for key, value in top.items() if key not in HARMLESS_KEYS and not key.startswith("x-")}
+    relevant = {key: value for key, value in top.items() if key not in KEYS_WITHOUT_EFFECT and not key.startswith("x-")}
     return {key: _digest(ascii(_canonical(value)).encode()) for key, value in relevant.items()}
 
 
@@ -49,8 +49,8 @@ def source_of(document: Document, store: Store) -> SweepSource:
     return SweepSource(
         document.origin,
         _relative_to_store(store, document.origin),
-        settings_of(document, with_overrides=False),
-        settings_of(document),
+        setting_digests(document, with_overrides=False),
+        setting_digests(document),
         {name: _digest(text.encode()) for name, text in document.plugins.items()},
         {name: _digest(file_bytes(text)) for name, text in document.modules.items()},
         user_name(),
@@ -82,7 +82,7 @@ def differences(source: SweepSource, document: Document, store: Store) -> list[s
     Raises `InputError` if the results came from another file with other settings, which only shares the sweep's name.
     """
     notes = []
-    same_settings = settings_of(document, with_overrides=False) == source.written
+    same_settings = setting_digests(document, with_overrides=False) == source.written
     same_file = document.origin == source.origin or _relative_to_store(store, document.origin) == source.from_store
     if not same_file:
         if not same_settings:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from orchestrator.sweep.document import Value
-from orchestrator.sweep.validating import read_evaluations, validated
+from orchestrator.sweep.validation import read_evaluations, validated
 from tasks.core.errors import suggest
 from tasks.core.settings import Positive, Settings
 from tasks.evaluations.base import Evaluation

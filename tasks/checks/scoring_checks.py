@@ -12,8 +12,8 @@ from tasks.checks.findings import CheckFailed, CheckWarning
 from tasks.checks.specimens import Specimen, plainly_masked, specimen
 from tasks.defences.double_masking import DoubleMasking
 from tasks.scoring.fast_paths import TOLERANCE, Techniques
-from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import COMPILED, REUSE, ViewScorer
+from tasks.scoring.twins import CLASS_TOKEN, FUSED
 from tasks.training.search import grid_pair, search
 
 HALF_TOLERANCE = 0.05  # of the largest logit; bfloat16 stays some five times under it

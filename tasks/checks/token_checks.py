@@ -10,9 +10,9 @@ from tasks.checks.scoring_checks import HALF_TOLERANCE, require_paths
 from tasks.checks.specimens import PATCH, SIZE, plainly_masked, specimen
 from tasks.defences.mask_sets import covering_set
 from tasks.models.windows import windowed
-from tasks.scoring.dropping import SHARED_WINDOWS, scorer_for
 from tasks.scoring.fast_paths import TOLERANCE, Techniques
-from tasks.scoring.fusing import FUSED
+from tasks.scoring.token_scorers import SHARED_WINDOWS, scorer_for
+from tasks.scoring.twins import FUSED
 
 GRADIENT_TOLERANCE = 1e-2  # of the largest gradient; a GPU may compute convolutions' gradients in TensorFloat-32
 

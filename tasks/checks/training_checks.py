@@ -11,7 +11,7 @@ from tasks.checks.findings import CheckFailed, CheckWarning
 from tasks.checks.specimens import plainly_masked, specimen
 from tasks.core.devices import has_bfloat16, upload
 from tasks.scoring.scorer import ViewScorer
-from tasks.training.backward import Backward, placed_for_training
+from tasks.training.backward import Backward, place_for_training
 from tasks.training.team import Team
 
 IMAGES = 12
@@ -37,7 +37,7 @@ def check_training(
     team = team or Team()
     plain = case.model.train()
     start = _weights(plain)
-    model = placed_for_training(copy.deepcopy(plain), device)
+    model = place_for_training(copy.deepcopy(plain), device)
     backward = Backward(ViewScorer(model), micro_batch, team, mixed, SMALL_BUCKETS)
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9)
     plain_optimizer = torch.optim.SGD(plain.parameters(), LEARNING_RATE, momentum=0.9)

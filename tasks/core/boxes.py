@@ -33,7 +33,7 @@ def lies_inside(boxes: np.ndarray) -> np.ndarray:
     return np.asarray(((boxes[:, None, :2] >= boxes[:, :2]) & (boxes[:, None, 2:] <= boxes[:, 2:])).all(axis=2))
 
 
-def holds_patch(boxes: np.ndarray, image: Size, patch: Size) -> np.ndarray:
+def covers_patch(boxes: np.ndarray, image: Size, patch: Size) -> np.ndarray:
     """Return flags [M, tops, lefts] that say whether each of boxes [M, 4] wholly covers the patch at each position."""
 
     def covers_along(axis: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from tasks.core.activity import mark_activity
-from tasks.core.allotment import allotted_cpus, memory_limit
+from tasks.core.resource_limits import allotted_cpus, memory_limit
 
 T = TypeVar("T")
 # cuBLAS and cuDNN report a lack of memory in their own words. cuDNN "finds no engine" when no workspace fits.
@@ -58,7 +58,7 @@ class BatchSize:
             yield result
 
 
-def room_on_gpu(device: torch.device) -> int:
+def free_gpu_bytes(device: torch.device) -> int:
     """Return how many more bytes this process can allocate on a CUDA device, within its share of the card."""
     free, total = torch.cuda.mem_get_info(device)
     used = torch.cuda.memory_allocated(device)
@@ -67,7 +67,7 @@ def room_on_gpu(device: torch.device) -> int:
     return max(min(free + cached, int(share * total) - used), 0)
 
 
-def share_of_host(device: torch.device) -> int:
+def host_memory_share(device: torch.device) -> int:
     """Return how many bytes of main memory this process may count on.
 
     On a CPU, the process gets the same share of the memory as its threads are of the CPUs. A process with a GPU may
@@ -84,7 +84,7 @@ def share_of_host(device: torch.device) -> int:
     return int(min(share_of_machine, share_of_limit, machine, limit))
 
 
-def give_back(device: torch.device) -> None:
+def free_unused_memory(device: torch.device) -> None:
     """Free the memory of models that are no longer used, and empty the GPU's cache.
 
     This runs the garbage collector, because traced and compiled graphs hold their models in reference cycles.

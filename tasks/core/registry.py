@@ -12,8 +12,8 @@ from typing import Any, ClassVar, TypeVar
 from tasks.core import user_code
 from tasks.core.errors import InputError, suggest
 from tasks.core.hashing import digest_of
-from tasks.core.own_files import outside_digests
 from tasks.core.settings import Settings, spelling
+from tasks.core.user_files import outside_digests
 from tasks.core.values import Identity
 
 _PLUGIN_PREFIX = "masksweep_plugin_"
@@ -61,7 +61,7 @@ class Registry:
 
 
 STRATEGIES = Registry("strategy", "tasks.training.strategies", "tasks.training.gutout")
-DATASETS = Registry("dataset", "tasks.data.named")
+DATASETS = Registry("dataset", "tasks.data.named_datasets")
 EVALUATIONS = Registry(
     "evaluation",
     "tasks.evaluations.certify",

@@ -23,7 +23,7 @@ from typing import Any
 from tasks.core import user_code
 from tasks.core.errors import InputError, some
 from tasks.core.hashing import read_digest
-from tasks.core.own_files import import_roots, outside_sources, source_digest, top_of
+from tasks.core.user_files import import_roots, outside_sources, source_digest, top_of
 
 CodeRecord = dict[str, dict[str, str]]
 CONFIG_FILE = "config.json"
@@ -33,7 +33,7 @@ _SYS_MODULES_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
-class CodeSearch:
+class CodeLookup:
     """Where to look for the user's code when a saved model is loaded, and whether the model's own copy may run."""
 
     near: tuple[Path, ...] = ()
@@ -109,7 +109,7 @@ class SavedCode:
     names are not disturbed.
     """
 
-    def __init__(self, arch: str, record: CodeRecord, search: CodeSearch) -> None:
+    def __init__(self, arch: str, record: CodeRecord, search: CodeLookup) -> None:
         _check_installed(record, arch)
         self._modules: dict[str, ModuleType] = {}
         self._finder = user_code.SourceFinder(vars(builtins) | {"__import__": self._import})

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from tasks.core.errors import InputError, suggest
-from tasks.core.sizes import MAX_MASKS_A_SIDE, SIZE_PATTERN, Size, check_patch, compact, patch_side, size_of
+from tasks.core.sizes import MAX_MASKS_PER_SIDE, SIZE_PATTERN, Size, check_patch, compact, patch_side, size_of
 from tasks.core.values import Identity
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
@@ -113,8 +113,8 @@ def _pixel_count(value: Any) -> Any:
 def _masks(value: Any) -> int:
     """Parse the number of masks per side, written as 6 or 6x6."""
     match = re.fullmatch(SIZE_PATTERN, compact(value))
-    if not match or match[2] not in (None, match[1]) or not 1 <= int(match[1]) <= MAX_MASKS_A_SIDE:
-        raise ValueError(f"{value} is not a mask count. Write 1 to {MAX_MASKS_A_SIDE} masks per side, like 6 or 6x6.")
+    if not match or match[2] not in (None, match[1]) or not 1 <= int(match[1]) <= MAX_MASKS_PER_SIDE:
+        raise ValueError(f"{value} is not a mask count. Write 1 to {MAX_MASKS_PER_SIDE} masks per side, like 6 or 6x6.")
     return int(match[1])
 
 

@@ -12,7 +12,7 @@ from tasks.core.errors import InputError
 
 Size = tuple[int, int]
 """A (height, width) in pixels."""
-MAX_MASKS_A_SIDE = 32
+MAX_MASKS_PER_SIDE = 32
 SIZE_PATTERN = r"(\d+)(?:[x\u00d7](\d+))?"
 
 

@@ -14,14 +14,14 @@ from torchvision.transforms.functional import pil_to_tensor
 from tasks.core.activity import mark_activity
 from tasks.core.hashing import read_digest
 from tasks.core.sizes import Size
-from tasks.data.augment import Augmentation
+from tasks.data.augmentation import Augmentation
 from tasks.data.dataset import Dataset
 from tasks.data.prefetch import Workers, prefetch
 from tasks.data.preprocess import Preprocess
 from tasks.data.source import CorruptImage, Source, changed
 
 KEEP_BYTES = 256 << 20  # a training set whose pixels fit in this is decoded only once
-LEAST_FOR_PROCESSES = 256  # threads decode fewer images than this in less time than processes take to start
+MIN_IMAGES_FOR_PROCESSES = 256  # threads decode fewer images than this in less time than processes take to start
 Drawn = dict[Hashable, np.ndarray]
 """Random draws by name, such as occlusion patterns, each with one row per image."""
 
@@ -45,7 +45,7 @@ class Decoded:
         return Decoded(self.indices[rows], [self.keys[row] for row in rows], self.labels[rows], self.pixels[rows])
 
 
-def is_kept(images: int, size: Size) -> bool:
+def fits_in_pixel_cache(images: int, size: Size) -> bool:
     """Return whether this many decoded images of this size are small enough to keep in memory between epochs."""
     return images * 3 * size[0] * size[1] <= KEEP_BYTES
 
@@ -81,10 +81,12 @@ class Images:
             self.labels = np.array(outputs)[self.labels]
         self._decoding = dataset.decoding()
         self._transform = preprocess.transform(size)
-        self._kept: dict[int, torch.Tensor | None] | None = {} if keep and is_kept(len(self), size) else None
+        self._kept: dict[int, torch.Tensor | None] | None = (
+            {} if keep and fits_in_pixel_cache(len(self), size) else None
+        )
         self.workers = workers or Workers()
         # Kept pixels rule out processes, because each process would keep its own copy.
-        worth_forking = self._kept is None and len(self) >= LEAST_FOR_PROCESSES
+        worth_forking = self._kept is None and len(self) >= MIN_IMAGES_FOR_PROCESSES
         if self.workers.processes and not (worth_forking and source.ready_to_fork(split)):
             self.workers = Workers(self.workers.count, processes=False)
 
@@ -186,7 +188,7 @@ class Images:
         return nearest.transform(self.size)(truth)[0].numpy()
 
 
-def seconds_an_image(images: Images, most_seconds: float = 2.0) -> float:
+def decoding_seconds_per_image(images: Images, most_seconds: float = 2.0) -> float:
     """Measure the seconds per image that decoding takes, by streaming a few shuffled batches.
 
     The first batch starts the workers, so it is not timed.

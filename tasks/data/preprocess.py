@@ -17,7 +17,7 @@ from tasks.core.devices import upload
 from tasks.core.settings import MaskFill, Settings, Share, added_later
 from tasks.core.sizes import Size
 
-MOST_RESIZED_PIXELS = 64_000_000
+MAX_RESIZED_PIXELS = 64_000_000
 _TIMM_KEYS = {
     "mean": "mean",
     "std": "std",
@@ -46,7 +46,7 @@ def _trim_long_image(size: Size, crop: float, image: Image.Image) -> Image.Image
     Resizing would otherwise enlarge the whole image at great cost, only for the centre crop to discard its ends.
     """
     short, long = sorted(image.size)
-    if long < 20 * short or (max(size) / crop) ** 2 * long / short <= MOST_RESIZED_PIXELS:
+    if long < 20 * short or (max(size) / crop) ** 2 * long / short <= MAX_RESIZED_PIXELS:
         return image
     needed = short * (max(size) // min(size) + 1) + 16  # 16 px more for the reach of the resampling filter
     cut = max((long - needed) // 2, 0)

@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 
-from tasks.core.boxes import holds_patch
+from tasks.core.boxes import covers_patch
 from tasks.core.errors import InputError
 from tasks.core.sizes import Size
 from tasks.defences.answers import Answers, Inquiry, Rule, SharedAnswers, run_rules
@@ -164,7 +164,7 @@ class MaskingDefence(Defence[V]):
         The weak masks, under which the model already fails, are not counted. Each attempt targets one of them in turn,
         and positions outside its box get a penalty that is higher than any count.
         """
-        covers = holds_patch(self.views.boxes, image, patch)
+        covers = covers_patch(self.views.boxes, image, patch)
         if not weak_masks:
             return covers.sum(axis=0)
         is_strong = np.ones(self.views.singles, bool)

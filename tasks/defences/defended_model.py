@@ -13,9 +13,9 @@ from tasks.core.sizes import Size, image_size
 from tasks.defences.arguments import checked_images, checked_labels
 from tasks.defences.base import Defence
 from tasks.defences.options import DefenceOptions
-from tasks.models.outputs import WithLogits, what_it_returns
-from tasks.scoring.dropping import TokenScorer, scorer_for
+from tasks.models.outputs import WithLogits, detect_output_kind
 from tasks.scoring.scorer import ViewScorer
+from tasks.scoring.token_scorers import TokenScorer, scorer_for
 
 GivenFill = torch.Tensor | float | Literal["drop"]
 """The API's `fill` argument: a masked pixel's value in the model's input, or "drop" to remove masked tokens."""
@@ -34,7 +34,7 @@ def scorer_for_user_model(model: nn.Module, fill: GivenFill, drop_tokens: bool, 
     scorer = scorer_for(model, fill, drop_tokens)
     if not len(images):
         return scorer
-    returns = what_it_returns(model, upload(images[:1].detach(), scorer.device))
+    returns = detect_output_kind(model, upload(images[:1].detach(), scorer.device))
     if returns in ("logits", "one logit"):
         return scorer
     if isinstance(scorer, TokenScorer):

@@ -12,7 +12,7 @@ import numpy as np
 
 from tasks.core.boxes import grid_boxes, lies_inside
 from tasks.core.errors import InputError
-from tasks.core.sizes import MAX_MASKS_A_SIDE, PIXELS, MaskUnit, Size, check_patch, cover_axis
+from tasks.core.sizes import MAX_MASKS_PER_SIDE, PIXELS, MaskUnit, Size, check_patch, cover_axis
 
 MOST_SHAPES = 6
 
@@ -73,8 +73,8 @@ def covering_set(image: Size, patch: Size, masks_per_side: int, unit: MaskUnit =
     A small image can yield fewer than `masks_per_side`. The masks are made of whole `unit`s: pixels, tokens or windows.
     """
     check_patch(image, patch)
-    if not 1 <= masks_per_side <= MAX_MASKS_A_SIDE:
-        raise InputError(f"masks must be from 1 to {MAX_MASKS_A_SIDE} per side, not {masks_per_side}.")
+    if not 1 <= masks_per_side <= MAX_MASKS_PER_SIDE:
+        raise InputError(f"masks must be from 1 to {MAX_MASKS_PER_SIDE} per side, not {masks_per_side}.")
     return _covering_grid(image, patch, masks_per_side, unit)
 
 

@@ -148,5 +148,5 @@ def _build_defence(options: DefenceOptions, image: Size, unit: MaskUnit) -> Defe
         defence = Detector(boxes, options.rule, options.threshold, options.patches)
     else:
         defence = DoubleMasking(boxes, options.patches, options.inference == "challenger")
-    defence.views.require_a_remainder(image, unit)
+    defence.views.check_something_remains(image, unit)
     return defence

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import nn
 
 from tasks.core.errors import InputError
-from tasks.core.saved_code import CONFIG_FILE, CodeSearch, SavedCode, record_code
+from tasks.core.saved_code import CONFIG_FILE, CodeLookup, SavedCode, record_code
 from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import DefenceSettings
 from tasks.data.decoding import Decoding
@@ -24,7 +24,7 @@ from tasks.defences.claims import Claim, best_first, describe_threat, with_claim
 from tasks.defences.defended_model import DefendedModel
 from tasks.defences.options import DefenceOptions
 from tasks.models.model import SAVED_WINDOWS, Architecture
-from tasks.models.probe import gives_probe
+from tasks.models.probe import matches_probe
 from tasks.models.setup import ModelSetup
 from tasks.models.windows import dropped_unit
 
@@ -67,7 +67,7 @@ def _options(defence: DefenceSettings) -> DefenceOptions:
 
 
 def with_defence(
-    config: Config, claims: list[Claim], patch: str | None, masks: int | None, search: CodeSearch
+    config: Config, claims: list[Claim], patch: str | None, masks: int | None, search: CodeLookup
 ) -> Config:
     """Return a saved model's config with the best certified defence that has the requested patch and masks.
 
@@ -89,7 +89,7 @@ def with_defence(
     return config
 
 
-def _mask_unit(config: Config, search: CodeSearch) -> MaskUnit:
+def _mask_unit(config: Config, search: CodeLookup) -> MaskUnit:
     """Return what a saved model's masks are made of: pixels, or the tokens or windows that it drops."""
     if config["defence"]["fill"] != "drop":
         return PIXELS
@@ -98,7 +98,7 @@ def _mask_unit(config: Config, search: CodeSearch) -> MaskUnit:
         return dropped_unit(architecture.skeleton(config["num_classes"]), architecture.size)
 
 
-def describe_defence(config: Config, search: CodeSearch) -> str:
+def describe_defence(config: Config, search: CodeLookup) -> str:
     """Describe a saved model's defence in words, with its certified accuracy and the conditions of that figure."""
     options = _options(config["defence"])
     unit = _mask_unit(config, search)
@@ -120,7 +120,7 @@ def architecture_of(config: Config) -> Architecture:
 
 
 @contextmanager
-def building(config: Config, search: CodeSearch) -> Iterator[None]:
+def building(config: Config, search: CodeLookup) -> Iterator[None]:
     """Provide a context in which to build a saved model, one thread at a time.
 
     Inside it, a user's own architecture is imported from the very code that the sweep ran. PyTorch's random state is
@@ -149,7 +149,7 @@ def _check_probe(model: nn.Module, config: Config) -> None:
     """Refuse a model whose logits for a fixed image differ from those that it gave when it was certified."""
     is_the_same = True
     with suppress(RuntimeError):  # a model that runs only on a GPU cannot be checked here
-        is_the_same = "probe" not in config or gives_probe(model, architecture_of(config).size, config["probe"])
+        is_the_same = "probe" not in config or matches_probe(model, architecture_of(config).size, config["probe"])
     if not is_the_same:
         raise InputError(
             f"{config['architecture']} now gives other logits than when it was certified, so something that its code "
@@ -175,7 +175,7 @@ class SavedModel:
     config: Config
 
     @classmethod
-    def from_parts(cls, config: Config, weights: bytes, search: CodeSearch) -> "SavedModel":
+    def from_parts(cls, config: Config, weights: bytes, search: CodeLookup) -> "SavedModel":
         """Build a saved model from its config and weights. Most callers want `masksweep.load_model` instead.
 
         Args:
@@ -215,7 +215,7 @@ class SavedModel:
         try:
             config = json.loads((folder / CONFIG_FILE).read_bytes())
             weights = (folder / WEIGHTS_FILE).read_bytes()
-            return cls.from_parts(config, weights, CodeSearch(folder=folder, trust_code=trust_code))
+            return cls.from_parts(config, weights, CodeLookup(folder=folder, trust_code=trust_code))
         except InputError:
             raise
         except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:

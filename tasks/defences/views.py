@@ -102,7 +102,7 @@ class MaskUnions(Views):
         members[self.numbers(sets)] = sets
         return members
 
-    def require_a_remainder(self, image: Size, unit: MaskUnit) -> None:
+    def check_something_remains(self, image: Size, unit: MaskUnit) -> None:
         """Raise `NothingRemains` if the model needs a token or window to remain, and some view would hide them all."""
         largest_area = int((self.boxes[:, 2:] - self.boxes[:, :2]).prod(axis=1).max())
         if not unit.one_must_remain or self.most * largest_area < image[0] * image[1]:

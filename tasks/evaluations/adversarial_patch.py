@@ -19,7 +19,7 @@ from tasks.defences.answers import predictions
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import ACCURACY, Declarations
 from tasks.evaluations.defence_evaluation import MaskSettings
-from tasks.evaluations.loaded import Chunk, LoadedModel
+from tasks.evaluations.loaded_model import Chunk, LoadedModel
 from tasks.evaluations.patches import paste
 from tasks.models.setup import ModelSetup
 

@@ -29,7 +29,7 @@ from tasks.defences.options import SETTINGS_OF, AlertRule, DefenceName, refuse_f
 from tasks.evaluations.base import EvidencedFailure, Outcome
 from tasks.evaluations.declarations import ACCURACY, EXAMPLE_ANSWERS, EXAMPLE_ROWS, Declarations
 from tasks.evaluations.defence_evaluation import CertifyingEvaluation, InferenceSettings
-from tasks.evaluations.loaded import EXAMPLES, Chunk
+from tasks.evaluations.loaded_model import EXAMPLES, Chunk
 from tasks.evaluations.patches import paste
 from tasks.evaluations.verdicts import verdict_columns
 from tasks.models.setup import ModelSetup

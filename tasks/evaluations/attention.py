@@ -20,9 +20,9 @@ from tasks.core.values import Columns
 from tasks.defences.answers import predictions
 from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.declarations import Declarations
-from tasks.evaluations.draws import CellDraw
+from tasks.evaluations.draws import TileDraw
 from tasks.evaluations.feature_drop import FEATURE_AXES, FeatureDrop
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.occlusion import HEAT_MAP_AXES, Corners, Occlusion
 from tasks.evaluations.salient_drop import Head, Regions
 from tasks.models.anatomy import recorded_attention, stages_of
@@ -100,7 +100,7 @@ class Attention(Evaluation):
         occlusion = self.occlusion()
         return occlusion is not None and occlusion.is_random()
 
-    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
+    def cell_draws_ahead(self, size: Size) -> Iterable[TileDraw]:
         occlusion = self.occlusion()
         return occlusion.cell_draws_ahead(size) if occlusion else ()
 

@@ -26,8 +26,8 @@ from tasks.evaluations.declarations import (
     Declarations,
     TitlePart,
 )
-from tasks.evaluations.draws import CellDraw
-from tasks.evaluations.loaded import Chunk, LoadedModel
+from tasks.evaluations.draws import TileDraw
+from tasks.evaluations.loaded_model import Chunk, LoadedModel
 from tasks.evaluations.misses import Miss
 from tasks.evaluations.titles import joined, parts_of_custom_title, title_part
 from tasks.models.model import Model, ModelInfo
@@ -169,7 +169,7 @@ class Evaluation(Component):
         """Tell whether the results depend on the seed. If not, seeds with the same weights share one result."""
         return True
 
-    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
+    def cell_draws_ahead(self, size: Size) -> Iterable[TileDraw]:
         """List the random tiles that `run` will ask `Chunk.cells` for, so that they can be drawn during decoding."""
         return ()
 

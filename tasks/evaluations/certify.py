@@ -11,7 +11,7 @@ from tasks.defences.double_masking import Certificate
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import Declarations, MaskMap
 from tasks.evaluations.defence_evaluation import CertifyingEvaluation, InferenceSettings
-from tasks.evaluations.loaded import EXAMPLES, Chunk
+from tasks.evaluations.loaded_model import EXAMPLES, Chunk
 from tasks.evaluations.misses import MOST_MISSES_PER_CHUNK, Miss
 from tasks.evaluations.verdicts import verdict_columns
 

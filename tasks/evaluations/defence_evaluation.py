@@ -24,7 +24,7 @@ from tasks.defences.options import SETTINGS_OF, DefenceName, DefenceOptions, Inf
 from tasks.defences.views import NothingRemains
 from tasks.evaluations.base import PatchEvaluation
 from tasks.evaluations.declarations import ACCURACY, CertifiedDefence, Declarations, PassCost, TitlePart
-from tasks.evaluations.loaded import EXAMPLES, Chunk
+from tasks.evaluations.loaded_model import EXAMPLES, Chunk
 from tasks.models import purity
 from tasks.models.setup import ModelSetup
 from tasks.scoring.fast_paths import seconds

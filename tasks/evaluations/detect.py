@@ -13,7 +13,7 @@ from tasks.defences.options import AlertRule, DefenceName
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import ACCURACY, PERCENT, Declarations, Metric
 from tasks.evaluations.defence_evaluation import CertifyingEvaluation, ThreatSettings
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.verdicts import verdict_columns
 
 

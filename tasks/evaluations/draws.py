@@ -26,7 +26,7 @@ def image_rngs(seed: int, keys: Sequence[str], *condition: object) -> list[np.ra
     return [np.random.default_rng(int.from_bytes(hashlib.sha256(text).digest()[:16])) for text in texts]
 
 
-def random_cells(rngs: list[np.random.Generator], grid: Size, share: float) -> np.ndarray:
+def random_tiles(rngs: list[np.random.Generator], grid: Size, share: float) -> np.ndarray:
     """Pick a share of a grid's tiles at random for each generator, as flags [N, h, w]. The count is exact, rounded."""
     tiles = grid[0] * grid[1]
     count = round(Fraction(str(share)) * tiles)
@@ -38,7 +38,7 @@ def random_cells(rngs: list[np.random.Generator], grid: Size, share: float) -> n
 
 
 @dataclass(frozen=True)
-class CellDraw:
+class TileDraw:
     """A request for a random share of a grid's tiles in each image.
 
     With one tile per pixel, the draw costs about as much as decoding the image, so the decoding workers make it.
@@ -51,7 +51,7 @@ class CellDraw:
     def packed(self, seed: int, keys: Sequence[str]) -> np.ndarray:
         """Draw the tiles for the images with these keys. Return one row of bytes per image, with one bit per tile."""
         rngs = image_rngs(seed, keys, "drop", "{}x{}".format(*self.grid), self.share, self.repeat)
-        flags = random_cells(rngs, self.grid, self.share)
+        flags = random_tiles(rngs, self.grid, self.share)
         return np.packbits(flags.reshape(len(keys), self.grid[0] * self.grid[1]), axis=1)
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:
@@ -59,12 +59,12 @@ class CellDraw:
         return np.unpackbits(packed, axis=1, count=self.grid[0] * self.grid[1]).view(bool).reshape(-1, *self.grid)
 
 
-def worth_drawing_ahead(wanted: Iterable[Iterable[CellDraw]]) -> list[CellDraw]:
+def draws_to_make_ahead(wanted: Iterable[Iterable[TileDraw]]) -> list[TileDraw]:
     """Choose which of the evaluations' random tile draws to make during decoding: the first that fit in memory.
 
     The others are made when they are needed.
     """
-    draws: dict[CellDraw, None] = {}
+    draws: dict[TileDraw, None] = {}
     tiles = 0
     for draw in itertools.islice(itertools.chain.from_iterable(wanted), MOST_DRAWS_AHEAD):
         tiles += draw.grid[0] * draw.grid[1]
@@ -73,6 +73,6 @@ def worth_drawing_ahead(wanted: Iterable[Iterable[CellDraw]]) -> list[CellDraw]:
     return list(draws)
 
 
-def draw_ahead(seed: int, draws: Sequence[CellDraw], keys: Sequence[str]) -> dict[Hashable, np.ndarray]:
+def draw_ahead(seed: int, draws: Sequence[TileDraw], keys: Sequence[str]) -> dict[Hashable, np.ndarray]:
     """Make random tile draws for the images with these keys, as packed bits. This runs in the decoding workers."""
     return {draw: draw.packed(seed, keys) for draw in draws}

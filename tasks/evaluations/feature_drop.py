@@ -19,14 +19,14 @@ from tasks.core.registry import register
 from tasks.core.settings import Count, Share
 from tasks.evaluations.axes import DROP_AXIS
 from tasks.evaluations.declarations import Axis, Declarations
-from tasks.evaluations.draws import random_cells
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.draws import random_tiles
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.occlusion import Occlusion
 from tasks.models.anatomy import Stages, stages_of
 from tasks.models.setup import ModelSetup
 from tasks.scoring.admission import is_stock
 from tasks.scoring.fast_paths import agrees
-from tasks.scoring.tracing import operations
+from tasks.scoring.graph_tracer import operations
 
 FEATURE_AXES = {"site": Axis("Site"), "drop": DROP_AXIS}
 
@@ -34,7 +34,7 @@ FEATURE_AXES = {"site": Axis("Site"), "drop": DROP_AXIS}
 def drop_features(x: torch.Tensor, stages: Stages, rngs: list[np.random.Generator], share: float) -> torch.Tensor:
     """Zero all channels at a random share of the positions in a batch of features. Class tokens are spared."""
     shape = x.shape[2:] if stages.layout == "channels_first" else x.shape[1:-1]
-    dropped = random_cells(rngs, (1, math.prod(shape) - stages.prefix_tokens), share)[:, 0]
+    dropped = random_tiles(rngs, (1, math.prod(shape) - stages.prefix_tokens), share)[:, 0]
     flags = upload(np.pad(dropped, ((0, 0), (stages.prefix_tokens, 0))), x.device).view(-1, *shape)
     return x.masked_fill(flags.unsqueeze(1 if stages.layout == "channels_first" else -1), 0)
 

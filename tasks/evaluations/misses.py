@@ -61,7 +61,7 @@ def nearest(misses: Iterable[Miss]) -> list[Miss]:
     return sorted(misses, key=lambda miss: -miss.nearness)[:MOST_MISSES]
 
 
-def misses_bytes(misses: list[Miss]) -> bytes:
+def encode_misses(misses: list[Miss]) -> bytes:
     """Encode thumbnails of uncertified images as the contents of a Parquet file."""
     buffer = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(list(map(asdict, misses))), buffer)
@@ -69,7 +69,7 @@ def misses_bytes(misses: list[Miss]) -> bytes:
 
 
 def read_misses(data: bytes) -> list[Miss]:
-    """Decode thumbnails of uncertified images from the contents of the Parquet file that `misses_bytes` made."""
+    """Decode thumbnails of uncertified images from the contents of the Parquet file that `encode_misses` made."""
     return [Miss(**row) for row in pq.ParquetFile(pa.BufferReader(data)).read().to_pylist()]
 
 

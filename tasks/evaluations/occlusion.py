@@ -21,8 +21,8 @@ from tasks.defences.answers import predictions
 from tasks.evaluations.axes import DROP_AXIS
 from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.declarations import PERCENT, Axis, Declarations
-from tasks.evaluations.draws import CellDraw
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.draws import TileDraw
+from tasks.evaluations.loaded_model import Chunk
 from tasks.models.setup import ModelSetup
 
 TENTHS = [tenth / 10 for tenth in range(10)]
@@ -147,11 +147,11 @@ class PatchDrop(Drop):
             )
         return [self]
 
-    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
-        return (CellDraw(size_of(self.grid), self.drop, repeat) for repeat in range(self.repeats))
+    def cell_draws_ahead(self, size: Size) -> Iterable[TileDraw]:
+        return (TileDraw(size_of(self.grid), self.drop, repeat) for repeat in range(self.repeats))
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
-        tiles = chunk.cells(CellDraw(size_of(self.grid), self.drop, repeat))
+        tiles = chunk.cells(TileDraw(size_of(self.grid), self.drop, repeat))
         return blank_tiles(chunk, tiles, self.fill, self.offset), {}
 
 
@@ -161,11 +161,11 @@ class PixelDrop(Drop):
 
     kind = "pixel_drop"
 
-    def cell_draws_ahead(self, size: Size) -> Iterable[CellDraw]:
-        return (CellDraw(size, self.drop, repeat) for repeat in range(self.repeats))
+    def cell_draws_ahead(self, size: Size) -> Iterable[TileDraw]:
+        return (TileDraw(size, self.drop, repeat) for repeat in range(self.repeats))
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
-        return blank_tiles(chunk, chunk.cells(CellDraw(chunk.size, self.drop, repeat)), self.fill), {}
+        return blank_tiles(chunk, chunk.cells(TileDraw(chunk.size, self.drop, repeat)), self.fill), {}
 
 
 @register

@@ -15,12 +15,12 @@ from tasks.core.devices import upload
 from tasks.core.errors import InputError
 from tasks.core.registry import register
 from tasks.evaluations.declarations import ACCURACY, PERCENT, Axis, Declarations, Metric
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.occlusion import Drop, blank_tiles, tile_of_each_pixel
 from tasks.models.anatomy import recorded_attention
 from tasks.models.model import Model, ModelInfo
 from tasks.models.setup import ModelSetup
-from tasks.scoring.fusing import with_fast_layers
+from tasks.scoring.twins import with_fast_layers
 
 
 def _parse_head(value: Any) -> str:
@@ -72,7 +72,7 @@ def _saliency(chunk: Chunk, name: str) -> np.ndarray:
     if name not in chunk.memo:
         assert loaded.setup.data is not None
         geometry = chunk.preprocess.model_dump(exclude={"mean", "std", "channels"})
-        key = ["saliency", info.identity_with_input(), geometry, loaded.setup.data.eval.fingerprint, chunk.keys]
+        key = ["saliency", info.identity_with_preprocessing(), geometry, loaded.setup.data.eval.fingerprint, chunk.keys]
         chunk.memo[name] = loaded.shared(key, compute)["attention"]
     return chunk.memo[name]
 

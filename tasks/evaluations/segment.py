@@ -19,7 +19,7 @@ from tasks.defences.answers import predictions
 from tasks.evaluations.attention import require_class_token
 from tasks.evaluations.base import Evaluation, Outcome
 from tasks.evaluations.declarations import EXAMPLE_ANSWERS, PERCENT, Declarations, Metric
-from tasks.evaluations.loaded import EXAMPLES, Chunk
+from tasks.evaluations.loaded_model import EXAMPLES, Chunk
 from tasks.evaluations.occlusion import tiles_to_pixels
 from tasks.evaluations.salient_drop import tiles_holding
 from tasks.models.anatomy import recorded_attention

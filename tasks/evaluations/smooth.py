@@ -13,7 +13,7 @@ from tasks.defences.smoothing import Vote
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import Declarations
 from tasks.evaluations.defence_evaluation import CertifyingEvaluation
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.verdicts import verdict_columns
 
 

@@ -16,8 +16,8 @@ from tasks.core.errors import InputError
 from tasks.core.statistics import wilson_interval
 from tasks.core.values import MetricValue
 from tasks.evaluations.base import Evaluation
-from tasks.evaluations.loaded import EXAMPLES, Chunk
-from tasks.evaluations.misses import MISSES_FILE, Miss, misses_bytes, nearest, read_misses
+from tasks.evaluations.loaded_model import EXAMPLES, Chunk
+from tasks.evaluations.misses import MISSES_FILE, Miss, encode_misses, nearest, read_misses
 
 
 def _chunk_size(images: int) -> int:
@@ -63,7 +63,7 @@ class Part:
                 stream.write_table(self.rows)
             arrays["rows"] = np.frombuffer(sink.getvalue(), np.uint8)
         if self.misses:
-            arrays["misses"] = np.frombuffer(misses_bytes(self.misses), np.uint8)
+            arrays["misses"] = np.frombuffer(encode_misses(self.misses), np.uint8)
         return npz(arrays)
 
     @classmethod
@@ -154,5 +154,5 @@ def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> Ev
     metrics, scores = _summarise(evaluation, rows)
     files = dict(evaluation.files(prepared | examples | sums))
     if misses:
-        files[MISSES_FILE] = misses_bytes(misses)
+        files[MISSES_FILE] = encode_misses(misses)
     return EvaluationResult(rows, scores, metrics, files, readable, seconds)

@@ -12,7 +12,7 @@ from tasks.core.errors import InputError, NotApplicable, suggest
 from tasks.core.values import Validation
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.certify import Certify
-from tasks.evaluations.loaded import Chunk, LoadedModel
+from tasks.evaluations.loaded_model import Chunk, LoadedModel
 from tasks.evaluations.merit import merit_of
 from tasks.evaluations.tally import EvaluationResult, Part, run_chunk, tally
 from tasks.models.setup import ModelSetup

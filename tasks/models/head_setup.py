@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from tasks.core.errors import InputError, some
 from tasks.data.classes import are_indices, imagenet_indices
+from tasks.data.data_info import DataInfo
 from tasks.data.dataset import Dataset
-from tasks.data.selecting import DataInfo
 from tasks.models import heads
 from tasks.models.model import ModelInfo
 

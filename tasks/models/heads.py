@@ -8,7 +8,7 @@ from timm.utils import natural_key
 from tasks.core.errors import InputError, some
 from tasks.core.settings import spelling
 from tasks.data.classes import are_indices, imagenet_indices, imagenet_words
-from tasks.data.selecting import DataInfo
+from tasks.data.data_info import DataInfo
 from tasks.models.model import ModelInfo
 
 

@@ -210,7 +210,7 @@ class ModelInfo:
         identity["weights"] = self.digest or "random"
         return identity
 
-    def identity_with_input(self) -> Identity:
+    def identity_with_preprocessing(self) -> Identity:
         """Return the model's part of a step's id together with its preprocessing.
 
         This is for an auxiliary model, such as a saliency model, which preprocesses images in its own way.
@@ -218,7 +218,7 @@ class ModelInfo:
         return self.identity() | {"preprocess": self.preprocess and self.preprocess.identity()}
 
     @property
-    def bears_channels_last(self) -> bool:
+    def supports_channels_last(self) -> bool:
         """Whether the model is known to work in PyTorch's channels-last memory format, as a user's own may not."""
         return self.architecture.code is None
 

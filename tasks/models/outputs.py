@@ -111,7 +111,7 @@ def _sum_to_one(values: torch.Tensor) -> bool:
     return bool((values >= 0).all() and ((values.sum(dim=1) - 1).abs() < 1e-4).all())
 
 
-def what_it_returns(model: nn.Module, images: torch.Tensor) -> Returns:
+def detect_output_kind(model: nn.Module, images: torch.Tensor) -> Returns:
     """Find out whether a model returns logits, probabilities or a single logit, by running it on images [N, C, H, W].
 
     Any output that is not recognised counts as logits, and is checked later when views are scored.
@@ -189,5 +189,5 @@ def with_logit_outputs(model: nn.Module, size: Size) -> nn.Module:
     """Return the model unchanged if it gives one logit per class, and otherwise in a wrapper that makes it do so."""
     returns: Returns = "logits"
     with suppress(Exception):  # a model that cannot run here is reported later, when it is run on real images
-        returns = what_it_returns(model, torch.ones(2, 3, *size, device=device_of(model)))
+        returns = detect_output_kind(model, torch.ones(2, 3, *size, device=device_of(model)))
     return model if returns == "logits" else WithLogits(model, returns)

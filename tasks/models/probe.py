@@ -24,6 +24,6 @@ def probe_logits(model: nn.Module, size: Size) -> list[float]:
         return model(upload(image, device_of(model)))[0, :LOGITS_KEPT].float().nan_to_num().tolist()
 
 
-def gives_probe(model: nn.Module, size: Size, recorded: list[float]) -> bool:
+def matches_probe(model: nn.Module, size: Size, recorded: list[float]) -> bool:
     """Return whether a model still gives, up to rounding, the logits that `probe_logits` recorded for it."""
     return np.allclose(probe_logits(model, size), recorded, rtol=0, atol=TOLERANCE * np.abs(recorded).max())

@@ -14,7 +14,7 @@ from timm.models import get_pretrained_cfg, split_model_name_tag
 from tasks.core import user_code
 from tasks.core.errors import InputError, suggest
 from tasks.core.hashing import digest_of, file_digest
-from tasks.core.own_files import outside_digests
+from tasks.core.user_files import outside_digests
 from tasks.models import transformers_layout
 from tasks.models.model import Model, function_named
 from tasks.models.weights import Origin

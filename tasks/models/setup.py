@@ -9,11 +9,11 @@ from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
 from tasks.core.values import Identity
+from tasks.data.data_info import DataInfo, Selection
 from tasks.data.dataset import Dataset
 from tasks.data.loader import Images
 from tasks.data.prefetch import Workers
 from tasks.data.preprocess import Preprocess
-from tasks.data.selecting import DataInfo, Selection
 from tasks.data.source import Source, changed
 from tasks.models import heads
 from tasks.models.head_setup import one_class_error, set_up_head

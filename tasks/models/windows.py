@@ -14,7 +14,7 @@ from torch import nn
 from tasks.core.errors import InputError, NotApplicable
 from tasks.core.sizes import MaskUnit, Size, image_size, size_of
 from tasks.models.tokens import attention_for_any_shape, embed_tokens, logits_by_kept_count, rows_of, token_unit
-from tasks.models.tokenwise import keeps_tokens_apart
+from tasks.models.tokenwise_layers import keeps_tokens_apart
 
 
 class WindowedViT(VisionTransformer):

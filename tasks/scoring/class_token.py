@@ -10,7 +10,7 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
-from tasks.models.tokenwise import keeps_tokens_apart
+from tasks.models.tokenwise_layers import keeps_tokens_apart
 from tasks.models.windows import WindowedViT
 from tasks.scoring.layers import linear
 

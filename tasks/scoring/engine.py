@@ -16,11 +16,11 @@ from tasks.models.modes import evaluating
 from tasks.scoring import fast_paths
 from tasks.scoring.compiled_twin import CompiledTwin
 from tasks.scoring.fast_paths import Techniques
-from tasks.scoring.fusing import fast_paths_in, refresh_twin
 from tasks.scoring.group import Compute
 from tasks.scoring.path_log import FastPathLog
 from tasks.scoring.precision import PrecisionGuard, ViewFunction, float32_inference
 from tasks.scoring.twin_selection import fastest_twin
+from tasks.scoring.twins import fast_paths_in, refresh_twin
 from tasks.scoring.view_builder import CheckSample, ViewBuilder
 
 

@@ -14,7 +14,7 @@ from torch import fx, nn
 
 from tasks.core.devices import synchronize
 from tasks.core.errors import one_line
-from tasks.core.memory import BatchSize, room_on_gpu
+from tasks.core.memory import BatchSize, free_gpu_bytes
 from tasks.core.rounding import allowed_error
 from tasks.scoring.reuse import Reuser
 
@@ -122,7 +122,7 @@ def reuse_pays(reuser: Reuser, boxes: np.ndarray) -> bool:
 
 def reuse_budget(device: torch.device) -> int:
     """Return the bytes that reuse of activations may take, for those that it keeps and those of the current batch."""
-    return room_on_gpu(device) // 3 if device.type == "cuda" else 2 << 30
+    return free_gpu_bytes(device) // 3 if device.type == "cuda" else 2 << 30
 
 
 def reuse_sizes(reuser: Reuser, boxes: np.ndarray, batch_size: int) -> ReuseSizes:

@@ -16,10 +16,10 @@ from timm.models.vision_transformer import Block
 from torch import nn
 
 from tasks.core.devices import upload
-from tasks.core.memory import is_out_of_memory, room_on_gpu, share_of_host
+from tasks.core.memory import free_gpu_bytes, host_memory_share, is_out_of_memory
 from tasks.scoring.admission import is_stock
-from tasks.scoring.fusing import twin
 from tasks.scoring.layers import linear
+from tasks.scoring.twins import twin
 
 _REPEATABLE = (Block, Attention, Mlp, LayerScale, nn.Linear, nn.LayerNorm, nn.GELU, nn.Identity, nn.Dropout)
 
@@ -124,7 +124,7 @@ class Tape:
         """Run and record the per-window blocks, unless the record would take over a third of the available memory."""
         windows = self._twin.windows(images)
         device = images.device
-        room = room_on_gpu(device) if device.type == "cuda" else share_of_host(device)
+        room = free_gpu_bytes(device) if device.type == "cuda" else host_memory_share(device)
         record_bytes = 4 * windows[..., 0].numel() * sum(len(layer.weight) for layer in self._layers)
         self._fits = record_bytes <= room // 3
         self._features = self._twin.local(windows) if self._fits else None

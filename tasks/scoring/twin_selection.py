@@ -9,7 +9,7 @@ from torch import nn
 
 from tasks.scoring.admission import is_stock
 from tasks.scoring.fast_paths import Techniques, agrees
-from tasks.scoring.fusing import fuse, twin, with_fast_layers
+from tasks.scoring.twins import fuse, twin, with_fast_layers
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from tasks.core.devices import device_name, half_precision, has_bfloat16, true_float32, upload
 from tasks.core.errors import InputError, one_line
-from tasks.core.memory import BatchSize, is_out_of_memory, share_of_host
+from tasks.core.memory import BatchSize, host_memory_share, is_out_of_memory
 from tasks.models.modes import evaluating
 from tasks.scoring.scorer import ViewScorer
 from tasks.training.gradients import Gradients
@@ -21,7 +21,7 @@ from tasks.training.team_batch_norm import TeamBatchNorm
 log = logging.getLogger(__name__)
 
 
-def placed_for_training(model: nn.Module, device: torch.device, channels_last: bool = True) -> nn.Module:
+def place_for_training(model: nn.Module, device: torch.device, channels_last: bool = True) -> nn.Module:
     """Move a model to its device and, where that is safe, into the faster channels-last memory format.
 
     On Apple's MPS, channels-last makes batch norm's gradients wrong (PyTorch issue 175189).
@@ -133,7 +133,7 @@ class Backward:
         in advance.
         """
         bytes_per_view = self._activation_bytes(image.repeat(2, 1, 1, 1)) - self._activation_bytes(image.clone())
-        most_images = share_of_host(self.device) // 2 // max(bytes_per_view * views, 1)
+        most_images = host_memory_share(self.device) // 2 // max(bytes_per_view * views, 1)
         while self.micro_batch.size > max(most_images, 1):
             self.micro_batch.size //= 2
         self._views_measured = views

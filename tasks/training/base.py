@@ -25,7 +25,7 @@ def set_for_pairs(image: Size, patch: Size, masks_a_side: int, unit: MaskUnit) -
     A model that drops tokens or windows may need at least one of them to remain under any two masks.
     """
     masks = covering_set(image, patch, masks_a_side, unit)
-    MaskUnions(masks.boxes, 2).require_a_remainder(image, unit)
+    MaskUnions(masks.boxes, 2).check_something_remains(image, unit)
     return masks
 
 

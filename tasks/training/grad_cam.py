@@ -18,9 +18,9 @@ from tasks.models.anatomy import Stages, stages_of
 from tasks.models.modes import evaluating
 from tasks.models.tokens import group_by_kept_count
 from tasks.models.windows import WindowedViT
-from tasks.scoring.dropping import TokenScorer
 from tasks.scoring.fast_paths import batch_size_for
 from tasks.scoring.scorer import ViewScorer
+from tasks.scoring.token_scorers import TokenScorer
 
 UNKNOWN_LAYOUT = "Grad-CAM knows the last stage only of timm's ViT, Swin, ResNet, ResNetV2, RegNet and ConvNeXt"
 

@@ -21,20 +21,20 @@ from tasks.core.devices import upload
 from tasks.core.errors import Diverged, InputError
 from tasks.core.sizes import Size
 from tasks.core.values import Validation
-from tasks.data.augment import Augmentation
+from tasks.data.augmentation import Augmentation
 from tasks.data.loader import Decoded, Images
-from tasks.data.skipping import check_skipped
-from tasks.scoring.dropping import scorer_for
+from tasks.data.skip_limit import check_skipped
+from tasks.scoring.token_scorers import scorer_for
 from tasks.training.backward import Backward
 from tasks.training.base import Batch, Strategy
 from tasks.training.checkpointer import Checkpointer
-from tasks.training.freezing import freeze
-from tasks.training.optimising import Optimiser
+from tasks.training.frozen_layers import freeze
+from tasks.training.hooks import TrainingHooks
+from tasks.training.optimiser import Optimiser
 from tasks.training.phases import MASKED, SEARCH, UNMASKED, Phase, phases
 from tasks.training.recipe import Recipe
 from tasks.training.state import TrainingState
 from tasks.training.strategies import Plain
-from tasks.training.supervisor import Supervisor
 from tasks.training.team import Team
 
 TRAINING_VERSION = 1  # part of every training's id: raise it whenever the loop computes something else
@@ -117,12 +117,12 @@ class Training:
         self._max_images = math.ceil(min(recipe.batch_size, len(images)) / self.team.size)
         self.backward = Backward(self.scorer, self._max_images, self.team, mixed, smoothing=recipe.label_smoothing)
 
-    def run(self, hooks: Supervisor | None = None) -> bool:
+    def run(self, hooks: TrainingHooks | None = None) -> bool:
         """Train from the latest checkpoint, and return whether the training has finished.
 
         False means that the hooks stopped or paused it, and that a checkpoint has been saved.
         """
-        hooks = hooks or Supervisor()
+        hooks = hooks or TrainingHooks()
         self._resume(hooks)
         state = self.state
         pause_step = math.inf if hooks.pause_after is None else self.step_after(hooks.pause_after)
@@ -157,7 +157,7 @@ class Training:
         """Return how many batches are done at the end of this masked epoch, counting those of the earlier phases."""
         return (sum(phase.epochs for phase in self.phases[:-1]) + masked_epoch) * self.steps_per_epoch
 
-    def _resume(self, hooks: Supervisor) -> None:
+    def _resume(self, hooks: TrainingHooks) -> None:
         """Load the latest checkpoint, and skip the unmasked epochs if another training has already run them."""
         checkpoint = hooks.load_checkpoint()
         if checkpoint is not None:
@@ -189,7 +189,7 @@ class Training:
         images = self.images.preprocess.normalise(upload(decoded.pixels, self.device))
         return decoded.pixels.numpy(), self._choose(self.strategy, decoded, images, epoch=0).boxes
 
-    def _run_phase(self, phase: Phase, first: int, last: int, hooks: Supervisor) -> Iterator[bool]:
+    def _run_phase(self, phase: Phase, first: int, last: int, hooks: TrainingHooks) -> Iterator[bool]:
         """Run the rest of a phase, which spans batches `first` to `last`. After each, yield whether to stop."""
         state = self.state
         if state.step >= last:

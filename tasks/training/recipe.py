@@ -10,9 +10,9 @@ from pydantic import BeforeValidator, Field
 from tasks.core.errors import InputError
 from tasks.core.settings import Count, MaskFill, Positive, Precision, Rate, Settings, added_later
 from tasks.core.values import Columns, Identity
-from tasks.data.augment import checked_augment
+from tasks.data.augmentation import parse_augment
 from tasks.training.base import Strategy
-from tasks.training.freezing import checked_freeze
+from tasks.training.frozen_layers import checked_freeze
 
 _MASKED_ONLY = ("epochs", "search", "fill", "ema", "unmasked_lr")
 
@@ -42,7 +42,7 @@ class Recipe(Settings):
     """The colour of masked pixels, or drop to remove a ViT's masked tokens instead."""
     precision: Precision = "fp32"
     """The arithmetic for training and for the mask search. mixed uses half precision."""
-    augment: Annotated[str, BeforeValidator(checked_augment)] = added_later(
+    augment: Annotated[str, BeforeValidator(parse_augment)] = added_later(
         "none",
         old="none",
         description="Data augmentation: none, flip, crop_flip, or a timm policy such as rand-m9-mstd0.5.",

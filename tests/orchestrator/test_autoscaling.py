@@ -7,8 +7,8 @@ from packaging.requirements import Requirement
 from ray.autoscaler._private.kuberay import node_provider
 from ruamel.yaml import YAML
 
-from orchestrator.cluster.autoscaling import growth_of, possible_growth, shape_on_cluster
-from orchestrator.cluster.sizing import Demand, Node, Shape
+from orchestrator.cluster.autoscaler import growth_of, possible_growth, shape_on_cluster
+from orchestrator.cluster.trial_shape import Demand, Node, Shape
 from orchestrator.sweep.resources import Resources
 from tasks.core.errors import InputError
 from tests.helpers import ROOT

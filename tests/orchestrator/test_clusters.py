@@ -97,7 +97,7 @@ def test_a_path_that_a_worker_cannot_see_is_refused(cluster, here):
 AFAR = """
 import masksweep, ray
 from tasks.core.errors import MissingInput
-from tasks.data.named import Digits
+from tasks.data.named_datasets import Digits
 
 @masksweep.register
 class Afar(Digits):

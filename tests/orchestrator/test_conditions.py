@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from orchestrator.console.terminal import Terminal
 from orchestrator.report.page import ReportOptions, write_report
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.run import summary
 from tests.helpers import command, run_here, write_folders
 

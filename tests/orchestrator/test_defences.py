@@ -7,8 +7,8 @@ import timm
 import torch
 
 import masksweep
-from orchestrator.plan.loading import load_untrained
-from tasks.evaluations.loaded import Chunk
+from orchestrator.plan.loaded_cells import load_untrained
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.tally import run_chunk
 from tasks.scoring.audit import Audit, AuditFailed
 from tests.helpers import CNN, TINY, WINDOWED, command, plan_of, run_here, write_sweep

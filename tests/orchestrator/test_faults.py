@@ -11,9 +11,10 @@ import pandas as pd
 import pytest
 
 import masksweep
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking.connection import Tracking
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.store.steps import Store
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.mirror import sync_sweep
 from tests.fork_server import warm_python
 from tests.helpers import away, free_port, run_here
 from tests.processes import server
@@ -56,7 +57,7 @@ def s3(s3_port, monkeypatch):
 def test_a_sweep_on_s3_starts_from_anothers_weights_and_shows_no_secret(s3, here, capsys):
     run_here(location=s3)
     child = {"name": "child", "models": [{"name": "m", "weights": {"sweep": "s"}}], "strategies": ["pretrained"]}
-    run_here(location=s3, **child).sync(Tracking())
+    sync_sweep(run_here(location=s3, **child), Tracking())
     weights = [masksweep.load_model(name, store=s3).model.state_dict() for name in ("s", "child")]
     assert all(weights[0][key].equal(value) for key, value in weights[1].items())
     files = Store(s3).files

@@ -115,7 +115,7 @@ def test_a_chart_of_hundreds_of_lines_keeps_each_hues_best_and_says_so():
 
 
 def test_a_report_draws_as_many_figures_as_asked_and_names_the_rest(grid, here, monkeypatch):
-    monkeypatch.setattr("orchestrator.results.tracking.background.BackgroundMirror.finish", lambda *args: None)
+    monkeypatch.setattr("orchestrator.tracking.background.BackgroundMirror.finish", lambda *args: None)
     text = command("report", "s", "--store", grid.store, "-o", "out", "--figures", 1).text
     assert re.search(r"Drawing 1 figure. \d+ more are left out; --figures \d+ draws all", text)
     assert len(list(here.glob("out/figures/*.png"))) == 1

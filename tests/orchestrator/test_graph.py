@@ -33,7 +33,7 @@ def test_the_unmasked_phase_runs_once_and_every_training_ends_as_it_would_alone(
     sweep["train"] = TRAIN | {"search": ["live", "frozen"], "ema": 0.5}
     shared = run_here(**sweep)
     assert phases.count("unmasked") == 2 * 4 and len(shared.states) == 10
-    monkeypatch.setattr("orchestrator.execute.training._StoreSupervisor.load_unmasked", lambda self: None)
+    monkeypatch.setattr("orchestrator.execute.training._StoreHooks.load_unmasked", lambda self: None)
     alone = run_here(location="alone", **sweep)
     for one, other in zip(shared.states, alone.states, strict=True):
         assert one.record.step_ids == other.record.step_ids and one.training.weights == other.training.weights

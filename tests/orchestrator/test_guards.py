@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import masksweep
-from tasks.evaluations.chance import BY_LUCK, beats_chance
+from tasks.evaluations.chance_guard import BY_LUCK, beats_chance
 from tests import inputs
 from tests.helpers import CNN, command, without_ray, write_folders, write_sweep
 

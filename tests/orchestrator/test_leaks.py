@@ -14,8 +14,8 @@ from PIL import Image
 from orchestrator.store.parquet import parquet_bytes, parquet_table
 from orchestrator.store.steps import Store
 from tasks.core.errors import InputError
+from tasks.data.data_info import inspect_dataset, inspect_for_tuning, with_test_split
 from tasks.data.dataset import Dataset
-from tasks.data.selecting import inspect_dataset, inspect_for_search, with_test_split
 from tasks.data.source import Index
 from tasks.data.subsets import hold_out
 from tests.helpers import command, plan_of, run_here, write_folders, write_image
@@ -61,7 +61,7 @@ def test_test_images_that_copy_training_images_are_refused_or_left_out(here):
 
 def test_a_winners_test_images_must_not_copy_the_holdout(here):
     write_folders("d", each=4)
-    searched = inspect_for_search(dataset := Dataset(path="d", holdout="25%"), False)
+    searched = inspect_for_tuning(dataset := Dataset(path="d", holdout="25%"), False)
     shutil.copy(Path("d/train", names(searched.eval)[0]), "d/val/dog/again.png")
     with pytest.raises(InputError, match="copies of training or holdout images"):
         with_test_split(dataset, searched, False)

@@ -18,7 +18,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import masksweep
-from orchestrator.results.tracking.connection import Tracking
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.mirror import sync_sweep
 from tests.fork_server import warm_python
 from tests.helpers import CNN, command, free_port, lively, run_here, write_folders
 from tests.processes import Launched, server, tracking_server
@@ -104,7 +105,7 @@ def test_a_servers_model_gives_the_sweeps_labels_without_the_store(here, opened,
     with tracking_server(here / "server") as remote:
         assert command("sync", "s", "--tracking-uri", remote.uri, "--no-upload-weights").code == 0
         assert not list(here.glob("server/**/*.safetensors"))
-        runs = runs_of(opened.sync(Tracking(pointed_at(remote.uri), upload_weights=False)))
+        runs = runs_of(sync_sweep(opened, Tracking(pointed_at(remote.uri), upload_weights=False)))
         uris = [f"runs:/{runs[strategy].info.run_id}/model" for strategy in ("rand", "pretrained")]
         images = np.stack([np.asarray(Image.open(path)) for path in paths])
         assert mlflow.pyfunc.load_model(uris[0]).predict(images).tolist() == trained
@@ -132,11 +133,14 @@ def test_a_served_model_gives_eight_clients_the_labels_that_it_gives_one(here, p
     model.fc.bias.data -= model(pixels).mean(0).data
     safetensors.torch.save_file(model.state_dict(), "w.safetensors")
     own = {"name": "resnet10t", "weights": "w.safetensors", "image_size": 160}
-    mirror = run_here(
-        datasets=[{"name": "d", "path": write_folders("d", ["val"], "abcde", each=1)}],
-        models=[own | {"preprocess": {"mean": 0.5, "std": 0.5, "crop": 1}}],
-        strategies=None,
-    ).sync(Tracking(uri := pointed_at(f"sqlite:///{here}/results/mlflow.db")))
+    mirror = sync_sweep(
+        run_here(
+            datasets=[{"name": "d", "path": write_folders("d", ["val"], "abcde", each=1)}],
+            models=[own | {"preprocess": {"mean": 0.5, "std": 0.5, "crop": 1}}],
+            strategies=None,
+        ),
+        Tracking(uri := pointed_at(f"sqlite:///{here}/results/mlflow.db")),
+    )
     (logged,), port = mirror.client.search_logged_models([mirror.experiment]), free_port()
 
     def ask(image):
@@ -165,7 +169,7 @@ def copies_of_weights(store):
 
 
 def test_a_store_keeps_one_copy_and_its_models_follow_it(here, opened, pointed_at):
-    mirror = opened.sync(Tracking(pointed_at(f"sqlite:///{here}/results/mlflow.db")))
+    mirror = sync_sweep(opened, Tracking(pointed_at(f"sqlite:///{here}/results/mlflow.db")))
     uris = {strategy: f"runs:/{run.info.run_id}/model" for strategy, run in runs_of(mirror).items()}
     mlflow.register_model(uris["rand"], "defended")
     assert copies_of_weights("results") == 1
@@ -191,7 +195,7 @@ def test_a_store_keeps_one_copy_and_its_models_follow_it(here, opened, pointed_a
 
 def test_pruning_frees_a_models_weights_unless_it_is_registered(here, pointed_at):
     uri = pointed_at(f"sqlite:///{here}/results/mlflow.db")
-    runs = runs_of(run_here(strategies=["rand", "plain"]).sync(Tracking(uri)))
+    runs = runs_of(sync_sweep(run_here(strategies=["rand", "plain"]), Tracking(uri)))
     mlflow.register_model(f"runs:/{runs['rand'].info.run_id}/model", "defended")
     run_here(strategies=["pretrained"])
     assert "registered models still hold" in command("prune", "--yes").text and copies_of_weights("results") == 1
@@ -203,7 +207,7 @@ def test_pruning_frees_a_models_weights_unless_it_is_registered(here, pointed_at
 def test_a_finer_certificate_replaces_the_model_and_nothing_else_does(here):
     found = []
     for masks in (2, 2, [2, 3]):
-        mirror = run_here(models=[CNN], evaluations=[{"kind": "certify", "masks": masks}]).sync(Tracking())
+        mirror = sync_sweep(run_here(models=[CNN], evaluations=[{"kind": "certify", "masks": masks}]), Tracking())
         found += mirror.client.search_logged_models([mirror.experiment])
     assert [model.params["masks"] for model in found] == ["2", "2", "3"] and found[0].model_id == found[1].model_id
 
@@ -211,7 +215,7 @@ def test_a_finer_certificate_replaces_the_model_and_nothing_else_does(here):
 def test_a_model_with_an_earlier_sweeps_weights_follows_the_store(here, pointed_at):
     run_here(name="first", models=[CNN])
     child = run_here(models=[{"name": "again", "weights": {"sweep": "first"}}], strategies=["pretrained"])
-    child.sync(Tracking())
+    sync_sweep(child, Tracking())
     os.rename("results", moved := here / "moved")
     _artifact_repos_cache.clear()
     assert command("sync", "s", "--store", moved).code == 0

@@ -11,12 +11,12 @@ import mlflow
 import pytest
 
 import masksweep
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking.connection import Tracking
-from orchestrator.results.tracking.mirror import Mirror
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.store import claims
 from orchestrator.store.claims import Claim
 from orchestrator.store.files import Files
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.mirror import Mirror, sync_sweep
 from tests.helpers import (
     command,
     free_port,
@@ -31,11 +31,11 @@ from tests.processes import MASKSWEEP, Launched, run
 
 def test_a_lapsed_claim_stays_lapsed(here, monkeypatch):
     monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.5)
-    (frozen := Claim(files := Files("results"), ["step"])).try_take()
+    (frozen := Claim(files := Files("results"), ["step"])).try_acquire()
     path, long_ago = here / "results" / frozen.name, time.time() - 120
     path.write_text(json.dumps(json.loads(path.read_text()) | {"machine": "far-away"}))
     os.utime(path, (long_ago, long_ago))
-    assert (other := Claim(files, ["step"])).try_take() is None
+    assert (other := Claim(files, ["step"])).try_acquire()
     other.release()
     wait_until(lambda: frozen.lapsed, 5)
     assert not files.names("claims")
@@ -65,13 +65,13 @@ def test_rows_are_never_filed_under_weights_that_came_later(here):
     replica.evaluations.loaded()
     retrain(opened)
     with pytest.raises(masksweep.InputError, match="trained this cell again"):
-        replica.evaluations.finish(replica.cell.survey())
+        replica.evaluations.finish(replica.cell.missing_steps())
 
 
 def test_a_holder_that_has_stopped_renewing_shows_as_stalled(here):
     opened = run_here()
     opened.store.forget(step := opened.states[0].record.training)
-    (claim := Claim(opened.store.files, [step])).try_take()
+    (claim := Claim(opened.store.files, [step])).try_acquire()
     assert "1 running" in command("status", "s").text
     os.utime(here / "results" / claim.name, (0, 0))
     text = command("status", "s").text
@@ -88,7 +88,7 @@ def only_run(store, experiment="s"):
 
 @pytest.mark.heavy
 def test_mlflow_follows_a_store_that_has_moved(here):
-    run_here().sync(Tracking())
+    sync_sweep(run_here(), Tracking())
     os.rename("results", moved := here / "moved away")
     run("report", "s", "--store", moved)  # MLflow remembers a run's folder for as long as a process lives
     assert not (here / "results").exists()
@@ -99,9 +99,9 @@ def test_mlflow_follows_a_store_that_has_moved(here):
 
 
 def test_restoring_a_deleted_experiment_revives_no_earlier_training(here):
-    (opened := run_here()).sync(Tracking())
+    sync_sweep(opened := run_here(), Tracking())
     retrain(opened)
-    experiment = OpenedSweep.named(opened.store, "s").sync(Tracking()).experiment
+    experiment = sync_sweep(OpenedSweep.named(opened.store, "s"), Tracking()).experiment
     client, fresh = only_run(opened.store)
     client.delete_experiment(experiment)
     assert command("sync", "s").code == 0 and only_run(opened.store)[1].info.run_id == fresh.info.run_id
@@ -110,7 +110,7 @@ def test_restoring_a_deleted_experiment_revives_no_earlier_training(here):
 def test_the_experiment_can_be_named_and_shared(here, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Shared/masks")
     for name in ("a", "b", "a"):
-        (opened := run_here(name=name)).sync(Tracking())
+        sync_sweep(opened := run_here(name=name), Tracking())
     mirror = Mirror(opened.store, opened.sweep, Tracking())
     assert mirror.client.get_experiment(mirror.experiment).name == "/Shared/masks"
     assert sorted(run.data.tags["masksweep.sweep"] for run in mirror.client.search_runs([mirror.experiment])) == [
@@ -122,7 +122,7 @@ def test_the_experiment_can_be_named_and_shared(here, monkeypatch):
 @pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="root may write anywhere")
 @pytest.mark.heavy
 def test_a_read_only_store_gives_a_report_and_a_ui(here):
-    run_here().sync(Tracking())
+    sync_sweep(run_here(), Tracking())
     for path in (here / "results", *here.glob("results/**/*")):
         path.chmod(0o555 if path.is_dir() else 0o444)
     reader = ["setpriv", "--bounding-set=-dac_override", MASKSWEEP] if os.geteuid() == 0 else [MASKSWEEP]

@@ -14,9 +14,10 @@ import sqlalchemy
 from alembic import command as alembic
 from mlflow.store.db import utils as mlflow_db
 
-from orchestrator.results.tracking import connection, database, relocating
-from orchestrator.results.tracking.background import BackgroundMirror
-from orchestrator.results.tracking.connection import Tracking
+from orchestrator.tracking import connection, database, relocation
+from orchestrator.tracking.background import BackgroundMirror
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.mirror import sync_sweep
 from tests.helpers import command, free_port, run_here
 from tests.processes import tracking_server
 from tests.proxy import proxy_to
@@ -167,18 +168,18 @@ def test_a_database_that_cannot_be_migrated_is_left_as_it_is(here, old_database,
 
 def test_locations_are_replaced_in_every_schema_that_is_allowed(here, old_database):
     schemas = database.known_schemas()
-    assert relocating.NEWEST_TESTED_SCHEMA not in schemas[1:]
+    assert relocation.NEWEST_TESTED_SCHEMA not in schemas[1:]
     path = Path(shutil.copy(old_database, "mlflow.db"))
     for number, schema in enumerate(schemas[schemas.index(SCHEMA_OF_MLFLOW_3_8) :: -1]):
         upgrade(path, schema)
-        relocating.replace_location(path, f"file:///{number}/mlartifacts", moved := f"file:///{number + 1}/mlartifacts")
+        relocation.replace_location(path, f"file:///{number}/mlartifacts", moved := f"file:///{number + 1}/mlartifacts")
         assert sql(path, "SELECT source, storage_location FROM model_versions") == [(f"{moved}/m", f"{moved}/m")]
 
 
 def test_no_sql_is_run_on_a_schema_that_was_not_tested(here, monkeypatch):
-    run_here().sync(Tracking())
+    sync_sweep(run_here(), Tracking())
     os.rename("results", "moved")
-    monkeypatch.setattr(relocating, "NEWEST_TESTED_SCHEMA", database.known_schemas()[1])
+    monkeypatch.setattr(relocation, "NEWEST_TESTED_SCHEMA", database.known_schemas()[1])
     done = command("sync", "s", "--store", "moved")
     assert done.code == 2
     assert "move the store back" in done.text

@@ -14,11 +14,11 @@ import pytest
 import torch
 
 import masksweep
-from orchestrator.report.estimates import collect
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking.background import BackgroundMirror
+from orchestrator.report.estimates import pool_seeds
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
+from orchestrator.tracking.background import BackgroundMirror
 from tests.helpers import ROOT, command, environment, run_here
 
 FIRST_RELEASE = ROOT / "tests/fixtures/store-format-1"
@@ -87,7 +87,7 @@ def test_running_an_older_sweep_again_redoes_nothing_and_ends_the_warnings(here,
 def test_an_older_winner_is_shown_with_a_warning(here):
     shutil.copytree(SECOND_RELEASE, "results")
     opened = OpenedSweep.named(Store("results"), "tuned")
-    (study,) = opened.sweep.searches.values()
+    (study,) = opened.sweep.studies.values()
     assert study.rungs
     assert any(state.status == "stopped" for state in opened.states)
     notes = masksweep.results("tuned").query("evaluation == 'certify'")["note"]
@@ -117,7 +117,7 @@ def test_a_renamed_column_still_decides_whether_a_published_figure_applies(here,
     sweep["cells"][0]["train"]["holes_builtin"] = holes
     path.write_text(json.dumps(sweep))
     opened = OpenedSweep.named(Store("results"), "clashing")
-    figure = collect(opened.store, opened.sweep, opened.states)[0].published("certified_accuracy")
+    figure = pool_seeds(opened.store, opened.sweep, opened.states)[0].published("certified_accuracy")
     assert (figure and figure.percent) == published
 
 

@@ -97,7 +97,7 @@ def interrupted_in_its_search(monkeypatch, **sweep):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("orchestrator.run.sweep.demand_of", interrupt)
+        patch.setattr("orchestrator.run.sweep_run.demand_of", interrupt)
         run_here(**sweep)
 
 

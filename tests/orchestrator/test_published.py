@@ -10,7 +10,7 @@ from orchestrator.report.contents import build_sections
 from orchestrator.report.estimates import Configuration, PooledResult
 from orchestrator.report.formats import to_markdown
 from orchestrator.store.sweep_map import EvaluationRecord
-from tasks.evaluations.published import PUBLISHED
+from tasks.evaluations.published_results import PUBLISHED
 from tests.helpers import TINY, run_here
 
 

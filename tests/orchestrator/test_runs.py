@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 
 import masksweep
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from tests.helpers import CNN, TINY, command, run_here, write_sweep
 from tests.processes import MASKSWEEP, Launched, run
 

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import masksweep
-from orchestrator.results.tracking.connection import Tracking
-from orchestrator.results.tracking.mirror import sync_sweep
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.mirror import sync_sweep
 from tasks.core import user_code
 from tests.helpers import CNN, command, plan_of, run_here, step_ids, write_folders
 

@@ -19,7 +19,7 @@ from orchestrator.run.planner_process import PlannerProcess
 from orchestrator.run.store_setup import save_indexes
 from orchestrator.scheduling.assignments import assignments_for
 from orchestrator.store.outages import Patience
-from orchestrator.store.selecting import one_cell, steps_to_redo
+from orchestrator.store.selection import select_cell, steps_to_redo
 from orchestrator.store.states import read_states
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
@@ -107,11 +107,11 @@ def test_cell_and_redo_take_the_same_words(here):
     plan = plan_of(models=models, strategies=["greedy_3x3"], seeds=[0, 1], train={"lr": [0.001, 0.1]})
     sweep = plan.sweep_map(store := Store("results"))
     states = read_states(store, sweep.cells)
-    assert one_cell(states, "Tiny, lr=0.1, seed=1").record.label == "digits Tiny greedy_3x3 lr=0.1 seed=1"
+    assert select_cell(states, "Tiny, lr=0.1, seed=1").record.label == "digits Tiny greedy_3x3 lr=0.1 seed=1"
     states, first = states[:4], sweep.cells[0]
     sweep.cells[:] = sweep.cells[:4]
     for words in ("lr=1e-3,seed=0", "Greedy-3x3, LR=0.0010, seed=0", "epochs=10,lr=0.001,seed=0", first.label):
-        assert one_cell(states, words).record is first and steps_to_redo(sweep, words) == set(first.step_ids)
+        assert select_cell(states, words).record is first and steps_to_redo(sweep, words) == set(first.step_ids)
     assert steps_to_redo(sweep, first.step_ids[1][:8]) == {first.step_ids[1]}
     for words in ("lr=1e3", "lr=snan", "", ",", "rand"):
         with pytest.raises(masksweep.InputError, match="matches no step"):

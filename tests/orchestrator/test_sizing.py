@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from orchestrator.cluster.trial_shape import Demand, Node, Shape, choose_shape, refuse_shape, replicas_at_once
 from orchestrator.sweep.resources import Resources
-from tasks.core.allotment import allotted_cpus
+from tasks.core.resource_limits import allotted_cpus
 
 GPUS = [Node("head", 2, 0), Node("a", 32, 4), Node("b", 32, 4)]
 LAPTOP = [Node("here", 8, 0)]

@@ -13,11 +13,11 @@ from PIL import Image
 
 import masksweep
 from orchestrator.execute.training import train
-from orchestrator.results.tracking.background import BackgroundMirror
-from orchestrator.results.tracking.connection import Tracking
-from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
+from orchestrator.tracking.background import BackgroundMirror
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.mirror import Mirror
 from tasks.core.registry import UserCode
 from tasks.data import preprocess
 from tasks.data.preprocess import Preprocess
@@ -53,7 +53,7 @@ def test_images_that_change_after_planning_are_noticed_and_nothing_is_kept(here,
         if "training" in case:
             train(replica.cell, checkpoint_seconds=300)
         else:
-            replica.evaluations.evaluate(replica.cell.survey(), iter(range(9)).__next__)
+            replica.evaluations.evaluate(replica.cell.missing_steps(), iter(range(9)).__next__)
     assert not replica.store.files.names("steps")
     assert not replica.store.files.names("work")
 
@@ -251,5 +251,5 @@ def test_a_very_long_image_gives_its_middle(monkeypatch, size, turned):
 
     assert Preprocess().transform(size)(strip(60_000)).shape == (3, *size)
     whole = Preprocess().transform(size)(strip(301))
-    monkeypatch.setattr(preprocess, "MOST_RESIZED_PIXELS", 0)
+    monkeypatch.setattr(preprocess, "MAX_RESIZED_PIXELS", 0)
     assert (Preprocess().transform(size)(strip(301)).int() - whole).abs().max() <= 8  # half a pixel's shift at most

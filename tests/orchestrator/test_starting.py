@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from orchestrator.cli.app import VERBS
-from tasks.core import allotment
+from orchestrator.cli.app import COMMANDS
+from tasks.core import resource_limits
 from tests.fork_server import LAUNCHER, warm_python
 from tests.helpers import command, free_port, write_folders, write_sweep
 from tests.processes import Launched, run
@@ -24,10 +24,10 @@ def test_control_group_quotas(here, monkeypatch, own, files, cpus):
     for name, text in (files | {"own": own}).items():
         (here / name).parent.mkdir(parents=True, exist_ok=True)
         (here / name).write_text(f"{text}\n")
-    monkeypatch.setattr(allotment, "CGROUPS", here)
-    monkeypatch.setattr(allotment, "OWN_CGROUPS", here / "own")
+    monkeypatch.setattr(resource_limits, "CGROUPS", here)
+    monkeypatch.setattr(resource_limits, "OWN_CGROUPS", here / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)), raising=False)
-    assert allotment.allotted_cpus() == cpus
+    assert resource_limits.allotted_cpus() == cpus
 
 
 @pytest.mark.heavy
@@ -60,7 +60,7 @@ def test_native_windows_is_sent_to_wsl(here, monkeypatch, arguments):
 def test_help_loads_nothing_heavy_and_a_launcher_no_torch():
     script = (
         "import sys, masksweep, orchestrator.cli; assert not {'torch', 'ray', 'mlflow', 'pandas'} & sys.modules.keys();"
-        "import orchestrator.run.sweep, orchestrator.cluster.tune_run; assert 'torch' not in sys.modules"
+        "import orchestrator.run.sweep_run, orchestrator.cluster.tune_adapter; assert 'torch' not in sys.modules"
     )
     with Launched(sys.executable, "-c", script) as launched:
         launched.ends_with(0)
@@ -70,7 +70,7 @@ def test_help_loads_nothing_heavy_and_a_launcher_no_torch():
     )
 
 
-@pytest.mark.parametrize("verb", VERBS)
+@pytest.mark.parametrize("verb", COMMANDS)
 def test_every_verb_has_help(verb):
     """Some versions of typer crash here with some versions of click."""
     shown = command(verb, "--help")

@@ -15,7 +15,7 @@ import pytest
 
 import masksweep
 from orchestrator.execute import evaluation
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.store import claims
 from orchestrator.store.claims import Claim
 from orchestrator.store.errors import StoreError
@@ -72,14 +72,14 @@ def test_rows_from_other_weights_do_not_count(here):
 def test_saved_chunks_are_reused_and_a_damaged_one_is_redone(here, monkeypatch):
     replica, runs, real = open_cell(plan_of(strategies=None)), [], evaluation.run_chunk
     monkeypatch.setattr(evaluation, "run_chunk", lambda *a, **k: runs.append(1) or real(*a, **k))
-    ids = replica.cell.survey()
+    ids = replica.cell.missing_steps()
     replica.evaluations.evaluate(ids, iter([0, 1, 9]).__next__)
     next(here.glob("results/work/*/given/0")).write_bytes(b"x" * 99)
     replica.evaluations.evaluate(ids, itertools.count().__next__)
     assert not replica.evaluations.finish(ids)
     assert len(runs) == 4
     assert "damaged" in replica.cell.notes[0]
-    assert not replica.cell.survey()
+    assert not replica.cell.missing_steps()
     assert not replica.store.files.names("work")
 
 
@@ -121,14 +121,14 @@ def test_dead_holders_do_not_block(here, monkeypatch):
     left = json.loads(path.read_text())
     first = Claim(files, ["k"])
     assert first.try_acquire()
-    assert Claim(files, ["k"]).take_unless_alive(print).pid == os.getpid()
+    assert Claim(files, ["k"]).acquire_unless_held(print).pid == os.getpid()
     first.release()
     path.write_text(json.dumps(left | {"machine": "far-away"}))
     second = Claim(files, ["k"])
     assert not second.try_acquire()
     assert "far-away" in str(second.blocker)
     monkeypatch.setattr(claims, "LEASE_SECONDS", 1)
-    assert second.take_unless_alive(print) is None
+    assert second.acquire_unless_held(print) is None
     assert second.blocker is None
     second.release()
 

@@ -12,7 +12,7 @@ import pytest
 from pyarrow import fs
 
 import masksweep
-from orchestrator.run.preparing import sole_launcher
+from orchestrator.run.store_setup import claim_sweep
 from orchestrator.store import claims, layout, outages
 from orchestrator.store.claims import Claim
 from orchestrator.store.steps import Store
@@ -145,10 +145,10 @@ def test_a_finished_step_does_not_fail_because_its_leftovers_cannot_be_deleted(d
 def test_an_unreadable_claim_is_not_taken(disk):
     files = run_here().store.files
     holder = Claim(files, ["step"])
-    holder.try_take()
+    holder.try_acquire()
     disk.fail(errno.EIO, holder.token)
     with pytest.raises(masksweep.StoreError):
-        Claim(files, ["step"]).try_take()
+        Claim(files, ["step"]).try_acquire()
     disk.mend()
     assert files.names("claims") == [f"{holder.token}.json"]
     holder.release()
@@ -227,7 +227,7 @@ def test_an_export_with_a_fault_anywhere_is_whole_or_absent(disk):
 
 @pytest.mark.heavy
 def test_a_report_with_a_fault_anywhere_is_whole_or_absent(disk, monkeypatch):
-    monkeypatch.setattr("orchestrator.results.tracking.background.BackgroundMirror.finish", lambda *args: None)
+    monkeypatch.setattr("orchestrator.tracking.background.BackgroundMirror.finish", lambda *args: None)
     run_here(seeds=[0, 1])
     shutil.move("results", "copy")
     expected = None
@@ -287,7 +287,7 @@ def test_a_launcher_that_was_replaced_while_it_was_cut_off_writes_nothing(disk):
         shutil.rmtree("results/claims")
 
     store = Store("results", outages.Patience(60, take_over))
-    with sole_launcher(store, "s", None), pytest.raises(masksweep.StoreError, match="another launcher took over"):
+    with claim_sweep(store, "s", None), pytest.raises(masksweep.StoreError, match="another launcher took over"):
         disk.fail(errno.EIO, "sweep.json")
         store.files.write("sweeps/s/sweep.json", b"stale")
     assert len(masksweep.rows("s")) == 12
@@ -296,7 +296,7 @@ def test_a_launcher_that_was_replaced_while_it_was_cut_off_writes_nothing(disk):
 def test_a_late_renewal_does_not_yield_to_one_who_is_only_trying(here):
     files = run_here().store.files
     holder, waiter = Claim(files, ["step"]), Claim(files, ["step"])
-    holder.try_take()
+    holder.try_acquire()
     waiter._write(0)
     holder._renewed = 0
     assert holder._renew(2)

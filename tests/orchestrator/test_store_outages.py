@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 import masksweep
-from orchestrator.results.tracking import mirror
-from orchestrator.results.tracking.connection import Tracking
 from orchestrator.store import claims, outages
 from orchestrator.store.claims import Claim
 from orchestrator.store.steps import Store
+from orchestrator.tracking import mirror
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.mirror import sync_sweep
 from tasks.models.model import ModelInfo
 from tests.helpers import away, command, run_here, wait_until, without_ray, write_sweep
 
@@ -66,15 +67,15 @@ def test_a_parents_weights_are_waited_for(here, monkeypatch):
     run_here()
     child = {"name": "child", "models": [{"name": "m", "weights": {"sweep": "s"}}]}
     monkeypatch.setattr(
-        "orchestrator.run.sweep.demand_of", lambda *args: away_until_waited_for(monkeypatch, ModelInfo, "build")
+        "orchestrator.run.sweep_run.demand_of", lambda *args: away_until_waited_for(monkeypatch, ModelInfo, "build")
     )
     assert run_here(**child).states[0].status == "done"
 
 
 def test_a_run_gives_up_after_the_time_that_it_was_given(here, monkeypatch):
     outage = contextlib.ExitStack()
-    monkeypatch.setattr("orchestrator.run.sweep.write_results", lambda *args: outage.enter_context(away("file")))
-    monkeypatch.setattr("orchestrator.run.sweep.demand_of", lambda *args: None)
+    monkeypatch.setattr("orchestrator.run.sweep_run.write_results", lambda *args: outage.enter_context(away("file")))
+    monkeypatch.setattr("orchestrator.run.sweep_run.demand_of", lambda *args: None)
     done = masksweep_without_ray("run", write_sweep(resources={"store_wait_seconds": 0.05}))
     assert done.code == 2
     assert done.text.count("Waiting up to") == 1
@@ -99,14 +100,16 @@ def as_if_elsewhere(claim, seconds_ago):
 def test_claims_outlive_an_outage_that_is_longer_than_their_lease(here):
     files = run_here().store.files
     holder = Claim(Store("results").files, ["step"])
-    holder.try_take()
+    holder.try_acquire()
     as_if_elsewhere(holder, seconds_ago=300)
     stranger = Claim(Store("results").files, ["another step"])
-    assert stranger.try_take() is None
+    assert stranger.try_acquire()
     with away("file"), pytest.raises(masksweep.StoreError):
         files.patience.seconds = 0.05
         files.read("x")
-    assert Claim(files, ["step"]).try_take().token == holder.token
+    latecomer = Claim(files, ["step"])
+    assert not latecomer.try_acquire()
+    assert latecomer.blocker.token == holder.token
     for claim in (holder, stranger):
         claim.release()
 
@@ -115,7 +118,7 @@ def test_a_claim_that_was_taken_during_an_outage_has_lapsed(here, monkeypatch):
     monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.05)
     run_here()
     holder = Claim(Store("results", outages.Patience(60)).files, ["step"])
-    holder.try_take()
+    holder.try_acquire()
     with away("file"):
         wait_until(lambda: holder.files.patience.problem, 5)
         Path("away", holder.name).unlink()
@@ -126,4 +129,4 @@ def test_the_mirror_does_not_make_a_store_that_is_away(here, monkeypatch):
     opened, outage, real = run_here(), contextlib.ExitStack(), mirror.import_mlflow
     monkeypatch.setattr(mirror, "import_mlflow", lambda: outage.enter_context(away("nothing")) or real())
     with outage, pytest.raises(masksweep.StoreError):
-        opened.sync(Tracking())
+        sync_sweep(opened, Tracking())

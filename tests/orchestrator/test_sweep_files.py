@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import masksweep
-from orchestrator.plan.planner import make_plan
+from orchestrator.planner import make_plan
 from orchestrator.sweep.document import Document, shipped_sweeps
 from orchestrator.sweep.grid import expand
 from orchestrator.sweep.schema import json_schema

@@ -9,10 +9,10 @@ import torch
 import masksweep
 from orchestrator.console.redaction import redact
 from orchestrator.execute import usage
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.tracking.connection import Tracking
-from orchestrator.results.tracking.measurements import metric_key
-from orchestrator.results.tracking.mirror import Mirror, sync_sweep
+from orchestrator.results.opened_sweep import OpenedSweep
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.measurements import metric_key
+from orchestrator.tracking.mirror import Mirror, sync_sweep
 from tests.helpers import run_here
 from tests.standin import StandIn
 

@@ -3,7 +3,6 @@
 import math
 import shutil
 import signal
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -12,7 +11,7 @@ import pandas as pd
 import pytest
 
 import masksweep
-from orchestrator.execute.board import LocalBoard
+from orchestrator.execute.chunk_board import LocalBoard
 from tasks.data.folders import FolderSource
 from tasks.training.loop import Training
 from tests.helpers import CNN, TINY, command, plan_of, run_here, without_ray, write_folders, write_sweep
@@ -152,7 +151,7 @@ def test_a_stopped_candidate_goes_on_if_all_that_beat_it_have_diverged(here, mon
         return totals._replace(loss=math.nan) if self.recipe.weight_decay == first[0] and self.state.step else totals
 
     monkeypatch.setattr(Training, "_step", the_first_diverges_late)
-    monkeypatch.setattr("orchestrator.run.searching.asha_lets_go_on", lambda search, scores: len(scores) == 1)
+    monkeypatch.setattr("orchestrator.tuning.study.asha_continues", lambda search, scores: len(scores) == 1)
     (winner,) = winners(run_here(**searching()))
     assert winner.status == "done" and winner.record.train["weight_decay"] == max(set(DECAYS[:4]) - {first[0]})
 
@@ -189,8 +188,8 @@ def test_a_test_split_that_cannot_be_read_loses_nothing_and_a_past_failure_is_fo
     opened.store.forget(step := winner.record.step_ids[-1])
     opened.store.fail(step, "long ago", {})
     # Only with several replicas does a cell look in the store for its helpers' failures, and so meet the old one.
-    monkeypatch.setattr("tests.helpers.LocalBoard", partial(LocalBoard, contested=True))
-    assert winners(run_here(file="s.yaml", overrides=["train.weight_decay=[5,40]"]))[0].status == "done"
+    board = LocalBoard(contested=True)
+    assert winners(run_here(file="s.yaml", overrides=["train.weight_decay=[5,40]"], board=board))[0].status == "done"
 
 
 def test_a_damaged_log_is_named_and_loses_no_finished_step(here, trained):

@@ -8,21 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.cluster.searching import asha_lets_go_on, optuna_draw
-from orchestrator.plan.searching import rungs_for
-from orchestrator.store.searches import Dimension, RungScore, SearchRecord
+from orchestrator.store.studies import Dimension, RungScore, StudyRecord
+from orchestrator.tuning.algorithms import asha_continues, optuna_draw, rungs_for
 
 
 def record(higher_wins=True, epochs=9, **dimensions):
     """Return the stored record of a study over these hyperparameters."""
-    return SearchRecord("", "score", higher_wins, list(dimensions), dimensions, 0, rungs_for(epochs))
+    return StudyRecord("", "score", higher_wins, list(dimensions), dimensions, 0, rungs_for(epochs))
 
 
 @given(st.lists(st.integers(0, 9), min_size=2, max_size=12), st.booleans(), st.integers(2, 100))
 def test_asha_keeps_the_best_so_far_and_stops_the_worst(values, higher_wins, epochs):
     search, sign = record(higher_wins, epochs), 1 if higher_wins else -1
     for rung in search.rungs:
-        goes_on = asha_lets_go_on(search, [RungScore(n, rung, sign * value) for n, value in enumerate(values)])
+        goes_on = asha_continues(search, [RungScore(n, rung, sign * value) for n, value in enumerate(values)])
         assert goes_on or values[-1] < max(values)
         assert not goes_on or values[-1] >= min(values[:-1])
 

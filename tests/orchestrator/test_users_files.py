@@ -22,7 +22,7 @@ def sweeps(tmp_path_factory):
 
 @pytest.fixture
 def report(sweeps, here, monkeypatch):
-    monkeypatch.setattr("orchestrator.results.tracking.background.BackgroundMirror.finish", lambda *args: None)
+    monkeypatch.setattr("orchestrator.tracking.background.BackgroundMirror.finish", lambda *args: None)
     return lambda name, *options: command("report", name, "--store", sweeps, "--figures", 0, *options)
 
 

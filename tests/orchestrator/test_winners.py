@@ -8,8 +8,8 @@ import pytest
 import masksweep
 from orchestrator.execute.messages import Rung
 from orchestrator.plan.steps import Plan
-from orchestrator.run.searching import goes_on
 from orchestrator.store.steps import Store
+from orchestrator.tuning.study import Study
 from tasks.core.values import Merit
 from tests.helpers import CNN, TINY, command, plan_of, run_here, without_ray, write_sweep
 
@@ -102,7 +102,9 @@ def search_plan(**changes) -> Plan:
 def test_a_rung_goes_by_merit_whatever_the_scores(here, ranks, decisions):
     sweep = search_plan().sweep_map(store := Store("results"))
     rungs = [Rung(1, 0.0 if rank else 0.1, [], Merit(rank=rank, flaw="")) for rank in ranks]
-    assert [goes_on(store, sweep, cell, rung) for cell, rung in zip(sweep.cells, rungs, strict=False)] == decisions
+    for cell, rung, continues in zip(sweep.cells, rungs, decisions, strict=False):
+        study = Study.of(cell.candidate, sweep, store)
+        assert study.report_rung(cell.candidate.number, rung) == continues
 
 
 def test_optuna_is_not_drawn_to_constant_models(scripted):
@@ -139,4 +141,4 @@ def test_each_model_is_tuned_on_an_evaluation_that_applies_to_it(here):
 
 def test_a_plain_certify_sweep_keeps_the_key_of_its_search(here):
     explicit = {"by": {"kind": "certify", "masks": 3}}
-    assert search_plan(evaluations=["certify"]).searches == search_plan(tune=explicit).searches
+    assert search_plan(evaluations=["certify"]).studies == search_plan(tune=explicit).studies

@@ -18,8 +18,8 @@ from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
 from tasks.scoring import fast_paths
 from tasks.scoring.fast_paths import Techniques
-from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import COMPILED, REUSE, ViewScorer
+from tasks.scoring.twins import CLASS_TOKEN, FUSED
 from tests.helpers import lively
 from tests.standin import StandIn
 

@@ -29,9 +29,9 @@ from tasks.core.cached_tables import CachedTable
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.registry import DATASETS
 from tasks.data import parquet, source
+from tasks.data.data_info import inspect_dataset
 from tasks.data.dataset import Dataset
 from tasks.data.decoding import Decoding
-from tasks.data.selecting import inspect_dataset
 from tests.helpers import TINY, command, plan_of, run_here, write_folders, write_image, write_sweep
 
 

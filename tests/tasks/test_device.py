@@ -8,18 +8,18 @@ import pandas as pd
 import pytest
 import torch
 
-from orchestrator.plan.loading import load_untrained
+from orchestrator.plan.loaded_cells import load_untrained
 from orchestrator.store import layout
 from tasks.checks.suite import device_checks
 from tasks.core.devices import UnusableGpu, take_gpu
 from tasks.core.registry import EVALUATIONS, STRATEGIES
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.tally import run_chunk
 from tasks.scoring import fast_paths, reuse
-from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import REUSE
-from tasks.training.backward import placed_for_training
-from tasks.training.supervisor import Supervisor
+from tasks.scoring.twins import CLASS_TOKEN, FUSED
+from tasks.training.backward import place_for_training
+from tasks.training.hooks import TrainingHooks
 from tests.helpers import CNN, TINY, WINDOWED, command, lively, on_host, plan_of, run_here, training_of
 from tests.standin import StandIn
 
@@ -61,7 +61,7 @@ def test_no_strategy_or_evaluation_is_left_out():
     assert STEP_WAITS.keys() == built_in(STRATEGIES) - {"pretrained"} and CHUNK_WAITS.keys() == built_in(EVALUATIONS)
 
 
-class CountsWaits(Supervisor):
+class CountsWaits(TrainingHooks):
     """Records the card's host synchronisations in each optimiser step."""
 
     def __init__(self, card):
@@ -186,7 +186,7 @@ def test_evaluations_that_drop(here, model, kind):
 def test_mps_trains_in_the_default_layout():
     for kind, channels_last in (("cuda", True), ("mps", False)):
         with StandIn(kind) as card:
-            weight = placed_for_training(lively("test_resnet"), card.device).conv1[0].weight
+            weight = place_for_training(lively("test_resnet"), card.device).conv1[0].weight
         assert weight.is_contiguous() != channels_last
 
 

@@ -17,8 +17,8 @@ from tasks.core.boxes import blank, remaining_units
 from tasks.core.sizes import MaskUnit
 from tasks.defences.mask_sets import covering_set
 from tasks.scoring import tape
-from tasks.scoring.dropping import SHARED_WINDOWS, scorer_for
-from tasks.scoring.fusing import FUSED
+from tasks.scoring.token_scorers import SHARED_WINDOWS, scorer_for
+from tasks.scoring.twins import FUSED
 from tasks.training.grad_cam import grad_cam
 from tests.helpers import TINY, VIT_ARGS, WINDOWED, lively, training_of
 from tests.standin import StandIn
@@ -145,7 +145,7 @@ def test_training_from_the_searchs_record_changes_no_weight(here, monkeypatch, s
     ours.backward.micro_batch.size = 3
     ours.run()
     steps = len(replayed)
-    monkeypatch.setattr(tape, "share_of_host", lambda device: 0)
+    monkeypatch.setattr(tape, "host_memory_share", lambda device: 0)
     plain.run()
     assert len(replayed) == steps == 2 * (3 + 2)
     torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict())

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import masksweep
-from orchestrator.plan.loading import load_untrained
+from orchestrator.plan.loaded_cells import load_untrained
 from tasks.defences import options
 from tasks.evaluations import salient_drop
-from tasks.evaluations.draws import random_cells
+from tasks.evaluations.draws import random_tiles
 from tasks.evaluations.feature_drop import drop_features
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.occlusion import Corner, PatchDrop, PixelDrop, Shuffle
 from tasks.evaluations.segment import best_head_jaccard
 from tasks.models.anatomy import recorded_attention, stages_of
@@ -38,7 +38,7 @@ def black(evaluation, chunk, repeat=0):
 
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 100))
 def test_exactly_the_stated_number_of_tiles(rows, columns, percent):
-    (tiles,) = random_cells([np.random.default_rng(0)], (rows, columns), percent / 100)
+    (tiles,) = random_tiles([np.random.default_rng(0)], (rows, columns), percent / 100)
     assert tiles.sum() == round(percent * rows * columns / 100)
 
 

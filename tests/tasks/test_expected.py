@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from orchestrator.plan.loading import load_untrained
-from orchestrator.plan.planner import ready_plan
+from orchestrator.plan.loaded_cells import load_untrained
+from orchestrator.planner import ready_plan
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.grid import expand
 from tasks.core.devices import best_device
 from tasks.core.registry import EVALUATIONS, STRATEGIES
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.tally import run_chunk
 from tasks.training.base import Batch
 from tests.helpers import write_sweep

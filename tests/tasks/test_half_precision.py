@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from orchestrator.plan.loading import load_untrained
+from orchestrator.plan.loaded_cells import load_untrained
 from tasks.core.devices import half_precision
 from tasks.core.errors import InputError
 from tasks.defences.mask_sets import covering_set
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.models.anatomy import recorded_attention
 from tasks.scoring.scorer import ViewScorer
 from tasks.training.search import greedy_pair, search

@@ -12,8 +12,8 @@ from PIL import Image
 
 import masksweep
 from tasks.core.errors import InputError
+from tasks.data.data_info import inspect_dataset
 from tasks.data.dataset import Dataset
-from tasks.data.selecting import inspect_dataset
 from tests.checkpoint_inputs import evaluated, grey_reader, greys
 from tests.helpers import run_here, write_folders, write_image
 from tests.inputs import NAMES, encoded, images, listing, pixels, write

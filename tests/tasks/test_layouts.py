@@ -16,11 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tasks.core.errors import InputError
+from tasks.data.data_info import inspect_dataset
 from tasks.data.dataset import Dataset
 from tasks.data.loader import Images
 from tasks.data.prefetch import Workers
 from tasks.data.preprocess import Preprocess
-from tasks.data.selecting import inspect_dataset
 from tests.helpers import ROOT, command, lively, plan_of, write_folders, write_image, write_sweep
 from tests.inputs import encoded, pixels, write
 

@@ -11,8 +11,8 @@ from timm.data import ImageNetInfo
 import masksweep
 from orchestrator.execute import evaluation
 from tasks.scoring import fast_paths
-from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import COMPILED, REUSE, ViewScorer
+from tasks.scoring.twins import CLASS_TOKEN, FUSED
 from tests.helpers import run_here
 from tests.standin import StandIn
 

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orchestrator.execute.training import train
-from orchestrator.plan.loading import load_untrained
-from tasks.core import allotment
+from orchestrator.plan.loaded_cells import load_untrained
+from tasks.core import resource_limits
 from tasks.core.devices import take_gpu
 from tasks.core.errors import InputError
-from tasks.core.memory import BatchSize, share_of_host
+from tasks.core.memory import BatchSize, host_memory_share
 from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import covering_set
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.scoring import fast_paths
 from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import REUSE, ViewScorer
@@ -71,7 +71,7 @@ def test_micro_batches_give_the_whole_batchs_weights(here, caplog, model, recipe
 
 def test_a_cpu_takes_micro_batches_before_the_machine_runs_short(here, monkeypatch):
     (whole := training_of("rand")).run()
-    monkeypatch.setattr(backward, "share_of_host", lambda device: 600_000)
+    monkeypatch.setattr(backward, "host_memory_share", lambda device: 600_000)
     (parts := training_of("rand")).run()
     assert 1 < parts.backward.micro_batch.size < whole.backward.micro_batch.size == 8
     torch.testing.assert_close(parts.model.state_dict(), whole.model.state_dict(), rtol=1e-4, atol=1e-6)
@@ -174,7 +174,10 @@ def test_a_finished_cell_leaves_nothing_on_the_card(here):
             replica = open_cell(plan, card.device)
             train(replica.cell, checkpoint_seconds=300)
             assert card.used == 0
-            assert not replica.evaluations.evaluate(replica.cell.survey(), iter(range(99)).__next__) and card.used > 0
+            assert (
+                not replica.evaluations.evaluate(replica.cell.missing_steps(), iter(range(99)).__next__)
+                and card.used > 0
+            )
             replica.close()
             assert card.used == 0
     finally:
@@ -197,8 +200,8 @@ def test_a_replicas_memory_is_its_share_of_the_jobs(here, monkeypatch, own, file
         (here / name).write_text(f"{text}\n")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(allotment, "CGROUPS", here)
-    monkeypatch.setattr(allotment, "OWN_CGROUPS", here / "own")
+    monkeypatch.setattr(resource_limits, "CGROUPS", here)
+    monkeypatch.setattr(resource_limits, "OWN_CGROUPS", here / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(4)), raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    assert share_of_host(torch.device("cpu")) == megabytes << 20
+    assert host_memory_share(torch.device("cpu")) == megabytes << 20

@@ -14,7 +14,7 @@ from timm.models import resnetv2
 import masksweep
 from tasks.core.errors import InputError
 from tasks.evaluations.feature_drop import FeatureDrop
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.loaded_model import Chunk
 from tasks.models.inspection import inspect_model
 from tasks.models.model import Model
 from tests.helpers import (

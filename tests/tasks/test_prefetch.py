@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.plan.loading import load_untrained
+from orchestrator.plan.loaded_cells import load_untrained
 from tasks.core.errors import InputError
 from tasks.data import loader
 from tasks.data.dataset import Dataset
@@ -22,8 +22,8 @@ from tasks.data.prefetch import Workers, prefetch
 from tasks.data.preprocess import Preprocess
 from tasks.data.source import ArraySource, CorruptImage
 from tasks.evaluations import draws
-from tasks.evaluations.draws import CellDraw, draw_ahead, worth_drawing_ahead
-from tasks.evaluations.loaded import Chunk
+from tasks.evaluations.draws import TileDraw, draw_ahead, draws_to_make_ahead
+from tasks.evaluations.loaded_model import Chunk
 from tasks.evaluations.occlusion import PatchDrop, PixelDrop
 from tests.helpers import command, plan_of, run_here, training_of, wait_until, write_folders, write_sweep
 from tests.processes import Launched
@@ -89,7 +89,7 @@ def test_a_corrupt_image_is_named_or_skipped_as_on_a_thread(here):
         cell = plan_of(datasets=[{"name": "d", "path": "d", "on_corrupt": "skip"}], strategies=None).cells[0]
         images = load_untrained(cell, torch.device("cpu")).images
         images.dataset, images.workers = images.dataset.model_copy(update={"on_corrupt": on_corrupt}), PROCESSES
-        draw = partial(draw_ahead, 0, [cells := CellDraw((5, 5), 0.5, 0)])
+        draw = partial(draw_ahead, 0, [cells := TileDraw((5, 5), 0.5, 0)])
         (ours,), plain = images.stream([np.arange(6)], 6, draw=draw), images.decode(np.arange(6))
         assert ours.keys == plain.keys and torch.equal(ours.pixels, plain.pixels)
         assert np.array_equal(ours.drawn[cells], cells.packed(0, plain.keys))
@@ -124,9 +124,9 @@ def test_a_replica_draws_no_occlusion_itself(here, monkeypatch):
         {"kind": "attention", "under": "patch_drop", "drop": 0.5},
     ]
     expected = run_here(write_folders("cpu"), strategies=None, evaluations=evaluations)
-    drawn_here, real = [], draws.random_cells
-    monkeypatch.setattr(draws, "random_cells", lambda *args: drawn_here.append(1) or real(*args))
-    monkeypatch.setattr(loader, "LEAST_FOR_PROCESSES", 0)
+    drawn_here, real = [], draws.random_tiles
+    monkeypatch.setattr(draws, "random_tiles", lambda *args: drawn_here.append(1) or real(*args))
+    monkeypatch.setattr(loader, "MIN_IMAGES_FOR_PROCESSES", 0)
     with StandIn() as card:
         ours = run_here(device=card.device, strategies=None, evaluations=evaluations)
     assert not drawn_here and list(ours.image_rows("pixel_drop")) == list(expected.image_rows("pixel_drop"))
@@ -145,7 +145,7 @@ def test_the_draws_are_those_of_stored_results(here, evaluation, digest):
 
 def test_what_is_drawn_ahead_is_bounded():
     endless = PixelDrop(drop=0.5, repeats=2**31 - 1)
-    assert len(worth_drawing_ahead([endless.cell_draws_ahead((224, 224))])) == 83
+    assert len(draws_to_make_ahead([endless.cell_draws_ahead((224, 224))])) == 83
 
 
 def test_measuring_sees_slow_decoding(here):

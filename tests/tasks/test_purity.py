@@ -15,9 +15,9 @@ from tasks.defences.mask_sets import covering_set
 from tasks.models.windows import WindowedViT
 from tasks.scoring import reuse
 from tasks.scoring.audit import AuditFailed
-from tasks.scoring.dropping import SHARED_WINDOWS, scorer_for
 from tasks.scoring.fast_paths import Techniques
 from tasks.scoring.scorer import ViewScorer
+from tasks.scoring.token_scorers import SHARED_WINDOWS, scorer_for
 from tests import impure_models
 from tests.helpers import VIT_ARGS, WINDOWED, lively, plan_of
 from tests.impure_models import FAULTS, PURE, Fault, Scaled

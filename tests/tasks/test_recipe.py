@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tasks.core.errors import InputError
-from tasks.data.augment import Augmentation
+from tasks.data.augmentation import Augmentation
 from tasks.data.prefetch import Workers
 from tasks.data.preprocess import Preprocess
-from tasks.training.optimising import Optimiser
+from tasks.training.optimiser import Optimiser
 from tasks.training.recipe import Recipe
 from tests.helpers import CNN, WINDOWED, command, on_host, plan_of, training_of, write_sweep
 

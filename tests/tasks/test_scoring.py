@@ -17,9 +17,9 @@ from tasks.defences.mask_sets import covering_set
 from tasks.scoring import reuse
 from tasks.scoring.class_token import PrefixOnlyBlock
 from tasks.scoring.fast_paths import Techniques
-from tasks.scoring.fusing import fuse
 from tasks.scoring.locality import Locality
 from tasks.scoring.scorer import REUSE, ViewScorer
+from tasks.scoring.twins import fuse
 from tests.helpers import VIT_ARGS, lively
 
 SHALLOW = {"layers": (1, 1, 1, 1), "channels": (8, 16, 16, 32)}

@@ -17,8 +17,8 @@ from tasks.scoring import fast_paths, reuse
 from tasks.scoring.audit import AuditFailed
 from tasks.scoring.engine import ViewEngine
 from tasks.scoring.fast_paths import Techniques
-from tasks.scoring.fusing import CLASS_TOKEN, FUSED
 from tasks.scoring.scorer import REUSE, ViewScorer
+from tasks.scoring.twins import CLASS_TOKEN, FUSED
 from tests import random_graphs
 from tests.helpers import VIT_ARGS, command, lively, plan_of, run_here, step_ids, write_sweep
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.execute.messages import Place, ReplicaSettings
+from orchestrator.execute.messages import ReplicaLocation, ReplicaSettings
 from orchestrator.execute.replica import Replica
 from orchestrator.execute.requests import JoinTeam, TakeDevice
 from tasks.checks.suite import team_check
@@ -71,7 +71,7 @@ def two_steps(team, most=8, shared=False):
 def replica_at(rank, places, share, scratch=None):
     """A real replica, without Ray."""
     replica, settings = Replica(), ReplicaSettings("", gpus=share, scratch=scratch)
-    take = TakeDevice(settings, rank, [Place(node, "127.0.0.1", 0, gpu) for node, gpu in places])
+    take = TakeDevice(settings, rank, [ReplicaLocation(node, "127.0.0.1", 0, gpu) for node, gpu in places])
     assert take.run(replica) == "stand-in"
     return replica
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks.core.boxes import holds_patch, remaining_units
+from tasks.core.boxes import covers_patch, remaining_units
 from tasks.core.errors import InputError
 from tasks.core.sizes import PIXELS, MaskUnit
 from tasks.defences.base import ALERT
@@ -131,7 +131,7 @@ def test_masks_of_whole_units_cover_every_patch_and_every_shape(unit, grid, coun
     sets += [(boxes_for_any_shape(image, math.prod(patch), count, MaskUnit(unit)), rectangles(image, math.prod(patch)))]
     for boxes, shapes in sets:
         assert not (boxes % (unit * 2)).any() and (boxes[:, 2:] <= image).all()
-        assert all(holds_patch(boxes, image, shape).any(axis=0).all() for shape in shapes)
+        assert all(covers_patch(boxes, image, shape).any(axis=0).all() for shape in shapes)
 
 
 def test_the_stated_sets_at_224_px():
@@ -142,7 +142,7 @@ def test_the_stated_sets_at_224_px():
     assert DefenceOptions(patch="2%", masks=5, patches=2).build(image, PIXELS).most_views == 15_275
     boxes = DefenceOptions(patch="1%", shape="any").build(image, PIXELS).views.boxes
     assert len(boxes) <= 168 and len(bounding_shapes(image, 501, 6)) <= 6
-    assert all(holds_patch(boxes, image, shape).any(axis=0).all() for shape in rectangles(image, 501))
+    assert all(covers_patch(boxes, image, shape).any(axis=0).all() for shape in rectangles(image, 501))
 
 
 @given(st.integers(1, 9), st.integers(1, 5))

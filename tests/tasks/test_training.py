@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 
 from tasks.core.errors import InputError
+from tasks.training.hooks import TrainingHooks
 from tasks.training.loop import Training
-from tasks.training.supervisor import Supervisor
 from tasks.training.team import Team
 from tasks.training.team_batch_norm import TeamBatchNorm
 from tests.helpers import CNN, TINY, training_of
 
 
-class StopsEvery(Supervisor):
+class StopsEvery(TrainingHooks):
     """Hooks that stop a training after every few batches, and keep its checkpoint in memory."""
 
     def __init__(self, steps):

@@ -95,7 +95,7 @@ def _handle_copies(
     raise InputError(f"{found} ({examples}{place}), so a model would be scored on what it has seen. {remedy}.")
 
 
-def without_seen(dataset: Dataset, data: DataInfo, seen: np.ndarray, what: str) -> DataInfo:
+def without_seen_images(dataset: Dataset, data: DataInfo, seen: np.ndarray, what: str) -> DataInfo:
     """Return `data` after applying `on_copies` to the evaluation images that the given weights were trained on.
 
     `seen` holds the hashes of the weights' training images, and `what` describes those images for messages.
@@ -166,7 +166,7 @@ def _test_split(dataset: Dataset, source: Source) -> str:
     return split
 
 
-def inspect_for_search(dataset: Dataset, download: bool) -> DataInfo:
+def inspect_for_tuning(dataset: Dataset, download: bool) -> DataInfo:
     """Inspect a data set for hyperparameter tuning, in which candidates are evaluated on held-out training images.
 
     The test split must exist, but is not read.

@@ -41,7 +41,7 @@ def _cell_words(cell: CellRecord) -> set[str]:
     return {cell.label, *names, *labelled_settings, *training_settings}
 
 
-def one_cell(states: list[CellState], selector: str) -> CellState:
+def select_cell(states: list[CellState], selector: str) -> CellState:
     """Return the one cell that a selector such as `greedy,seed=1` matches, or raise `InputError`.
 
     Exact matches come first, since two names may differ only in their spelling. The cell that tests a tuning study's
@@ -68,7 +68,7 @@ def _evaluation_words(step: EvaluationRecord) -> set[str]:
     return {*step.shown.split("/"), *(f"{key}={value}" for key, value in step.columns.items())}
 
 
-def one_evaluation(steps: list[EvaluationRecord], selector: str) -> EvaluationRecord:
+def select_certification(steps: list[EvaluationRecord], selector: str) -> EvaluationRecord:
     """Return the one of a cell's finished certifications that a selector matches, or raise `InputError`.
 
     The selector is a whole title, or else parts of one: `detect,rule hicert` or `detect,threshold=0.8`.

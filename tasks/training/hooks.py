@@ -7,7 +7,7 @@ from torch import nn
 from tasks.core.values import Curve, Validation
 
 
-class Supervisor:
+class TrainingHooks:
     """Callbacks that a training calls for checkpoints, validation, progress and stopping. The defaults do nothing."""
 
     checkpoint_seconds = math.inf

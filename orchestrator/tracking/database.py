@@ -8,8 +8,8 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
-from orchestrator.results.tracking.connection import QUIET, import_mlflow
 from orchestrator.store.provenance import version
+from orchestrator.tracking.connection import QUIET, import_mlflow
 from tasks.core.errors import InputError
 
 

@@ -6,11 +6,11 @@ from functools import partial
 
 from orchestrator.console.redaction import redact
 from orchestrator.console.terminal import Terminal
-from orchestrator.results.tracking.connection import Tracking, default_uri
-from orchestrator.results.tracking.mirror import Mirror
 from orchestrator.store.states import CellState
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
+from orchestrator.tracking.connection import Tracking, default_uri
+from orchestrator.tracking.mirror import Mirror
 from tasks.core.values import Curve
 
 POLL_SECONDS = 0.5

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from orchestrator.results.opened import OpenedSweep
-from orchestrator.results.searches import SearchResult, search_results
-from orchestrator.results.tracking import measurements, origins
-from orchestrator.results.tracking.connection import (
+from orchestrator.results.opened_sweep import OpenedSweep
+from orchestrator.store import layout
+from orchestrator.store.states import DONE, FAILED, RUNNING, STOPPED, CellState
+from orchestrator.store.steps import Store
+from orchestrator.store.sweep_map import SweepMap
+from orchestrator.tracking import measurements, origins
+from orchestrator.tracking.connection import (
     EXPERIMENT_VARIABLE,
     Tracking,
     default_uri,
@@ -21,14 +24,11 @@ from orchestrator.results.tracking.connection import (
     import_mlflow,
     time_to_upload,
 )
-from orchestrator.results.tracking.measurements import Measurement, metric_key, time_span
-from orchestrator.results.tracking.models import CellModel, delete_model
-from orchestrator.results.tracking.relocating import open_own_database, tidy_models
-from orchestrator.results.tracking.runs import CELL_TAG, GROUP_TAG, SweepRuns
-from orchestrator.store import layout
-from orchestrator.store.states import DONE, FAILED, RUNNING, STOPPED, CellState
-from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import SweepMap
+from orchestrator.tracking.measurements import Measurement, metric_key, time_span
+from orchestrator.tracking.models import CellModel, delete_model
+from orchestrator.tracking.relocation import open_own_database, tidy_models
+from orchestrator.tracking.runs import CELL_TAG, GROUP_TAG, SweepRuns
+from orchestrator.tuning.summary import StudySummary, study_summaries
 from tasks.core.hashing import digest_of
 from tasks.core.values import Curve
 
@@ -97,7 +97,7 @@ class Mirror:
         """
         for state in states:
             self.cell(state)
-        for study in search_results(self.sweep, states):
+        for study in study_summaries(self.sweep, states):
             self._update_study(study)
         self._update_report()
         for state in states:
@@ -172,7 +172,7 @@ class Mirror:
             outcome = {True: "winner", False: "lost", None: "candidate"}[record.selected]
             tags[OUTCOME_TAG] = STOPPED if record.stop else outcome
         if record.candidate:
-            parent = self._study_run(record.candidate.search, time_span(state).start)
+            parent = self._study_run(record.candidate.study, time_span(state).start)
             tags["mlflow.parentRunId"] = parent.info.run_id
         tags["weights"] = "" if record.training else record.facts["weights"]
         if state.training:
@@ -213,16 +213,16 @@ class Mirror:
     def _study_run(self, key: str, start: float | None) -> "Run":
         """Return the MLflow run under which a tuning study's candidates are nested, after creating it if need be."""
         if key not in self._runs.known:
-            name = f"search {self.sweep.searches[key].label}"
+            name = f"search {self.sweep.studies[key].label}"
             self._runs.known[key] = self._runs.fetch(GROUP_TAG, key) or self._runs.create(GROUP_TAG, key, name, start)
         return self._runs.known[key]
 
-    def _update_study(self, study: SearchResult) -> None:
+    def _update_study(self, study: StudySummary) -> None:
         """Give a tuning study's MLflow run its status, and its winner's hyperparameters and score."""
         first = study.candidates[0].record
-        if first.candidate is None or first.candidate.search not in self._runs.known:
+        if first.candidate is None or first.candidate.study not in self._runs.known:
             return
-        key = first.candidate.search
+        key = first.candidate.study
         winner = study.winner
         if winner:
             status = "FINISHED"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -12,13 +11,8 @@ from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
 from orchestrator.sweep.document import KEYS, Document, overridden_keys
-from orchestrator.sweep.source import HARMLESS_KEYS, differences, settings_of
+from orchestrator.sweep.source import KEYS_WITHOUT_EFFECT, differences, setting_digests
 from tasks.core.errors import InputError, some, suggest
-from tasks.evaluations.declarations import Declarations
-
-if TYPE_CHECKING:
-    from orchestrator.results.tracking.connection import Tracking
-    from orchestrator.results.tracking.mirror import Mirror
 
 _RUN_FIRST = "Run the sweep with these overrides first, which redoes no finished step, or leave them out."
 
@@ -75,16 +69,6 @@ class OpenedSweep:
         """Yield a table of per-image results for each finished evaluation of the given kind."""
         return image_rows(self.store, self.sweep, self.states, evaluation)
 
-    def declarations(self, kind: str) -> Declarations:
-        """Return how a kind of evaluation is presented. To be deleted in favour of `sweep.declarations[kind]`."""
-        return self.sweep.declarations[kind]
-
-    def sync(self, tracking: "Tracking") -> "Mirror":
-        """Mirror the sweep to MLflow. To be deleted in favour of `sync_sweep`."""
-        from orchestrator.results.tracking.mirror import sync_sweep
-
-        return sync_sweep(self, tracking)
-
 
 def _selected_states(opened: OpenedSweep, document: Document) -> list[CellState]:
     """Return the cells that a reading command's overrides select.
@@ -94,12 +78,12 @@ def _selected_states(opened: OpenedSweep, document: Document) -> list[CellState]
     """
     states = opened.states
     source = opened.sweep.source
-    asked = settings_of(document)
+    asked = setting_digests(document)
     for key in overridden_keys(document.overrides):
         if key not in KEYS and not key.startswith("x-"):
             raise InputError(f"the override of '{key}' names no key of a sweep. {suggest(key, KEYS)}")
         repeats_the_run = source.is_known and source.ran.get(key) == asked.get(key)
-        if key in HARMLESS_KEYS or repeats_the_run:
+        if key in KEYS_WITHOUT_EFFECT or repeats_the_run:
             continue
         if key != "seeds":
             raise InputError(f"the latest run of '{document.name}' is not known to have had this {key}. {_RUN_FIRST}")

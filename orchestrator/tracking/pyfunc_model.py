@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from PIL import Image
 
+from orchestrator.results.model_export import given_weights
 from orchestrator.results.model_sources import GivenWeights
-from orchestrator.results.saving import given_weights
-from orchestrator.results.tracking.model_files import TrainedWeights, read_note
 from orchestrator.store import layout
 from orchestrator.store.files import Files
+from orchestrator.tracking.model_files import TrainedWeights, read_note
 from tasks.core.devices import best_device, upload
 from tasks.core.errors import InputError
-from tasks.core.saved_code import CONFIG_FILE, CodeSearch
+from tasks.core.saved_code import CONFIG_FILE, CodeLookup
 from tasks.defences.saved_model import SavedModel
 
 IMAGES_AT_ONCE = 64
@@ -58,7 +58,7 @@ class LoggedModel:
     def __init__(self, data: Path) -> None:
         config = json.loads((data / CONFIG_FILE).read_bytes())
         note = read_note(data)
-        search = CodeSearch(folder=data, trust_code=os.environ.get("MASKSWEEP_TRUST_CODE") == "1")
+        search = CodeLookup(folder=data, trust_code=os.environ.get("MASKSWEEP_TRUST_CODE") == "1")
         if isinstance(note, GivenWeights):
             given = note.found_in(os.environ.get("MASKSWEEP_STORE", ""))
             weights = Files(str(data)).read(layout.WEIGHTS) or given_weights(config, given, search)

@@ -19,7 +19,7 @@ from tasks.data.classes import natural_order
 from tasks.data.loader import Decoded
 from tasks.data.preprocess import Preprocess
 from tasks.defences.answers import predictions
-from tasks.evaluations.loaded import LoadedModel
+from tasks.evaluations.loaded_model import LoadedModel
 from tasks.models.setup import ModelSetup
 
 LEAST_IMAGES = 20

@@ -6,14 +6,14 @@ import numpy as np
 
 from orchestrator.results.certificates import certificates_of
 from orchestrator.results.model_sources import GivenWeights, sweep_folders
-from orchestrator.results.opened import OpenedSweep
+from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.store import layout
 from orchestrator.store.files import Files
-from orchestrator.store.seen import read_seen, seen_file
-from orchestrator.store.selecting import one_cell
+from orchestrator.store.selection import select_cell
 from orchestrator.store.states import CellState
+from orchestrator.store.training_hashes import read_training_hashes, training_hashes_file
 from tasks.core.errors import InputError
-from tasks.core.saved_code import CodeSearch, config_files
+from tasks.core.saved_code import CodeLookup, config_files
 from tasks.defences.saved_model import (
     WEIGHTS_FILE,
     Config,
@@ -26,7 +26,7 @@ from tasks.models.model import build_model
 from tasks.training.state import weights_bytes
 
 
-def given_weights(config: Config, given: GivenWeights, search: CodeSearch) -> bytes:
+def given_weights(config: Config, given: GivenWeights, search: CodeLookup) -> bytes:
     """Build the model of a cell that trains nothing, and return its weights as the content of model.safetensors."""
     architecture = architecture_of(config)
     outputs = config["num_classes"]
@@ -40,7 +40,7 @@ def given_weights(config: Config, given: GivenWeights, search: CodeSearch) -> by
 def model_parts(
     opened: OpenedSweep,
     cell: str,
-    search: CodeSearch,
+    search: CodeLookup,
     patch: str | None = None,
     masks: int | None = None,
     evaluation: str | None = None,
@@ -49,7 +49,7 @@ def model_parts(
 
     The defence is that of the cell's best certificate, unless `patch`, `masks` or `evaluation` asks for another.
     """
-    state = one_cell(opened.states, cell)
+    state = select_cell(opened.states, cell)
     if state.record.not_applicable:
         raise InputError(f"{state.record.label} has no model: {state.record.not_applicable}. Choose another cell.")
     saved = opened.sweep.models[state.record.model_key]
@@ -70,9 +70,9 @@ def _record_of_training(opened: OpenedSweep, state: CellState) -> dict[str, byte
     fingerprints = list(opened.sweep.inherited.get(state.record.model_key, ()))
     if state.training:
         fingerprints.append(state.training.identity["data"])
-    found = [read_seen(opened.store, fingerprint) for fingerprint in fingerprints]
+    found = [read_training_hashes(opened.store, fingerprint) for fingerprint in fingerprints]
     known = [hashes for hashes in found if hashes is not None]
-    return {layout.TRAINED_ON: seen_file(np.unique(np.concatenate(known)))} if known else {}
+    return {layout.TRAINED_ON: training_hashes_file(np.unique(np.concatenate(known)))} if known else {}
 
 
 def write_model(
@@ -81,11 +81,13 @@ def write_model(
     """Save a cell's model to a new or empty folder, and return a message that says how to load it."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Choose a new or empty folder.")
-    search = CodeSearch(sweep_folders(opened.store, opened.sweep))
+    search = CodeLookup(sweep_folders(opened.store, opened.sweep))
     config, weights = model_parts(opened, cell, search, patch, masks, evaluation)
     described = describe_defence(config, search)
     architecture = architecture_of(config)
-    files = {WEIGHTS_FILE: weights} | _record_of_training(opened, one_cell(opened.states, cell)) | config_files(config)
+    files = (
+        {WEIGHTS_FILE: weights} | _record_of_training(opened, select_cell(opened.states, cell)) | config_files(config)
+    )
     for name, data in files.items():
         Files(str(folder)).write(name, data)
     loading = f"masksweep.load_model({str(folder)!r})"

@@ -15,13 +15,13 @@ from tasks.core.memory import BatchSize
 from tasks.core.settings import Fill, MaskFill, Precision
 from tasks.core.sizes import Size
 from tasks.data.loader import Decoded, Images
-from tasks.evaluations.draws import CellDraw, image_rngs
+from tasks.evaluations.draws import TileDraw, image_rngs
 from tasks.models.model import ModelInfo
 from tasks.models.setup import ModelSetup
-from tasks.scoring.dropping import scorer_for
 from tasks.scoring.fast_paths import Techniques, batch_size_for
-from tasks.scoring.fusing import with_fast_layers
 from tasks.scoring.scorer import ViewScorer
+from tasks.scoring.token_scorers import scorer_for
+from tasks.scoring.twins import with_fast_layers
 
 EXAMPLES = 4
 """The number of images in an evaluation's example pictures."""
@@ -170,7 +170,7 @@ class Chunk:
         """
         return image_rngs(self.loaded.seed, self.keys, *condition)
 
-    def cells(self, draw: CellDraw) -> torch.Tensor:
+    def cells(self, draw: TileDraw) -> torch.Tensor:
         """Return flags [N, h, w], on the device, for a random share of a grid's tiles in each image.
 
         The decoding workers have already drawn them if `Evaluation.cell_draws_ahead` listed the draw.

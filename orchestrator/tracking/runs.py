@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from orchestrator.console.redaction import redact
-from orchestrator.results.tracking.connection import EXPERIMENT_VARIABLE, all_pages
-from orchestrator.results.tracking.measurements import Measurement, is_history
-from orchestrator.results.tracking.origins import source_tags
 from orchestrator.store.sweep_map import SweepMap
+from orchestrator.tracking.connection import EXPERIMENT_VARIABLE, all_pages
+from orchestrator.tracking.measurements import Measurement, is_history
+from orchestrator.tracking.origins import source_tags
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -8,7 +8,7 @@ import torch
 from tasks.models import purity
 from tasks.models.model import ModelInfo
 from tasks.models.outputs import WithLogits
-from tasks.scoring.fusing import is_mistraced
+from tasks.scoring.twins import is_mistraced
 
 # Joins the id of each step that scores a mistraced model, because a released version stored wrong results for those.
 RESCORED = {"scoring": 2}

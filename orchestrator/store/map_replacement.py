@@ -10,7 +10,7 @@ from tasks.core.errors import InputError, some
 from tasks.core.hashing import digest_of
 
 
-def take_over(store: Store, sweep: SweepMap) -> list[str]:
+def replace_sweep_map(store: Store, sweep: SweepMap) -> list[str]:
     """Save a run's sweep map over the previous one, and update the list of cells that `prune` must keep.
 
     Returns:

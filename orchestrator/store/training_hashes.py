@@ -8,17 +8,17 @@ from orchestrator.store.parquet import parquet_bytes, parquet_table
 from orchestrator.store.steps import Store
 
 
-def seen_file(hashes: np.ndarray) -> bytes:
+def training_hashes_file(hashes: np.ndarray) -> bytes:
     """Serialise the hashes of training images as the content of a Parquet file."""
     return parquet_bytes(pa.table({"hash": hashes}))
 
 
-def hashes_from(data: bytes) -> np.ndarray:
-    """Read the hashes of training images from the content of a file that `seen_file` made."""
+def parse_training_hashes(data: bytes) -> np.ndarray:
+    """Read the hashes of training images from the content of a file that `training_hashes_file` made."""
     return parquet_table(data)["hash"].to_numpy()
 
 
-def read_seen(store: Store, fingerprint: str) -> np.ndarray | None:
+def read_training_hashes(store: Store, fingerprint: str) -> np.ndarray | None:
     """Return the hashes of the training images with this fingerprint, or None if the store has no record of them."""
     data = store.files.read_sealed(layout.seen(fingerprint))
-    return hashes_from(data) if data else None
+    return parse_training_hashes(data) if data else None

@@ -20,10 +20,10 @@ from tasks.models.windows import WindowedViT, dropped_unit
 from tasks.scoring.admission import is_stock
 from tasks.scoring.engine import ViewEngine
 from tasks.scoring.fast_paths import Techniques, agrees
-from tasks.scoring.fusing import twin, with_fast_layers
 from tasks.scoring.precision import ViewFunction
 from tasks.scoring.scorer import ViewScorer
 from tasks.scoring.tape import Tape, can_be_taped
+from tasks.scoring.twins import twin, with_fast_layers
 
 SHARED_WINDOWS = "shared windows"
 IMAGES_PER_GROUP = 128

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Final, NamedTuple, cast
 
-from orchestrator.results.series import Progression, code_of, progressions
+from orchestrator.results.series import Progression, code_digest_of, progressions
 from orchestrator.store.states import CellState
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
 from tasks.core.hashing import digest_of
@@ -111,7 +111,7 @@ def _series_points(sweep: SweepMap, state: CellState, kind: str, progression: Pr
 
 def series_codes(state: CellState) -> dict[str, str]:
     """Return a digest of the code behind each kind of evaluation that a cell has finished."""
-    return {step.kind: code_of(manifest) for step, manifest in state.finished_evaluations()}
+    return {step.kind: code_digest_of(manifest) for step, manifest in state.finished_evaluations()}
 
 
 class TimeSpan(NamedTuple):

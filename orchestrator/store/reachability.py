@@ -7,7 +7,7 @@ from orchestrator.store.errors import StoreError
 from orchestrator.store.files import Files
 
 
-def what_is_unseen(store: str, proof: str, paths: list[str]) -> str | None:
+def describe_unreachable(store: str, proof: str, paths: list[str]) -> str | None:
     """Describe the first thing that this machine cannot reach, or return None if it can reach everything.
 
     Args:

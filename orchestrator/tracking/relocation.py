@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from orchestrator.results.tracking.connection import all_pages, default_uri, failures_explained, import_mlflow
-from orchestrator.results.tracking.database import connect, known_schemas, migrate
-from orchestrator.results.tracking.model_files import DATA_FOLDER, NOTE_FILE, tidy_weights
 from orchestrator.store.layout import MLFLOW_ARTIFACTS, MLFLOW_DATABASE, MLFLOW_LOCK
 from orchestrator.store.provenance import version
 from orchestrator.store.steps import Store
+from orchestrator.tracking.connection import all_pages, default_uri, failures_explained, import_mlflow
+from orchestrator.tracking.database import connect, known_schemas, migrate
+from orchestrator.tracking.model_files import DATA_FOLDER, NOTE_FILE, tidy_weights
 from tasks.core.errors import InputError
 
 if TYPE_CHECKING:

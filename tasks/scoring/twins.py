@@ -14,8 +14,8 @@ from torch import fx, nn
 
 from tasks.scoring.admission import is_observed, is_stock
 from tasks.scoring.class_token import PrefixOnlyBlock, looks_tokenwise, trim_last_block
+from tasks.scoring.graph_tracer import Mistraced, Untraceable, traced
 from tasks.scoring.layers import Conv, Linear
-from tasks.scoring.tracing import Mistraced, Untraceable, traced
 
 log = logging.getLogger(__name__)
 

@@ -57,7 +57,7 @@ class _PrivateTimm(threading.local):
         return make(name, hparams={"translate_const": int(side * 0.45), "translate_pct": 0.3, "img_mean": colour})
 
 
-def checked_augment(value: Any) -> str:
+def parse_augment(value: Any) -> str:
     """Validate the `train.augment` setting, and return it in its standard spelling.
 
     A timm policy is tried on a small image, so that a malformed one raises ValueError while the sweep file is read.

@@ -12,18 +12,18 @@ import numpy as np
 
 from orchestrator.results.certificates import config_with_best_certificate
 from orchestrator.results.model_sources import GivenWeights, sweep_folders
-from orchestrator.results.tracking import model_files
-from orchestrator.results.tracking.connection import time_to_upload
-from orchestrator.results.tracking.model_files import TrainedWeights, Weights
 from orchestrator.store import layout
 from orchestrator.store.files import Files
 from orchestrator.store.provenance import software
 from orchestrator.store.states import DONE, CellState
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
+from orchestrator.tracking import model_files
+from orchestrator.tracking.connection import time_to_upload
+from orchestrator.tracking.model_files import TrainedWeights, Weights
 from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
-from tasks.core.saved_code import CodeSearch, config_files
+from tasks.core.saved_code import CodeLookup, config_files
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,7 +45,7 @@ class CellModel:
         self.store = store
         self.state = state
         self.config = config_with_best_certificate(sweep, state)
-        self._code = CodeSearch(sweep_folders(store, sweep))
+        self._code = CodeLookup(sweep_folders(store, sweep))
         self.weights: Weights
         if state.training:
             self.weights = TrainedWeights(str(store), state.training.id, state.training.weights or "")
@@ -75,7 +75,7 @@ class CellModel:
         if self.state.training:
             return self.store.read(self.state.training, layout.WEIGHTS)
         if isinstance(self.weights, GivenWeights) and self.weights.origin and self.weights.origin.kind == "path":
-            from orchestrator.results.saving import given_weights  # imports PyTorch
+            from orchestrator.results.model_export import given_weights  # imports PyTorch
 
             with suppress(InputError):  # the file, or the model's module, is not on this machine
                 return given_weights(self.config, self.weights, self._code)
