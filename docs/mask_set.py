@@ -49,7 +49,7 @@ def main() -> None:
     masks = covering_set((IMAGE_SIDE, IMAGE_SIDE), (PATCH_SIDE, PATCH_SIDE), 3)
     image = patched_digit()
     figure = Figure(figsize=(9, 4.8), layout="constrained")
-    original, singles, pairs = figure.subfigures(1, 3, width_ratios=[1, 1.7, 1], wspace=0.05)
+    original, singles, pairs = figure.subfigures(1, 3, squeeze=False, width_ratios=[1, 1.7, 1], wspace=0.05)[0]
 
     original.suptitle(f"A {IMAGE_SIDE} px image with\na {PATCH_SIDE} px patch (red)")
     show(original.subplots(), image, "The patch could be anywhere")

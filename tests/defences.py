@@ -28,7 +28,8 @@ def on_known_views(defence, top, label=None, margins=0, confidence=None, exhaust
     try:
         while True:
             views = next(rule)
-            assert (answers.top[views] == UNKNOWN).all() and len(set(views)) == len(views), "a view was scored twice"
+            assert (answers.top[views] == UNKNOWN).all(), "a view was scored twice"
+            assert len(set(views)) == len(views), "a view was scored twice"
             answers.top[views] = top[views]
             asked += views.tolist()
     except StopIteration as end:

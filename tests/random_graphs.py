@@ -124,7 +124,8 @@ def check(seed):
             plain = literal.forward(model, torch.stack(masked, 1).flatten(0, 1), [])
             views += len(plain)
             error = float((torch.cat(ours) - plain).abs().max() / plain.abs().max())
-            assert error < 1e-3 and torch.equal(images, given), f"seed {seed}: off by {error:.2g}\n{model.source}"
+            assert error < 1e-3, f"seed {seed}: off by {error:.2g}\n{model.source}"
+            assert torch.equal(images, given), f"seed {seed}: off by {error:.2g}\n{model.source}"
         for tensor in model.state_dict().values():
             tensor.copy_(tensor * 1.05)
         scorer.refresh()

@@ -23,7 +23,9 @@ runpy.run_module("benchmarks.gpu_check", run_name="__main__")
 def test_it_needs_only_torch_and_timm_and_refuses_a_cpu():
     variables = environment(CUDA_VISIBLE_DEVICES="")
     done = subprocess.run([sys.executable, "-c", BARE_HOST], cwd=ROOT, env=variables, capture_output=True, text=True)
-    assert done.returncode == 1 and "gpu-check needs a GPU" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1
+    assert "gpu-check needs a GPU" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_it_runs_on_the_stand_in_without_the_reference_data(tmp_path, monkeypatch, capsys):
@@ -35,5 +37,7 @@ def test_it_runs_on_the_stand_in_without_the_reference_data(tmp_path, monkeypatc
     with StandIn(tensor_cores=True) as card:
         code = gpu_check.run(card.device, ["test_vit"], model.Options(rounds=1))
     text = capsys.readouterr().out
-    assert code == 0 and "ok      collective" in text and "Random weights on noise" in text, text
+    assert code == 0, text
+    assert "ok      collective" in text, text
+    assert "Random weights on noise" in text, text
     assert all(f"| test_vit | {work}" in text for work in ("certify 3x3, mixed", "greedy search", "training step"))

@@ -100,7 +100,8 @@ def ids():
 @pytest.mark.parametrize("strategy", trained_strategies())
 def test_losses_and_picks(here, strategy, model):
     pinned, ours = PINNED["numerics"][f"{strategy} {model}"], numerics(strategy, model)
-    assert ours["losses"] == pytest.approx(pinned["losses"], rel=1e-4) and ours["picks"] == pinned["picks"]
+    assert ours["losses"] == pytest.approx(pinned["losses"], rel=1e-4)
+    assert ours["picks"] == pinned["picks"]
 
 
 def test_the_ids_of_every_kind_of_step(here):

@@ -72,7 +72,8 @@ def test_a_signal_stops_a_submitted_job_which_saves_first(cluster, tmp_path):
         launched.process.send_signal(signal.SIGINT)
         assert "with the work so far saved" in launched.ends_with(130)
     wait_until(lambda: not Store(scene.store).files.names("claims"))
-    assert list(tmp_path.glob("results/work/*/checkpoint")) and not list(tmp_path.glob("results/steps/*"))
+    assert list(tmp_path.glob("results/work/*/checkpoint"))
+    assert not list(tmp_path.glob("results/steps/*"))
 
 
 def test_a_path_that_a_worker_cannot_see_is_refused(cluster, here):

@@ -41,7 +41,9 @@ def test_a_plug_ins_metrics_are_shown_as_it_declares_them_even_once_it_has_gone(
     write_quick_report("out")
     assert EVALUATIONS.get("ink") is None
     table = (here / "out/tables/ink-ink.md").read_text()
-    assert "Ink used (ml)" in table and "| 250 | 500 |" in table and "%)" not in table.splitlines()[0]
+    assert "Ink used (ml)" in table
+    assert "| 250 | 500 |" in table
+    assert "%)" not in table.splitlines()[0]
     assert "| 0.25 | 0.5 |" in (here / "out/tables/ink-undeclared.md").read_text()
     assert re.search("Ink used .* against gain", (here / "out/index.html").read_text())
 
@@ -68,7 +70,9 @@ def test_a_map_without_declarations_gives_the_same_tables(here):
 def test_a_mistake_in_a_declaration_is_refused_before_anything_runs(here, valid, wrong, named):
     (here / "p.py").write_text(MEASURES.replace(valid, wrong))
     refused = command("run", write_sweep(plugins=["p.py"], evaluations=["ink"]))
-    assert refused.code == 2 and named in refused.text and "ink of tiny" in refused.text
+    assert refused.code == 2
+    assert named in refused.text
+    assert "ink of tiny" in refused.text
     assert not (here / "results").exists()
 
 

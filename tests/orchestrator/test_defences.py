@@ -56,7 +56,8 @@ def test_views_that_failed_their_audit_serve_no_other_evaluation(here, monkeypat
     evaluations = [{"kind": "certify", "masks": 3}, {"kind": "detect", "masks": 3, "threshold": 0.5}, "corner"]
     (state,) = run_here(strategies=None, evaluations=evaluations).states
     failed = [step.kind for step in state.record.evaluations if "AUDIT FAILED" in state.failures.get(step.id, "")]
-    assert failed == ["certify", "detect", "detect"] and len(state.manifests) == 4
+    assert failed == ["certify", "detect", "detect"]
+    assert len(state.manifests) == 4
     assert not list(here.glob("results/work/*"))
 
 
@@ -76,14 +77,17 @@ def test_a_model_that_cannot_drop_tokens_is_not_applicable_and_the_rest_runs(her
     ]
     assert set(idle["note"]) == {"only a plain timm ViT has tokens to drop"}
     assert "3 done, 1 not applicable" in command("status", "s").text
-    assert "3 trainings" in command("plan", "s.yaml").text and command("preview", "s.yaml").code == 0
+    assert "3 trainings" in command("plan", "s.yaml").text
+    assert command("preview", "s.yaml").code == 0
     refused = command("save-model", "s", "--cell", "cnn,rand", "-o", "x")
-    assert refused.code == 2 and "has no model" in refused.text
+    assert refused.code == 2
+    assert "has no model" in refused.text
 
 
 def test_masks_that_leave_no_window_are_not_applicable(here):
     (cell,) = plan_of(models=[WINDOWED], strategies=None, evaluations=[{"kind": "certify", "masks": [3, 6]}]).cells
-    assert "can hide the whole image" in cell.evaluations[0].not_applicable and cell.evaluations[1].id
+    assert "can hide the whole image" in cell.evaluations[0].not_applicable
+    assert cell.evaluations[1].id
 
 
 EVERY_DEFENCE = [
@@ -138,7 +142,8 @@ def test_plan_counts_a_view_as_its_share_of_a_pass(here):
     assert smooth.passes / 12 == 1
     windows_left = 7 * 6 + 6 * 5 + 15 * 4
     assert (local.passes / 12, half.passes / 12) == (1, pytest.approx(1 + windows_left / 8 / 2))
-    assert local.id == same.id != half.id and local.title == "certify/5px/1x7/fill drop/asked 7"
+    assert local.id == same.id != half.id
+    assert local.title == "certify/5px/1x7/fill drop/asked 7"
 
 
 @pytest.mark.parametrize(
@@ -162,4 +167,6 @@ def test_plan_counts_a_view_as_its_share_of_a_pass(here):
 )
 def test_refusals(here, changes, message):
     refused = command("plan", write_sweep(**changes))
-    assert refused.code == 2 and "s.yaml:" in refused.text and message in " ".join(refused.text.split())
+    assert refused.code == 2
+    assert "s.yaml:" in refused.text
+    assert message in " ".join(refused.text.split())

@@ -11,8 +11,10 @@ from tests.helpers import command, plan_of, run_here, write_sweep
 
 
 def test_init_plan_measure_and_preview(here):
-    assert [command("init").code for _ in range(2)] == [0, 2] and "2 trainings" in command("plan", "sweep.yaml").text
-    assert command("preview", "sweep.yaml").code == 0 and Image.open(next(here.glob("preview/*.png"))).width > 800
+    assert [command("init").code for _ in range(2)] == [0, 2]
+    assert "2 trainings" in command("plan", "sweep.yaml").text
+    assert command("preview", "sweep.yaml").code == 0
+    assert Image.open(next(here.glob("preview/*.png"))).width > 800
     assert "hours) of compute" in command("plan", write_sweep(evaluations=["certify", "corner"]), "--measure").text
     assert not (here / "results").exists()
 

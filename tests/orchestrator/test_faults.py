@@ -61,7 +61,8 @@ def test_a_sweep_on_s3_starts_from_anothers_weights_and_shows_no_secret(s3, here
     weights = [masksweep.load_model(name, store=s3).model.state_dict() for name in ("s", "child")]
     assert all(weights[0][key].equal(value) for key, value in weights[1].items())
     files = Store(s3).files
-    assert "mlflow.db" not in files.names("") and (files.local_folder() / "mlflow.db").exists()
+    assert "mlflow.db" not in files.names("")
+    assert (files.local_folder() / "mlflow.db").exists()
     assert "hunter2" not in capsys.readouterr().out
     assert not [path for path in files.local_folder().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
@@ -139,5 +140,6 @@ def test_twenty_kills_at_random_moments(undisturbed, tmp_path):
     weights = [
         [state.training.weights for state in OpenedSweep.open("s", [], run.store).states] for run in (scene, calm)
     ]
-    assert weights[0] == weights[1] and weights[0][0] == undisturbed.outcome()[0]
+    assert weights[0] == weights[1]
+    assert weights[0][0] == undisturbed.outcome()[0]
     pd.testing.assert_frame_equal(*(masksweep.rows("s", store=run.store) for run in (scene, calm)))

@@ -50,7 +50,8 @@ def test_certified_accuracy_is_a_curve_against_each_numeric_setting(grid, plots)
     results = masksweep.results("s", store=str(grid.store)).query("metric == 'certified_accuracy'")
     values = 100 * results.set_index(["masks", "strategy", "train_lr", "patch_h"])["value"]
     figure = plots["certify-certified-accuracy-by-patch"].draw()
-    assert [axis.get_title() for axis in figure.axes] == ["2x2", "3x3"] and values.nunique() > 3
+    assert [axis.get_title() for axis in figure.axes] == ["2x2", "3x3"]
+    assert values.nunique() > 3
     for masks, axis in zip((2, 3), figure.axes, strict=True):
         assert [line.get_xydata().tolist() for line in axis.lines] == [
             [[patch, values[masks, strategy, lr, patch]] for patch in PATCHES]
@@ -67,8 +68,10 @@ def test_a_strategy_keeps_its_hue_and_curves_mark_where_masking_starts(plots):
         for label, handle in legend(figure := plots[name].draw()).items():
             hue = round(colorsys.rgb_to_hls(*to_rgb(handle.get_color()))[0], 3)
             hues.get(label.split()[0], set()).add(hue)
-    assert len(hues["plain"]) == len(hues["rand"]) == 1 and hues["plain"] != hues["rand"]
-    assert "masking starts" in legend(figure) and figure.axes[0].lines[-1].get_xdata()[0] == 2
+    assert len(hues["plain"]) == len(hues["rand"]) == 1
+    assert hues["plain"] != hues["rand"]
+    assert "masking starts" in legend(figure)
+    assert figure.axes[0].lines[-1].get_xdata()[0] == 2
 
 
 def test_each_certificate_has_a_map_of_its_failures(plots):
@@ -86,7 +89,8 @@ def test_a_kept_miss_has_masks_that_do_fool_the_model(here):
     (state,), saved = opened.states, masksweep.load_model("s")
     misses = read_misses(opened.store.read(state.manifests[state.record.evaluations[0].id], MISSES_FILE))
     rows = masksweep.rows("s").set_index("image")
-    assert misses and not rows["certified"][[miss.image for miss in misses]].any()
+    assert misses
+    assert not rows["certified"][[miss.image for miss in misses]].any()
     for miss in misses:
         image = saved.transform(Image.open(f"d/val/{miss.image}"))
         for top, left, bottom, right in np.rint(np.multiply(miss.boxes, 32)).astype(int):
@@ -100,7 +104,8 @@ def test_a_gallery_counts_the_images_that_only_one_certifies(grid, plots):
     rows = masksweep.rows("s", store=str(grid.store)).query("patch_h == 1 and masks == 3")
     certified = rows.pivot(index="image", columns=["strategy", "train_lr"], values="certified")
     claims = re.findall(r"(\w+) lr=(\S+) certifies (\d+) images? that (\w+) lr=(\S+) does not", gallery.caption)
-    assert len(claims) == 2 and gallery.draw().axes[0].images
+    assert len(claims) == 2
+    assert gallery.draw().axes[0].images
     for one, its_rate, count, other, others_rate in claims:
         assert (certified[one, float(its_rate)] & ~certified[other, float(others_rate)]).sum() == int(count)
 
@@ -110,7 +115,8 @@ def test_a_chart_of_hundreds_of_lines_keeps_each_hues_best_and_says_so():
     panels = {f"panel {n}": traces for n in range(MOST_PANELS + 1)}
     first, _ = chart_plots("name", "Caption.", panels, lambda page: line_chart(page, "x", "y"))
     figure = first.draw()
-    assert set(legend(figure)) == {f"line {n}" for n in range(300 - MOST_NAMES, 300)} and figure.get_figheight() < 8
+    assert set(legend(figure)) == {f"line {n}" for n in range(300 - MOST_NAMES, 300)}
+    assert figure.get_figheight() < 8
     assert "12 of 300 configurations" in first.left_out
 
 

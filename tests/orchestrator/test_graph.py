@@ -32,11 +32,13 @@ def test_the_unmasked_phase_runs_once_and_every_training_ends_as_it_would_alone(
     sweep = {"models": [DROPOUT, CNN], "strategies": ["plain", "recall", "greedy_3x3"]}
     sweep["train"] = TRAIN | {"search": ["live", "frozen"], "ema": 0.5}
     shared = run_here(**sweep)
-    assert phases.count("unmasked") == 2 * 4 and len(shared.states) == 10
+    assert phases.count("unmasked") == 2 * 4
+    assert len(shared.states) == 10
     monkeypatch.setattr("orchestrator.execute.training._StoreHooks.load_unmasked", lambda self: None)
     alone = run_here(location="alone", **sweep)
     for one, other in zip(shared.states, alone.states, strict=True):
-        assert one.record.step_ids == other.record.step_ids and one.training.weights == other.training.weights
+        assert one.record.step_ids == other.record.step_ids
+        assert one.training.weights == other.training.weights
         assert curve_of(shared, one)["loss"].equals(curve_of(alone, other)["loss"])
 
 
@@ -62,7 +64,8 @@ def test_the_unmasked_step_is_kept_by_prune_and_redone_when_asked_or_damaged(her
     run_here(train=TRAIN, strategies=["cutout"])
     assert phases.count("unmasked") == 4
     Path("results", layout.step_file(state.record.unmasked, layout.WEIGHTS)).write_text("torn")
-    assert run_here(train=TRAIN, strategies=["plain"]).states[0].status == "done" and phases.count("unmasked") == 8
+    assert run_here(train=TRAIN, strategies=["plain"]).states[0].status == "done"
+    assert phases.count("unmasked") == 8
     run_here(train=TRAIN, redo=["training"])
     assert phases.count("unmasked") == 12
 
@@ -73,7 +76,8 @@ def test_validation_logs_each_epoch_and_changes_no_weight(here, monkeypatch, mod
     sweep |= {"strategies": ["cutout"], "evaluations": [{"kind": "certify", "masks": 6 if model is WINDOWED else 3}]}
     curve = curve_of(opened := run_here(**sweep), opened.states[0])
     final = masksweep.results("s.yaml").set_index("metric")
-    assert len(curve) == 4 and curve[["lr", "clean_accuracy", "certified_accuracy"]].notna().all(axis=None)
+    assert len(curve) == 4
+    assert curve[["lr", "clean_accuracy", "certified_accuracy"]].notna().all(axis=None)
     last = curve.iloc[-1]
     assert (last["certified_by"], last["lr"]) == (final["title"].iloc[0], 0.01)
     assert last["clean_accuracy"] == final["value"]["undefended_accuracy"]
@@ -84,7 +88,8 @@ def test_validation_logs_each_epoch_and_changes_no_weight(here, monkeypatch, mod
 
 def test_validation_takes_a_fixed_part_of_a_large_holdout():
     assert list(validation_rows(3)) == [0, 1, 2]
-    assert len(set(validation_rows(257))) == 256 and list(validation_rows(5000)[[0, -1]]) == [0, 4999]
+    assert len(set(validation_rows(257))) == 256
+    assert list(validation_rows(5000)[[0, -1]]) == [0, 4999]
 
 
 def again(cell="rand,seed=0", sweep="first", **more):
@@ -105,10 +110,12 @@ def test_a_model_starts_from_an_earlier_cell_and_records_it(here, model):
         opened.store.table(state.manifests[state.record.step_ids[-1]], layout.ROWS)
         for opened, state in ((first, parent), (second, second.states[0]))
     ]
-    assert rows[0].equals(rows[1]) and second.states[1].training.identity["model"]["weights"] == parent.training.weights
+    assert rows[0].equals(rows[1])
+    assert second.states[1].training.identity["model"]["weights"] == parent.training.weights
     run_here(name="first", models=[model], strategies=["cutout"], seeds=0, evaluations=certify)
     command("prune", "--yes")
-    assert second.store.manifest(parent.record.training) and not second.store.manifest(parent.record.step_ids[-1])
+    assert second.store.manifest(parent.record.training)
+    assert not second.store.manifest(parent.record.step_ids[-1])
 
 
 def test_a_parent_that_cannot_be_used_is_named(here):
@@ -124,12 +131,16 @@ def test_a_parent_that_cannot_be_used_is_named(here):
         ([{"name": "again", "weights": {"sweeps": "first"}}], "Did you mean 'sweep'"),
     ]:
         refused = command("plan", write_sweep(models=models))
-        assert refused.code == 2 and message in refused.text and "s.yaml:" in refused.text
+        assert refused.code == 2
+        assert message in refused.text
+        assert "s.yaml:" in refused.text
 
 
 def test_status_lists_an_unrun_sweep_as_waiting_and_writes_nothing(here):
     shown = command("status", write_sweep(strategies=["rand", "plain"]))
-    assert shown.code == 0 and "2 cells: 2 waiting" in shown.text and "has not been run" in shown.text
+    assert shown.code == 0
+    assert "2 cells: 2 waiting" in shown.text
+    assert "has not been run" in shown.text
     assert "1 cell: 1 waiting" in command("status", write_sweep(datasets=[{"name": "far", "path": "away"}])).text
     assert not Path("results").exists()
 
@@ -137,5 +148,7 @@ def test_status_lists_an_unrun_sweep_as_waiting_and_writes_nothing(here):
 def test_a_long_sweep_ends_with_a_digest(here, capsys):
     run_here(strategies=["pretrained"], seeds=list(range(13)), evaluations=[{"kind": "certify", "masks": [1, 2]}])
     ending = capsys.readouterr().out.partition("[13/13]")[2]
-    assert len(ending.splitlines()) < 12 and "13 cells: 13 done" in ending and "highest in" in ending
+    assert len(ending.splitlines()) < 12
+    assert "13 cells: 13 done" in ending
+    assert "highest in" in ending
     assert len(json.loads(Path("results/sweeps/s/sweep.json").read_text())["cells"]) == 13

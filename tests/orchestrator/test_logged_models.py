@@ -73,7 +73,8 @@ def opened(here, half_trained):
 def sweeps_labels(strategy, store="results"):
     """Return the paths of the evaluated images, and the labels that the sweep's defended model gave them."""
     rows = masksweep.rows("s", store=store).query("strategy == @strategy and masks == 3")
-    assert rows["defended"].nunique() > 1 and (rows["defended"] != rows["undefended"]).any()
+    assert rows["defended"].nunique() > 1
+    assert (rows["defended"] != rows["undefended"]).any()
     return [f"d/val/{image}" for image in rows["image"]], rows["defended"].tolist()
 
 
@@ -176,19 +177,20 @@ def test_a_store_keeps_one_copy_and_its_models_follow_it(here, opened, pointed_a
     shutil.copytree("results", moved := here / "moved away")
     shutil.rmtree("results")
     _artifact_repos_cache.clear()  # MLflow remembers a run's folder for as long as a process lives
+    assert copies_of_weights(moved) == 2
     assert (
-        copies_of_weights(moved) == 2
-        and command("sync", "s", "--store", moved, "--tracking-uri", pointed_at(f"sqlite:///{moved}/mlflow.db")).code
-        == 0
+        command("sync", "s", "--store", moved, "--tracking-uri", pointed_at(f"sqlite:///{moved}/mlflow.db")).code == 0
     )
-    assert copies_of_weights(moved) == 1 and not (here / "results").exists()
+    assert copies_of_weights(moved) == 1
+    assert not (here / "results").exists()
     for strategy, uri in [*uris.items(), ("rand", "models:/defended/1")]:
         paths, labels = sweeps_labels(strategy, moved)
         model = mlflow.pyfunc.load_model(uri)
         assert model.predict(np.stack([np.asarray(Image.open(path)) for path in paths])).tolist() == labels
     ragged = np.empty(2, object)
     ragged[:] = Image.open(paths[0]), np.zeros((50, 70, 3), np.uint8)
-    assert model.predict(ragged)[0] == labels[0] and model.get_raw_model().config["defence"]["masks"] == 3
+    assert model.predict(ragged)[0] == labels[0]
+    assert model.get_raw_model().config["defence"]["masks"] == 3
     with pytest.raises(mlflow.MlflowException, match="uint8"):
         model.predict(np.zeros((1, 32, 32, 3), np.float32))
 
@@ -198,7 +200,8 @@ def test_pruning_frees_a_models_weights_unless_it_is_registered(here, pointed_at
     runs = runs_of(sync_sweep(run_here(strategies=["rand", "plain"]), Tracking(uri)))
     mlflow.register_model(f"runs:/{runs['rand'].info.run_id}/model", "defended")
     run_here(strategies=["pretrained"])
-    assert "registered models still hold" in command("prune", "--yes").text and copies_of_weights("results") == 1
+    assert "registered models still hold" in command("prune", "--yes").text
+    assert copies_of_weights("results") == 1
     assert mlflow.pyfunc.load_model("models:/defended/1").predict(np.zeros((1, 8, 8, 3), np.uint8)).shape == (1,)
     with pytest.raises(masksweep.InputError, match="pruned"):
         mlflow.pyfunc.load_model(f"runs:/{runs['plain'].info.run_id}/model")
@@ -209,7 +212,8 @@ def test_a_finer_certificate_replaces_the_model_and_nothing_else_does(here):
     for masks in (2, 2, [2, 3]):
         mirror = sync_sweep(run_here(models=[CNN], evaluations=[{"kind": "certify", "masks": masks}]), Tracking())
         found += mirror.client.search_logged_models([mirror.experiment])
-    assert [model.params["masks"] for model in found] == ["2", "2", "3"] and found[0].model_id == found[1].model_id
+    assert [model.params["masks"] for model in found] == ["2", "2", "3"]
+    assert found[0].model_id == found[1].model_id
 
 
 def test_a_model_with_an_earlier_sweeps_weights_follows_the_store(here, pointed_at):

@@ -76,7 +76,8 @@ def test_a_holder_that_has_stopped_renewing_shows_as_stalled(here):
     os.utime(here / "results" / claim.name, (0, 0))
     text = command("status", "s").text
     claim.release()
-    assert "1 stalled" in text and "is stopped or frozen" in text
+    assert "1 stalled" in text
+    assert "is stopped or frozen" in text
 
 
 def only_run(store, experiment="s"):
@@ -93,7 +94,8 @@ def test_mlflow_follows_a_store_that_has_moved(here):
     run("report", "s", "--store", moved)  # MLflow remembers a run's folder for as long as a process lives
     assert not (here / "results").exists()
     _, cell = only_run(moved)
-    assert cell.info.artifact_uri.startswith(moved.as_uri()) and os.path.exists(cell.data.tags["weights"])
+    assert cell.info.artifact_uri.startswith(moved.as_uri())
+    assert os.path.exists(cell.data.tags["weights"])
     assert sorted(os.listdir(url2pathname(urlsplit(cell.info.artifact_uri).path))) == ["pictures"]
     assert len(list(moved.glob("**/artifacts/report.html"))) == 1
 
@@ -104,7 +106,8 @@ def test_restoring_a_deleted_experiment_revives_no_earlier_training(here):
     experiment = sync_sweep(OpenedSweep.named(opened.store, "s"), Tracking()).experiment
     client, fresh = only_run(opened.store)
     client.delete_experiment(experiment)
-    assert command("sync", "s").code == 0 and only_run(opened.store)[1].info.run_id == fresh.info.run_id
+    assert command("sync", "s").code == 0
+    assert only_run(opened.store)[1].info.run_id == fresh.info.run_id
 
 
 def test_the_experiment_can_be_named_and_shared(here, monkeypatch):
@@ -127,7 +130,8 @@ def test_a_read_only_store_gives_a_report_and_a_ui(here):
         path.chmod(0o555 if path.is_dir() else 0o444)
     reader = ["setpriv", "--bounding-set=-dac_override", MASKSWEEP] if os.geteuid() == 0 else [MASKSWEEP]
     with Launched(*reader, "report", "s.yaml", "-o", "paper") as launched:
-        assert "Warning" not in launched.ends_with(0) and (here / "paper/index.html").exists()
+        assert "Warning" not in launched.ends_with(0)
+        assert (here / "paper/index.html").exists()
     with Launched(*reader, "ui", "s.yaml", "--port", port := free_port()) as launched:
         launched.until(lambda: listening(port))
         client = mlflow.MlflowClient(f"http://127.0.0.1:{port}")

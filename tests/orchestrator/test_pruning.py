@@ -32,21 +32,27 @@ def test_a_store_on_gcs_is_listed_counted_and_pruned_rightly(here):
         run_here(location=location, seeds=[0, 1])
         opened = run_here(location=location)
         store, (state,) = opened.store, opened.states
-        assert state.status == "done" and store.sweep_names() == ["s"] and len(store.files.names("steps")) == 4
+        assert state.status == "done"
+        assert store.sweep_names() == ["s"]
+        assert len(store.files.names("steps")) == 4
         assert store.manifests({*state.record.step_ids, *map(str, range(70))}).keys() == set(state.record.step_ids)
         assert "Freed" in command("prune", "--store", location, "--yes").text
-        assert set(store.files.names("steps")) == set(state.record.step_ids) and not store.files.names("work")
+        assert set(store.files.names("steps")) == set(state.record.step_ids)
+        assert not store.files.names("work")
         assert len(masksweep.rows("s", store=location)) == 12
         store.fail("f" * 64, "a cause", {})
         store.files.write(f"steps/{state.record.training}/curves.parquet", b"damaged")
-        assert store.files.names("failures") == ["f" * 64] and len(store.verify(state.record.step_ids)) == 1
+        assert store.files.names("failures") == ["f" * 64]
+        assert len(store.verify(state.record.step_ids)) == 1
 
 
 def test_prune_refuses_steps_without_any_sweep(here):
     run_here()
     shutil.rmtree("results/sweeps")
     refused = command("prune", "--yes")
-    assert refused.code == 2 and "no sweep" in refused.text and len(os.listdir("results/steps")) == 2
+    assert refused.code == 2
+    assert "no sweep" in refused.text
+    assert len(os.listdir("results/steps")) == 2
 
 
 def test_prune_keeps_what_the_file_names_after_a_run_with_overrides(here, capsys):
@@ -55,28 +61,34 @@ def test_prune_keeps_what_the_file_names_after_a_run_with_overrides(here, capsys
     capsys.readouterr()
     run_here(file="s.yaml", overrides=["seeds=[0]"])
     said = capsys.readouterr().out
-    assert "leave out 3 finished cells" in said and "rand seed=1" in said and set(masksweep.results("s")["seed"]) == {0}
+    assert "leave out 3 finished cells" in said
+    assert "rand seed=1" in said
+    assert set(masksweep.results("s")["seed"]) == {0}
     listed = command("prune", "--yes").text
-    assert listed.count("digits tiny rand seed=7") == 2 and len(os.listdir("results/steps")) == 6
+    assert listed.count("digits tiny rand seed=7") == 2
+    assert len(os.listdir("results/steps")) == 6
 
 
 def test_prune_keeps_every_part_of_a_file_that_has_only_run_in_parts(here):
     for seed in (0, 1):
         run_here(seeds=[0, 1], overrides=[f"seeds=[{seed}]"])
-    assert command("prune", "--yes").code == 0 and len(os.listdir("results/steps")) == 4
+    assert command("prune", "--yes").code == 0
+    assert len(os.listdir("results/steps")) == 4
 
 
 def test_prune_keeps_the_parts_that_ran_after_the_data_changed(here):
     run_here(datasets=[{"name": "d", "path": write_folders("d")}], seeds=[0, 1])
     write_image("d/train/cat/0.png", 99)
     first, _ = (run_here(file="s.yaml", overrides=[f"seeds=[{seed}]"]) for seed in (0, 1))
-    assert command("prune", "--yes").code == 0 and set(os.listdir("results/steps")) >= set(first.states[0].manifests)
+    assert command("prune", "--yes").code == 0
+    assert set(os.listdir("results/steps")) >= set(first.states[0].manifests)
 
 
 def test_prune_keeps_a_released_stores_cells_after_a_run_with_overrides(here):
     shutil.copytree(ROOT / "tests/fixtures/store-format-1", "results")
     run_here(file="results/fixture.yaml", overrides=["strategies=[pretrained]"])
-    assert command("prune", "--yes").code == 0 and len(os.listdir("results/steps")) == 5
+    assert command("prune", "--yes").code == 0
+    assert len(os.listdir("results/steps")) == 5
 
 
 def test_prune_runs_on_a_full_disk(here, monkeypatch):
@@ -87,7 +99,8 @@ def test_prune_runs_on_a_full_disk(here, monkeypatch):
     run_here(seeds=[0, 1])
     kept = run_here().states[0].record.step_ids
     monkeypatch.setattr(os, "fsync", full_until_a_step_has_gone)
-    assert command("prune", "--yes").code == 0 and set(os.listdir("results/steps")) == set(kept)
+    assert command("prune", "--yes").code == 0
+    assert set(os.listdir("results/steps")) == set(kept)
 
 
 def interrupted_in_its_search(monkeypatch, **sweep):

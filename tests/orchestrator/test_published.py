@@ -31,7 +31,8 @@ def test_each_figure_of_table_a1_stands_where_the_paper_has_it(shared):
         strategy = re.sub(r" \$_\{(\d) .*", r"_\1x\1", method).removesuffix(" (Ours)")
         for masks, dataset, value in zip([3] * 5 + [6] * 5, datasets, values, strict=True):
             printed |= {} if value == "-" else {(strategy, masks, dataset): float(value)}
-    assert cited("greedy-cutout", "Table A1", "strategy", "masks", "dataset") == printed and len(printed) == 74
+    assert cited("greedy-cutout", "Table A1", "strategy", "masks", "dataset") == printed
+    assert len(printed) == 74
 
 
 def test_each_figure_of_the_occlusion_tables_stands_where_the_paper_has_it(shared):

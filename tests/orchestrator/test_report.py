@@ -98,7 +98,8 @@ def test_the_tables_fit_a_two_column_article(report):
     (report / "paper.tex").write_text(ARTICLE % body)
     for _ in range(2):
         done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=report, capture_output=True, input=b"")
-    assert done.returncode == 0 and len(tables) > 8, done.stdout
+    assert done.returncode == 0, done.stdout
+    assert len(tables) > 8, done.stdout
     assert not re.search(rb"Overfull|too large|undefined|multiply", done.stdout)
 
 

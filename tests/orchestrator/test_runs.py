@@ -70,9 +70,14 @@ def test_a_sweep_runs_fails_in_part_and_rests(here, warm_subprocesses, monkeypat
         patch.setenv("TMPDIR", str(long))
         masksweep.run("s.yaml")
     text = capsys.readouterr().out + str(failed.value)
-    assert "dies failed: its processes died 4 times" in text and text.count("Resuming") == 3 and "Traceback" not in text
-    assert "ValueError: no such mask" in text and "loss became nan" in text and "Next: masksweep status s.yaml" in text
-    assert (here / "tries").read_text().split() == ["raised", *["died"] * 4] and "(_Actor pid=" not in text
+    assert "dies failed: its processes died 4 times" in text
+    assert text.count("Resuming") == 3
+    assert "Traceback" not in text
+    assert "ValueError: no such mask" in text
+    assert "loss became nan" in text
+    assert "Next: masksweep status s.yaml" in text
+    assert (here / "tries").read_text().split() == ["raised", *["died"] * 4]
+    assert "(_Actor pid=" not in text
     assert text.count("Running on cpu.") == 1
     assert "1 done, 3 failed" in command("status", "s.yaml").text
 
@@ -85,17 +90,15 @@ def test_a_sweep_runs_fails_in_part_and_rests(here, warm_subprocesses, monkeypat
     }
     results = pd.read_parquet("results/sweeps/s/results.parquet").set_index("metric")["value"]
     assert good.data.metrics["certify/5px/3x3/defended_accuracy"] == results["defended_accuracy"]
-    assert (
-        good.data.params["train_lr"] == "0.001" and len(client.get_metric_history(good.info.run_id, "train/loss")) == 1
-    )
-    assert (
-        safetensors.torch.load_file(good.data.tags["weights"])
-        and len(client.list_artifacts(good.info.run_id, "pictures")) == 2
-    )
+    assert good.data.params["train_lr"] == "0.001"
+    assert len(client.get_metric_history(good.info.run_id, "train/loss")) == 1
+    assert safetensors.torch.load_file(good.data.tags["weights"])
+    assert len(client.list_artifacts(good.info.run_id, "pictures")) == 2
 
     write_sweep(strategies=["greedy"])
     (here / "results/sweeps/s/ray.log").unlink()
-    assert "0 steps to run" in run("run", "s.yaml") and not (here / "results/sweeps/s/ray.log").exists()
+    assert "0 steps to run" in run("run", "s.yaml")
+    assert not (here / "results/sweeps/s/ray.log").exists()
     assert mlflow_runs(f"sqlite:///{here}/results/mlflow.db")[1].keys() == runs.keys()
 
 
@@ -131,7 +134,8 @@ def test_a_plug_in_that_never_returns_is_reported_and_not_called_saved(here):
             launched.process.terminate()
             text = launched.ends_with(143)
         assert not select.select([proxy], [], [], 0)[0], "something went to the proxy"
-    assert "is lost for digits tiny stuck" in text and "so far saved" not in text
+    assert "is lost for digits tiny stuck" in text
+    assert "so far saved" not in text
 
 
 INTO_A_CLOSED_PIPE = ("bash", "-o", "pipefail", "-c", '"$@" 2>&1 | head -n 1', "-")
@@ -196,7 +200,8 @@ def test_replicas_change_no_row_no_pick_and_no_weight(two_replicas):
             assert np.array_equal(*(np.load(f"{s}/steps/{m.id}/picks.npz")["boxes"] for s, m in files))
             curves = [s.table(m, "curves.parquet").to_pandas()[["images", "loss", "search_passes"]] for s, m in files]
             pd.testing.assert_frame_equal(*curves, rtol=1e-4)
-            assert shared.training.provenance["replicas"] == 2 and curves[1]["images"].tolist()[-1] == 9
+            assert shared.training.provenance["replicas"] == 2
+            assert curves[1]["images"].tolist()[-1] == 9
 
 
 def test_a_run_whose_output_is_closed_still_finishes_and_mirrors_its_results(two_replicas):
@@ -215,15 +220,19 @@ def test_a_local_run_stays_on_loopback(two_replicas):
     loopback = r"127\.0\.0\.1|\"::1\"|\[::1\]"
     listens = [call for call in calls if re.search(r"listen\(\d+<TCP", call)]
     connects = [call for call in calls if "connect(" in call and "AF_INET" in call]
-    assert listens and connects
+    assert listens
+    assert connects
     assert not [call for call in listens + connects if not re.search(loopback, call)]
 
 
 def test_what_only_planning_can_refuse_leaves_nothing_though_ray_has_started(here):
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         text = run("run", write_sweep(strategies=["gredy"]), code=2, TMPDIR=scratch)
-        assert text.startswith("Error: s.yaml:") and "Did you mean 'greedy'" in text and text.count("\n") == 1
-        assert os.listdir() == ["s.yaml"] and not list(Path(scratch).glob("ms*"))
+        assert text.startswith("Error: s.yaml:")
+        assert "Did you mean 'greedy'" in text
+        assert text.count("\n") == 1
+        assert os.listdir() == ["s.yaml"]
+        assert not list(Path(scratch).glob("ms*"))
 
 
 def test_resources_that_cannot_be_met_are_refused(here):
@@ -235,10 +244,14 @@ def test_resources_that_cannot_be_met_are_refused(here):
 def test_a_gpu_that_torch_cannot_use_is_never_replaced_by_the_cpu(here):
     text = run("run", write_sweep(resources={"gpus_per_replica": None}), code=1, CUDA_VISIBLE_DEVICES="99")
     assert re.search("cannot use the GPU that this replica was given: .*(NVIDIA|CUDA).*gpus_per_replica=0", text)
-    assert "Running on" not in text and "Resuming" not in text and not list(here.glob("results/steps/*"))
+    assert "Running on" not in text
+    assert "Resuming" not in text
+    assert not list(here.glob("results/steps/*"))
 
 
 @pytest.mark.slow
 def test_a_team_that_cannot_connect_fails_once_in_its_librarys_words(here):
     text = run("run", write_sweep(resources={"replicas": 2}), code=1, GLOO_SOCKET_IFNAME="nowhere0")
-    assert re.search("could not connect: .*nowhere0", text) and "Resuming" not in text and "memory" not in text
+    assert re.search("could not connect: .*nowhere0", text)
+    assert "Resuming" not in text
+    assert "memory" not in text

@@ -129,16 +129,19 @@ def test_parents_go_first_and_their_followers_hold_no_slot_meanwhile(here):
     slots = Slots(strategies=strategies, train={"unmasked_epochs": 1, "epochs": 1})
     leader, long = slots.begin(), slots.begin()
     assert [one.assignment.record.columns["strategy"] for one in (leader, long)] == ["greedy_3x3", "long"]
-    assert leader.assignment.record.columns["train_lr"] == 0.001 and slots.begin() is None
+    assert leader.assignment.record.columns["train_lr"] == 0.001
+    assert slots.begin() is None
     slots.advance(leader, lambda progress: progress.stage == Stage.EVALUATING)
-    assert slots.begin().assignment.record.columns["strategy"] == "plain" and not slots.coordinator.is_over()
+    assert slots.begin().assignment.record.columns["strategy"] == "plain"
+    assert not slots.coordinator.is_over()
 
 
 def test_candidates_that_wait_for_an_unmasked_phase_do_not_stop_the_drawing(here):
     train = {"unmasked_epochs": 1, "epochs": 1, "lr": {"loguniform": [1e-4, 1e-2]}}
     data = [LONG[0] | {"holdout": "10%"}]
     slots = Slots(datasets=data, strategies=["plain", "rand"], train=train, tune={"trials": 4})
-    assert len({slots.begin().assignment.record.columns["train_lr"] for _ in range(4)}) == 4 and slots.begin() is None
+    assert len({slots.begin().assignment.record.columns["train_lr"] for _ in range(4)}) == 4
+    assert slots.begin() is None
 
 
 @pytest.mark.parametrize("dies", [False, True])
@@ -166,7 +169,8 @@ def test_a_helpers_chunks_give_the_same_rows(here, monkeypatch, dies):
     assert alone.store.table(alone.store.manifest(step), layout.ROWS).equals(
         slots.store.table(slots.store.manifest(step), layout.ROWS)
     )
-    assert slots.coordinator.is_over() and not list(Path(here, "results/work").iterdir())
+    assert slots.coordinator.is_over()
+    assert not list(Path(here, "results/work").iterdir())
 
 
 def test_the_owner_waits_for_a_helper_and_fails_with_its_audit(here, monkeypatch):
@@ -177,14 +181,16 @@ def test_the_owner_waits_for_a_helper_and_fails_with_its_audit(here, monkeypatch
     for _ in range(4):
         next(owner.steps)
     (step,) = owner.assignment.steps[1:]
-    assert not owner.progress.open_steps and slots.store.manifest(step) is None
+    assert not owner.progress.open_steps
+    assert slots.store.manifest(step) is None
     monkeypatch.setattr(CellEvaluations, "_run", mock.Mock(side_effect=AuditFailed("a fast path was wrong")))
     monkeypatch.setattr(slots.board, "take", lambda assignment, chunk: chunk == 0)
     slots.advance(helper)
     slots.store.files.write(layout.chunk(step, None, 5), b"by a replica that had not heard")
     slots.advance(owner)
     assert not slots.store.files.names(layout.work_folder(step))
-    assert "a fast path was wrong" in owner.progress.failures[step] and slots.store.manifest(step) is None
+    assert "a fast path was wrong" in owner.progress.failures[step]
+    assert slots.store.manifest(step) is None
 
 
 def test_new_replicas_are_started_only_for_a_long_tail(here, monkeypatch):
@@ -218,5 +224,6 @@ def test_killing_a_helping_replica_loses_only_its_chunk(here):
         os.kill(launched.until(lambda: first_helper(log)), signal.SIGKILL)
         text = launched.ends_with(0)
     chunks = chunks_begun(log).query("seed == 0")
-    assert "a helper of long" in text and (len(chunks), chunks["first"].nunique()) == (17, 16)
+    assert "a helper of long" in text
+    assert (len(chunks), chunks["first"].nunique()) == (17, 16)
     assert masksweep.rows("s.yaml").query("dataset == 'long'")["image"].nunique() == 64

@@ -59,10 +59,14 @@ def test_one_evaluations_failure_spares_the_others_and_the_next_run_retries_it_a
     (here / "p.py").write_text(BREAKS)
     with without_ray():
         failed = command("run", write_sweep(plugins=["p.py"], evaluations=["breaks", {"kind": "certify", "masks": 2}]))
-        assert failed.code == 1 and "breaks: ValueError: not yet" in failed.text and len(before := written(here)) == 2
+        assert failed.code == 1
+        assert "breaks: ValueError: not yet" in failed.text
+        assert len(before := written(here)) == 2
         (here / "mended").touch()
         mended = command("run", "s.yaml")
-    assert mended.code == 0 and "1 step to run" in mended.text and before.items() < written(here).items()
+    assert mended.code == 0
+    assert "1 step to run" in mended.text
+    assert before.items() < written(here).items()
     assert not os.listdir("results/failures")
 
 
@@ -77,7 +81,9 @@ def test_an_edited_plug_in_redoes_its_own_steps(here):
 
 def test_a_failed_training_is_not_evaluated(here):
     (state,) = run_here(train={"lr": 1e30, "epochs": 3}).states
-    assert list(state.failures) == [state.record.training] and "nan" in state.cause and not written(here)
+    assert list(state.failures) == [state.record.training]
+    assert "nan" in state.cause
+    assert not written(here)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +117,8 @@ def test_cell_and_redo_take_the_same_words(here):
     states, first = states[:4], sweep.cells[0]
     sweep.cells[:] = sweep.cells[:4]
     for words in ("lr=1e-3,seed=0", "Greedy-3x3, LR=0.0010, seed=0", "epochs=10,lr=0.001,seed=0", first.label):
-        assert select_cell(states, words).record is first and steps_to_redo(sweep, words) == set(first.step_ids)
+        assert select_cell(states, words).record is first
+        assert steps_to_redo(sweep, words) == set(first.step_ids)
     assert steps_to_redo(sweep, first.step_ids[1][:8]) == {first.step_ids[1]}
     for words in ("lr=1e3", "lr=snan", "", ",", "rand"):
         with pytest.raises(masksweep.InputError, match="matches no step"):
@@ -135,11 +142,14 @@ def test_a_step_that_two_sweeps_need_is_run_by_one_while_the_other_waits(here, m
     while first.progress.stage != Stage.TRAINING:
         next(working)
     next(waiting)
-    assert second.progress.stage == Stage.WAITING and f"process {os.getpid()}" in second.progress.waiting_for
+    assert second.progress.stage == Stage.WAITING
+    assert f"process {os.getpid()}" in second.progress.waiting_for
     list(working)
     before = written(here)
     assert Stage.TRAINING not in [second.progress.stage for _ in waiting]
-    assert len(before) == 2 and written(here) == before and not store.files.names("claims")
+    assert len(before) == 2
+    assert written(here) == before
+    assert not store.files.names("claims")
 
 
 def test_redo_takes_only_whole_names(here):

@@ -39,7 +39,8 @@ def nodes_of(count, gpus):
     ],
 )
 def test_default_shapes(nodes, cells, batch, wanted, shape):
-    assert choose_shape(Resources(**wanted), nodes, Demand(cells, batch)) == shape and shape.fits(nodes)
+    assert choose_shape(Resources(**wanted), nodes, Demand(cells, batch)) == shape
+    assert shape.fits(nodes)
 
 
 @given(
@@ -57,7 +58,9 @@ def test_a_default_team_has_whole_gpus_one_node_and_enough_images(sizes, cells, 
     )
     assert bounded.replicas == free.replicas
     for shape in (free, bounded) if free.replicas > 1 else ():
-        assert shape.one_node and shape.gpus in (0, 1) and batch >= 16 * shape.replicas
+        assert shape.one_node
+        assert shape.gpus in (0, 1)
+        assert batch >= 16 * shape.replicas
         assert max(map(shape.room_on, nodes)) >= shape.replicas
 
 
@@ -74,16 +77,17 @@ def test_replicas_at_once(cells, most, running):
 
 def test_a_second_replica_on_one_gpu_is_refused_with_the_remedy():
     shape = choose_shape(Resources(replicas=2), mac := [Node("mac", 8, 1)], Demand(1, 64), single_device=True)
-    assert not shape.fits(mac) and "resources.gpus_per_replica=0" in str(refuse_shape(shape, mac, apple=True))
+    assert not shape.fits(mac)
+    assert "resources.gpus_per_replica=0" in str(refuse_shape(shape, mac, apple=True))
     assert "share a GPU" in str(refuse_shape(shape, mac))
     assert choose_shape(Resources(replicas=2, gpus_per_replica=0), mac, Demand(1, 64)).fits(mac)
 
 
 def test_what_cannot_fit():
-    assert Shape(8, 1, 0.6).fits(GPUS) and not Shape(9, 1, 0.6).fits(GPUS)
-    assert "gpus_per_replica" in str(refuse_shape(Shape(1, 1, 1), LAPTOP)) and "here (8 CPUs" in str(
-        refuse_shape(Shape(1, 9, 0), LAPTOP)
-    )
+    assert Shape(8, 1, 0.6).fits(GPUS)
+    assert not Shape(9, 1, 0.6).fits(GPUS)
+    assert "gpus_per_replica" in str(refuse_shape(Shape(1, 1, 1), LAPTOP))
+    assert "here (8 CPUs" in str(refuse_shape(Shape(1, 9, 0), LAPTOP))
 
 
 @pytest.mark.parametrize(("affinity", "slurm"), [(1, ""), (64, "1")])

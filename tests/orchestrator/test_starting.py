@@ -35,7 +35,8 @@ def test_the_address_that_is_given_wins_over_the_environment(here, monkeypatch):
     given, other = (f"127.0.0.1:{free_port()}" for _ in range(2))
     monkeypatch.setenv("RAY_API_SERVER_ADDRESS", f"http://{other}")
     text = run("run", write_sweep(), "--address", f"http://{given}", code=2, RAY_AUTH_MODE="disabled")
-    assert text.count(given) == 2 and other not in text
+    assert text.count(given) == 2
+    assert other not in text
 
 
 @pytest.mark.heavy
@@ -43,17 +44,16 @@ def test_an_ascii_locale_takes_accented_names(here):
     write_folders("données", classes=("chèvre", "thé"))
     write_sweep(file="été.yaml", datasets=[{"name": "données", "path": "données"}])
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": "ascii"}
-    assert (
-        "donn\\xe9es tiny rand" in run("plan", "été.yaml", cold=True, **ascii_only)
-        and command("plan", "été.yaml").code == 0
-    )
+    assert "donn\\xe9es tiny rand" in run("plan", "été.yaml", cold=True, **ascii_only)
+    assert command("plan", "été.yaml").code == 0
 
 
 @pytest.mark.parametrize("arguments", [("run", "quickstart"), ("doctor",)])
 def test_native_windows_is_sent_to_wsl(here, monkeypatch, arguments):
     monkeypatch.setattr(sys, "platform", "win32")
     refused = command(*arguments)
-    assert refused.code == 2 and "Use WSL" in refused.text
+    assert refused.code == 2
+    assert "Use WSL" in refused.text
 
 
 @pytest.mark.heavy
@@ -64,7 +64,8 @@ def test_help_loads_nothing_heavy_and_a_launcher_no_torch():
     )
     with Launched(sys.executable, "-c", script) as launched:
         launched.ends_with(0)
-    assert "save-model" in command("--help").text and command("--version").text.startswith("masksweep 0.")
+    assert "save-model" in command("--help").text
+    assert command("--version").text.startswith("masksweep 0.")
     assert all(
         name in command("list").text for name in ("greedy_6x6", "salient_drop", "svhn", "unmasked_epochs", "quickstart")
     )

@@ -108,7 +108,9 @@ BOMB = "".join(f"x-{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in 
 def test_bad_input_is_refused_with_its_line(here, content, line, words):
     Path("s.yaml").write_text(content)
     result = command("run", "s.yaml")
-    assert result.code == 2 and f"s.yaml:{line}:" in result.text and words in result.text, result.text
+    assert result.code == 2, result.text
+    assert f"s.yaml:{line}:" in result.text, result.text
+    assert words in result.text, result.text
     assert not (here / "results").exists()
 
 
@@ -117,7 +119,8 @@ def test_overrides(here):
     assert ids(TEXT, "train.lr=1e-4", "seeds=[0,1]", "models.tiny.args.depth=2") == changed
     for override in ("train.lr", "train.lr=fast", "models.3.arch=x", "patch=[1"):
         result = command("plan", "s.yaml", override)
-        assert result.code == 2 and "argument" in result.text
+        assert result.code == 2
+        assert "argument" in result.text
 
 
 def test_models_override_data_sets_key_by_key_and_lists_are_axes(here):
@@ -153,7 +156,8 @@ def test_ids_hold_the_settings_that_a_step_uses(here, change, strategy, matters)
 def test_extending_a_sweep_keeps_its_steps(here):
     before = set(step_ids(plan_of()))
     more = plan_of(models=[TINY, CNN], seeds=[0, 1], evaluations=[*SWEEP["evaluations"], "corner"])
-    assert before < set(step_ids(more)) and len({cell.training.id for cell in more.cells}) == 4
+    assert before < set(step_ids(more))
+    assert len({cell.training.id for cell in more.cells}) == 4
     assert before.isdisjoint(step_ids(plan_of(models=[TINY | {"preprocess": {"mean": 0.1}}])))
     write_folders("a"), write_folders("b")
     assert step_ids(plan_of(datasets=[{"name": "a", "path": "a"}])) == step_ids(
@@ -183,11 +187,12 @@ def test_each_shipped_sweep_plans_and_fits_the_schema(here, validator, name):
     validator.validate(YAML(typ="safe").load(shipped_sweeps()[name]))
     result = command("plan", name)
     errors = [line for line in result.text.splitlines() if line.startswith("Error")]
-    assert (
-        f"\n{name}: " in result.text and all("not exist" in line for line in errors) and result.code == 2 * bool(errors)
-    )
+    assert f"\n{name}: " in result.text
+    assert all("not exist" in line for line in errors)
+    assert result.code == 2 * bool(errors)
     if name == "greedy-cutout-table-a1":
-        assert "37 cells, 37 trainings" in result.text and result.text.count(" training ") == 37
+        assert "37 cells, 37 trainings" in result.text
+        assert result.text.count(" training ") == 37
         assert all(
             f"dataset {data}: " in result.text for data in ("imagenet", "imagenette", "cifar10", "cifar100", "svhn")
         )

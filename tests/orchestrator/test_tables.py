@@ -60,7 +60,8 @@ def test_the_best_is_bold_its_peers_are_underlined_and_zeros_are_neither(here):
         "| w8 | <ins>76.0</ins> | 0.0 |",
         "| w4 | 20.0 | 0.0 |",
     ]
-    assert "digits (test split, 50 images)" in table.caption and "Wilson" not in table.note
+    assert "digits (test split, 50 images)" in table.caption
+    assert "Wilson" not in table.note
     assert tables_of(opened)["known-accuracy"].rows[0][1].detail == "[67.0, 88.8]"
 
 
@@ -138,7 +139,8 @@ def test_the_set_up_gives_the_recipe(grid):
 def test_a_table_too_large_for_a_page_goes_on_in_further_floats():
     rows = [name_entries(f"row {r}") + [TableEntry(f"<{r}.{c}>") for c in range(30)] for r in range(60)]
     latex = to_latex(Table("t", "Caption.", [("Name",), *((f"c{c}",) for c in range(30))], rows), "tab:t")
-    assert latex.count(r"\begin{table*}") == 6 and latex.count(r"\label{tab:t}") == 1
+    assert latex.count(r"\begin{table*}") == 6
+    assert latex.count(r"\label{tab:t}") == 1
     assert all(latex.count(rf"\textless{{}}{r}.{c}\textgreater") == 1 for r in range(60) for c in range(30))
 
 
@@ -161,10 +163,12 @@ def test_compare_pairs_only_sweeps_that_share_their_images(here):
         ("c", "digits of c", "0.76"),
     ]
     (test,) = records(here / "out/tables/known-paired-tests.csv")
-    assert (test["best"], test["against"]) == ("a w16", "b w4") and float(test["p"]) == pytest.approx(2 * 0.5**30)
+    assert (test["best"], test["against"]) == ("a w16", "b w4")
+    assert float(test["p"]) == pytest.approx(2 * 0.5**30)
     for arguments, cause in ((["a"], "two sweeps"), (["a", "a"], "named twice"), (["a", "b", "x=1"], "no overrides")):
         refused = command("compare", *arguments)
-        assert refused.code == 2 and cause in refused.text
+        assert refused.code == 2
+        assert cause in refused.text
 
 
 def test_compare_keeps_apart_other_preprocessing_and_other_code(here):
@@ -181,7 +185,8 @@ def test_compare_keeps_apart_other_preprocessing_and_other_code(here):
     (tests,) = here.glob("results/comparisons/*/tables/known-paired-tests.csv")
     assert [(row["dataset"], row["against"]) for row in records(tests)] == [("cropped", "\u03b2 w4")]
     texts = [path.read_text() for path in here.glob("results/comparisons/*/tables/known-accuracy.tex")]
-    assert sorted(r"code of $\gamma$" in text for text in texts) == [False, True] and all(map(str.isascii, texts))
+    assert sorted(r"code of $\gamma$" in text for text in texts) == [False, True]
+    assert all(map(str.isascii, texts))
 
 
 def test_compare_matches_a_data_set_without_results_by_its_name(here):
@@ -198,7 +203,8 @@ def test_one_patch_on_two_input_sizes_is_not_ranked(here):
     evaluations = [{"kind": "corner", "corner": "top_left"}, {"kind": "certify", "masks": 2}]
     tables = tables_of(run_here(models=models, strategies=None, evaluations=evaluations))
     assert "other input sizes" in tables["certify"].note
-    assert "certify-paired-tests" not in tables and "corner-paired-tests" in tables
+    assert "certify-paired-tests" not in tables
+    assert "corner-paired-tests" in tables
     assert ["architecture's arguments", "all", "patch_size 8; embed_dim 16; depth 2; num_heads 2"] in texts(
         tables["setup"]
     )

@@ -68,19 +68,23 @@ def trained(monkeypatch):
 def test_asha_finds_the_grids_winner_in_under_half_of_its_epochs(here, trained, capsys):
     opened = run_here(**searching({"epochs": 9, "weight_decay": DECAYS}))
     assert [state.record.train["weight_decay"] for state in winners(opened)] == [160]
-    assert len(trained) <= 16 * 9 / 2 and f"{len(trained)} of 144" in capsys.readouterr().out
+    assert len(trained) <= 16 * 9 / 2
+    assert f"{len(trained)} of 144" in capsys.readouterr().out
     stopped = [state for state in candidates(opened) if state.status == "stopped"]
-    assert {state.record.stop.epochs for state in stopped} <= {1, 3} and not list(Path("results/work").iterdir())
+    assert {state.record.stop.epochs for state in stopped} <= {1, 3}
+    assert not list(Path("results/work").iterdir())
     assert "it lagged after epoch 1" in command("status", "s.yaml").text
     table = masksweep.results("s.yaml")
-    assert (table["status"] == "stopped").sum() == len(stopped) and set(table["split"]) == {"holdout", "test"}
+    assert (table["status"] == "stopped").sum() == len(stopped)
+    assert set(table["split"]) == {"holdout", "test"}
     assert set(table[table["selected"] == True]["train_weight_decay"]) == {160}  # noqa: E712
     assert set(table[table["split"] == "test"]["title"]) == {"certify/5px/3x3"}
 
 
 def test_winners_get_the_other_seeds_and_the_test_split_with_the_weights_of_a_plain_sweep(here, trained):
     opened = run_here(**searching(tune={"scheduler": "none"}, strategies=["plain", "rand", "pretrained"], seeds=[3, 4]))
-    assert len(trained) == 2 * (4 + 1) * 3 and all(state.status == "done" for state in opened.states)
+    assert len(trained) == 2 * (4 + 1) * 3
+    assert all(state.status == "done" for state in opened.states)
     assert [state.record.label for state in winners(opened)][1:5] == [
         "digits tiny plain weight_decay=40.0 seed=4",
         "digits tiny rand weight_decay=40.0 seed=3",
@@ -91,12 +95,14 @@ def test_winners_get_the_other_seeds_and_the_test_split_with_the_weights_of_a_pl
     assert by_hand.training.id == winners(opened)[3].record.training
     rows = masksweep.rows("s", "certify")
     plain = run_here(file=write_sweep(file="test.yaml", datasets=[{"name": "digits", "limit": 8}]))
-    assert set(rows["image"]) == set(masksweep.rows(plain.sweep.name)["image"]) and rows["training_id"].nunique() == 4
+    assert set(rows["image"]) == set(masksweep.rows(plain.sweep.name)["image"])
+    assert rows["training_id"].nunique() == 4
     assert masksweep.load_model("s", "rand,seed=3") is not None
     assert command("report", "s").code == 0
     tables = Path("results/sweeps/s/report/tables")
     assert list(pd.read_csv(tables / "search-winners.csv")["winner"]) == ["weight_decay=40.0"] * 2
-    assert len(pd.read_csv(tables / "search-candidates.csv")) == 8 and not list(tables.glob("size*"))
+    assert len(pd.read_csv(tables / "search-candidates.csv")) == 8
+    assert not list(tables.glob("size*"))
     tests = pd.read_csv(tables / "certify-paired-tests.csv")
     assert {*tests["best"], *tests["against"]} == {"plain", "rand", "pretrained"}
 
@@ -113,7 +119,8 @@ def test_the_test_split_is_not_read_before_the_winners_are_chosen(here, monkeypa
 
         monkeypatch.setattr(FolderSource, name, spy)
     sweep = searching(datasets=[{"name": "d", "path": "data", "holdout": "20%", "split": "val"}])
-    assert "later" in command("plan", write_sweep(**sweep)).text and not steps_before_reading
+    assert "later" in command("plan", write_sweep(**sweep)).text
+    assert not steps_before_reading
     assert all(state.is_over for state in run_here(**sweep).states)
     assert set(steps_before_reading) == {len(trained)}
 
@@ -122,13 +129,16 @@ def test_the_test_split_is_not_read_before_the_winners_are_chosen(here, monkeypa
 def test_a_finished_search_reruns_nothing_and_more_trials_add_only_the_new(here, trained, values):
     before = candidates(run_here(**searching({"weight_decay": values}, {"trials": 2})))
     trained.clear()
-    assert len(before) == 2 and candidates(run_here(file="s.yaml")) == before and not trained
+    assert len(before) == 2
+    assert candidates(run_here(file="s.yaml")) == before
+    assert not trained
     after = candidates(run_here(file="s.yaml", overrides=["tune.trials=4"]))
     assert [state.record.label for state in after[:2]] == [state.record.label for state in before]
     assert {recipe.weight_decay for recipe in trained} == {state.record.train["weight_decay"] for state in after[2:]}
     assert len({state.record.training for state in after}) == 4
     trained.clear()
-    assert all(state.is_over for state in run_here(file="s.yaml").states) and not trained
+    assert all(state.is_over for state in run_here(file="s.yaml").states)
+    assert not trained
     run_here(file="s.yaml", redo=["training"])
     assert {recipe.weight_decay for recipe in trained} == {state.record.train["weight_decay"] for state in before}
 
@@ -136,10 +146,12 @@ def test_a_finished_search_reruns_nothing_and_more_trials_add_only_the_new(here,
 def test_a_candidate_that_diverges_is_stopped_and_the_rest_go_on(here):
     opened = run_here(**searching({"weight_decay": 1, "lr": [1e30, 0.01]}, {"scheduler": "none"}))
     assert sorted(state.status for state in opened.states) == ["done", "done", "stopped"]
-    assert winners(opened)[0].record.train["lr"] == 0.01 and not Path("results/failures").exists()
+    assert winners(opened)[0].record.train["lr"] == 0.01
+    assert not Path("results/failures").exists()
     with without_ray():
         ended = command("run", "s.yaml", "train.lr=[1e30,1e31]")
-    assert ended.code == 1 and "every candidate of digits tiny rand diverged" in ended.text
+    assert ended.code == 1
+    assert "every candidate of digits tiny rand diverged" in ended.text
 
 
 def test_a_stopped_candidate_goes_on_if_all_that_beat_it_have_diverged(here, monkeypatch):
@@ -153,7 +165,8 @@ def test_a_stopped_candidate_goes_on_if_all_that_beat_it_have_diverged(here, mon
     monkeypatch.setattr(Training, "_step", the_first_diverges_late)
     monkeypatch.setattr("orchestrator.tuning.study.asha_continues", lambda search, scores: len(scores) == 1)
     (winner,) = winners(run_here(**searching()))
-    assert winner.status == "done" and winner.record.train["weight_decay"] == max(set(DECAYS[:4]) - {first[0]})
+    assert winner.status == "done"
+    assert winner.record.train["weight_decay"] == max(set(DECAYS[:4]) - {first[0]})
 
 
 def test_a_failed_candidate_holds_the_winners_back_until_it_has_been_retried(here, monkeypatch):
@@ -181,10 +194,12 @@ def test_a_test_split_that_cannot_be_read_loses_nothing_and_a_past_failure_is_fo
     with monkeypatch.context() as patch, without_ray():
         patch.setattr("orchestrator.plan.inputs.with_test_split", mock.Mock(side_effect=OSError("no such mount")))
         ended = command("run", write_sweep(**searching()))
-    assert ended.code == 1 and "no such mount" in ended.text
+    assert ended.code == 1
+    assert "no such mount" in ended.text
     trained.clear()
     (winner,) = winners(opened := run_here(file="s.yaml"))
-    assert winner.status == "done" and not trained
+    assert winner.status == "done"
+    assert not trained
     opened.store.forget(step := winner.record.step_ids[-1])
     opened.store.fail(step, "long ago", {})
     # Only with several replicas does a cell look in the store for its helpers' failures, and so meet the old one.
@@ -199,7 +214,8 @@ def test_a_damaged_log_is_named_and_loses_no_finished_step(here, trained):
     assert f"{log.name} is damaged. Delete it" in command("plan", "s.yaml").text
     shutil.rmtree(log.parent)
     trained.clear()
-    assert winners(run_here(file="s.yaml"))[0].status == "done" and 40 not in {r.weight_decay for r in trained}
+    assert winners(run_here(file="s.yaml"))[0].status == "done"
+    assert 40 not in {r.weight_decay for r in trained}
 
 
 @pytest.mark.parametrize(
@@ -225,12 +241,15 @@ def test_a_damaged_log_is_named_and_loses_no_finished_step(here, trained):
 )
 def test_a_search_that_cannot_work_is_refused_before_it_begins(here, changes, message):
     refused = command("plan", write_sweep(**searching() | changes))
-    assert refused.code == 2 and message in refused.text and refused.text.startswith("Error: s.yaml:")
+    assert refused.code == 2
+    assert message in refused.text
+    assert refused.text.startswith("Error: s.yaml:")
 
 
 def test_a_range_with_fewer_values_than_trials_ends(here):
     opened = run_here(**searching({"weight_decay": 1, "epochs": {"uniform": [1, 2]}}, {"trials": 4}))
-    assert len(candidates(opened)) == 2 and all(state.is_over for state in opened.states)
+    assert len(candidates(opened)) == 2
+    assert all(state.is_over for state in opened.states)
 
 
 @pytest.mark.heavy
@@ -243,18 +262,22 @@ def test_a_search_whose_launcher_is_killed_repeats_no_finished_candidate(here):
         ended = [line.split("] ")[1].split(":")[0] for line in launched.text.splitlines() if line.startswith("[")]
     manifests = {path: path.stat().st_mtime_ns for path in Path("results/steps").glob("*/manifest.json")}
     text = run("run", sweep)
-    assert 4 <= len(ended) < 8 and not any(f"{label}:" in text for label in ended)
+    assert 4 <= len(ended) < 8
+    assert not any(f"{label}:" in text for label in ended)
     assert manifests == {path: path.stat().st_mtime_ns for path in manifests}
     table = masksweep.results(sweep)
-    assert table["training_id"].nunique() == 8 and "stopped" in set(table["status"])
+    assert table["training_id"].nunique() == 8
+    assert "stopped" in set(table["status"])
     assert set(table[table["split"] == "test"]["train_weight_decay"]) == {table["train_weight_decay"].max()}
     client = mlflow.MlflowClient(f"sqlite:///{here}/results/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
     (search,) = [mirrored for mirrored in runs if "masksweep.cell" not in mirrored.data.tags]
     runs.remove(search)
     assert [mirrored.data.tags.get("mlflow.parentRunId") for mirrored in runs].count(search.info.run_id) == 8
-    assert search.info.status == "FINISHED" and "weight_decay" in search.data.tags["masksweep.winner"]
-    assert {mirrored.info.status for mirrored in runs} == {"FINISHED"} and len(runs) == 9
+    assert search.info.status == "FINISHED"
+    assert "weight_decay" in search.data.tags["masksweep.winner"]
+    assert {mirrored.info.status for mirrored in runs} == {"FINISHED"}
+    assert len(runs) == 9
     assert {"stopped", "winner"} <= {mirrored.data.tags["masksweep.search"] for mirrored in runs}
     assert all(
         {"train/lr", "holdout/score", "holdout/certified_accuracy"} <= mirrored.data.metrics.keys() for mirrored in runs

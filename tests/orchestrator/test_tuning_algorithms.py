@@ -37,7 +37,8 @@ def test_optuna_draws_within_the_space_repeatably_and_follows_the_scores():
         drawn.append(optuna_draw(search, drawn, scores))
         scores.append(-abs(math.log10(drawn[-1]["lr"]) + 4) if drawn[-1]["lr"] < 0.1 else math.nan)
     assert optuna_draw(search, drawn[:20], scores[:20]) == drawn[20] == json.loads(json.dumps(drawn[20]))
-    assert {point["n"] for point in drawn} == {1, 2, 3} and {point["c"] for point in drawn} == {0, 1}
+    assert {point["n"] for point in drawn} == {1, 2, 3}
+    assert {point["c"] for point in drawn} == {0, 1}
     assert all(1e-5 <= point["lr"] <= 1 and float(f"{point['lr']:.3g}") == point["lr"] for point in drawn)
     assert sum(point["lr"] < 1e-3 for point in drawn[10:]) >= 15  # 8 by chance
 

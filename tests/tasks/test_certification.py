@@ -36,7 +36,8 @@ def test_published_verdicts(shared):
     # In these two, classes 0 and 1 tie for the majority. The published code breaks ties with NumPy's argsort, which
     # gives 0 with AVX and 1 without. Our rule, the highest class, does not depend on the processor.
     for tied in (cases[13], cases[113]):
-        assert np.bincount(np.diagonal(tied["predictions"])).tolist() == [3, 3, 1, 2] and tied["defended"] in (0, 1)
+        assert np.bincount(np.diagonal(tied["predictions"])).tolist() == [3, 3, 1, 2]
+        assert tied["defended"] in (0, 1)
         tied["defended"] = 1
     for case, exhaustive in itertools.product(cases, (False, True)):
         full = np.array(case["predictions"])
@@ -171,4 +172,5 @@ def test_the_defended_model_follows_its_weights_and_leaves_the_mode_alone():
         assert defended(images).tolist() == [label] * 5
     model[2] = nn.Sequential(nn.Flatten(), nn.Threshold(150, 150), nn.Softmin(dim=1))
     assert defended(images).tolist() == [0] * 5, "a swapped layer must not leave a stale twin"
-    assert model.training and not model[1].running_mean.any()
+    assert model.training
+    assert not model[1].running_mean.any()

@@ -46,7 +46,8 @@ def labels(selection):
 def test_digits_are_scikit_learns():
     images, labels = DATASETS.find("digits")().source(False)._arrays("test")
     digits = load_digits()
-    assert np.array_equal(np.rint(images / 255 * 16), digits.images[::5]) and np.array_equal(labels, digits.target[::5])
+    assert np.array_equal(np.rint(images / 255 * 16), digits.images[::5])
+    assert np.array_equal(labels, digits.target[::5])
 
 
 def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
@@ -90,7 +91,8 @@ def test_the_fingerprint_follows_content_alone(here):
     for junk in (".DS_Store", "README", "val/README.md", "val/dog/Thumbs.db"):
         (copy / junk).write_text("x")
     (copy / "val/caf\u00e9 noir").rename(copy / unicodedata.normalize("NFD", "val/caf\u00e9 noir"))
-    assert inspect(copy).eval == before.eval and inspect(copy).classes == before.classes
+    assert inspect(copy).eval == before.eval
+    assert inspect(copy).classes == before.classes
     seen = {before.eval.fingerprint}
     for change in (
         lambda: write_image(root / "val/dog/9.png", 98),
@@ -99,7 +101,8 @@ def test_the_fingerprint_follows_content_alone(here):
     ):
         change()
         seen.add(inspect(root).eval.fingerprint)
-    assert len(seen) == 4 and inspect(root).train == before.train
+    assert len(seen) == 4
+    assert inspect(root).train == before.train
 
 
 @pytest.mark.parametrize("split", ["val", "Valid", "VALIDATION", "test", ""])
@@ -114,7 +117,8 @@ def test_split_names_links_and_inner_folders(here, split):
 def test_val_wins_over_test_and_a_missing_class_shifts_nothing(here):
     write_folders("d", ("train", "test"), ("ant", "bee", "cow"))
     write_image("d/val/cow/0.png", 99)
-    assert labels(inspect("d").eval) == {"cow/0.png": 2} and "not 'test'" in inspect("d").notes[0]
+    assert labels(inspect("d").eval) == {"cow/0.png": 2}
+    assert "not 'test'" in inspect("d").notes[0]
     assert inspect("d", split="TEST").eval.count == 6
     with pytest.raises(InputError, match="Did you mean 'test'"):
         inspect("d", split="tset")
@@ -162,7 +166,9 @@ def test_a_broken_image_is_named_or_counted(here, kept):
     for broken in write_folders("d", each=3).glob("*/dog/1.png"):
         broken.write_bytes(broken.read_bytes()[:kept])
     refused = command("run", write_sweep(datasets=[{"name": "d", "path": "d"}]))
-    assert refused.code == 2 and "val/dog/1.png" in refused.text and "on_corrupt: skip" in refused.text
+    assert refused.code == 2
+    assert "val/dog/1.png" in refused.text
+    assert "on_corrupt: skip" in refused.text
     (state,) = run_here(datasets=[{"name": "d", "path": "d", "on_corrupt": "skip"}]).states
     assert [manifest.result["skipped"] for manifest in state.manifests.values()] == [1, 1]
 
@@ -257,7 +263,8 @@ def test_sharded_parquet_is_read_lazily_and_in_order(here, monkeypatch):
     with pytest.raises(InputError, match="labelled -1.*unlabelled test split"):
         inspect("d")
     info, reader = inspect("d", split="train"), Dataset(path="d").source(False)
-    assert info.classes == ["zebra", "ant"] and list(labels(info.eval).values()) == [0, 1, 1, 0, 1] * 2
+    assert info.classes == ["zebra", "ant"]
+    assert list(labels(info.eval).values()) == [0, 1, 1, 0, 1] * 2
     assert all(reader.open("train", str(row)) == write_image(".y", row).read_bytes() for row in range(10))
     assert len(reader._loaded_groups) <= 3
     assert len(set(reader.neighbourhoods("train", list(map(str, range(10))), np.random.default_rng(0)))) > 2
@@ -349,8 +356,10 @@ def test_named_data_sets_download_once_and_whole(name, server, monkeypatch):
     server.cut, server.hits = False, []
     with ThreadPoolExecutor(8) as workers:
         info, *others = workers.map(lambda _: inspect_dataset(dataset, download=True), range(8))
-    assert len(server.hits) == len(set(server.hits)) and all(other.eval == info.eval for other in others)
-    assert list(labels(info.eval).values()) == truth and info.train.count == 3
+    assert len(server.hits) == len(set(server.hits))
+    assert all(other.eval == info.eval for other in others)
+    assert list(labels(info.eval).values()) == truth
+    assert info.train.count == 3
     assert (np.array([dataset.source(False).read(info.eval.split, key) for key in labels(info.eval)]) == pixels).all()
     assert inspect_dataset(type(dataset)(path=str(server.folder))).eval == info.eval
     assert dataset.default_patch == ("3%" if name == "imagenette" else "2.4%")
@@ -377,7 +386,8 @@ def test_weights_from_a_url(server, here):
     torch.save(plan_of().cells[0].setup.model.build(10).state_dict(), buffer)
     (server.folder / "w.pth").write_bytes(buffer.getvalue())
     sweep = {"models": [TINY | {"weights": f"{server.url}/w.pth?token=hunter2"}], "strategies": None}
-    assert plan_of(**sweep).missing[0].fetchable and not server.hits
+    assert plan_of(**sweep).missing[0].fetchable
+    assert not server.hits
     server.cut = True
     with pytest.raises(InputError, match="could not download"):
         run_here(**sweep)

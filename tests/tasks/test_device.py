@@ -58,7 +58,8 @@ def built_in(registry):
 
 
 def test_no_strategy_or_evaluation_is_left_out():
-    assert STEP_WAITS.keys() == built_in(STRATEGIES) - {"pretrained"} and CHUNK_WAITS.keys() == built_in(EVALUATIONS)
+    assert STEP_WAITS.keys() == built_in(STRATEGIES) - {"pretrained"}
+    assert CHUNK_WAITS.keys() == built_in(EVALUATIONS)
 
 
 class CountsWaits(TrainingHooks):
@@ -167,7 +168,8 @@ def test_evaluations(here, reuse_always_pays, saliency, model, kind):
             assert card.waits.total() <= waits, card.waits
         for scorer in [value for key, value in loaded._kept.items() if key[0] == "scorer"]:
             reuses = {REUSE} if "masks" in settings and device == "cuda" else set()
-            assert scorer.fast_paths() >= {FUSED} | ({CLASS_TOKEN} if model is TINY else reuses) and not scorer.dropped
+            assert scorer.fast_paths() >= {FUSED} | ({CLASS_TOKEN} if model is TINY else reuses)
+            assert not scorer.dropped
             assert device == "cuda" or REUSE not in scorer.fast_paths()
 
 
@@ -180,7 +182,8 @@ def test_evaluations_that_drop(here, model, kind):
     expected = evaluated(cell, "cpu")[1]
     with StandIn() as card:
         part = evaluated(cell, card.device, card)[1]
-    assert part.rows.equals(expected.rows) and card.waits.total() <= waits, card.waits
+    assert part.rows.equals(expected.rows), card.waits
+    assert card.waits.total() <= waits, card.waits
 
 
 def test_mps_trains_in_the_default_layout():
@@ -204,7 +207,8 @@ def test_an_unsupported_card_is_refused_with_pytorchs_reasons(monkeypatch):
         raise RuntimeError("CUDA error: no kernel image is available")
 
     with StandIn() as card:
-        assert take_gpu(0, 0.25) == card.device and card.share == 0.25
+        assert take_gpu(0, 0.25) == card.device
+        assert card.share == 0.25
         monkeypatch.setattr(torch.nn.functional, "conv2d", no_kernel)
         with pytest.raises(UnusableGpu, match="no kernel image.* sm_61 is not compatible with.*gpus_per_replica=0"):
             take_gpu()
@@ -229,7 +233,8 @@ def test_the_device_checks_name_the_path_that_is_broken(monkeypatch):
     with StandIn(bfloat16=False, tensor_cores=True) as card:
         found = findings(card.device)
     assert "dropped reused activations: its logits differ" in found["certificate, float32"].detail
-    assert "weights differ" in found["micro-batches"].detail and "bfloat16" in found["training, mixed"].detail
+    assert "weights differ" in found["micro-batches"].detail
+    assert "bfloat16" in found["training, mixed"].detail
     assert [finding.status for finding in found.values()] == [*["FAILED"] * 3, "ok", "warning", *["ok"] * 3, "FAILED"]
 
 

@@ -79,7 +79,8 @@ def test_what_lies_under_a_mask_never_reaches_the_logits(name):
     expected = scored(scorer, images, boxes, image, pairs)
     for value in (torch.nan, 1e30):
         poisoned = blank(images, torch.from_numpy(boxes[pairs]), value)
-        assert expected.isfinite().all() and torch.equal(scored(scorer, poisoned, boxes, image, pairs), expected)
+        assert expected.isfinite().all()
+        assert torch.equal(scored(scorer, poisoned, boxes, image, pairs), expected)
         assert scorer.with_gradients(poisoned, image, boxes[pairs]).isfinite().all()
 
 
@@ -104,7 +105,8 @@ def test_a_unit_goes_exactly_when_all_its_pixels_are_masked(boxes, unit):
     boxes = np.array(boxes, int).reshape(1, -1, 4)
     seen = F.avg_pool2d(blank(torch.ones(1, 1, 12, 12), torch.from_numpy(boxes)), unit).flatten(1).numpy()
     kept, untouched = remaining_units(boxes, (12, 12), MaskUnit(unit))
-    assert np.array_equal(kept, seen > 0) and untouched == np.isin(seen, (0, 1)).all()
+    assert np.array_equal(kept, seen > 0)
+    assert untouched == np.isin(seen, (0, 1)).all()
 
 
 def test_a_view_that_hides_every_window_is_scored_blank():
@@ -164,7 +166,8 @@ def test_mixed_precision_on_a_card_gives_the_float32_verdicts(name):
     with StandIn(tensor_cores=True) as card:
         scorer = scorer_for(copy.deepcopy(model).to(card.device), drop=True, mixed=True)
         found = defence.certify(scorer, images.to(card.device), np.zeros(6, int), exhaustive=True)
-    assert scorer.margin and all(np.array_equal(a.table, b.table) for a, b in zip(found, expected, strict=True))
+    assert scorer.margin
+    assert all(np.array_equal(a.table, b.table) for a, b in zip(found, expected, strict=True))
 
 
 def literal_grad_cam(logits_of, layer, label):
@@ -192,7 +195,8 @@ def test_grad_cam_of_a_vit(name):
         grid = torch.zeros(8, 8)
         (grid.T if name == "columns" else grid)[kept.T if name == "columns" else kept] = values
         expected = F.interpolate(grid[None, None], SIZE, mode="bilinear")[0, 0]
-        assert expected.any() and (ours - expected).abs().max() < 1e-3 * expected.max()
+        assert expected.any()
+        assert (ours - expected).abs().max() < 1e-3 * expected.max()
 
 
 def test_gutout_masks_what_a_cnn_looks_at_and_then_what_it_looks_at_next():

@@ -46,16 +46,21 @@ def test_drops_blank_whole_tiles_in_black(here):
     chunk = chunk_of()
     assert (black(PatchDrop(drop="25%", grid="4x8"), chunk).sum(axis=(1, 2)) == 8 * 8 * 4).all()
     assert (black(PixelDrop(drop="10%"), chunk).sum(axis=(1, 2)) == 102).all()
-    assert black(PatchDrop(drop=1, grid=14), chunk).all() and not black(PatchDrop(drop=1, fill="mean"), chunk).any()
+    assert black(PatchDrop(drop=1, grid=14), chunk).all()
+    assert not black(PatchDrop(drop=1, fill="mean"), chunk).any()
     plain, shifted = (black(PatchDrop(drop=0.5, grid=5, offset=offset), chunk) for offset in (0, 3))
-    assert (shifted[:, 3:, 3:] == plain[:, :-3, :-3]).all() and not shifted[:, :3].any() and not shifted[:, :, :3].any()
+    assert (shifted[:, 3:, 3:] == plain[:, :-3, :-3]).all()
+    assert not shifted[:, :3].any()
+    assert not shifted[:, :, :3].any()
 
 
 def test_draws_depend_on_seed_image_and_repeat_alone(here):
     drop = PatchDrop(drop=0.5)
     whole = black(drop, chunk_of())
-    assert (whole[[4, 2]] == black(drop, chunk_of([4, 2], CNN))).all() and (whole[0] != whole[1]).any()
-    assert (whole != black(drop, chunk_of(), repeat=1)).any() and (whole != black(drop, chunk_of(seed=1))).any()
+    assert (whole[[4, 2]] == black(drop, chunk_of([4, 2], CNN))).all()
+    assert (whole[0] != whole[1]).any()
+    assert (whole != black(drop, chunk_of(), repeat=1)).any()
+    assert (whole != black(drop, chunk_of(seed=1))).any()
 
 
 def test_shuffle_and_corner(here):
@@ -65,16 +70,19 @@ def test_shuffle_and_corner(here):
     def tiles(image):
         return sorted(tile.tolist() for band in image.split(8, 1) for tile in band.split(16, 2))
 
-    assert not torch.equal(moved, chunk.images) and tiles(moved[0]) == tiles(chunk.images[0])
+    assert not torch.equal(moved, chunk.images)
+    assert tiles(moved[0]) == tiles(chunk.images[0])
     shown = ~black(Corner(corner="bottom_left"), chunk)
-    assert shown[:, 14:, :18].all() and shown.sum() == 6 * 18 * 18
+    assert shown[:, 14:, :18].all()
+    assert shown.sum() == 6 * 18 * 18
 
 
 def test_prefix_tokens_are_never_dropped():
     stages = stages_of(lively("deit_tiny_distilled_patch16_224", img_size=32, **VIT_ARGS))
     for share, count in ((1, 16), (0.25, 4)):
         kept = drop_features(torch.ones(3, 18, 5), stages, [np.random.default_rng(i) for i in range(3)], share)
-        assert kept[:, :2].all() and (kept == 0).all(dim=2).sum(dim=1).tolist() == [count] * 3
+        assert kept[:, :2].all()
+        assert (kept == 0).all(dim=2).sum(dim=1).tolist() == [count] * 3
 
 
 def test_feature_drop_equals_a_hook_and_runs_early_layers_once(here):
@@ -128,7 +136,8 @@ def test_saliency_is_computed_once_for_all_levels_and_models(here, monkeypatch):
         strategies=None,
         evaluations=evaluations,
     )
-    assert [state.status for state in opened.states] == ["done"] * 2 and len(calls) == 3  # one for each chunk
+    assert [state.status for state in opened.states] == ["done"] * 2
+    assert len(calls) == 3
     areas = (
         masksweep.results("s.yaml")
         .query("metric == 'area_dropped' and model == 'cnn'")
@@ -162,9 +171,8 @@ def test_segment_on_voc_and_evaluations_that_do_not_apply(here):
     )
     results = pd.read_parquet("results/sweeps/s/results.parquet")
     assert results.query("metric == 'jaccard'")[["dataset", "value"]].values.tolist() == [["voc", 0.25]]
-    assert (results.query("model == 'cnn'")["status"] == "not applicable").all() and "not applicable" in command(
-        "plan", "s.yaml"
-    ).text
+    assert (results.query("model == 'cnn'")["status"] == "not applicable").all()
+    assert "not applicable" in command("plan", "s.yaml").text
     assert {"segments.png", "attention.png", "arrays.npz", "examples.png"} <= {
         name for m in opened.states[2].manifests.values() for name in m.files
     }
@@ -244,7 +252,8 @@ def test_the_audit_catches_a_defence_that_covers_too_little(trained, monkeypatch
     monkeypatch.setattr(options, "_build_defence", cache(too_small))
     attack = {"kind": "attack", "steps": 12, "tries": 1} | ATTACKS[name] | {"patch": "20px"}
     (state,) = run_here(**trained | FEW_IMAGES, evaluations=[attack]).states
-    assert state.status == "failed" and "AUDIT FAILED" in state.cause
+    assert state.status == "failed"
+    assert "AUDIT FAILED" in state.cause
     assert (trained["folder"] / f"results/failures/{state.missing[0]}/broken.png").exists()
 
 
@@ -257,5 +266,6 @@ def test_without_training_images_the_patch_is_fitted_on_images_set_aside(here):
         evaluations=[{"kind": "adversarial_patch", "masks": 2, "steps": 2}],
     )
     arrays = np.load(next(here.glob("results/steps/*/arrays.npz")))
-    assert len(next(opened.image_rows(None))) == 5 and len(arrays["set_aside"]) == 4
+    assert len(next(opened.image_rows(None))) == 5
+    assert len(arrays["set_aside"]) == 4
     assert 0 <= arrays["patch"].min() <= arrays["patch"].max() <= 1

@@ -132,7 +132,8 @@ def test_the_occlusion_table(load, model, table, sites):
     conditions += [("feature_drop", {"drop": 0.5, "site": site}) for site in sites]
     ours = [round(accuracy(rows_of(chunk, kind, **settings))) for kind, settings in conditions]
     print(model, ours)
-    assert ours[0] == table[0] and ours == pytest.approx([*table, *sites.values()], abs=8)
+    assert ours[0] == table[0]
+    assert ours == pytest.approx([*table, *sites.values()], abs=8)
 
 
 @slow
@@ -166,4 +167,5 @@ def test_an_optimised_patch_beats_a_random_one_on_other_images(load):
     rows = rows_of(chunk_of(loaded, range(200)), "adversarial_patch", prepared, **settings)
     ours = {column: accuracy(rows, column) for column in ("prediction", "random_patch", "defended")}
     print(ours)
-    assert len(rows) == 100 and ours["prediction"] < min(ours["random_patch"], ours["defended"]) - 25
+    assert len(rows) == 100
+    assert ours["prediction"] < min(ours["random_patch"], ours["defended"]) - 25

@@ -32,7 +32,8 @@ def test_views_that_overflow_in_a_search_are_scored_again():
     expected = picks(ViewScorer(model), images)
     with StandIn() as card:
         scorer = ViewScorer(model.to(card.device), mixed=True, guard=False)
-        assert np.array_equal(picks(scorer, images)[:8], expected[:8]) and expected[:8].any()
+        assert np.array_equal(picks(scorer, images)[:8], expected[:8])
+        assert expected[:8].any()
     assert scorer.rescored == 8 * 17
 
 
@@ -48,7 +49,8 @@ def test_attention_scores_are_multiplied_in_float32():
     model.blocks[0].attn.qkv.bias.data[:32] = 100  # 8 x 100 x 100 is over float16's limit until it is scaled
     with StandIn() as card, torch.no_grad(), recorded_attention(model) as maps, half_precision(card.device):
         model.to(card.device)(images.to(card.device))
-        assert maps[0].isfinite().all() and (maps[0].sum(dim=(2, 3)) > 0).all()
+        assert maps[0].isfinite().all()
+        assert (maps[0].sum(dim=(2, 3)) > 0).all()
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,8 @@ def test_another_test_set_is_not_merged_into_the_test_split(here, other):
     try:
         assert inspected().eval.count == 3
     except InputError as error:
-        assert other == "test2" and "not one series of shards" in str(error)
+        assert other == "test2"
+        assert "not one series of shards" in str(error)
 
 
 def test_the_image_column_is_chosen_by_its_name(here):

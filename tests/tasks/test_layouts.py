@@ -158,7 +158,8 @@ def test_every_layout_gives_the_same_classes_labels_and_predictions(names, count
     classes, (train, test), (note,) = results["class_folders"]
     assert [name for name in results if results[name] != results["class_folders"]] == []
     truth = [(classes.index(name), pixels(*image).transpose(2, 0, 1).tobytes()) for _, _, name, image in originals]
-    assert classes == sorted(names) and sorted((row[0], row[2]) for row in train + test) == sorted(truth)
+    assert classes == sorted(names)
+    assert sorted((row[0], row[2]) for row in train + test) == sorted(truth)
     assert note == f"1 of the {len(test) + 1} evaluation images are copies of training images, and are left out"
 
 

@@ -30,9 +30,11 @@ def test_every_patch_position_is_covered(data, height, width, count):
     masks = covering_set((height, width), patch, count)
     covered = np.zeros((height - patch[0] + 1, width - patch[1] + 1), bool)
     for top, left, bottom, right in masks.boxes:
-        assert 0 <= top < bottom <= height and 0 <= left < right <= width
+        assert 0 <= top < bottom <= height
+        assert 0 <= left < right <= width
         covered[top : bottom - patch[0] + 1, left : right - patch[1] + 1] = True
-    assert covered.all() and max(masks.shape) <= count
+    assert covered.all()
+    assert max(masks.shape) <= count
 
 
 def test_patch_sides():

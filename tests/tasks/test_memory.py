@@ -135,7 +135,8 @@ def test_reuse_stays_within_its_budget_of_its_share_of_the_card(share):
         scorer, images, masks = reusing(card, reuse=True)
         before, budget = card.used, fast_paths.reuse_budget(card.device)
         DoubleMasking(masks.boxes).certify(scorer, images, np.zeros(6, int), exhaustive=True)
-    assert REUSE in scorer.fast_paths() and not card.refusals
+    assert REUSE in scorer.fast_paths()
+    assert not card.refusals
     assert card.used == before + 4 * scorer.classes  # the audit keeps a tolerance for each class
     assert budget / 3 < card.peak - before <= budget <= share * card.capacity / 3
 
@@ -146,7 +147,9 @@ def test_rejected_reuse_keeps_nothing(monkeypatch):
     with StandIn() as card:
         scorer, images, masks = reusing(card)
         before, group = card.used, next(scorer.groups(images, masks.boxes))
-        assert len(group) == 6 and REUSE not in scorer.fast_paths() and card.used == before < card.peak
+        assert len(group) == 6
+        assert REUSE not in scorer.fast_paths()
+        assert card.used == before < card.peak
 
 
 @pytest.mark.parametrize("job", ["certify", "defend", "search"])
@@ -174,10 +177,8 @@ def test_a_finished_cell_leaves_nothing_on_the_card(here):
             replica = open_cell(plan, card.device)
             train(replica.cell, checkpoint_seconds=300)
             assert card.used == 0
-            assert (
-                not replica.evaluations.evaluate(replica.cell.missing_steps(), iter(range(99)).__next__)
-                and card.used > 0
-            )
+            assert not replica.evaluations.evaluate(replica.cell.missing_steps(), iter(range(99)).__next__)
+            assert card.used > 0
             replica.close()
             assert card.used == 0
     finally:

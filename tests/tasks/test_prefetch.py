@@ -46,7 +46,8 @@ def test_batches_come_whole_in_order_and_only_so_far_ahead(batches, ahead, proce
     source = (taken.append(batch) or np.array(batch, int) for batch in batches)
     stream = prefetch(write_indices, source, (7, 2), Workers(3, processes), ahead)
     for number, (batch, (indices, pixels, pids)) in enumerate(zip(batches, stream, strict=True)):
-        assert indices.tolist() == pixels[:, 1].tolist() == batch and (os.getpid() in pids) != processes
+        assert indices.tolist() == pixels[:, 1].tolist() == batch
+        assert (os.getpid() in pids) != processes
         assert len(taken) == min(number + 1 + ahead, len(batches))
 
 
@@ -69,7 +70,8 @@ def test_arrays_are_loaded_before_the_fork_and_a_plug_ins_own_source_stays_on_th
         loader.Images(Dataset(), cls("ab", splits), "test", index, Preprocess(), (4, 4), workers=PROCESSES)
         for cls in (ArraySource, Archive)
     )
-    assert loads and (ours.workers, theirs.workers) == (PROCESSES, Workers(3, processes=False))
+    assert loads
+    assert (ours.workers, theirs.workers) == (PROCESSES, Workers(3, processes=False))
 
 
 def test_a_training_is_the_same_with_processes_and_across_resumes(here):
@@ -91,7 +93,8 @@ def test_a_corrupt_image_is_named_or_skipped_as_on_a_thread(here):
         images.dataset, images.workers = images.dataset.model_copy(update={"on_corrupt": on_corrupt}), PROCESSES
         draw = partial(draw_ahead, 0, [cells := TileDraw((5, 5), 0.5, 0)])
         (ours,), plain = images.stream([np.arange(6)], 6, draw=draw), images.decode(np.arange(6))
-        assert ours.keys == plain.keys and torch.equal(ours.pixels, plain.pixels)
+        assert ours.keys == plain.keys
+        assert torch.equal(ours.pixels, plain.pixels)
         assert np.array_equal(ours.drawn[cells], cells.packed(0, plain.keys))
         return ours
 
@@ -129,7 +132,8 @@ def test_a_replica_draws_no_occlusion_itself(here, monkeypatch):
     monkeypatch.setattr(loader, "MIN_IMAGES_FOR_PROCESSES", 0)
     with StandIn() as card:
         ours = run_here(device=card.device, strategies=None, evaluations=evaluations)
-    assert not drawn_here and list(ours.image_rows("pixel_drop")) == list(expected.image_rows("pixel_drop"))
+    assert not drawn_here
+    assert list(ours.image_rows("pixel_drop")) == list(expected.image_rows("pixel_drop"))
 
 
 @pytest.mark.parametrize(

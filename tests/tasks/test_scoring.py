@@ -107,7 +107,8 @@ def test_a_wrong_fast_path_is_found_and_dropped(monkeypatch):
     model, boxes = family("resnet18"), covering_set((64, 64), (10, 10), 3).boxes
     scorer = ViewScorer(model, techniques=Techniques(reuse=True))
     assert_plain(model, torch.randn(2, 3, 64, 64), boxes, scorer, [np.array([[0, 0], [0, 4]])])
-    assert REUSE not in scorer.fast_paths() and "differ" in scorer.dropped[REUSE]
+    assert REUSE not in scorer.fast_paths()
+    assert "differ" in scorer.dropped[REUSE]
 
 
 def test_changed_weights_are_taken_up():
@@ -168,7 +169,8 @@ def test_the_guard_restores_the_float32_verdicts():
         )
         for scorer in (ViewScorer(model), guarded, ViewScorer(model, mixed=True, guard=False))
     )
-    assert (unsafe != exact).any() and (safe == exact).all()
+    assert (unsafe != exact).any()
+    assert (safe == exact).all()
     assert 0 < guarded.rescored < guarded.passes / 2
 
 
@@ -197,4 +199,5 @@ def test_reduced_precision_is_off_while_scoring_and_restored_after():
     model, seen, before = nn.Flatten(), [], switches()
     model.register_forward_hook(lambda *_: seen.append(switches()))
     ViewScorer(model).logits(torch.ones(1, 1, 4, 4))
-    assert set(seen) == {(False, "ieee", "ieee")} and switches() == before
+    assert set(seen) == {(False, "ieee", "ieee")}
+    assert switches() == before

@@ -65,7 +65,8 @@ def test_a_model_that_is_changed_between_calls_is_taken_up(large_enough_for_reus
             return x.clamp(-self.limit, self.limit)
 
     defended, images = masksweep.DefendedModel(model := Pure(), "5px", 3), torch.cat([DIM, BRIGHT])
-    assert defended(images).tolist() == [0, 0] and REUSE in defended._scorer.fast_paths()
+    assert defended(images).tolist() == [0, 0]
+    assert REUSE in defended._scorer.fast_paths()
     model.limit = 100.0
     assert defended(images).tolist() == [0, 1]
 
@@ -129,7 +130,8 @@ def test_a_failed_audit_commits_nothing_and_keeps_no_chunk(here, monkeypatch):
 
     monkeypatch.setattr(ViewEngine, "_forward", later_wrong)
     (state,) = run_here(strategies=None).states
-    assert "AUDIT FAILED" in state.cause and not list(here.glob("results/steps/*")) + list(here.glob("results/work/*"))
+    assert "AUDIT FAILED" in state.cause
+    assert not list(here.glob("results/steps/*")) + list(here.glob("results/work/*"))
 
 
 OWN_MODELS = """
@@ -180,7 +182,9 @@ def test_a_model_that_is_not_a_function_of_one_image_is_refused(here, habit):
         masksweep.DefendedModel(model, "5px")(images[:1])
     for kind in ("certify", "attack", "adversarial_patch"):
         refused = command("run", write_sweep(models=[own_model(here, habit)], evaluations=[kind]))
-        assert refused.code == 2 and IMPURE[habit] in refused.text and not (here / "results").exists()
+        assert refused.code == 2
+        assert IMPURE[habit] in refused.text
+        assert not (here / "results").exists()
 
 
 def test_a_model_with_a_state_is_refused():
@@ -232,4 +236,5 @@ def test_a_model_that_writes_to_its_input_leaves_the_callers_images_alone():
     defended, images = masksweep.DefendedModel(model := Normalising(), "5px", 3), torch.rand(2, 3, 32, 32)
     before, tables = images.clone(), literal.tables(model, images, covering_set((32, 32), (5, 5), 3).boxes)
     for _ in range(2):
-        assert defended(images).tolist() == list(map(literal.defended, tables)) and torch.equal(images, before)
+        assert defended(images).tolist() == list(map(literal.defended, tables))
+        assert torch.equal(images, before)

@@ -96,7 +96,8 @@ def test_smoothing_holds_and_fails_for_a_patch_that_is_a_pixel_too_narrow(stride
     for width, sound in ((2, True), (1, False)):
         defence = Smoothing(SIZE, width, stride, stride)
         certified = certified_images(defence, scorer)
-        assert len(certified) and sound != any(falls(defence, scorer, i, placements, STUBBORN) for i in certified)
+        assert len(certified)
+        assert sound != any(falls(defence, scorer, i, placements, STUBBORN) for i in certified)
 
 
 @settings(max_examples=150)
@@ -111,7 +112,8 @@ def test_smoothing_certifies_exactly_when_no_position_and_rival_wins(width, patc
         for rival in range(4)
     }
     found, _ = on_known_views(defence, top, label)
-    assert found.certified == (winners == {label}) and found.certified >= found.certified_by_margin
+    assert found.certified == (winners == {label})
+    assert found.certified >= found.certified_by_margin
 
 
 def test_a_band_wraps_round_the_edge():
@@ -130,7 +132,8 @@ def test_masks_of_whole_units_cover_every_patch_and_every_shape(unit, grid, coun
     sets = [(covering_set(image, patch, count, MaskUnit(unit)).boxes, [patch])]
     sets += [(boxes_for_any_shape(image, math.prod(patch), count, MaskUnit(unit)), rectangles(image, math.prod(patch)))]
     for boxes, shapes in sets:
-        assert not (boxes % (unit * 2)).any() and (boxes[:, 2:] <= image).all()
+        assert not (boxes % (unit * 2)).any()
+        assert (boxes[:, 2:] <= image).all()
         assert all(covers_patch(boxes, image, shape).any(axis=0).all() for shape in shapes)
 
 
@@ -141,7 +144,8 @@ def test_the_stated_sets_at_224_px():
     assert covering_set(image, (32, 32), 6, MaskUnit((224, 32))).pairs == 21
     assert DefenceOptions(patch="2%", masks=5, patches=2).build(image, PIXELS).most_views == 15_275
     boxes = DefenceOptions(patch="1%", shape="any").build(image, PIXELS).views.boxes
-    assert len(boxes) <= 168 and len(bounding_shapes(image, 501, 6)) <= 6
+    assert len(boxes) <= 168
+    assert len(bounding_shapes(image, 501, 6)) <= 6
     assert all(covers_patch(boxes, image, shape).any(axis=0).all() for shape in rectangles(image, 501))
 
 
@@ -149,9 +153,8 @@ def test_the_stated_sets_at_224_px():
 def test_each_set_of_masks_has_one_number_whatever_the_most(masks, most):
     views, more = (MaskUnions(np.zeros((masks, 4), int), limit) for limit in (most, most + 1))
     sets = [frozenset(row) for row in views.members[1:].tolist()]
-    assert len(set(sets)) == views.count - 1 and sets == [
-        frozenset(row) for row in more.members[1 : views.count].tolist()
-    ]
+    assert len(set(sets)) == views.count - 1
+    assert sets == [frozenset(row) for row in more.members[1 : views.count].tolist()]
     assert views.numbers(views.members[1:, ::-1]).tolist() == list(range(1, views.count))
 
 
