@@ -122,7 +122,10 @@ class Masker:
         self._rng = np.random.default_rng(seed)
 
     def _scorer_for(self, images: torch.Tensor) -> ViewScorer:
-        """Return the scorer of masked views. It is made at first use, so the model may change device until then."""
+        """Return the `ViewScorer` that runs the model on masked images.
+
+        It is made at first use, so the model may change device until then.
+        """
         with device_lock(device_of(self._model)):
             if self._scorer is None:
                 self._scorer = self._make_scorer(images)
@@ -137,7 +140,8 @@ class Masker:
             indices: Each image's index in the data set, [N]. Only a strategy with a memory (`recall`) needs them.
 
         Returns:
-            Boxes [N, views, masks, 4], each (top, left, bottom, right) with the last two exclusive.
+            Boxes [N, views, masks, 4], each (top, left, bottom, right) with the last two exclusive. A view is one
+            masked copy of an image.
 
         Raises:
             InputError: The images, labels or patch are invalid, or the strategy needs `indices`.
@@ -164,7 +168,8 @@ class Masker:
         """Choose the masks for a batch and apply them. The arguments are those of `boxes`.
 
         Returns:
-            The masked images [N * views, C, H, W], with each image's views together, and their labels [N * views].
+            The masked images [N * views, C, H, W], and their labels [N * views]. Each image's masked copies (its views)
+            are next to each other.
 
         Raises:
             InputError: As for `boxes`, or the masks drop tokens, in which case use `logits`.
@@ -185,7 +190,8 @@ class Masker:
         Unlike calling the masker, this also works when masks drop tokens or windows.
 
         Returns:
-            The logits [N * views, classes], with gradients, and their labels [N * views].
+            The logits [N * views, classes], with gradients, and their labels [N * views]. A view is one masked copy of
+            an image.
 
         Raises:
             InputError: As for `boxes`.

@@ -29,7 +29,7 @@ def _plain_logits(case: Specimen) -> torch.Tensor:
 
 
 def require_paths(scorer: ViewScorer, paths: set[str]) -> None:
-    """Raise `CheckFailed` unless the scorer has used all of the named optimisations."""
+    """Raise `CheckFailed` unless all of the named optimisations were used in running the model on masked images."""
     missing = sorted(paths - scorer.fast_paths())
     if missing:
         cause = scorer.dropped.get(missing[0], "it did not agree with the plain model")
@@ -71,7 +71,7 @@ def check_certificates(family: str, device: torch.device, mixed: bool, compiled:
 def check_search(family: str, device: torch.device, mixed: bool) -> str:
     """Check that the mask search on the device finds the pairs of masks with the highest loss, and report the gap.
 
-    The weights change after the scorer has been set up, as they do in training.
+    The weights change after the model's optimised copy has been made, as they do in training.
     """
     case = specimen(family)
     model = copy.deepcopy(case.model).to(device)

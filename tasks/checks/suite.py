@@ -57,7 +57,7 @@ def device_checks(device: torch.device) -> list[Check]:
 
 
 def team_check(device: torch.device, team: Team) -> Check:
-    """Return a self-test of data-parallel training, which every replica of the team must run at the same time."""
+    """Return a self-test of data-parallel training, which all the model's replicas must run at the same time."""
     backend = f"{torch.distributed.get_backend()}, {team.size} replicas"
     parts: list[Callable[[], str]] = [partial(check_training, family, device, team=team) for family in FAMILIES]
     return Check("collective", [lambda: backend, *parts], "Keep to resources.replicas=1, and report this line.")

@@ -20,7 +20,8 @@ GRADIENT_TOLERANCE = 1e-2  # of the largest gradient; a GPU may compute convolut
 def check_dropping(device: torch.device, mixed: bool, windows: str | None = None) -> str:
     """Check that scoring with dropped tokens or windows on the device gives the CPU's logits, and report the error.
 
-    Every two-mask view is compared with the CPU's, computed one view at a time. In float32, gradients are too.
+    Each image is run under every pair of masks, and the CPU runs them one at a time. In float32, gradients are compared
+    too.
     """
     case = specimen("tokens", images=2)
     name = "windows" if windows else "dropped tokens"

@@ -21,9 +21,9 @@ def grid_boxes(size: Size, tops: Sequence[int], lefts: Sequence[int]) -> np.ndar
 
 
 def boxes_of_views(boxes: np.ndarray, *masks: np.ndarray) -> np.ndarray:
-    """Look up each view's boxes [V, K, 4], given K arrays [V] of indices into `boxes` [M, 4].
+    """Look up the K boxes of each of V masked images, given K arrays [V] of indices into `boxes` [M, 4].
 
-    The index `NO_MASK` gives an empty box.
+    The result is [V, K, 4]. The index `NO_MASK` gives an empty box.
     """
     return np.vstack([boxes, np.zeros(4, int)])[np.stack(masks, axis=1)]
 
@@ -78,7 +78,7 @@ def blank(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | float 
 
 
 def make_views(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | float) -> torch.Tensor:
-    """Return several masked copies of each image [N, C, H, W], one per view in boxes [N, views, masks, 4].
+    """Return several masked copies (views) of each image [N, C, H, W], given their boxes [N, views, masks, 4].
 
     The result is [N * views, C, H, W], with all the views of the first image first.
     """
@@ -86,10 +86,11 @@ def make_views(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | f
 
 
 def remaining_units(boxes: np.ndarray, image: Size, unit: MaskUnit) -> tuple[np.ndarray, bool]:
-    """Find the units (tokens or windows) that keep at least one visible pixel under each view's boxes [V, K, 4].
+    """Find the units (tokens or windows) that keep a visible pixel in each of V images masked by boxes [V, K, 4].
 
-    Returns flags [V, units], row by row, and whether all the flagged units are free of masked pixels. If a view hides
-    every unit but the model needs at least one, all of that view's units are flagged, and the model sees them blanked.
+    Returns flags [V, units], row by row, and whether all the flagged units are free of masked pixels. If an image's
+    masks hide every unit but the model needs at least one, all of that image's units are flagged, and the model sees
+    them blanked.
     """
     # No box edge or unit edge falls between multiples of `stride`, so one sample per stride stands for all its pixels.
     inside = []

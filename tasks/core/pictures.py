@@ -44,7 +44,7 @@ def tiles_of(sheet: Image.Image, size: Size) -> np.ndarray | None:
 def picked_views(images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """Draw masks in grey on uint8 images [N, 3, H, W], and return the pictures [views, N, 3, H, W].
 
-    `boxes` [N, views, masks, 4] are the masks of each view of each image.
+    `boxes` [N, views, masks, 4] are the masks of each view, which is one masked copy of an image.
     """
     views = np.repeat(images[None], boxes.shape[1], axis=0)
     for image, view, mask in np.ndindex(boxes.shape[:3]):

@@ -95,7 +95,7 @@ class Component(Settings):
 
     @classmethod
     def code(cls) -> Identity:
-        """Return the values that identify this class's code in a step's id.
+        """Return the values that identify this class's code in the id of a stored training or evaluation.
 
         These are its kind and version. A plug-in adds digests of its file and of the user's modules that it imports.
         """

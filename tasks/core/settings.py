@@ -147,7 +147,7 @@ Precision = Literal["fp32", "mixed"]
 
 
 def added_later(default: Any, *, old: Any, description: str) -> Any:
-    """Declare a new setting without changing the ids of the steps that were stored before it existed.
+    """Declare a new setting without changing the ids of the results that were stored before it existed.
 
     `old` is the value that behaves as the code did without the setting. At that value, the setting is left out of ids.
     """
@@ -182,7 +182,7 @@ class Settings(BaseModel):
         return values
 
     def identity(self) -> Identity:
-        """Return the settings that go into a step's id, as JSON values.
+        """Return the settings that go into the id of a stored training or evaluation, as JSON values.
 
         A setting declared with `added_later` is left out while it has its old value.
         """
@@ -192,7 +192,7 @@ class Settings(BaseModel):
 
     @classmethod
     def later_settings(cls) -> dict[str, Any]:
-        """Return the settings that were declared with `added_later`, each with the value that keeps it out of ids."""
+        """Return the settings declared with `added_later`, each with the value that keeps it out of results' ids."""
         extras = {key: field.json_schema_extra for key, field in cls.model_fields.items()}
         return {key: extra["old"] for key, extra in extras.items() if isinstance(extra, dict) and "old" in extra}
 

@@ -33,8 +33,8 @@ def file_bytes(source: str) -> bytes:
 def read_source(path: Path) -> str:
     """Return a source file's content as text from which `file_bytes` can recover the exact bytes.
 
-    Step ids and saved models hash those bytes. `importlib.util.decode_source` would change line endings and drop a
-    byte-order mark, so it is applied only when the module is imported.
+    The ids of stored results, and saved models, hash those bytes. `importlib.util.decode_source` would change line
+    endings and drop a byte-order mark, so it is applied only when the module is imported.
     """
     return path.read_bytes().decode(errors="surrogateescape")
 
@@ -217,13 +217,13 @@ def stray_digests() -> dict[str, str]:
 
 
 def stray_files() -> dict[str, Path]:
-    """Return the files of the modules that `stray_digests` covers, by their paths under the sweep file's folder."""
+    """Return the files, by path, of the modules in the sweep's folder that no visible import statement loaded."""
     return {path.relative_to(_SWEEP_MODULES.base).as_posix(): path for path, _ in _strays(len(sys.modules)).values()}
 
 
 @cache
 def _strays(loaded_modules: int) -> dict[str, tuple[Path, str]]:
-    """Return the file and digest of each module that was imported from the sweep's folder without being served.
+    """Return the file and digest of each module imported straight from the sweep's folder, not from text in memory.
 
     `loaded_modules` is only the cache's key, so that the scan is repeated when more modules have been imported.
     """

@@ -34,8 +34,8 @@ def top_of(file: str) -> str:
 def outside_sources(names: Iterable[str]) -> user_code.Sources:
     """Return the text of the user's files that importing `names` can reach, other than those beside the sweep file.
 
-    Such files are on PYTHONPATH or in an editable install. They count towards step ids, but they are not sent to
-    workers, which import their own copies.
+    Such files are on PYTHONPATH or in an editable install. They count towards the ids of stored results, but they are
+    not sent to workers, which import their own copies.
     """
     served = user_code.served()
     own_roots = cache(_own_roots)

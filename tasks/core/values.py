@@ -13,7 +13,7 @@ DefenceSettings = dict[str, Any]
 
 
 class MetricValue(TypedDict):
-    """One metric's mean over `n` images, with its 95% confidence interval if the metric counts correct answers."""
+    """One metric's mean over `n` images, with its 95% confidence interval if each image is right or wrong."""
 
     metric: str
     value: float

@@ -8,18 +8,18 @@ HASH_COLUMNS = ("file_hash", "pixel_hash")
 
 
 def hashes_in(*indexes: pa.Table) -> np.ndarray:
-    """Return the file and pixel hashes of all the images in these index tables, sorted and without repeats."""
+    """Return the file and pixel hashes of all the images that these tables list, sorted and without repeats."""
     hashes = np.unique(np.concatenate([index[column].to_numpy() for index in indexes for column in HASH_COLUMNS]))
     return hashes[hashes != 0]
 
 
 def are_copies(index: pa.Table, seen: np.ndarray) -> np.ndarray:
-    """Return flags [N] for the images of an index table whose file hash or pixel hash is among the hashes `seen`."""
+    """Return flags [N] for the images listed in a table whose file hash or pixel hash is among the hashes `seen`."""
     return np.logical_or(*(np.isin(index[column].to_numpy(), seen) for column in HASH_COLUMNS))
 
 
 def is_usual_copy_count(copies: int, images: int) -> bool:
-    """Return whether this many copies among the test images are few enough to be a published data set's own.
+    """Return whether the test images that duplicate training images are as few as a published data set may have.
 
     More than 5% of the images (or 3, if that is more) suggests a mistake in the user's copy of the data.
     """

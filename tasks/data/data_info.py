@@ -20,7 +20,7 @@ _IMAGES_TRIED = 8  # read while planning, so that a folder of unreadable files i
 
 @dataclass(frozen=True)
 class DataInfo:
-    """What planning learns about a data set: its classes, its training and evaluation images, and notes on them."""
+    """What planning learns about a data set: its classes, training and evaluation images, and remarks for the user."""
 
     classes: list[str]
     eval: Selection
@@ -108,8 +108,8 @@ def without_seen_images(dataset: Dataset, data: DataInfo, seen: np.ndarray, what
 def recovered_hashes(dataset: Dataset, fingerprint: str, index: pa.Table | None) -> np.ndarray | None:
     """Recover the hashes of the images of an earlier training that did not store them.
 
-    `fingerprint` and `index` (if it is still known) describe that training's images. Returns None unless they are this
-    data set's training images, or the index holds the digests of their files.
+    `fingerprint` is the digest of that training's images, and `index` is the table that lists them, if it is still
+    known. Returns None unless they are this data set's training images, or the table holds the digests of their files.
     """
     selector = ImageSelector(dataset, dataset.source(download=False))
     splits = _splits_called(selector.source.splits(), (*TRAIN_NAMES, WHOLE))

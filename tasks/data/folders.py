@@ -49,7 +49,7 @@ class FolderSource(Source):
         return self._tree.files(split) if self._tree.folder_of(split) == split else self.index(split).keys
 
     def _checked_keys(self, split: str) -> list[str]:
-        """Return the sorted paths of a split's images, and add notes on the files that are left out.
+        """Return the sorted paths of a split's images, and record for the user which files are left out.
 
         Raises `InputError` if one of those files looks like an image in an unsupported format.
         """

@@ -36,7 +36,7 @@ def folded(text: str) -> str:
 
 
 class Row:
-    """One row of a labels file. Indexing gives a field in its `folded` form, or "" beyond the end of the row."""
+    """One row of a labels file. Indexing gives a field normalised for comparison, or "" beyond the end of the row."""
 
     def __init__(self, line: int, fields: list[str]) -> None:
         self.line = line

@@ -41,7 +41,7 @@ class Decoded:
     """Random draws that the workers made while decoding, each with one row per image."""
 
     def only(self, rows: np.ndarray) -> "Decoded":
-        """Return a batch of only these rows, without the random draws."""
+        """Return a batch of only these images, without any random draws that were made for them during decoding."""
         return Decoded(self.indices[rows], [self.keys[row] for row in rows], self.labels[rows], self.pixels[rows])
 
 
@@ -53,8 +53,9 @@ def fits_in_pixel_cache(images: int, size: Size) -> bool:
 class Images:
     """A reader of selected images, which decodes, resizes and crops them for one model.
 
-    `index` is the table of a `Selection`. `outputs`, if given, maps each of the data set's classes to the model's
-    output for it, and is applied to the labels. With `keep`, a small set of images is decoded once and kept in memory.
+    `index` is a table with each image's name and label, from a `Selection`. `outputs`, if given, maps each of the data
+    set's classes to the model's output for it, and is applied to the labels. With `keep`, a small set of images is
+    decoded once and kept in memory.
     """
 
     def __init__(

@@ -201,7 +201,7 @@ class ParquetSource(ShardedSource):
         return f"row {key} of the split, in {self.root / self._group_of(split, key).file}"
 
     def neighbourhoods(self, split: str, keys: Sequence[str], rng: np.random.Generator) -> np.ndarray:
-        """Shuffle the row groups, cut them into windows of `WINDOW_BYTES`, and return each image's window number."""
+        """Shuffle the row groups, cut them into runs of `WINDOW_BYTES`, and return the number of each image's run."""
         groups, starts = self._row_groups(split)
         order = rng.permutation(len(groups))
         windows = np.empty(len(groups), int)

@@ -24,7 +24,7 @@ def _is_too_dark(highest: np.ndarray) -> bool:
 def check_pixels(decoding: Decoding, keys: Sequence[str], traits: np.ndarray) -> None:
     """Raise `InputError` if `decoding` would make some images black, clipped or blank.
 
-    `traits` [N] describe the images that `keys` name, as `traits_of` returns them.
+    `traits` [N] hold the pixel range and transparency of the images that `keys` name, as `traits_of` returns them.
     """
     if decoding.background is None and traits["ink"].any():
         raise InputError(
@@ -55,7 +55,7 @@ def check_pixels(decoding: Decoding, keys: Sequence[str], traits: np.ndarray) ->
 
 
 def notes_on_pixels(decoding: Decoding, traits: np.ndarray) -> Iterator[str]:
-    """Yield a note for each decoding setting that loses information: ignored rotations, or clipped values."""
+    """Yield a message for each decoding setting that loses information: ignored rotations, or clipped values."""
     rotated = traits["rotated"].sum()
     if rotated and not decoding.exif:
         yield f"the EXIF rotations of {rotated:,} images are ignored"

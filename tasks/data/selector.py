@@ -31,8 +31,9 @@ TINY_SIDE = 32  # a data set whose images are no larger than this is resized wit
 class Selection:
     """The images chosen from one split for training or for evaluation.
 
-    `fingerprint` is a digest of their names, labels and content, and goes into step ids. `index` has a row per image,
-    with the columns `image`, `label`, those of `HASH_COLUMNS` and, for images that are files, `digest`.
+    `fingerprint` is a digest of their names, labels and content, and goes into the ids of stored results. `index` is a
+    table with a row per image, with the columns `image`, `label`, those of `HASH_COLUMNS` and, for images that are
+    files, `digest`.
     """
 
     split: str
@@ -46,9 +47,9 @@ class Selection:
 
 
 class ImageSelector:
-    """Applies a data set's settings (`exclude`, `class_order`, `limit`) to its source, to select images from it.
+    """Selects images from a data set's reader, by applying the settings `exclude`, `class_order` and `limit`.
 
-    It also collects notes for the user on what those settings did.
+    It also collects messages for the user on what those settings did.
     """
 
     def __init__(self, dataset: Dataset, source: Source) -> None:
@@ -130,7 +131,7 @@ class ImageSelector:
         return bool(sides.max() <= TINY_SIDE) if sides.any() else None
 
     def select(self, split: str, index: Index, role: str) -> Selection:
-        """Apply `limit` to the images in `index`, and return them as a `Selection`. `role` is "train" or "eval"."""
+        """Apply `limit` to the images that `index` lists, and return a `Selection`. `role` is "train" or "eval"."""
         if not len(index.keys):
             place = f"split {split!r}" if split else self.dataset.path
             raise InputError(f"no images are left in {place}. Check path:, exclude: and holdout:.")
@@ -150,7 +151,7 @@ class ImageSelector:
             self._notes.append(f"limit.{role} is {limit}, so some of the {len(self.classes):,} classes have no image")
 
     def fingerprinted(self, split: str, index: Index, role: str, only_class: str | None) -> Selection:
-        """Return a `Selection` of exactly the images in `index`, with their fingerprint and hashes."""
+        """Return a `Selection` of exactly the images that `index` lists, with a digest of all and hashes of each."""
         dataset = self.dataset
         source = self.source
         keys = index.keys
@@ -174,7 +175,7 @@ class ImageSelector:
         return Selection(split, digest_of(parts), len(keys), table, content, only_class)
 
     def check_pixels(self) -> None:
-        """Raise `InputError` if any selected image would be decoded wrongly, and note what the decoding loses."""
+        """Raise `InputError` if a selected image would be decoded wrongly, and tell the user what decoding loses."""
         keys = [key for role_keys, _ in self._chosen.values() for key in role_keys]
         traits = np.concatenate([role_traits for _, role_traits in self._chosen.values()])
         if not self.dataset.is_published():
@@ -182,16 +183,16 @@ class ImageSelector:
         self._notes += notes_on_pixels(self.dataset.decoding(), traits)
 
     def note_larger_images(self) -> None:
-        """Note how many evaluation images are over 32 px. Call this when all the training images are smaller."""
+        """Tell the user how many evaluation images are over 32 px. Call this if no training image is that large."""
         _, traits = self._chosen["eval"]
         larger = (traits["side"] > TINY_SIDE).sum()
         if larger:
             self.note(f"{larger:,} evaluation images are over {TINY_SIDE} px, unlike all the training images")
 
     def note(self, text: str) -> None:
-        """Add a note that will be shown with the data set's results."""
+        """Add a message for the user, which will be shown with the data set's results."""
         self._notes.append(text)
 
     def notes(self) -> list[str]:
-        """Return the notes for the user from the source and from this selector, without repeats."""
+        """Return the messages for the user on how the images were read and selected, without repeats."""
         return list(dict.fromkeys([*self.source.notes, *self._notes]))

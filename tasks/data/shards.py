@@ -49,7 +49,10 @@ class ShardedSource(Source):
         return splits_from_names([name for name in names if not re.search(r"(^|/)cache-\w+\.arrow$", name)])
 
     def _check_others(self, others: list[str], shards: set[str]) -> None:
-        """Refuse any file that looks like a compressed or unfinished shard (test-2.tar.part), and note the rest."""
+        """Refuse any file that looks like a compressed or unfinished shard (test-2.tar.part).
+
+        Other files beside the shards are counted in a message for the user.
+        """
         others = [name for name in others if not self._exclusion.matches(name)]
         for name in others:
             # The name that this file would have as a finished shard.

@@ -23,13 +23,13 @@ def _class_ranks(index: Index, purpose: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def take(index: Index, rows: np.ndarray) -> Index:
-    """Return an index of only these rows, kept in their original order."""
+    """Return a list of images and labels cut down to these rows, kept in their original order."""
     rows = np.sort(rows)
     return Index([index.keys[row] for row in rows], index.labels[rows])
 
 
 def balanced_subset(index: Index, limit: int) -> Index:
-    """Return `limit` of the images in an index, taken from each class in turn so that the classes are balanced."""
+    """Return `limit` of the listed images, taken from each class in turn so that the classes are balanced."""
     return take(index, np.lexsort(_class_ranks(index, "limit"))[:limit])
 
 
@@ -44,7 +44,7 @@ def _is_held(index: Index, share: float) -> np.ndarray:
 
 
 def hold_out(index: Index, share: float, hashes: np.ndarray) -> tuple[Index, Index]:
-    """Split an index into (the rest, the held-out share), keeping identical images on the same side.
+    """Split a list of images into (the rest, the held-out share), keeping identical images on the same side.
 
     `hashes` [N] are equal for identical images, and 0 for unreadable ones. If an ordinary split would separate any
     copies, the distinct images are split instead, and each takes its copies with it.

@@ -125,7 +125,7 @@ def _file_hashes(source: Source, split: str, keys: Sequence[str]) -> np.ndarray 
 
 
 def hash_only_traits(source: Source, split: str, keys: Sequence[str]) -> np.ndarray | None:
-    """Return image traits [N] in which only the hashes are filled in, which needs no image to be decoded.
+    """Return the images' property records [N] with only the hashes filled in, which needs no image to be decoded.
 
     The file's hash stands in for the pixels' hash. Returns None if the source cannot supply file hashes.
     """
@@ -168,7 +168,7 @@ def traits_of(source: Source, split: str, keys: Sequence[str], cache_key: object
 
 
 def _read_cache(cache: CachedTable) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sorted ids of the images whose traits are cached, and those traits."""
+    """Return the sorted ids of the images whose size, hashes and other properties are cached, and those properties."""
     table = cache.read()
     if table is None:
         return np.zeros(0, np.int64), np.zeros(0, TRAITS)

@@ -73,7 +73,10 @@ def unread_images_error(place: Path, names: Collection[str]) -> InputError:
 
 
 def count_unread_files(folder: Path, names: Sequence[str]) -> str:
-    """Count by ending the unread files under `folder`, for a note. Raises `InputError` if any looks like an image."""
+    """Summarise for the user the files under `folder` that are not read, as counts by file ending.
+
+    Raises `InputError` if any of them looks like an image.
+    """
     names = [name for name in names if not _is_clutter(name)]
     images = [name for name in names if _looks_like_an_image(folder / name)]
     if images:

@@ -25,7 +25,10 @@ Rule = Generator[np.ndarray, None, T]
 
 
 class Answers:
-    """The model's outputs so far for the views of one image, indexed by view number."""
+    """The model's predicted class and confidence for each masked view of one image, filled in as they are computed.
+
+    The arrays are indexed by the number that `Views` gives each combination of masks.
+    """
 
     def __init__(self, views: Views) -> None:
         self.top = np.full(views.count, UNKNOWN, np.int32)
@@ -36,7 +39,7 @@ class Answers:
         """The true label's margin. It is kept only for the unmasked image and the views that hide least."""
 
     def make_room(self, views: Views) -> None:
-        """Grow the arrays, if necessary, to hold an answer for each of `views`."""
+        """Grow the arrays of predicted classes and confidences, if needed, to one entry per masked view in `views`."""
         extra = views.count - len(self.top)
         if extra > 0:
             self.top = np.pad(self.top, (0, extra), constant_values=UNKNOWN)
@@ -44,7 +47,7 @@ class Answers:
 
 
 class SharedAnswers:
-    """A cache of model outputs that lets several defences share views, so that no view is scored twice.
+    """A cache of the model's predictions for masked images, shared by several defences so that none is run twice.
 
     All its users must have the same model, precision and labelled images.
     """
@@ -54,9 +57,10 @@ class SharedAnswers:
         self._cache: dict[Hashable, list[Answers]] = {}
 
     def for_views(self, scorer: ViewScorer, views: Views) -> list[Answers]:
-        """Return each image's cached answers for this scorer and these views.
+        """Return each image's cached predictions and confidences under the combinations of masks in `views`.
 
-        The prediction for the unmasked image is the same for all scorers and views, so it is copied between them.
+        Each `scorer`, which runs the model with its own way of masking, has a separate cache. The prediction for the
+        unmasked image is the same in all the caches, so it is copied between them.
         """
         key = (scorer, views.key)
         if key not in self._cache:
@@ -68,14 +72,17 @@ class SharedAnswers:
 
 
 class Inquiry:
-    """One rule's access to the model's answers for one image, with a record of which views the rule asked for."""
+    """A defence's access to the model's predictions for masked views of one image, which records those it asks for."""
 
     def __init__(self, answers: Answers, views: Views) -> None:
         self.answers = answers
         self.asked = np.zeros(views.count, bool)
 
     def top(self, views: np.ndarray) -> Rule[np.ndarray]:
-        """Return the predicted class of each view, after yielding any views that have not been scored yet."""
+        """Return the model's predicted class for each of the image's masked views with these numbers.
+
+        This is a generator. It first yields the numbers that have no prediction yet, for the caller to compute.
+        """
         self.asked[views] = True
         missing = views[self.answers.top[views] == UNKNOWN]
         if len(missing):
@@ -83,18 +90,21 @@ class Inquiry:
         return self.answers.top[views]
 
     def top_of(self, view: int) -> Rule[int]:
-        """Return the predicted class of a single view, after yielding the view if it has not been scored yet."""
+        """Return the model's predicted class for one masked view of the image, given the view's number.
+
+        This is a generator. If there is no prediction yet, it first yields the number, for the caller to compute.
+        """
         predicted = yield from self.top(np.array([view]))
         return int(predicted[0])
 
     @property
     def passes(self) -> int:
-        """The number of masked views that the rule asked for, whether or not they were already cached."""
+        """The number of masked views of the image that the defence asked for, whether or not they were cached."""
         return int(self.asked[1:].sum())
 
 
 def distinct(views: np.ndarray) -> np.ndarray:
-    """Remove repeats from an array of view numbers, keeping the first of each in its place."""
+    """Remove repeats from an array of integers, keeping the first of each in its place."""
     _, first_places = np.unique(views, return_index=True)
     return views[np.sort(first_places)]
 
@@ -127,9 +137,10 @@ def label_margin(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 def _score(
     group: Group, views: Views, requests: dict[int, np.ndarray], labels: np.ndarray, answers: list[Answers]
 ) -> None:
-    """Run the model on the views that each image has requested, and record the results in `answers`.
+    """Run the model on the masked views requested for each image, and store the predictions in `answers`.
 
-    `requests`, `labels` and `answers` are all indexed by an image's place in the group.
+    `group` holds the images that are run together. `requests`, `labels` and `answers` are all indexed by an image's
+    place in it.
     """
 
     def summary(logits: torch.Tensor, image: np.ndarray) -> torch.Tensor:
@@ -157,9 +168,10 @@ def run_rules(
     views: Views,
     answers: list[Answers],
 ) -> list[T]:
-    """Run one rule per image to its end, scoring the views that they request in shared batches.
+    """Run a defence's logic for many images at once, batching their forward passes, and return each image's result.
 
-    An image whose rule needs only cached answers never reaches the model.
+    Each of `rules` is one image's generator, which yields the numbers of the masked views whose predictions it needs.
+    Those are computed and stored in `answers`. An image that needs only cached predictions never reaches the model.
     """
     results: dict[int, T] = {}
     wanted: dict[int, np.ndarray] = {}

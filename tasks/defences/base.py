@@ -45,8 +45,8 @@ T = TypeVar("T")
 class Defence(Generic[V]):
     """Base class of defences against a patch, each built for one size of input.
 
-    A subclass writes `answer` and `verdict` for a single image, as generators that request views from an `Inquiry`.
-    `predict` and `certify` run those on a batch.
+    A subclass writes `answer` and `verdict` for a single image, as generators that ask an `Inquiry` for the model's
+    predictions under masks. `predict` and `certify` run those on a batch.
     """
 
     views: Views
@@ -61,11 +61,14 @@ class Defence(Generic[V]):
     """Whether a verdict stops at the first wrong view."""
 
     def answer(self, inquiry: Inquiry) -> Rule[int]:
-        """Return the defended label of one image, or `ALERT`."""
+        """Return the defence's label for one image, or `ALERT`, from the masked predictions that `inquiry` gives."""
         raise NotImplementedError
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[V]:
-        """Predict and certify one image with a known true label. `exhaustive` turns any early exit off."""
+        """Predict and certify one image with a known true label.
+
+        `exhaustive` goes on through all the masks, even after a wrong prediction has ruled out a certificate.
+        """
         raise NotImplementedError
 
     def position_difficulty(self, verdict: V, image: Size, patch: Size, attempt: int, patch_index: int) -> np.ndarray:
@@ -89,9 +92,9 @@ class Defence(Generic[V]):
         exhaustive: bool = False,
         shared: SharedAnswers | None = None,
     ) -> list[V]:
-        """Return a verdict for each of the images [N, C, H, W], given their true labels [N].
+        """Return the defence's prediction for each image [N, C, H, W] and whether it is certified, given labels [N].
 
-        `shared` lets several defences reuse each other's scored views.
+        `shared` lets several defences reuse each other's predictions for masked images.
         """
 
         def rule(inquiry: Inquiry, label: int) -> Rule[V]:
@@ -107,7 +110,10 @@ class Defence(Generic[V]):
         labels: np.ndarray,
         shared: SharedAnswers | None,
     ) -> list[T]:
-        """Apply a per-image rule to all the images, while checking that the model treats each image independently."""
+        """Run `rule`, the defence's logic for one image, on all the images, and return its results.
+
+        The model is checked meanwhile for treating each image independently.
+        """
         views = self.views
         images_at_once = max(MOST_OPEN_VIEWS // views.count, 1)
         results = []
@@ -145,7 +151,7 @@ class MaskingDefence(Defence[V]):
 
     @cached_property
     def one_mask_views(self) -> np.ndarray:
-        """The number [masks] of the view that applies each mask alone."""
+        """The numbers [masks] that identify an image's masked views with each mask applied alone."""
         return self.views.numbers(self.unions)
 
     def one_mask_predictions(self, inquiry: Inquiry) -> Rule[np.ndarray]:

@@ -67,7 +67,7 @@ def best_first(claims: list[Claim]) -> list[Claim]:
 
 
 def with_claim(config: dict[str, Any], claim: Claim | None) -> dict[str, Any]:
-    """Return a copy of a saved model's config.json that states the claim's defence and certified accuracy.
+    """Return a copy of a saved model's config.json that states the defence and certified accuracy in `claim`.
 
     Without a claim, the copy keeps its defence and states no accuracy.
     """

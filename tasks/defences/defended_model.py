@@ -22,7 +22,7 @@ GivenFill = torch.Tensor | float | Literal["drop"]
 
 
 def scorer_for_user_model(model: nn.Module, fill: GivenFill, drop_tokens: bool, images: torch.Tensor) -> ViewScorer:
-    """Make the scorer of masked views for a model that was passed to the Python API.
+    """Make the `ViewScorer` that runs a model, as passed to the Python API, on masked images.
 
     The first of `images` is run through the model, to see whether it returns logits or probabilities.
     """
@@ -125,7 +125,10 @@ class DefendedModel(nn.Module):
             return defence.certify(scorer, images, true_labels, exhaustive) if len(images) else []
 
     def _ready(self, images: torch.Tensor) -> tuple[ViewScorer, Defence[Any]]:
-        """Return an up-to-date scorer, and the defence for the images' size. The caller must hold the device's lock."""
+        """Return an up-to-date `ViewScorer` to run the model on masked images, and the defence for the images' size.
+
+        The caller must hold the device's lock.
+        """
         size = image_size(images)
         if self.image_size is not None and self.image_size != size:
             raise InputError(

@@ -20,7 +20,7 @@ class Detection(Verdict):
         passes: The number of masked views that were needed.
         rival: The wrong label that an attack should aim at, if a mask gave one.
         undefended: The prediction for the unmasked image.
-        weak_masks: The masks whose views keep the image from being certified, those with a wrong prediction first.
+        weak_masks: The masks that keep the image from being certified, those with a wrong prediction first.
     """
 
     COLUMNS = ("undefended", "alert", "certified", "passes")
@@ -37,8 +37,8 @@ class Detection(Verdict):
 class Detector(MaskingDefence[Detection]):
     """A defence that detects patches by comparing the unmasked prediction with the prediction under each mask.
 
-    The rule "minority_reports" raises an alert if a view disagrees with a confidence above the threshold. The rule
-    "hicert" raises one if a view disagrees at all, or has a confidence below the threshold.
+    The rule "minority_reports" raises an alert if a masked prediction disagrees with a confidence above the threshold.
+    The rule "hicert" raises one if a masked prediction disagrees at all, or has a confidence below the threshold.
     """
 
     def __init__(self, boxes: np.ndarray, rule: str, threshold: float, patches: int = 1) -> None:
@@ -54,14 +54,14 @@ class Detector(MaskingDefence[Detection]):
         return inquiry.answers.confidence[self.one_mask_views].astype(np.float64)
 
     def _raises_alert(self, inquiry: Inquiry, unmasked: int) -> np.ndarray:
-        """Flag the masks whose view raises an alert, given the prediction for the unmasked image."""
+        """Flag the masks under which the prediction raises an alert, given the prediction for the unmasked image."""
         differs = inquiry.answers.top[self.one_mask_views] != unmasked
         if self.hicert:
             return differs | (self._confidence(inquiry) < self.threshold)
         return differs & (self._confidence(inquiry) > self.threshold)
 
     def _catches_wrong_labels(self, inquiry: Inquiry, is_correct: np.ndarray) -> np.ndarray:
-        """Flag the masks whose view would raise an alert for every wrong prediction of the unmasked image."""
+        """Flag the masks under which the prediction would raise an alert for any wrong label of the unmasked image."""
         if self.hicert:
             return is_correct | (self._confidence(inquiry) < self.threshold)
         return is_correct & (self._confidence(inquiry) > self.threshold)
@@ -72,9 +72,9 @@ class Detector(MaskingDefence[Detection]):
         return ALERT if self._raises_alert(inquiry, unmasked).any() else unmasked
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[Detection]:
-        """Certify an image if its unmasked prediction is correct and every mask's view would catch a wrong one.
+        """Certify an image if its unmasked prediction is correct, and a wrong one would raise an alert at each mask.
 
-        That is enough because some mask covers the patch, and the patch cannot change that mask's view.
+        That is enough because some mask covers the patch, and the patch cannot change the prediction under that mask.
         """
         defended = yield from self.answer(inquiry)
         undefended = int(inquiry.answers.top[UNMASKED])
@@ -97,5 +97,5 @@ class Detector(MaskingDefence[Detection]):
     def position_difficulty(
         self, verdict: Detection, image: Size, patch: Size, attempt: int, patch_index: int
     ) -> np.ndarray:
-        """Rate patch positions for an attack, favouring at every attempt those under the first weak mask."""
+        """Rate patch positions for an attack, always favouring those under the first mask that fails certification."""
         return self.count_covering_masks(verdict.weak_masks, 0, patch_index, image, patch)

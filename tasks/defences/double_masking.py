@@ -30,7 +30,7 @@ class Certificate(Verdict):
         undefended: The prediction for the unmasked image.
         failing_pair: Two masks under which the prediction is wrong, or None if the image is certified.
         one_mask: The prediction [masks] under each mask alone.
-        answers: The prediction for each view in `needed`.
+        answers: The prediction for each masked view of the image in `needed`.
         needed: The numbers of the masked views that were needed.
         defence: The defence that gave this verdict.
     """
@@ -53,7 +53,7 @@ class Certificate(Verdict):
 
 
 def _growing_batches(views: np.ndarray) -> Iterator[np.ndarray]:
-    """Split views into batches that start small and grow, since a wrong prediction is likeliest among the first."""
+    """Split masked views into batches that start small and grow, since a wrong prediction is likeliest early on."""
     done = 0
     while done < len(views):
         size = min(max(done // 2, 2), 128)
@@ -62,7 +62,10 @@ def _growing_batches(views: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _first_disagreeing_view(inquiry: Inquiry, views: np.ndarray, label: int) -> Rule[int | None]:
-    """Return the first view whose prediction is not `label`, or None. Views asked for before are checked first."""
+    """Return the number of the first masked view of an image whose prediction is not `label`, or None.
+
+    Views that were asked for before are checked first.
+    """
     asked = inquiry.asked[views]
     for batch in itertools.chain([views[asked]], _growing_batches(views[~asked])):
         predicted = yield from inquiry.top(batch)
@@ -75,8 +78,8 @@ def _first_disagreeing_view(inquiry: Inquiry, views: np.ndarray, label: int) -> 
 class DoubleMasking(MaskingDefence[Certificate]):
     """PatchCleanser's defence, which certifies an image if the model is correct under every pair of masks.
 
-    It predicts by the majority rule or, with `challenger`, by the challenger game, which needs fewer views. The
-    certificate is the same for both.
+    It predicts by a majority of the one-mask predictions or, with `challenger`, by a knockout among the masks that
+    disagree, which needs fewer forward passes. The certificate is the same for both.
     """
 
     exits_early = True
@@ -90,13 +93,13 @@ class DoubleMasking(MaskingDefence[Certificate]):
         return self.one_mask_views
 
     def _row(self, mask: int) -> np.ndarray:
-        """Return the numbers [masks] of the views that pair this mask with each mask."""
+        """Return the numbers [masks] of an image's masked views that pair this mask with each mask in turn."""
         repeated = np.broadcast_to(self.unions[mask], self.unions.shape)
         return self.views.numbers(np.hstack([repeated, self.unions]))
 
     @cached_property
     def pair_views(self) -> np.ndarray:
-        """The view number [masks, masks] of each pair of masks."""
+        """The numbers [masks, masks] that identify an image's masked views under each pair of masks."""
         return np.array([self._row(mask) for mask in range(len(self.unions))], np.int32)
 
     @cached_property
@@ -105,11 +108,11 @@ class DoubleMasking(MaskingDefence[Certificate]):
         return (1 + np.lexsort(self.views.members[1:].T[::-1])).astype(np.int32)
 
     def view_of(self, pair: Pair) -> int:
-        """Return the number of the view that applies a pair of masks."""
+        """Return the number that identifies an image's masked view under this pair of masks."""
         return int(self.views.numbers(self.unions[list(pair)].ravel()))
 
     def _pair_of(self, view: int) -> Pair:
-        """Return a pair of masks that together make the given view."""
+        """Return a pair of masks that together hide the same boxes as the masked view with this number."""
         boxes = np.unique(self.views.members[view])
         halves = boxes[: self.patches], boxes[-self.patches :]
         first, second = (int(np.argmax(self.one_mask_views == self.views.numbers(half))) for half in halves)
@@ -157,7 +160,10 @@ class DoubleMasking(MaskingDefence[Certificate]):
                 surviving[challenger] = False
 
     def _likeliest_wrong_first(self, inquiry: Inquiry) -> np.ndarray:
-        """Order all the masked views by the sum of the true label's margins under each of their boxes alone."""
+        """Order an image's masked views so that those likeliest to be misclassified come first.
+
+        The key is the sum of the true label's logit margins under each of a view's boxes alone.
+        """
         views = self._masked_views
         margin_by_box = inquiry.answers.margin[1:]
         return views[np.argsort(margin_by_box[self.views.members[views]].sum(axis=1), kind="stable")]
@@ -189,6 +195,7 @@ class DoubleMasking(MaskingDefence[Certificate]):
     ) -> np.ndarray:
         """Rate patch positions for an attack, favouring those under a mask of the pair that failed certification.
 
-        A patch cannot change the views of a mask that covers it, so it does best under a mask that already fails.
+        A patch cannot change the predictions under a mask that covers it, so it does best under a mask that already
+        fails.
         """
         return self.count_covering_masks(list(verdict.failing_pair or ()), attempt, patch_index, image, patch)

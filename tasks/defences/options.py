@@ -103,7 +103,7 @@ class DefenceOptions(Settings):
         """Return the defence for inputs of this size, with masks made of whole `unit`s. Recent results are cached.
 
         Raises:
-            InputError: The settings cannot work at this size, or would need too many views.
+            InputError: The settings cannot work at this size, or would need too many masked views of each image.
         """
         return _build_defence(self, image, unit)
 

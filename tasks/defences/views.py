@@ -22,7 +22,7 @@ class NothingRemains(InputError):
 
 
 class Views:
-    """A numbered collection of views of an image, each of which hides some boxes. View 0 is the unmasked image."""
+    """A numbered list of the ways in which a defence masks an image. Each is a view, and view 0 has no mask."""
 
     boxes: np.ndarray
     """The boxes [M, 4] that the views are made of."""
@@ -37,22 +37,25 @@ class Views:
 
     @property
     def key(self) -> Hashable:
-        """A cache key. Two collections with equal keys mean the same view by the same number."""
+        """A cache key. Two lists of masked views with equal keys give the same number to the same masks."""
         return type(self).__name__, self.boxes.tobytes()
 
     def masks_of(self, views: np.ndarray) -> np.ndarray:
-        """Return the box indices [V, K] of views [V], in as few columns as those views need, but at least two."""
+        """Return the indices [V, K] of the boxes that each masked view hides, given the views' numbers [V].
+
+        K is as small as those views allow, but at least two.
+        """
         members = self.members[views]
         most_boxes = 1 + int((np.diff(members, axis=1) != 0).sum(axis=1).max(initial=0))
         return members[:, : max(most_boxes, 2)]
 
     def boxes_of(self, views: np.ndarray) -> np.ndarray:
-        """Return the boxes [V, K, 4] that each of the views [V] hides."""
+        """Return the boxes [V, K, 4] that each masked view of an image hides, given the views' numbers [V]."""
         return boxes_of_views(self.boxes, *self.masks_of(views).T)
 
 
 class MaskUnions(Views):
-    """The views that hide every possible set of at most `most` boxes.
+    """A numbered list of an image's masked views, with one view for every possible set of at most `most` boxes.
 
     Smaller sets get lower numbers, so a view has the same number whatever `most` is.
     """
@@ -75,9 +78,9 @@ class MaskUnions(Views):
         self._binomials = np.array([[math.comb(mask, size) for size in sizes] for mask in range(len(boxes))])
 
     def numbers(self, masks: np.ndarray) -> np.ndarray:
-        """Return the numbers [...] of the views with box indices [..., K], which may be unordered and repeated.
+        """Return the number [...] of the masked view that hides each set of boxes, given as indices [..., K].
 
-        Sets of one size are numbered by the combinatorial number system.
+        The indices may be unordered and repeated. Sets of one size are numbered by the combinatorial number system.
         """
         masks = np.sort(masks, axis=-1)
         is_new = np.diff(masks, axis=-1, prepend=NO_MASK) != 0
@@ -103,7 +106,7 @@ class MaskUnions(Views):
         return members
 
     def check_something_remains(self, image: Size, unit: MaskUnit) -> None:
-        """Raise `NothingRemains` if the model needs a token or window to remain, and some view would hide them all."""
+        """Raise `NothingRemains` if the model needs a token or window to remain, and masks could hide them all."""
         largest_area = int((self.boxes[:, 2:] - self.boxes[:, :2]).prod(axis=1).max())
         if not unit.one_must_remain or self.most * largest_area < image[0] * image[1]:
             return
@@ -117,7 +120,10 @@ class MaskUnions(Views):
 
 
 class Bands(Views):
-    """The views that each keep one band of columns and hide the rest. View 1 + s keeps the band from column s."""
+    """A numbered list of an image's masked views that each keep one band of columns and hide the rest.
+
+    View 1 + s keeps the band that starts at column s.
+    """
 
     def __init__(self, image: Size, band: int) -> None:
         width = image[1]

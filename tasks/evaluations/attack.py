@@ -45,7 +45,10 @@ def _setting_of(defence: str, meaning: str) -> Any:
 
 
 def _survives(answers: Any, labels: Any, undefended: Any) -> Any:
-    """Flag the images that withstood the attack: those with a correct answer, or an alert in place of one."""
+    """Flag the images that withstood the attack: those whose defended label is correct, or is now an alert.
+
+    An alert counts only if the undefended prediction for the clean image was correct.
+    """
     return (answers == labels) | ((answers == ALERT) & (undefended == labels))
 
 
@@ -154,11 +157,11 @@ class Attack(InferenceSettings, CertifyingEvaluation):
     def _attack(
         self, chunk: Chunk, verdicts: list[Verdict], survives: Callable[[np.ndarray], np.ndarray]
     ) -> tuple[torch.Tensor, np.ndarray, np.ndarray]:
-        """Try patches on each image of a chunk, until the defence gives a wrong answer or the tries are used up.
+        """Try patches on each image of a batch, until the defence gives a wrong label or the tries are used up.
 
         Returns:
-            Each image with its last patches [N, 3, H, W], the defence's answer to it [N], and the patches' top left
-            corners [N, patches, 2]. An image that was wrong from the start is not patched, and its corners are -1.
+            Each image with its last patches [N, 3, H, W], the defence's label or alert for it [N], and the patches' top
+            left corners [N, patches, 2]. An image that was wrong from the start is not patched, and its corners are -1.
         """
         scorer = self.scorer(chunk)
         shapes = self.options().patch_shapes(chunk.size)
@@ -205,10 +208,10 @@ class Attack(InferenceSettings, CertifyingEvaluation):
     def _optimise(
         self, chunk: Chunk, rows: np.ndarray, rivals: list[int | None], corners: np.ndarray, start: np.ndarray
     ) -> torch.Tensor:
-        """Optimise patches by signed gradient steps, and return the chunk's chosen `rows` with the patches applied.
+        """Optimise patches by signed gradient steps, and return the batch's images at `rows` with them applied.
 
-        The patches begin as `start` [N, patches, 3, h, w]. An image with a rival class is pushed towards that class,
-        and any other image away from its true label.
+        The patches begin as `start` [N, patches, 3, h, w]. An image with a target class in `rivals` is pushed towards
+        that class, and any other image away from its true label.
         """
         loaded = chunk.loaded
         scorer = self.scorer(chunk)

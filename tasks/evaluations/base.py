@@ -45,7 +45,7 @@ class EvidencedFailure(InputError):
 
 @dataclass
 class Outcome:
-    """What `Evaluation.run` found in one chunk of images.
+    """What `Evaluation.run` found in one chunk, which is a batch of the evaluation images.
 
     Attributes:
         rows: Result columns by name, as NumPy or Arrow arrays, with one row per image unless `images` is given. The
@@ -99,11 +99,11 @@ class Evaluation(Component):
         return [self]
 
     def prepare(self, loaded: LoadedModel) -> Arrays:
-        """Do any work that is needed once before the first chunk. The result is passed to `run` and `files`."""
+        """Do any work that is needed once, before any image is evaluated. The result goes to `run` and `files`."""
         return {}
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        """Evaluate the model on one chunk of images.
+        """Evaluate the model on one chunk, which is a batch of the evaluation images.
 
         Args:
             chunk: The images [N, 3, H, W] and their labels, with the model under `chunk.loaded`.
@@ -118,7 +118,7 @@ class Evaluation(Component):
         """Compute each metric's value in each row of results. The default is the accuracy of the column `prediction`.
 
         Args:
-            rows: The columns that `run` returned for all the chunks, with `image` and `label` added.
+            rows: The columns that `run` returned for all the images, with `image` and `label` added.
 
         Returns:
             A series for each metric's name. It is averaged within each image, and then over the images.
@@ -134,7 +134,7 @@ class Evaluation(Component):
         """Make the files to save with the results. By default: a picture of the examples, and all the other arrays.
 
         Args:
-            arrays: What `prepare` returned, together with the outcomes' `examples` and `sums`.
+            arrays: What `prepare` returned, together with the `examples` and `sums` that `run` returned.
 
         Returns:
             Each file's contents by its name.
@@ -158,7 +158,7 @@ class Evaluation(Component):
     # What the planner needs to know
 
     def position(self) -> int:
-        """Return a sort key for evaluations of this kind, so that one can continue from another's work on a chunk."""
+        """Return a key that orders evaluations of this kind, so that one can reuse the work of the one before it."""
         return 0
 
     def needs_only_top_class(self) -> bool:
@@ -170,7 +170,10 @@ class Evaluation(Component):
         return True
 
     def cell_draws_ahead(self, size: Size) -> Iterable[TileDraw]:
-        """List the random tiles that `run` will ask `Chunk.cells` for, so that they can be drawn during decoding."""
+        """List the random choices of grid tiles that `run` will need, so that they can be drawn during decoding.
+
+        `run` gets them from `Chunk.cells`.
+        """
         return ()
 
     def helpers(self, setup: ModelSetup) -> dict[str, Model]:
@@ -189,7 +192,7 @@ class Evaluation(Component):
         return self.precision
 
     def seconds_a_pass(self, chunk: Chunk) -> float:
-        """Time the evaluation on a chunk, and return the seconds for each forward pass that `passes` counts."""
+        """Time the evaluation on a batch of images, and return the seconds per forward pass that `passes` counts."""
         elapsed = seconds(lambda: self.run(chunk, self.prepare(chunk.loaded)), chunk.loaded.device)
         return elapsed / len(chunk) / self.passes(chunk.loaded.setup)
 
@@ -208,7 +211,7 @@ class Evaluation(Component):
         return joined(self.kind, self._title_parts())
 
     def title_settings(self) -> Columns:
-        """Return the settings that the title is made from, in their order in the title."""
+        """Return the settings that make up the evaluation's title, such as "certify/39px/6x6", in their order."""
         return self.model_dump(mode="json")
 
     def label_parts(self, varying: Collection[str]) -> list[TitlePart]:
@@ -236,7 +239,7 @@ class Evaluation(Component):
         return sorted(parts, key=lambda part: part.text == "mixed" or part.setting == "repeats")  # those two go last
 
     def _is_in_title(self, key: str, value: Any) -> bool:
-        """Tell whether the title shows a setting. Most settings are left out while they are at their default."""
+        """Tell whether the evaluation's title shows a setting. Most are left out while they are at their default."""
         field = type(self).model_fields.get(key)
         if field is None or value != field.default:
             return True
@@ -255,5 +258,5 @@ class PatchEvaluation(Evaluation):
 
     @property
     def patch_size(self) -> Size:
-        """The patch's height and width in pixels, once the evaluation has been resolved."""
+        """The patch's height and width in pixels, once `resolve` has settled them for a model."""
         return size_of(self.patch)

@@ -17,7 +17,7 @@ from tasks.evaluations.verdicts import verdict_columns
 
 
 def _nearest_misses(certificates: list[Certificate], chunk: Chunk) -> list[Miss]:
-    """Make pictures of a chunk's uncertified images that had the highest share of correct masked views."""
+    """Make pictures of a batch's uncertified images that had the highest share of correct masked predictions."""
     failures = [
         (float((certificate.answers == chunk.labels[row]).mean()), row, certificate.failing_pair)
         for row, certificate in enumerate(certificates)

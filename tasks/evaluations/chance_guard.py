@@ -97,7 +97,7 @@ class _Sample:
     def chance(self) -> float:
         """The accuracy that these predictions would have on shuffled labels, or that of a uniform guess if higher.
 
-        By this measure, always answering the commonest class is no better than chance.
+        By this measure, always predicting the commonest class is no better than chance.
         """
         labels = self.loaded.images.labels
         uniform = 1 / self.loaded.setup.outputs

@@ -57,8 +57,8 @@ def _ranking_metric(evaluation: Evaluation) -> str | None:
 def default_criteria(evaluations: Sequence[Evaluation]) -> list[Criterion]:
     """List the criteria for tuning that follow from a sweep's evaluations, the most suitable first.
 
-    Defences come first, in the file's order. Any other kind of evaluation is taken at its middle level, since the
-    first level often hides nothing and the last one everything. Double masking is the last resort.
+    Defences come first, in the file's order. Any other kind of evaluation is taken at the middle one of its swept
+    settings, since the first often hides nothing and the last one everything. Double masking is the last resort.
     """
     defences = []
     others_by_kind: dict[str, list[Criterion]] = {}

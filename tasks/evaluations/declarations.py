@@ -154,7 +154,8 @@ class TitlePart(NamedTuple):
 class PassCost:
     """The work that a defence does for one image, in forward passes of a whole image through the whole model.
 
-    A view that drops tokens or shares blocks counts as a fraction of a pass, by the tokens that go through each block.
+    A masked view of the image that drops tokens, or shares the first blocks' work with other views, counts as a
+    fraction of a pass, by the tokens that go through each block.
     """
 
     an_image: float = 1

@@ -37,13 +37,16 @@ EARLY_EXIT_SHARE = 0.55
 
 
 def _sample_of_views(defence: Defence[Any], count: int) -> np.ndarray:
-    """Return the numbers of at most `count` of a defence's masked views, evenly spaced."""
+    """Return the numbers of at most `count` of the masked views that a defence makes of an image, evenly spaced."""
     views = defence.first_views if defence.most_views == len(defence.first_views) else np.arange(1, defence.views.count)
     return views[np.unique(np.linspace(0, len(views) - 1, count).astype(int))]
 
 
 def _pass_cost(defence: Defence[Any], setup: ModelSetup, unit: MaskUnit) -> PassCost:
-    """Estimate a defence's work per image and per view, allowing for dropped tokens and blocks that views share."""
+    """Estimate a defence's forward passes per image and per masked view of it.
+
+    Dropped tokens make a view cheaper, and so do transformer blocks that run only once for all of an image's views.
+    """
     if unit == PIXELS:
         return PassCost(int(defence.scores_unmasked))
     boxes = defence.views.boxes_of(_sample_of_views(defence, 1000))
@@ -92,7 +95,7 @@ class DefenceEvaluation(PatchEvaluation):
         return [resolved]
 
     def build_defence(self) -> Defence[Any]:
-        """Return the defence for the model that this evaluation was resolved for. It is cached, so calls are cheap."""
+        """Return the defence, built for the model that `resolve` was given. It is cached, so calls are cheap."""
         assert self._image is not None, "the evaluation has not been resolved"
         return self.options().build(self._image, self._unit)
 
@@ -106,12 +109,12 @@ class DefenceEvaluation(PatchEvaluation):
         return self.options().grid(self._image, self._unit)
 
     def scorer(self, chunk: Chunk) -> ViewScorer:
-        """Return the scorer that runs the model on masked views, with this evaluation's fill and precision."""
+        """Return the `ViewScorer` that runs the model on masked images, with this evaluation's fill and precision."""
         colour: Fill = "black" if self.defence_name() == "smooth" else "mean"
         return chunk.loaded.scorer(self.fill, self.precision, colour)
 
     def verdicts(self, chunk: Chunk, exhaustive: bool = False) -> list[Any]:
-        """Certify each image of a chunk, reusing any masked views that other evaluations have scored on it."""
+        """Certify each image of a batch, reusing any masked predictions that other evaluations have made for it."""
         key = (SharedAnswers, self.precision)
         # The cache is put back only on success. After an error, it may hold answers that have not passed their audit.
         shared = chunk.memo.pop(key, None) or SharedAnswers(len(chunk))
@@ -120,13 +123,17 @@ class DefenceEvaluation(PatchEvaluation):
         return verdicts
 
     def masked_images(self, chunk: Chunk, views: np.ndarray) -> torch.Tensor:
-        """Apply one numbered view to each of a chunk's first images, for display. Dropped tokens are shown filled."""
+        """Return a batch's first images with some of the defence's masks painted on, for display.
+
+        `views` gives one number per image, which selects a combination of masks. Masks that really drop tokens are
+        painted in the fill colour too.
+        """
         scorer = self.scorer(chunk)
         boxes = upload(self.build_defence().views.boxes_of(views), scorer.device)
         return blank(chunk.images[: len(views)], boxes, scorer.fill)
 
     def examples(self, chunk: Chunk) -> Arrays:
-        """Make example pictures: a chunk's first images, each under a different one of the defence's masks."""
+        """Make example pictures: a batch's first images, each under a different one of the defence's masks."""
         views = self.build_defence().first_views
         evenly_spaced = views[np.linspace(1, len(views), EXAMPLES).astype(int) - 1]
         return chunk.examples(self.masked_images(chunk, evenly_spaced[: len(chunk)]))
@@ -170,8 +177,8 @@ class DefenceEvaluation(PatchEvaluation):
     def seconds_a_pass(self, chunk: Chunk) -> float:
         """Time the defence on a few images, and return the seconds for each forward pass that `passes` counts.
 
-        The model is untrained here, and would exit early on every image. So early exit is turned off for the timing,
-        and a typical saving is assumed instead.
+        The model is untrained here, so certification would stop at an early wrong prediction on every image. That early
+        exit is turned off for the timing, and a typical saving is assumed instead.
         """
         defence = self.build_defence()
         scorer = self.scorer(chunk)

@@ -99,7 +99,10 @@ class FeatureDrop(Occlusion):
         return chunk.loaded.infer(self.precision, run_from_cached_site)[0]
 
     def drop_and_finish(self, chunk: Chunk, stages: Stages, batches: list[torch.Tensor], repeat: int) -> torch.Tensor:
-        """Drop features from batches that have reached the site, run the rest of the model, and return the logits."""
+        """Zero random features at the input of the chosen block or stage, run the rest, and return the logits.
+
+        `batches` hold the features that the model has computed up to that point.
+        """
         rngs = iter(chunk.rngs(self.kind, self.site, self.drop, repeat))
         dropped = (drop_features(batch, stages, [next(rngs) for _ in batch], self.drop) for batch in batches)
         return torch.cat([stages.run(batch, self.site or 0) for batch in dropped])

@@ -36,13 +36,13 @@ class LoadedModel:
         model: The classifier, with gradients off for its weights. It maps images [N, 3, H, W] to logits.
         setup: What planning knows of the model and data set, such as the input size and the preprocessing.
         images: All the evaluation images, not yet decoded.
-        seed: The seed of the cell that is being evaluated.
+        seed: The sweep's random seed for this model.
         training_images: A function that opens the training images, if the data set has any.
         helpers: The auxiliary models that `Evaluation.helpers` asked for, by name.
         shared: `shared(key, compute)` returns the arrays from `compute()`, cached so that other models can reuse them.
             The key must be plain JSON.
         pulse: A heartbeat that long loops should call often. It raises an exception when the run is to stop.
-        techniques: Which speed-ups the scorers may use.
+        techniques: Which speed-ups may be used in running the model on masked images.
         device: The device that the model is on.
     """
 
@@ -68,7 +68,7 @@ class LoadedModel:
         return self._kept[key]
 
     def scorer(self, fill: MaskFill = "mean", precision: Precision = "fp32", colour: Fill = "mean") -> ViewScorer:
-        """Return a scorer, which runs the model quickly on images with or without masks. Scorers are cached.
+        """Return a cached `ViewScorer`, which computes the model's logits quickly for images with or without masks.
 
         Args:
             fill: The colour of a mask, "mean" or "black", or "drop" to remove a ViT's masked tokens.
@@ -166,14 +166,14 @@ class Chunk:
 
         Args:
             *condition: Values that tell these draws from others, such as the evaluation's kind and settings. They enter
-                the generator's seed by their `repr`, together with the cell's seed and the image's key.
+                the generator's seed by their `repr`, together with the sweep's seed and the image's name.
         """
         return image_rngs(self.loaded.seed, self.keys, *condition)
 
     def cells(self, draw: TileDraw) -> torch.Tensor:
         """Return flags [N, h, w], on the device, for a random share of a grid's tiles in each image.
 
-        The decoding workers have already drawn them if `Evaluation.cell_draws_ahead` listed the draw.
+        The decoding workers have already drawn them if `Evaluation.cell_draws_ahead` listed this `draw`.
         """
         packed = self.decoded.drawn.get(draw)
         if packed is None:

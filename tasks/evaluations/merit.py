@@ -69,7 +69,7 @@ def _alerts(evaluation: Evaluation, rows: pd.DataFrame) -> pd.Series:
 
 
 def _tie_breakers(evaluation: Evaluation, rows: pd.DataFrame, other_means: dict[str, float]) -> list[float]:
-    """List the scores that break a tie between candidates: accuracy under one mask, accuracy, and other metrics."""
+    """List the scores that break a tie between tuning candidates: one-mask accuracy, accuracy, and other metrics."""
     scores = []
     if isinstance(evaluation, CertifyingEvaluation) and "one_mask" in rows and rows["one_mask"].notna().all():
         scores.append(float((np.stack(list(rows["one_mask"])) == rows[["label"]].to_numpy()).mean()))

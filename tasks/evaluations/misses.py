@@ -37,7 +37,7 @@ class Miss:
 
     @classmethod
     def of(cls, image: str, nearness: float, prediction: int, boxes: np.ndarray, pixels: np.ndarray) -> "Miss":
-        """Make a miss from the failing masks' boxes [K, 4] in pixels, and the full-size image [3, H, W] as bytes."""
+        """Make the thumbnail of an uncertified image, from its failing masks [K, 4] in px and its bytes [3, H, W]."""
         picture = Image.fromarray(pixels.transpose(1, 2, 0))
         picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         buffer = io.BytesIO()

@@ -42,7 +42,7 @@ def tiles_to_pixels(tiles: np.ndarray, size: Size) -> np.ndarray:
 
 
 def blank_tiles(chunk: Chunk, tiles: torch.Tensor, fill: Fill, offset: int = 0) -> torch.Tensor:
-    """Return a chunk's images with the flagged tiles [N, h, w] blanked, shifted `offset` px down and right."""
+    """Return a batch's images with the flagged grid tiles [N, h, w] blanked, shifted `offset` px down and right."""
     device = chunk.loaded.device
     height, width = chunk.size
     rows = upload(tile_of_each_pixel(height, tiles.shape[1]), device)
@@ -67,7 +67,7 @@ class Occlusion(Evaluation):
     """The number of random draws per image to average over."""
 
     def occlude(self, chunk: Chunk, repeat: int) -> tuple[torch.Tensor, Arrays]:
-        """Make the model's changed input for a chunk of images, leaving the chunk's own tensors as they are.
+        """Make the model's changed input for a batch of images, leaving the tensors in `chunk` as they are.
 
         Args:
             chunk: The images, as `chunk.images` (normalised) and `chunk.pixels` (bytes).
@@ -101,7 +101,7 @@ class Occlusion(Evaluation):
         return self.repeats
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
-        """Occlude and classify a chunk once per repeat, giving the result columns `repeat` and `prediction`."""
+        """Occlude and classify a batch of images `repeats` times, giving the columns `repeat` and `prediction`."""
         parts: list[Arrays] = []
         examples: Arrays = {}
         for repeat in range(self.repeats):

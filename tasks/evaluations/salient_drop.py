@@ -52,7 +52,7 @@ def tiles_holding(attention: np.ndarray, share: float, highest: bool = True) -> 
 def _saliency(chunk: Chunk, name: str) -> np.ndarray:
     """Return the named saliency model's class-token attention [N, heads, h, w] in its last block.
 
-    It is computed once per chunk, and shared between all drop levels and all evaluated models.
+    It is computed once per batch of images, and shared between all values of `drop` and all evaluated models.
     """
     loaded = chunk.loaded
     info = loaded.helpers[name]

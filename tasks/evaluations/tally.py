@@ -21,17 +21,20 @@ from tasks.evaluations.misses import MISSES_FILE, Miss, encode_misses, nearest, 
 
 
 def _chunk_size(images: int) -> int:
-    """Return the images per chunk. This depends on their count alone, so results never depend on the hardware."""
+    """Return how many images to evaluate and save at a time, given how many there are in all.
+
+    It depends on that count alone, so results never depend on the hardware.
+    """
     return min(max(math.ceil(images / 16), EXAMPLES), 128)
 
 
 def chunk_count(images: int) -> int:
-    """Return the number of chunks into which an evaluation of this many images is split."""
+    """Return how many chunks (batches that are computed and saved together) an evaluation of this many images has."""
     return math.ceil(images / _chunk_size(images))
 
 
 def chunks(images: int) -> list[np.ndarray]:
-    """Split an evaluation of this many images into chunks, and return the image indices of each."""
+    """Split this many evaluation images into batches that are computed and saved together, and return their indices."""
     size = _chunk_size(images)
     return [np.arange(start, min(start + size, images)) for start in range(0, images, size)]
 
@@ -42,7 +45,7 @@ def _under_prefix(arrays: Arrays, prefix: str) -> Arrays:
 
 @dataclass
 class Part:
-    """One evaluation's result for one chunk of images, in a form that can be stored until all the chunks are done."""
+    """One evaluation's result for one batch of images, in a form that can be stored until all the batches are done."""
 
     rows: pa.Table | None = None
     readable: int = 0
@@ -53,7 +56,7 @@ class Part:
     misses: list[Miss] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
-        """Encode the chunk's result as the contents of an .npz file."""
+        """Encode this result for one batch of images as the contents of an .npz file."""
         arrays: dict[str, ArrayLike] = {"readable": self.readable, "seconds": self.seconds}
         arrays |= {f"examples/{name}": array for name, array in self.examples.items()}
         arrays |= {f"sums/{name}": array for name, array in self.sums.items()}
@@ -68,7 +71,7 @@ class Part:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Part":
-        """Decode a chunk's result that `to_bytes` encoded."""
+        """Decode an evaluation's result for one batch of images, which `to_bytes` encoded."""
         arrays = from_npz(data)
         return cls(
             rows=pa.ipc.open_stream(arrays["rows"].tobytes()).read_all() if "rows" in arrays else None,
@@ -81,7 +84,7 @@ class Part:
 
 
 def run_chunk(evaluation: Evaluation, chunk: Chunk, prepared: Arrays, with_examples: bool = True) -> Part:
-    """Run an evaluation on one chunk of images, and add each image's name and label to its result rows."""
+    """Run an evaluation on one batch of images, and add each image's name and label to its result rows."""
     if not len(chunk):
         return Part()
     start = time.perf_counter()
@@ -133,7 +136,7 @@ def _summarise(evaluation: Evaluation, rows: pa.Table) -> tuple[list[MetricValue
 
 
 def tally(evaluation: Evaluation, parts: Iterable[Part], prepared: Arrays) -> EvaluationResult:
-    """Combine the results of an evaluation's chunks, given in order, and compute its metrics and files."""
+    """Combine an evaluation's results for each batch of images, given in order, and compute its metrics and files."""
     tables = []
     examples: Arrays = {}
     sums: dict[str, Any] = {}

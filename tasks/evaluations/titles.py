@@ -23,7 +23,7 @@ def _setting_in_words(key: str, value: Any) -> str:
 
 
 def title_part(key: str, value: Any) -> TitlePart:
-    """Put one setting into words for a title: masks=6 becomes "6x6", and site=2 becomes "site 2"."""
+    """Put one setting into words for an evaluation's title: masks=6 becomes "6x6", and band=19 becomes "band 19"."""
     return TitlePart(key, _setting_in_words(key, value))
 
 

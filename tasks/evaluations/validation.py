@@ -84,7 +84,7 @@ class Validator:
 
 
 def _run_together(evaluations: list[Evaluation], loaded: LoadedModel) -> list[EvaluationResult]:
-    """Run several evaluations over all the images, one chunk at a time, so that they can share masked predictions."""
+    """Run several evaluations over all the images, one batch at a time, so that they can share masked predictions."""
     prepared = [evaluation.prepare(loaded) for evaluation in evaluations]
     parts: list[list[Part]] = [[] for _ in evaluations]
     count = len(loaded.images)

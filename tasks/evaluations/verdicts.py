@@ -14,5 +14,5 @@ _TYPES = {
 
 
 def verdict_columns(verdicts: Sequence[Verdict], names: Sequence[str]) -> dict[str, pa.Array]:
-    """Return the named attributes of the verdicts as Arrow columns, with nulls where a verdict lacks one."""
+    """Turn the named attributes of a defence's per-image results into Arrow columns, with nulls where one is absent."""
     return {name: pa.array([getattr(verdict, name, None) for verdict in verdicts], _TYPES[name]) for name in names}

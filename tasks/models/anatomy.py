@@ -39,7 +39,10 @@ class Stages:
         return len(self.parts) - 1
 
     def run(self, x: torch.Tensor, start: int, stop: int | None = None) -> torch.Tensor:
-        """Run the model on `x` from site `start` (0 is the image) to site `stop`, or to the logits if that is None."""
+        """Run the part of the model between two cuts in its forward pass, on the features `x` at the first cut.
+
+        A `start` of 0 means that `x` is the image, and a `stop` of None runs on to the logits.
+        """
         for part in self.parts[start:stop]:
             for layer in part:
                 x = layer(x)

@@ -32,7 +32,7 @@ def _to_grey(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _accepts_channels(model: nn.Module, channels: int, size: Size) -> bool:
-    """Return whether the model runs on one image with this many channels, and gives one answer for it."""
+    """Return whether the model runs on one image with this many channels, and gives one row of output for it."""
     images = torch.zeros(1, channels, *size, device=next(model.parameters()).device)
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):

@@ -130,7 +130,8 @@ def _settle_class_names(setup: HeadSetup) -> HeadSetup:
 def _match_in_order(setup: HeadSetup, trains: bool) -> HeadSetup:
     """Take output k to be class k, for a head that has one output per class but no matching class names.
 
-    For weights that are evaluated as they are, that is a guess: it gets a note, or is refused if it is doubtful.
+    For weights that are evaluated as they are, that is a guess: the user is told of it, or it is refused if it is
+    doubtful.
     """
     model = setup.model
     data = setup.data
@@ -172,7 +173,7 @@ def _labels_are_outputs(setup: HeadSetup) -> bool:
 
 
 def _with_new_head(setup: HeadSetup) -> HeadSetup:
-    """Give a model that will be trained a new head for the data set's classes, with a note that says so."""
+    """Give a model that will be trained a new head for the data set's classes, with a message that tells the user."""
     model = setup.model
     class_count = len(setup.data.classes)
     head_size = model.outputs

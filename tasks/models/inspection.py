@@ -91,7 +91,7 @@ def _stated_size(model: Model, names: ResolvedNames) -> Size | None:
 def _inspect_architecture(
     model: Model, names: ResolvedNames, saved: Checkpoint | None = None, trained_size: Size | None = None
 ) -> tuple[ModelInfo, nn.Module]:
-    """Return what can be learnt about a model without loading weights into it, and the model's skeleton.
+    """Return what can be learnt about a model without loading weights into it, and the model built without them.
 
     `saved` supplies the options that the weights were trained with, and `trained_size` their input size.
     """
@@ -194,7 +194,7 @@ def _check_runs(skeleton: nn.Module, architecture: Architecture) -> None:
 
 
 def _resampling_notes(saved: checkpoints.State, skeleton: nn.Module, origin: Origin, asked_for: bool) -> list[str]:
-    """Return a note if timm resamples a ViT's embeddings to fit the model, which timm itself does silently.
+    """Return a message for the user if timm resamples a ViT's embeddings to fit the model, which it does silently.
 
     Resampling to another patch size is refused unless the user has `asked_for` it.
     """

@@ -77,7 +77,7 @@ class _NoInitialValues(TorchFunctionMode):
 class Architecture:
     """Everything that is needed to create a model's layers, apart from the number of classes and the weights.
 
-    The field names and values enter the ids of stored steps.
+    The field names and values enter the ids of stored trainings and evaluations.
     """
 
     name: str
@@ -194,9 +194,9 @@ class ModelInfo:
         return self.architecture.size
 
     def identity(self) -> Identity:
-        """Return the architecture and the weights' digest, as they enter the id of a stored step.
+        """Return the architecture and the weights' digest, as they enter the id of a stored training or evaluation.
 
-        A setting is left out at its usual value, so that steps which were stored without it keep their ids.
+        A setting is left out at its usual value, so that results which were stored without it keep their ids.
         """
         identity = {key: value for key, value in vars(self.architecture).items() if value is not None}
         if self.origin and not self.origin.use_ema:
@@ -211,7 +211,7 @@ class ModelInfo:
         return identity
 
     def identity_with_preprocessing(self) -> Identity:
-        """Return the model's part of a step's id together with its preprocessing.
+        """Return the architecture, the weights' digest and the preprocessing, for the id of a stored result.
 
         This is for an auxiliary model, such as a saliency model, which preprocesses images in its own way.
         """

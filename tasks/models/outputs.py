@@ -114,7 +114,7 @@ def _sum_to_one(values: torch.Tensor) -> bool:
 def detect_output_kind(model: nn.Module, images: torch.Tensor) -> Returns:
     """Find out whether a model returns logits, probabilities or a single logit, by running it on images [N, C, H, W].
 
-    Any output that is not recognised counts as logits, and is checked later when views are scored.
+    Any output that is not recognised counts as logits, and is checked later when the model is run on masked images.
     """
     with evaluating(model), torch.no_grad(), _ActivationRecorder() as last:
         values = model(images.clone(memory_format=torch.contiguous_format))

@@ -52,7 +52,7 @@ def with_recorded_options(architecture: Architecture, saved: Checkpoint, stem: o
     """Return a timm architecture with the arguments added that the checkpoint's weights were trained with.
 
     `stem` names the model's first layer, and `where` names the checkpoint in error messages. An option that only
-    repeats the architecture's default is left out, so that it does not change the ids of stored steps.
+    repeats the architecture's default is left out, so that it does not change the ids of stored results.
     """
 
     def with_args(args: dict[str, Any]) -> Architecture:

@@ -106,7 +106,7 @@ class ModelSetup:
         return [path for path in paths if path]
 
     def input_identity(self) -> Identity:
-        """Return the preprocessing and the mapping of classes to outputs, as they enter the id of a stored step."""
+        """Return the preprocessing and the mapping of classes to outputs, as they enter the id of a stored result."""
         identity: Identity = {"preprocess": self.preprocess.identity(), "outputs": self.outputs}
         if self.class_outputs:
             identity["class_outputs"] = digest_of(self.class_outputs)
@@ -218,7 +218,7 @@ def _preprocessing(data: DataInfo | None, model: ModelInfo, overrides: dict[str,
 def _check_wrapper_normalisation(model: ModelInfo, preprocess: Preprocess, overrides: dict[str, Any]) -> ModelInfo:
     """Check that the preprocessing normalises as the checkpoint's own normalising layer did, since that is left out.
 
-    If the sweep file overrides the mean or the std, the model is returned with a note instead.
+    If the sweep file overrides the mean or the std, the model is returned with a message for the user instead.
     """
     for key, own in model.wrapper_statistics.items():
         if list(getattr(preprocess, key)) in (own, own * 3):

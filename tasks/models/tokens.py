@@ -51,9 +51,9 @@ def embed_tokens(model: Any, images: torch.Tensor) -> torch.Tensor:
 
 
 def group_by_kept_count(kept: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Group masked views by how many tokens or windows they keep, so that each group can run as one batch.
+    """Group masked images by how many tokens or windows they keep, so that each group can run as one batch.
 
-    `kept` [V, units] flags what each view keeps. Yields each group's view indices [B] and kept units [B, count].
+    `kept` [V, units] flags what each image keeps. Yields each group's image indices [B] and kept units [B, count].
     """
     counts = kept.sum(axis=1)
     for count in np.unique(counts):
@@ -77,10 +77,10 @@ def attention_for_any_shape() -> Iterator[None]:
 
 
 def logits_by_kept_count(kept: np.ndarray, logits_of: Callable[[np.ndarray, np.ndarray], torch.Tensor]) -> torch.Tensor:
-    """Compute the logits [V, classes] of masked views that keep different numbers of tokens or windows.
+    """Compute the logits [V, classes] of masked images that keep different numbers of tokens or windows.
 
-    `logits_of(views, units)` is called for each group of views that keep equally many, and the results are put back in
-    the views' order. Padding all views to one length would cost what dropping saves.
+    `logits_of(views, units)` is called with the indices of the images that keep equally many, and of what they keep.
+    The results are put back in the images' order. Padding all to one length would cost what dropping saves.
     """
     batches = list(group_by_kept_count(kept))
     with attention_for_any_shape():

@@ -57,7 +57,7 @@ def _refuse_other_schemes(text: str) -> None:
 
 
 def shard_names(path: Path) -> list[str]:
-    """Return the file names that a sharded checkpoint's index lists, or an empty list if `path` is not an index."""
+    """Return the file names that a sharded checkpoint's index file lists, or an empty list for any other `path`."""
     if not path.name.endswith(".index.json"):
         return []
     try:
@@ -93,7 +93,7 @@ def _why_failed(error: Exception) -> str:
 class Origin:
     """The place that a model's weights come from: a local path, a URL, a Hugging Face repository or a results store.
 
-    Origins are saved in sweep maps, so the field names must not change.
+    Origins are saved in each sweep's sweep.json, so the field names must not change.
     """
 
     kind: Literal["path", "url", "hub", "store"]
@@ -165,7 +165,7 @@ class Origin:
         raise InputError(f"{self.location} has no {' or '.join(names[:2])}. Name the weights file itself.")
 
     def _has_shards(self, path: Path, download: bool) -> bool:
-        """Return whether all the shards that an index lists are available from a Hugging Face repository.
+        """Return whether all of a sharded checkpoint's files are available from a Hugging Face repository.
 
         A local folder always passes, since a missing shard is reported by name when it is read.
         """

@@ -57,7 +57,10 @@ class WindowedViT(VisionTransformer):
         return self.norm_pre(torch.cat([*prefix, patches], dim=1))
 
     def local(self, windows: torch.Tensor) -> torch.Tensor:
-        """Run the local blocks on each window, and return its tokens or, if all blocks are local, its logits."""
+        """Run the first, per-window blocks on each window of tokens, and return the window's output tokens.
+
+        If every block is per-window, return the window's logits instead.
+        """
         with attention_for_any_shape():
             tokens = self.blocks[: self.local_blocks](windows)
         if not self.all_local:
@@ -66,7 +69,7 @@ class WindowedViT(VisionTransformer):
         return self.head(self.head_drop(self.fc_norm(self.norm(read)).mean(dim=1)))
 
     def joined(self, features: torch.Tensor) -> torch.Tensor:
-        """Combine the local blocks' results [B, windows, ...] for the unmasked windows into logits [B, classes]."""
+        """Combine the per-window results [B, windows, ...] of the unmasked windows into logits [B, classes]."""
         if self.all_local:
             return features.mean(dim=1)
         prefix = self.num_prefix_tokens
@@ -76,9 +79,9 @@ class WindowedViT(VisionTransformer):
         return self.forward_head(self.norm(self.blocks[self.local_blocks :](tokens)))
 
     def logits_of_kept(self, features: torch.Tensor, kept: np.ndarray, rows: np.ndarray) -> torch.Tensor:
-        """Return the logits [V, classes] of masked views, from the features that `local` has computed for each window.
+        """Return the logits [V, classes] of masked images, from the features that `local` computed for each window.
 
-        `kept` [V, windows] flags the windows that each view keeps, and `rows` [V, windows] says where in `features`
+        `kept` [V, windows] flags the windows that each image keeps, and `rows` [V, windows] says where in `features`
         each window is. Masked windows' features are never read: subtracting them from a total would let them leak in
         through its rounding.
         """

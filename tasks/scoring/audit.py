@@ -22,11 +22,11 @@ HALF_ERROR_FACTOR = 4.0  # times the unmodified model's own half-precision error
 
 
 class AuditFailed(InputError):
-    """Raised when logits that a scorer has already returned differ from the unmodified model's."""
+    """Raised when logits that were already returned for masked images differ from the unmodified model's."""
 
 
 class Audit:
-    """Collects every 257th masked image that a scorer scores, and compares its logits with the unmodified model's."""
+    """A spot check of the optimised model, which runs every 257th masked image again through the unmodified model."""
 
     def __init__(self, mixed: bool) -> None:
         self.mixed = mixed

@@ -27,8 +27,8 @@ from tasks.scoring.view_builder import CheckSample, ViewBuilder
 class ViewEngine:
     """Runs views (images with boxes blanked) through a model or its optimised copy, one batch at a time.
 
-    This class paints the masks onto the pixels. Subclasses give masks another meaning, by overriding the methods in
-    the first section. The caller holds the device's lock while an engine computes.
+    This class paints the masks onto the pixels. Subclasses give masks another meaning, by overriding the methods in the
+    first section. The caller holds the device's lock while this class computes.
     """
 
     sample: CheckSample
@@ -52,7 +52,7 @@ class ViewEngine:
     # What a subclass may override
 
     def unit(self, image: Size) -> MaskUnit:
-        """Return the block that masks must be made of, for images of (height, width)."""
+        """Return what masks must be made of (pixels, tokens or windows), for images of (height, width)."""
         return PIXELS
 
     def call(
@@ -62,7 +62,7 @@ class ViewEngine:
         return model(views)
 
     def find_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
-        """Return the fastest copy of the model that gives the `expected` logits for these views, if there is one."""
+        """Return the fastest copy of the model that gives the `expected` logits for these masked images, or None."""
         return fastest_twin(self.model, views, expected, self.techniques)
 
     def logits_in_batches(
@@ -83,11 +83,11 @@ class ViewEngine:
         return torch.cat(list(self.batch.over(len(image_index), score_batch)))
 
     def group_slices(self, start: int, stop: int) -> list[slice]:
-        """Split a range of images into the groups that are scored together."""
+        """Split a range of image indices into slices, each of whose images are run under their masks together."""
         return [slice(start, stop)] if start < stop else []
 
     def group_views(self, images: torch.Tensor, members: slice) -> ViewFunction:
-        """Return a function that scores masked views of one group of images, `images[members]`."""
+        """Return a function that computes the logits of the images `images[members]` under any given masks."""
         return self.whole_views(images[members])
 
     def with_gradients(self, images: torch.Tensor, image_index: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
@@ -106,7 +106,7 @@ class ViewEngine:
         self.batch = BatchSize(self.techniques.batch_size or fast_paths.batch_size_for(self.sample.images))
 
     def choose_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> None:
-        """Switch to the fastest copy of the model that gives the `expected` logits for these views."""
+        """Switch to the fastest copy of the model that gives the `expected` logits for these masked images."""
         self.twin = self.find_twin(views, boxes, expected)
         if self.twin is not None and self.techniques.compile is not False:
             must_be_faster = self.techniques.compile is None
@@ -127,7 +127,7 @@ class ViewEngine:
         return set() if self.twin is None else fast_paths_in(self.twin)
 
     def calibrate_guard(self) -> None:
-        """Measure half precision's error on the sample images, to set how close a prediction must be to be redone."""
+        """Measure half precision's error on sample images, to set how near a tie must be to be redone in float32."""
         sample = self.sample
         in_half = self.logits_in_batches(sample.images, sample.image_index, sample.boxes, half=True)
         exact = self.logits_in_batches(sample.images, sample.image_index, sample.boxes, half=False)
@@ -136,7 +136,7 @@ class ViewEngine:
     # Scoring
 
     def whole_views(self, images: torch.Tensor) -> ViewFunction:
-        """Return a function that scores masked views of these images, with a full forward pass for each view."""
+        """Return a function that computes these images' logits under given masks, by a full forward pass for each."""
 
         def compute(image_index: np.ndarray, boxes: np.ndarray, half: bool) -> torch.Tensor:
             # The twin is compiled in one precision, so the guard's float32 repeats run uncompiled.
@@ -145,7 +145,10 @@ class ViewEngine:
         return compute
 
     def under_masks(self, compute: ViewFunction, boxes: np.ndarray) -> Compute:
-        """Wrap a scoring function so that it takes row numbers of the mask table [M, 4], and guards half precision."""
+        """Wrap a function that computes masked images' logits, so that it takes masks as indices into boxes [M, 4].
+
+        The wrapper also repeats doubtful half-precision results in float32.
+        """
 
         def score(image_index: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
             with float32_inference(self.device):
@@ -187,7 +190,7 @@ class ViewEngine:
             return self.call(model, views.contiguous(memory_format=torch.channels_last), boxes)[:count].float()
 
     def _full_check_batch(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return a full batch of sample views, repeated if there are too few, and the unmodified model's logits."""
+        """Return a full batch of masked sample images, repeated if too few, and the unmodified model's logits."""
         views, boxes = self.sample.first_views(self.batch.size)
         cycle = torch.arange(self.batch.size, device=self.device) % len(views)
         batch = views[cycle].contiguous(memory_format=torch.channels_last)

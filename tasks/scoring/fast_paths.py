@@ -27,7 +27,7 @@ LEAST_MULTIPLY_ADDS = 5e8  # in a model with fewer multiply-adds per view, index
 
 @dataclass(frozen=True)
 class Techniques:
-    """The optimisations that a scorer may use.
+    """The optimisations that may be used in running a model on masked images.
 
     For `reuse` and `compile`, None means "if it is faster" and True means "even if it is not". An optimisation that
     fails its check against the unmodified model is never used.
@@ -116,7 +116,7 @@ def reuser_for(twin: nn.Module | None, image: torch.Tensor) -> Reuser | None:
 
 
 def reuse_pays(reuser: Reuser, boxes: np.ndarray) -> bool:
-    """Estimate, from counts of multiply-adds, whether reusing activations saves time for this table of masks."""
+    """Estimate, from counts of multiply-adds, whether reusing a CNN's activations saves time with these masks."""
     return reuser.multiply_adds >= LEAST_MULTIPLY_ADDS and reuser.work_share(boxes) <= MOST_WORK_SHARE
 
 

@@ -9,15 +9,15 @@ import torch
 
 
 class Compute(Protocol):
-    """A function that scores masked views of a group's images, with masks given by their rows in a table of boxes."""
+    """A function that computes the logits of some fixed images under masks, given as indices into a list of boxes."""
 
     def __call__(self, image_index: np.ndarray, /, *masks: np.ndarray) -> torch.Tensor:
-        """Return logits [V, classes] for images [V], counted within the group, under two or more `masks` [V] each."""
+        """Return logits [V, classes] for the images at `image_index` [V], each under two or more `masks` [V]."""
 
 
 @dataclass
 class Group:
-    """A run of consecutive images that fits in memory, ready to be scored under the masks of one table."""
+    """Some consecutive images that fit in memory together, with a function that gives their logits under masks."""
 
     members: slice
     """Which of the images given to the scorer are in this group."""
@@ -34,9 +34,9 @@ class Group:
         masks: np.ndarray,
         summary: Callable[[torch.Tensor, np.ndarray], torch.Tensor],
     ) -> np.ndarray:
-        """Score masked views and reduce their logits as they come, so that all the logits are never held at once.
+        """Compute masked images' logits and reduce them as they come, so that they are never all held at once.
 
-        View v is image `image[v]` under the masks `masks[v]`. The result [V, ...] joins `summary(logits, image)` of
+        Row v is for image `image[v]` under the masks `masks[v]`. The result [V, ...] joins `summary(logits, image)` of
         each part.
         """
         parts = []

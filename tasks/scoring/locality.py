@@ -110,7 +110,7 @@ class Locality(fx.Interpreter):
         self.env = {}
 
     def _shared(self, reach: Reach) -> Reach:
-        """Return one shared object for equal receptive fields, so that their feature maps can share an index."""
+        """Return one shared object for equal receptive fields, so that their feature maps can share a `PoolIndex`."""
         for known in self.reaches:
             if np.array_equal(known.rows, reach.rows) and np.array_equal(known.columns, reach.columns):
                 return known

@@ -9,7 +9,7 @@ COMPILED = "torch.compile"
 
 
 class FastPathLog:
-    """The names of the optimisations that a scorer has used, and of those that failed a check, with the causes."""
+    """The names of the optimisations used in running a model, and of those that failed a check, with the causes."""
 
     def __init__(self) -> None:
         self.used: set[str] = set()

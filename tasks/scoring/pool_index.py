@@ -19,7 +19,7 @@ ROW_MULTIPLE = 64  # oneDNN compiles a kernel for each new shape, so row counts 
 
 @dataclass
 class Placement:
-    """Where a batch of masked views finds each position of a feature map, and which positions it must compute."""
+    """Where a feature map's activations are stored for a batch of masked images, and which must still be computed."""
 
     rows: np.ndarray
     """The pool row at each position [V, h, w]."""
@@ -30,10 +30,10 @@ class Placement:
 
 
 class PoolIndex:
-    """A table of which stored row of activations holds each feature-map position of each kept view of some images.
+    """A lookup table for a CNN's cached activations: the row that stores each feature-map position of each image.
 
-    One index serves all feature maps with the same receptive fields. An image's kept views are its one-mask views and,
-    in the last slot (`NO_MASK`), the unmasked image.
+    One table serves all feature maps with the same receptive fields. Each image is cached under each mask alone and, in
+    the last slot (`NO_MASK`), unmasked.
     """
 
     def __init__(self, reach: Reach, boxes: np.ndarray, images: int) -> None:
@@ -44,10 +44,10 @@ class PoolIndex:
         self.used = FIRST_FREE_ROW
 
     def place(self, image: np.ndarray, first: np.ndarray, second: np.ndarray, known: np.ndarray) -> Placement:
-        """Decide which positions a batch of two-mask views can take from kept views, and allot rows to the rest.
+        """Decide which activations a batch of two-mask images can take from the cache, and allot rows to the rest.
 
-        View v is image `image[v]` under the masks `first[v]` and `second[v]`. `known` [images, M + 1] flags the views
-        that are kept.
+        Entry v is image `image[v]` under the masks `first[v]` and `second[v]`. `known` [images, M + 1] flags the masks
+        under which each image is cached.
         """
         if not known[image, NO_MASK].all():
             rows = np.empty((len(image), *self.kept.shape[2:]), np.int32)
@@ -68,6 +68,6 @@ class PoolIndex:
         return Placement(rows, np.concatenate([positions, filler]), self.used)
 
     def keep(self, image: np.ndarray, mask: np.ndarray, placement: Placement) -> None:
-        """Record where a batch of one-mask views' activations are stored, so that later batches reuse them."""
+        """Record where the activations of images under one mask each are stored, so that later batches reuse them."""
         self.kept[image, mask] = placement.rows
         self.used = max(self.used, int(placement.rows.max()) + 1)

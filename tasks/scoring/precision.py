@@ -36,7 +36,7 @@ def float32_inference(device: torch.device) -> Iterator[None]:
 class PrecisionGuard:
     """Scores masked images again in float32 where half precision overflowed or may have changed the prediction.
 
-    A view is a close call if its top two logits are within `margin` of each other. The margin is a multiple of the
+    An image is a close call if its top two logits are within `margin` of each other. The margin is a multiple of the
     largest half-precision error seen so far, and never shrinks. Without `mixed`, everything runs once, in float32.
     """
 
@@ -48,7 +48,7 @@ class PrecisionGuard:
         self.rescored = 0
 
     def logits(self, compute: ViewFunction, image_index: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        """Compute the views' logits [V, classes], replacing doubtful half-precision rows with float32 ones."""
+        """Compute masked images' logits [V, classes], replacing doubtful half-precision rows with float32 ones."""
         logits = compute(image_index, boxes, self.mixed)
         if not self.mixed:
             return logits
@@ -62,7 +62,7 @@ class PrecisionGuard:
         return logits
 
     def widen_margin(self, half: torch.Tensor, exact: torch.Tensor) -> None:
-        """Raise the close-call margin, if needed, to cover the error of half-precision logits against float32 ones."""
+        """Raise, if needed, the logit gap below which float32 is used, to cover the error of `half` against `exact`."""
         if self.rescores_close_calls:
             error = (half - exact).abs().nan_to_num(nan=0.0, posinf=0.0).max()
             self.margin = max(self.margin, GUARD_FACTOR * float(error))

@@ -13,7 +13,7 @@ from tasks.scoring.admission import is_stock
 class PurityGuard:
     """Finds out whether a model's logits for an image depend on that image alone, and refuses the model if not.
 
-    Certificates and optimisations both rely on that. An impure model can still be trained and scored, as it is.
+    Certificates and optimisations both rely on that. A model that fails can still be trained and run, as it is.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -38,7 +38,7 @@ class PurityGuard:
 
     @contextmanager
     def required(self, probe: Callable[[], torch.Tensor]) -> Iterator[None]:
-        """Raise `InputError` if the model is known to be impure, or if its logits change during the block.
+        """Raise `InputError` if the model's logits depend on more than the image, or change during the block.
 
         `probe` returns the model's logits for one fixed image. A user's own code may keep state where it cannot be
         seen, so such a model must end the block with the logits that it began with.

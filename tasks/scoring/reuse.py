@@ -25,9 +25,9 @@ _MAPS_ALIVE = 5  # a layer's input, a shortcut, its output, and a block of windo
 
 
 class Reuser:
-    """A traced CNN prepared for reusing activations at one input size, with the memory pools that store them.
+    """A traced CNN prepared for reusing activations between masked copies of an image, at one input size.
 
-    The pools serve one group of images at a time.
+    It owns the buffers (pools) that store the activations, which serve one batch of images at a time.
     """
 
     def __init__(self, graph: fx.GraphModule, image: torch.Tensor) -> None:
@@ -70,18 +70,18 @@ class Reuser:
         return 1 - saved / max(self.multiply_adds, 1)
 
     def bytes_per_image(self, boxes: np.ndarray) -> int:
-        """Return the bytes needed to keep the activations of one image and of all its one-mask views."""
+        """Return the bytes needed to keep one image's activations, both unmasked and under each mask alone."""
         kept = {reach: PoolIndex(reach, boxes, 0).rows_per_image for reach in self.reaches}
         return sum(4 * kept[self.maps[node].reach] * self.maps[node].channels for node in self.pooled)
 
     def bytes_per_view(self) -> int:
-        """Return the working memory for each view in a batch: its rows in the pools, and one layer's temporaries."""
+        """Return the working bytes per masked image in a batch: its stored activations and one layer's temporaries."""
         return 4 * (sum(self.maps[node].values for node in self.pooled) + _MAPS_ALIVE * self.largest_map)
 
     def reserve(self, rows: dict[Reach, int]) -> None:
-        """Make sure that each pool of activations has the wanted number of rows, allocating only if one is too small.
+        """Make sure that each buffer of activations has the wanted number of rows, allocating only if one is short.
 
-        Pools outlive their images, because on a CPU touching fresh memory costs as much as scoring a few views.
+        The buffers outlive their images, because on a CPU touching fresh memory costs as much as a few forward passes.
         """
         wanted = {node: rows[self.maps[node].reach] for node in self.pooled}
         if all(node in self.pools and len(self.pools[node]) >= count for node, count in wanted.items()):
@@ -94,9 +94,9 @@ class Reuser:
 
 
 class ReusedViews:
-    """Scores masked views of a group of images, computing only the activations that differ from those already kept.
+    """Computes a CNN's logits for some images under masks, recomputing only the activations that are not cached.
 
-    Only one group at a time has its activations in a `Reuser`'s pools.
+    Only one instance at a time has its activations in a `Reuser`'s buffers.
     """
 
     def __init__(self, reuser: Reuser, images: torch.Tensor, boxes: np.ndarray, fill: torch.Tensor, batch: int) -> None:
@@ -109,9 +109,9 @@ class ReusedViews:
         self.take_pools()
 
     def take_pools(self) -> None:
-        """Compute and store the unmasked images' activations, unless they are still in the pools.
+        """Compute and store the unmasked images' activations, unless they are still in the shared buffers.
 
-        Call this before scoring, since another group may have used the pools in the meantime.
+        Call this before asking for logits, since other images may have used the buffers in the meantime.
         """
         reuser = self.reuser
         count = len(self.pixels)
@@ -139,9 +139,9 @@ class ReusedViews:
         return logits
 
     def worth_keeping(self, image: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """List the one-mask views, as (image, mask) rows, that are not kept but would speed up these mask pairs.
+        """List the (image, mask) rows whose activations are not cached, but would speed up these pairs of masks.
 
-        There are some when another evaluation has scored the one-mask views, in a group of its own.
+        There are some when another evaluation has already made the one-mask predictions, with a cache of its own.
         """
         uses = np.zeros(self.known.shape, int)
         pairs = first != second
@@ -149,7 +149,7 @@ class ReusedViews:
         return np.argwhere((uses >= USES_WORTH_KEEPING) & ~self.known)
 
     def _compute(self, image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
-        """Run a batch of masked views through the model, and keep their activations if they are new one-mask views."""
+        """Run a batch of masked images through the model, and cache their activations if all have one new mask."""
         placements = {reach: index.place(image, first, second, self.known) for reach, index in self.indexes.items()}
         at_input = self.reuser.reaches[0]
         changed = placements[at_input].changed
@@ -168,7 +168,7 @@ class ReusedViews:
 
 
 class _Pass(fx.Interpreter):
-    """An fx interpreter that runs one batch of masked views, computing only the changed positions of feature maps.
+    """An fx interpreter that runs a batch of masked images, computing only the positions that the masks change.
 
     The value of a node with bounded receptive fields is its changed rows [P, C]. Other nodes have their usual values.
     """
@@ -204,7 +204,7 @@ class _Pass(fx.Interpreter):
         return getattr(self, node.op)(node.target, args, kwargs)
 
     def _gather(self, node: fx.Node, rows: np.ndarray) -> torch.Tensor:
-        """Return the given rows of a feature map's pool of stored activations."""
+        """Return the given rows of a feature map's stored activations, which have one row per position."""
         return self.reuser.pools[node].index_select(0, upload(rows.reshape(-1), self.reuser.device))
 
     def _whole(self, node: fx.Node) -> torch.Tensor:
@@ -253,7 +253,7 @@ class _Pass(fx.Interpreter):
         return out
 
     def _taps(self, source: Reach, target: Reach, window: Window, padding_row: int) -> np.ndarray:
-        """Return the pool rows [P, kh * kw] that lie under a layer's sliding window at each changed output position."""
+        """Return the rows [P, kh * kw] of stored activations under a layer's kernel at each changed output position."""
         down, across = window.padding
         padded = np.pad(
             self.placements[source].rows, ((0, 0), (down, down), (across, across)), constant_values=padding_row

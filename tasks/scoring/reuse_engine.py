@@ -18,10 +18,10 @@ from tasks.scoring.reuse import ReusedViews, Reuser
 
 
 class ReuseEngine:
-    """Scores a CNN's masked views by recomputing only the activations that the masks change.
+    """Computes a CNN's logits for masked images by recomputing only the activations that the masks change.
 
-    It is used for a table of masks only if it is correct, fits in memory and saves time. The images that it does not
-    take are left to the `ViewEngine`. The arithmetic itself is in reuse.py.
+    It is used for a set of masks only if it is correct, fits in memory and saves time. The images that it does not take
+    are left to the `ViewEngine`, which runs full forward passes. The arithmetic itself is in reuse.py.
     """
 
     def __init__(self, engine: ViewEngine) -> None:
@@ -31,7 +31,7 @@ class ReuseEngine:
         self._sizes_by_table: dict[bytes, ReuseSizes] = {}
 
     def reset(self) -> None:
-        """Forget the analysis of the model, and the decision made for each table of masks."""
+        """Forget the analysis of the model, and whether reusing activations was found to suit each set of masks."""
         self.reuser = None
         self._sizes_by_table = {}
 
@@ -46,10 +46,10 @@ class ReuseEngine:
                 self.reuser.release()
 
     def groups(self, images: torch.Tensor, boxes: np.ndarray) -> Iterator[tuple[slice, Compute]]:
-        """Return consecutive groups of the images, each with a function that scores its views by reusing activations.
+        """Return slices of the images, each with a function that gives masked logits by reusing activations.
 
-        There are no groups if reuse does not suit the table of masks [M, 4], and they end early if memory runs out.
-        That is decided during this call, which needs the device's lock. Iterating does not.
+        There are none if reuse does not suit the masks [M, 4], and they end early if memory runs out. That is decided
+        during this call, which needs the device's lock. Iterating does not.
         """
         if self.reuser is None:
             return iter(())
@@ -77,7 +77,7 @@ class ReuseEngine:
             done = members.stop
 
     def _score_function(self, reuser: Reuser, images: torch.Tensor, boxes: np.ndarray, batch: BatchSize) -> Compute:
-        """Compute the unmasked images' activations, and return a function that scores masked views from them."""
+        """Compute the unmasked images' activations, and return a function that builds masked logits from them."""
         engine = self._engine
         with float32_inference(self._device):
             views = ReusedViews(reuser, images, boxes, engine.views.fill, batch.size)
@@ -116,7 +116,7 @@ class ReuseEngine:
         return sizes
 
     def _is_correct(self, reuser: Reuser, image: torch.Tensor, boxes: np.ndarray, batch: BatchSize) -> bool:
-        """Compare reuse with the unmodified model on five views of one image, and warn if they differ."""
+        """Check reused activations against the unmodified model on five maskings of one image, and warn if wrong."""
         middle = len(boxes) // 2
         last = len(boxes) - 1
         singles = np.array([[0, 0], [middle, middle]])
@@ -130,7 +130,10 @@ class ReuseEngine:
         return cause is None
 
     def _is_faster(self, reuser: Reuser, image: torch.Tensor, boxes: np.ndarray, batch: BatchSize) -> bool:
-        """Time reuse against full forward passes, on one image's one-mask views and four batches of its mask pairs."""
+        """Return whether reusing activations is faster than full forward passes, by timing both on one image.
+
+        The image is run under each mask alone, and under four batches of mask pairs.
+        """
         singles = np.repeat(np.arange(len(boxes))[:, None], 2, axis=1)
         pairs = np.transpose(np.triu_indices(len(boxes)))[: 4 * self._engine.batch.size]
         view_boxes = boxes_of_views(boxes, *np.vstack([singles, pairs]).T)

@@ -31,8 +31,8 @@ MOST_LOGITS = 1 << 23  # how many `Group.summarise` holds at once, unless a sing
 class ViewScorer:
     """Computes a model's logits for views (images with boxes blanked), in evaluation mode and in bounded batches.
 
-    The scorer picks the fastest method that is correct for the model, and checks it against the unmodified model. A
-    model with a single logit is reported as having two classes. Threads may share a scorer: they take turns.
+    It picks the fastest method that is correct for the model, and checks it against the unmodified model. A model with
+    a single logit is reported as having two classes. Threads may share a scorer: they take turns.
 
     Args:
         model: A float32 classifier from images [N, C, H, W] to logits [N, classes], already on its device.
@@ -85,7 +85,7 @@ class ViewScorer:
 
     @property
     def batch_size(self) -> int:
-        """The number of views per forward pass, which halves whenever memory runs out."""
+        """The number of masked images per forward pass, which halves whenever memory runs out."""
         return self._engine.batch.size
 
     @property
@@ -95,12 +95,12 @@ class ViewScorer:
 
     @property
     def margin(self) -> float:
-        """The gap between the top two half-precision logits at or below which a view is scored again in float32."""
+        """The gap between the top two half-precision logits at or below which an image is run again in float32."""
         return self._precision.margin
 
     @property
     def rescored(self) -> int:
-        """The number of half-precision views that had to be scored again in float32."""
+        """The number of masked images that were run in half precision and had to be run again in float32."""
         return self._precision.rescored
 
     @property
@@ -113,11 +113,11 @@ class ViewScorer:
         return self._paths.used | self._engine.built_in_paths()
 
     def unit(self, image: Size) -> MaskUnit:
-        """Return the block (a pixel, token or window) that masks must be made of, for images of (height, width)."""
+        """Return what masks must be made of (pixels, tokens or windows), for images of (height, width)."""
         return self._engine.unit(image)
 
     def logits(self, images: torch.Tensor, boxes: np.ndarray | None = None) -> torch.Tensor:
-        """Score one view of each image, without gradients.
+        """Compute the model's logits for each image with its own boxes blanked, without gradients.
 
         Args:
             images: Model inputs [N, C, H, W], on any device.
@@ -127,7 +127,7 @@ class ViewScorer:
             Float32 logits [N, classes] on the model's device.
 
         Raises:
-            InputError: If the model does not return one tensor of logits, or the audit finds wrong logits.
+            InputError: If the model does not return one tensor of logits, or a spot check finds wrong logits.
         """
         images = upload(images, self.device)
         image_index = np.arange(len(images))
@@ -143,22 +143,22 @@ class ViewScorer:
         return with_two_classes(logits)
 
     def groups(self, images: torch.Tensor, boxes: np.ndarray, reuse: bool = True) -> Iterator[Group]:
-        """Split images into groups that fit in memory, for scoring many views of each image.
+        """Split images into groups that fit in memory, for computing each image's logits under many masks.
 
-        Finish with a group before taking the next, or its activations are computed again. Ask for the one-mask views
-        (the same mask twice) before the pairs, so that a CNN can reuse them. Iterate to the end, where the audit
-        checks the last views.
+        Finish with a group before taking the next, or its activations are computed again. Ask for single masks (the
+        same mask twice) before pairs, so that a CNN can reuse their activations. Iterate to the end, where the last
+        logits are spot-checked against the unmodified model.
 
         Args:
             images: Model inputs [N, C, H, W], on any device.
-            boxes: The table of masks [M, 4] from which views are made.
+            boxes: The masks [M, 4] to choose from.
             reuse: Whether a CNN may keep activations. Pass False when only a few pairs per image will be scored.
 
         Yields:
-            Groups of consecutive images, each with a `score` function.
+            Groups of consecutive images, each with a `score` function that returns their logits under masks.
 
         Raises:
-            InputError: If the model does not return one tensor of logits, or the audit finds wrong logits.
+            InputError: If the model does not return one tensor of logits, or a spot check finds wrong logits.
         """
         images = upload(images, self.device)
         with device_lock(self.device):
@@ -177,12 +177,12 @@ class ViewScorer:
         self._run_audit()
 
     def with_gradients(self, images: torch.Tensor, image: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        """Score views in one differentiable batch, with the model itself in its current training or evaluation mode.
+        """Compute masked images' logits in one differentiable batch, with the model itself in its current mode.
 
         Args:
             images: Model inputs [N, C, H, W] on the model's device.
-            image: For each view, the index [V] of its image.
-            boxes: The boxes [V, K, 4] to blank in each view.
+            image: The index [V] into `images` of each image to mask. An index may be repeated.
+            boxes: The boxes [V, K, 4] to blank in each of those.
 
         Returns:
             Logits [V, classes].
@@ -220,7 +220,7 @@ class ViewScorer:
             yield
 
     def refresh(self, images: torch.Tensor | None = None) -> None:
-        """Bring the scorer up to date after the model's weights have changed.
+        """Bring the optimised copy of the model up to date after the model's weights have changed.
 
         Args:
             images: Pass any images if the model's layers or attributes may have changed too. If they have, the
@@ -275,7 +275,7 @@ class ViewScorer:
                 engine.calibrate_guard()
 
     def _audited_group(self, members: slice, score: Compute, images: torch.Tensor, boxes: np.ndarray) -> Group:
-        """Return a group of images whose scoring takes the device's lock, is counted, and is audited."""
+        """Return a `Group` of images whose forward passes take the device's lock, and are counted and spot-checked."""
 
         def audited_score(image_index: np.ndarray, *masks: np.ndarray) -> torch.Tensor:
             with device_lock(self.device):
@@ -288,14 +288,14 @@ class ViewScorer:
         return Group(members, audited_score, self._views_at_once)
 
     def _views_at_once(self) -> int:
-        """Return how many views' logits may be held in memory together, in whole batches."""
+        """Return how many masked images' logits may be held in memory together, in whole batches."""
         batches = MOST_LOGITS // (self.classes * self.batch_size) if self.classes else 1
         return max(batches, 1) * self.batch_size
 
     def _offer_to_audit(
         self, logits: torch.Tensor, images: torch.Tensor, image_index: np.ndarray, boxes: np.ndarray
     ) -> None:
-        """Let the audit sample these logits, and run its check once it has collected enough."""
+        """Sample these logits for a spot check against the unmodified model, and run it once there are enough."""
         with torch.inference_mode():
             self.audit.collect(logits, boxes, lambda rows: self._views.build(images, image_index[rows], boxes[rows]))
         if self.audit.is_due:

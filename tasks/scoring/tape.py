@@ -71,7 +71,7 @@ def can_be_taped(model: Any) -> bool:
 class Tape:
     """A record of a windowed transformer's forward pass in the mask search, replayed to get gradients more cheaply.
 
-    It is only for float32 training of a model that `can_be_taped`.
+    It is only for float32 training of a model without dropout or custom layers, which `can_be_taped` checks.
     """
 
     def __init__(self, model: Any) -> None:
@@ -88,7 +88,7 @@ class Tape:
 
     @contextmanager
     def loaded(self, images: torch.Tensor) -> Iterator[None]:
-        """Make these images the ones to record during the block, and erase the record afterwards.
+        """Return a context in which these images' forward pass may be recorded. The record is erased afterwards.
 
         Nothing is computed until `features_of` is called.
         """
@@ -106,7 +106,7 @@ class Tape:
     def features_of(self, images: torch.Tensor) -> torch.Tensor | None:
         """Return the features of every window of the images, recording the forward pass at the first call.
 
-        Return None if these are not the loaded images, or if the record would not fit in memory.
+        Return None if these are not the images that were passed to `loaded`, or if the record would not fit in memory.
         """
         if images is not self._images:
             return None

@@ -31,7 +31,7 @@ MEANS_PER_BATCH = 1024  # if all blocks are local, a view is only a mean of its 
 
 
 class TokenEngine(ViewEngine):
-    """Runs a vision transformer on only those tokens that a view's masks leave visible.
+    """Runs a vision transformer on only those tokens of each image that its masks leave visible.
 
     Pixels are still blanked before anything reads them, so what a mask hides cannot reach the logits.
     """
@@ -43,7 +43,10 @@ class TokenEngine(ViewEngine):
             raise InputError(f"masks cannot drop this model's tokens: {cause}. Fill them instead.") from None
 
     def remaining(self, images: torch.Tensor, boxes: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Return flags [V, units] of the tokens or windows that each view keeps, and whether none is partly masked."""
+        """Return flags [V, units] of the tokens or windows that each masked image keeps, and whether all are intact.
+
+        A token or window is intact if none of its pixels is masked.
+        """
         size = image_size(images)
         return remaining_units(boxes, size, self.unit(size))
 
@@ -52,7 +55,7 @@ class TokenEngine(ViewEngine):
         return logits_of_kept_tokens(model, views, kept)
 
     def find_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
-        """Return a copy of the transformer with faster layers, if it gives the `expected` logits for these views.
+        """Return a copy of the transformer with faster layers, if it gives the `expected` logits for these images.
 
         The copy is never a traced graph, because dropping tokens calls the model's stages one by one.
         """
@@ -71,10 +74,11 @@ class TokenEngine(ViewEngine):
 
 
 class WindowEngine(TokenEngine):
-    """Runs a windowed transformer's per-window blocks once per image, and lets each masked view read its own windows.
+    """Runs a windowed transformer's per-window blocks once per image, and shares the result among its masked copies.
 
     Those blocks then see the unmasked image. So windows are shared only if masks remove whole windows, the model's
-    layers are known to keep windows apart, and a direct test agrees. Otherwise each view is blanked and run by itself.
+    layers are known to keep windows apart, and a direct test agrees. Otherwise each masked copy is blanked and run by
+    itself.
     """
 
     model: WindowedViT
@@ -90,7 +94,7 @@ class WindowEngine(TokenEngine):
         return _logits_of_windows(model, views, np.arange(len(views)), kept)
 
     def find_twin(self, views: torch.Tensor, boxes: np.ndarray, expected: torch.Tensor) -> nn.Module | None:
-        """Return a faster copy of the model, if any, and decide whether an image's views may share its windows."""
+        """Return a faster copy of the model, if any, and decide whether window features may be reused across masks."""
         candidate: Any = super().find_twin(views, boxes, expected)
         self._may_share = candidate is not None and self.model.keeps_windows_apart
         if self._may_share and _leaks_between_windows(candidate, views[:1], self.unit(image_size(views))):
@@ -150,7 +154,7 @@ class WindowEngine(TokenEngine):
 
 
 def _order_by_length(kept: np.ndarray) -> np.ndarray:
-    """Return an order of the views by how many tokens they keep, so that most batches have one sequence length."""
+    """Return an order of masked images by how many tokens they keep, so that most batches have one sequence length."""
     return np.argsort(kept.sum(axis=1), kind="stable")
 
 
@@ -172,9 +176,9 @@ def _window_rows(image_index: np.ndarray, windows: int) -> np.ndarray:
 def _logits_of_windows(
     model: WindowedViT, images: torch.Tensor, image_index: np.ndarray, kept: np.ndarray, tape: Tape | None = None
 ) -> torch.Tensor:
-    """Return a windowed model's logits for views that keep the windows flagged in `kept` [V, windows].
+    """Return a windowed model's logits for masked images that keep the windows flagged in `kept` [V, windows].
 
-    Only the windows that some view keeps go through the per-window blocks, each once.
+    Only the windows that some masked image keeps go through the per-window blocks, each once.
     """
     used_images = np.unique(image_index)
     rows = _window_rows(image_index, kept.shape[1])
@@ -204,7 +208,10 @@ class TokenScorer(ViewScorer):
         super().__init__(model, fill, techniques=replace(techniques or Techniques(), compile=False), **options)
 
     def remaining(self, images: torch.Tensor, boxes: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Return flags [V, units] of the tokens or windows that each view keeps, and whether none is partly masked."""
+        """Return flags [V, units] of the tokens or windows that each masked image keeps, and whether all are intact.
+
+        A token or window is intact if none of its pixels is masked.
+        """
         size = image_size(images)
         return remaining_units(boxes, size, self.unit(size))
 
@@ -216,7 +223,7 @@ class WindowScorer(TokenScorer):
 
 
 def scorer_for(model: nn.Module, fill: torch.Tensor | float = 0.0, drop: bool = False, **options: Any) -> ViewScorer:
-    """Return the scorer that suits a model: one whose masks paint pixels or, with `drop`, remove tokens.
+    """Return a `ViewScorer` to run this model on masked images. Masks paint pixels or, with `drop`, remove tokens.
 
     A windowed model's masks always remove windows. The `options` are passed on to `ViewScorer`.
     """

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def fastest_twin(
     model: nn.Module, views: torch.Tensor, expected: torch.Tensor, allowed: Techniques
 ) -> nn.Module | None:
-    """Return the most optimised copy of the model that gives the `expected` logits for `views`, or None.
+    """Return the most optimised copy of the model that gives the `expected` logits for the images `views`, or None.
 
     Only copies that the model's structure proves correct are tried. The least optimised one gains only from taking
     its input in the channels-last memory layout.

@@ -11,7 +11,7 @@ SAMPLE_IMAGES = 4
 
 
 def no_boxes(count: int) -> np.ndarray:
-    """Return the boxes [count, 0, 4] of views in which nothing is masked."""
+    """Return an empty array of mask boxes [count, 0, 4], for `count` images in which nothing is masked."""
     return np.zeros((count, 0, 4), int)
 
 
@@ -23,7 +23,7 @@ class ViewBuilder:
         self.fill = upload(torch.as_tensor(fill, dtype=torch.float32), device).reshape(-1, 1, 1)
 
     def build(self, images: torch.Tensor, image_index: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        """Return the views [V, C, H, W] of `images[image_index]`, each with its own boxes [V, K, 4] blanked."""
+        """Return copies [V, C, H, W] of `images[image_index]`, each with its own boxes [V, K, 4] blanked."""
         return blank(images[upload(image_index, self.device)], upload(boxes, self.device), self.fill)
 
 
@@ -39,11 +39,11 @@ class CheckSample:
         self.boxes = np.stack([masks[mask], masks[::-1][mask]], axis=1)
 
     def two_views(self) -> tuple[torch.Tensor, np.ndarray]:
-        """Return views of the sample's first and last images under one mask each, and their boxes [2, 1, 4]."""
+        """Return the first and last sample images under one mask each, and those masks' boxes [2, 1, 4]."""
         boxes = self.boxes[[0, -1], :1]
         return self._builder.build(self.images, self.image_index[[0, -1]], boxes), boxes
 
     def first_views(self, most: int) -> tuple[torch.Tensor, np.ndarray]:
-        """Return at most this many of the sample's two-mask views, and their boxes [V, 2, 4]."""
+        """Return at most this many copies of the sample images under two masks each, and their boxes [V, 2, 4]."""
         boxes = self.boxes[:most]
         return self._builder.build(self.images, self.image_index[:most], boxes), boxes

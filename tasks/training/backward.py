@@ -33,7 +33,7 @@ def place_for_training(model: nn.Module, device: torch.device, channels_last: bo
 
 
 class Backward:
-    """Computes the gradients of a batch's loss, summed over all the replicas that max_images the training.
+    """Computes the gradients of a batch's loss, summed over all the replicas that train the model together.
 
     Each call leaves them in `gradients`, and in every parameter's `.grad`. A batch that does not fit in memory is split
     into micro-batches, unless batch norm needs the statistics of all of it.
@@ -48,7 +48,7 @@ class Backward:
         bucket_values: int = BUCKET_VALUES,
         smoothing: float = 0.0,
     ) -> None:
-        """Prepare to train the scorer's model, on at most `max_images` images per call on this replica.
+        """Prepare to train `scorer.model`, on at most `max_images` images per call on this replica.
 
         `mixed` asks for bfloat16, and `smoothing` is the loss's label smoothing. Gradients are sent to the other
         replicas in buckets of about `bucket_values` numbers.
@@ -70,8 +70,9 @@ class Backward:
     def __call__(self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, seed: int) -> torch.Tensor:
         """Compute the gradients for images [N, C, H, W] under masks given as boxes [N, views, masks, 4].
 
-        Returns this replica's loss and number of correct predictions as a tensor [2]. Both are averaged over an
-        image's views and summed over the images. `seed` seeds the model's own random draws, such as dropout.
+        Returns this replica's loss and number of correct predictions as a tensor [2]. Both are averaged over an image's
+        masked copies (its views) and summed over the images. `seed` seeds the model's own random draws, such as
+        dropout.
         """
         size_before = self.micro_batch.size
         views = boxes.shape[1]
@@ -102,7 +103,7 @@ class Backward:
     def _accumulate(
         self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, part: np.ndarray, last: bool
     ) -> torch.Tensor:
-        """Add the gradients of one micro-batch, the images at the indices `part`, and return its loss and hits."""
+        """Add the gradients of the images at the indices `part`, and return their loss and how many are correct."""
         has_images = len(part) > 0
         views_per_image = boxes.shape[1]
         if has_images:

@@ -137,8 +137,8 @@ class Strategy(Component):
             batch: N images with their labels, random generators, and the means to score masks on the model.
 
         Returns:
-            Integer boxes [N, views, masks, 4]. Each image is trained on `views` times, under `masks` masks at once. A
-            box is (top, left, bottom, right) in pixels, with the last two exclusive.
+            Integer boxes [N, views, masks, 4]. Each image gives `views` masked copies, each under `masks` masks at
+            once. A box is (top, left, bottom, right) in pixels, with the last two exclusive.
         """
         raise NotImplementedError
 

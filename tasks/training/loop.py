@@ -46,9 +46,10 @@ _MODEL_STREAM = 2
 
 
 class StepTotals(NamedTuple):
-    """One batch's totals over all the replicas: images, loss, correct predictions, search passes and stop requests.
+    """One batch's totals over all the replicas that train a model together.
 
-    The totals are summed as one tensor, so that each batch waits for the device only once.
+    They count images, loss, correct predictions, the mask search's forward passes, and requests to stop. They are
+    summed as one tensor, so that each batch waits for the device only once.
     """
 
     images: float
@@ -154,7 +155,7 @@ class Training:
         return True
 
     def step_after(self, masked_epoch: int) -> int:
-        """Return how many batches are done at the end of this masked epoch, counting those of the earlier phases."""
+        """Return how many batches are done at the end of this epoch with masks, counting those of earlier phases."""
         return (sum(phase.epochs for phase in self.phases[:-1]) + masked_epoch) * self.steps_per_epoch
 
     def _resume(self, hooks: TrainingHooks) -> None:
@@ -272,7 +273,7 @@ class Training:
         return Choice(strategy.checked_choice(batch), batch.memory)
 
     def _masks_for(self, phase: Phase, decoded: Decoded, images: torch.Tensor) -> np.ndarray:
-        """Return a batch's boxes [N, views, masks, 4]: those stored by a frozen search, or else newly chosen ones."""
+        """Return a batch's boxes [N, views, masks, 4]: those stored earlier by `search: frozen`, or else new ones."""
         state = self.state
         if phase.name == MASKED and state.picks is not None:
             return state.picks[decoded.indices].astype(np.int64)
@@ -285,7 +286,7 @@ class Training:
         return choice.boxes
 
     def _step(self, phase: Phase, decoded: Decoded, images: torch.Tensor, stop: bool) -> StepTotals:
-        """Choose one batch's masks and compute its gradients. In the search phase, store the masks instead."""
+        """Choose one batch's masks and compute its gradients, or store the masks in a phase that only finds masks."""
         state = self.state
         passes_before = self.scorer.passes
         boxes = self._masks_for(phase, decoded, images)

@@ -109,8 +109,8 @@ def search(
 ) -> np.ndarray:
     """Split images [N, C, H, W] into groups, let `pick` choose masks for each group, and return all its picks [N, ...].
 
-    `pick` returns indices into boxes [M, 4]. With `reuse`, the scorer may share work between the masked copies of an
-    image, which pays only if each image is scored under many masks.
+    `pick` returns indices into boxes [M, 4]. With `reuse`, work may be shared between the masked copies of an image,
+    which pays only if each image is scored under many masks.
     """
     groups = scorer.groups(images, boxes, reuse)
     return np.concatenate([pick(Losses(group, labels[group.members], boxes)) for group in groups])

@@ -21,7 +21,7 @@ BUCKET_VALUES = 25 << 18  # gradients travel in buckets of 25 MB
 
 @contextmanager
 def collective() -> Iterator[None]:
-    """Turn any error from torch.distributed inside the context into `TeamBroken`."""
+    """Turn any error from torch.distributed inside the context into `TeamBroken`, the error for a lost replica."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
@@ -43,7 +43,7 @@ class Team:
 
     @classmethod
     def form(cls, meeting: dist.Store, rank: int, size: int, device: torch.device, own_gpus: bool) -> "Team":
-        """Connect this replica to the others that meet at the same torch.distributed store, and return their team.
+        """Connect this replica to the others that train the same model, through the torch.distributed store `meeting`.
 
         A test sum runs at once, so that a broken network shows before any work is done. NCCL is used only if every
         replica has a GPU to itself (`own_gpus`).

@@ -24,9 +24,10 @@ def _moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class _Normalise(torch.autograd.Function):
-    """Batch norm with a given mean and variance, whose backward pass accounts for every replica's share in those.
+    """Batch norm with a given mean and variance, which were computed over the images of all the model's replicas.
 
-    `extra` is (eps, the number of values per channel over all replicas, the team, whether this replica has images).
+    The backward pass sums over the replicas too, so that gradients flow through those statistics. `extra` is (eps, the
+    number of values per channel over all replicas, the `Team` that sums across them, whether this replica has images).
     """
 
     @staticmethod
