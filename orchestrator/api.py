@@ -89,7 +89,7 @@ def run(
     address: str | None = None,
     tracking_uri: str | None = None,
 ) -> pd.DataFrame:
-    """Run the steps of a sweep that have not finished yet, and return the sweep's results.
+    """Run the trainings and evaluations of a sweep that have not finished yet, and return the sweep's results.
 
     The sweep runs in a child process, because Ray reads its settings on import and takes over signals and output.
 

@@ -19,7 +19,7 @@ from tasks.core.errors import InputError
 
 
 def make_plan(grid: Grid, download: bool = False, announce: Callable[[str], None] = lambda message: None) -> Plan:
-    """Plan every cell of a grid. Cells that differ only in settings which they do not use become one.
+    """Plan every cell of a sweep. Cells that differ only in settings which they do not use become one.
 
     Data and weights that are not on this machine are listed in the plan's `missing`, unless `download` fetches them.
     `announce` is told about each input before it is inspected, which can take a while.

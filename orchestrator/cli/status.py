@@ -39,7 +39,7 @@ def status(file: File, overrides: Overrides = None, store: StoreLocation = DEFAU
 
 
 def _show_sweep_never_run(terminal: Terminal, document: Document, store: "Store") -> None:
-    """Plan a sweep that has not been run, and show its cells. Other sweeps may have finished some of their steps."""
+    """Plan a sweep that has not been run, and show its cells. Other sweeps may have done some of their work."""
     from orchestrator.planner import make_plan
     from orchestrator.store.states import read_states
     from orchestrator.sweep.grid import expand

@@ -24,7 +24,7 @@ THREADS = 4  # one waits for the work, and the others answer heartbeats
 
 
 def _let_children_be_terminated() -> None:
-    """Unblock SIGTERM, which a private Ray's workers start with blocked and would pass on to any child process."""
+    """Unblock SIGTERM, which the workers of a Ray that we started have blocked and would pass on to children."""
     if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
         leave_signals_to_the_launcher()
 
@@ -43,9 +43,9 @@ class _Actor:
             importlib.import_module("orchestrator.execute.evaluation")
 
     def adopt(self, trial: int) -> bool:
-        """Give this spare replica to the trial with that process id, unless another trial has it already.
+        """Give this replica, started ahead of time, to the trial with that process id, unless another has it.
 
-        The launcher started the spare, so Ray would not end it with the trial. A thread here does that.
+        The main masksweep process started the replica, so Ray would not end it with the trial. A thread here does that.
         """
 
         def end_with(process: psutil.Process) -> None:
@@ -95,11 +95,11 @@ class ReplicaHandle:
         return cls.start(0, 0, None, spare=True)  # the trial that adopts it has reserved the CPUs
 
     def adopt(self) -> "ray.ObjectRef[bool]":
-        """Ask to take this spare replica for the calling trial. Only the first trial to ask gets True."""
+        """Ask to take this replica, started ahead of time, for the calling trial. Only the first gets True."""
         return self._actor.adopt.remote(os.getpid())
 
     def locate(self, listens: bool) -> "ray.ObjectRef[ReplicaLocation]":
-        """Ask where the replica is. With `listens`, it also opens a port on which its team can connect to it."""
+        """Ask for the replica's node, address and GPU. With `listens`, it opens a port for the other replicas."""
         return self._actor.locate.remote(listens)
 
     def ask(self, request: Request[T]) -> "ray.ObjectRef[Answer[T]]":

@@ -69,7 +69,7 @@ def _kuberay_growth() -> Growth:
 
 
 def possible_growth() -> Growth:
-    """Return the nodes that this cluster's autoscaler can start, under KubeRay or `ray up`. Others cannot grow."""
+    """Return the nodes that this cluster's autoscaler can start, or none unless it uses KubeRay or `ray up`."""
     if KUBERAY_CLUSTER in os.environ:
         try:
             return _kuberay_growth()

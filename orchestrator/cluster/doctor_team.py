@@ -58,7 +58,7 @@ def _finding(check: str, call: "ray.ObjectRef[Answer[Finding]]") -> Finding:
 
 @dataclass
 class _Member:
-    """One replica of the doctor's team, with the finding about its device once there is one."""
+    """One of the replicas that `masksweep doctor` starts, with the result of checking its device once known."""
 
     node: Node
     replica: ReplicaHandle
@@ -71,7 +71,7 @@ class _Member:
 
 
 class DoctorTeam:
-    """The replicas that run the doctor's checks: one per GPU, or one per node if the nodes have no GPUs.
+    """The replicas that run the checks of `masksweep doctor`: one per GPU, or one per node if there are no GPUs.
 
     If that makes only one, two are started, so that the connection between replicas is checked too.
     """
@@ -92,7 +92,7 @@ class DoctorTeam:
             self.members.append(_Member(node, replica, ReplicaSettings(store, cpus, gpus, scratch=scratch)))
 
     def run(self, heading: Callable[[str], None], show: Callable[[Finding], None]) -> None:
-        """Run every check, passing each node's name to `heading` and each finding to `show`. Then end the replicas."""
+        """Run every check, passing each node's name to `heading` and each result to `show`. Then end the replicas."""
         try:
             self._take_devices()
             started = {node: self._start_checks(node) for node in self.nodes}  # all the nodes work at once

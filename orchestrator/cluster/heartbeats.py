@@ -69,7 +69,7 @@ class HeartbeatMonitor:
         return next((heartbeat.outage for heartbeat in self.latest.values() if heartbeat.outage), None)
 
     def stall(self) -> str | None:
-        """Say in which lines of code the team is stuck, or return None if any replica has finished a batch lately."""
+        """Say in which lines of code the replicas are stuck, or return None if any has finished a batch lately."""
         working = [heartbeat for heartbeat in self.latest.values() if heartbeat.where is not None]
         if not working or min(heartbeat.idle_seconds for heartbeat in working) < self._stall_seconds:
             return None

@@ -49,7 +49,10 @@ def settle_shape(plan: PackedPlan, demand: Demand, private: bool, say: Callable[
 
 
 def check_visibility(paths: list[str], shape: Shape, store: str, probe: str) -> None:
-    """Check that each node that can hold a replica sees these paths, and the launcher's file `probe` in the store."""
+    """Check that each node that can hold a replica can read these paths, and can use the same store as we do.
+
+    `probe` names a file that this process has just written to the store, which each node must be able to see.
+    """
     check = partial(describe_unreachable, store, probe, paths)
     answers = {node: _call_on(node, check) for node in alive_nodes() if shape.room_on(node)}
     for node, answer in answers.items():

@@ -10,7 +10,10 @@ _NAMESPACE = "masksweep"
 
 @dataclass(frozen=True)
 class RayBoard:
-    """Records for a whole cluster which chunks have been taken, and carries the launcher's request to stop."""
+    """A cluster-wide record of which chunks of evaluation images the replicas have taken, in Ray's key-value store.
+
+    It also carries the main process's request that all trials stop.
+    """
 
     contested: bool
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -23,7 +26,7 @@ class RayBoard:
         return internal_kv._internal_kv_exists(f"{self.name}/{assignment}/{chunk}", namespace=_NAMESPACE)
 
     def request_stop(self, seconds_to_save: float) -> None:
-        """Tell every trial to save and stop. This does not go through the store, which may be away."""
+        """Tell every trial to save and stop. The request goes through Ray, as the store may be unreachable."""
         internal_kv._internal_kv_put(f"{self.name}/stop", str(seconds_to_save), namespace=_NAMESPACE)
 
     def seconds_to_save(self) -> float | None:
@@ -32,5 +35,5 @@ class RayBoard:
         return None if seconds is None else float(seconds)
 
     def clear(self) -> None:
-        """Delete the board's keys, which would otherwise stay on a cluster after the run."""
+        """Delete this run's entries from Ray's key-value store, where they would otherwise stay after the run."""
         internal_kv._internal_kv_del(f"{self.name}/", del_by_prefix=True, namespace=_NAMESPACE)

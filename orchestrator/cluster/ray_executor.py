@@ -33,7 +33,7 @@ RECOUNT_SECONDS = 2.0  # between counts of a cluster's nodes
 
 
 class RayExecutor:
-    """Runs trials through Ray Tune, on the cluster at `address` or, if that is None, on a private Ray.
+    """Runs trials through Ray Tune, on the cluster at `address` or, if that is None, on a local Ray of its own.
 
     Ray is started only when it is first needed, so a run with nothing to do starts none. It ends with `close`.
     """
@@ -53,7 +53,7 @@ class RayExecutor:
         self._slots_counted_at = -math.inf
 
     def warm_up(self, resources: Resources) -> None:
-        """Start a private Ray, and spare replicas that import PyTorch. Nothing is written to the store."""
+        """Unless joining a cluster, start Ray and some replicas ahead of time. Nothing is written to the store."""
         if not self._is_private:
             return
         self._start()
@@ -130,7 +130,7 @@ class RayExecutor:
         self._session.close()
 
     def _start(self) -> None:
-        """Start or join Ray. An error is kept for later, because the sweep may have its own, or may need no Ray."""
+        """Start or join Ray. An error is raised only once Ray is needed, as planning may fail or find no work."""
         self._send_held_output_to = self._session.enter_context(self._terminal.hide_other_output())
         try:
             self._scratch = self._session.enter_context(ray_session(self._address))
@@ -148,7 +148,7 @@ class RayExecutor:
         return self._scratch
 
     def _keep_spares(self, shape: Shape, count: int) -> None:
-        """Start or end spare replicas until there are `count`.
+        """Start or end spare replicas, which import PyTorch before any trial needs them, until there are `count`.
 
         A GPU run has none, because the GPUs that a replica may see must be chosen before it imports PyTorch.
         """

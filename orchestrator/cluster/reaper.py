@@ -14,7 +14,7 @@ import psutil
 
 
 def reap(launcher: int, scratch: str) -> None:
-    """Track the launcher's child processes until standard input closes. Then kill them, and delete `scratch`."""
+    """Track the main process's children until standard input closes. Then kill them, and delete `scratch`."""
     started: set[psutil.Process] = set()
     with suppress(psutil.Error):
         parent = psutil.Process(launcher)

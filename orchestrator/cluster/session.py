@@ -44,7 +44,7 @@ def private_home(folder: Path) -> Path:
 
 
 def restore_home() -> None:
-    """Set HOME back to the user's in a worker of a private Ray, so that it finds model caches and credentials."""
+    """Set HOME back to the user's in a worker of a Ray that we started, so it finds model caches and credentials."""
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ.pop(REAL_HOME)
 
@@ -64,7 +64,7 @@ def _no_proxy_for_loopback() -> dict[str, str]:
 def _children_outlive_signals() -> Iterator[None]:
     """Start processes with SIGHUP and SIGTERM blocked, and keep this process's own handlers in place of Ray's.
 
-    A closed terminal, `timeout` and SLURM signal every process of a job, and the launcher needs Ray in order to save.
+    A closed terminal, `timeout` and SLURM signal every process of a job, and masksweep needs Ray in order to save.
     """
     handler = signal.getsignal(signal.SIGTERM)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
@@ -86,7 +86,7 @@ def _reaped(scratch: str) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def ray_session(address: str | None) -> Iterator[Path]:
-    """Join the cluster at `address`, or start a private Ray if it is None, and yield a scratch folder.
+    """Join the cluster at `address`, or start Ray on this machine if it is None, and yield a scratch folder.
 
     Enter this before anything imports Ray, which reads its settings from the environment on import.
     """
@@ -120,7 +120,7 @@ def ray_session(address: str | None) -> Iterator[Path]:
 
 
 def _private_environment(scratch: Path) -> dict[str, str]:
-    """Return the variables for a private Ray's processes: a HOME of their own, and this process's import paths."""
+    """Return the environment variables for a Ray that we start: its own HOME, and this process's import paths."""
     users_paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     return {
         "HOME": str(private_home(scratch / "home")),
@@ -131,7 +131,7 @@ def _private_environment(scratch: Path) -> dict[str, str]:
 
 
 def _shut_down() -> None:
-    """Leave the cluster, or end the private Ray."""
+    """Leave the cluster, or end Ray if this process started it."""
     import ray
 
     # If another thread's collection freed one of Ray's references meanwhile, Ray would end the process with code 1.
@@ -146,7 +146,7 @@ def _shut_down() -> None:
 
 
 def _without_head_services() -> contextlib.AbstractContextManager[Any]:
-    """Keep a private Ray from starting its autoscaler and its API server, which it never uses and is slow to start.
+    """Keep a Ray that we start from starting its autoscaler and its API server, which are unused and slow to start.
 
     `ray.init` has no option for this. Under a Ray that gives these methods other names, the two simply start.
     """

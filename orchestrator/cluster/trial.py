@@ -27,7 +27,7 @@ class TrialResult(TypedDict):
 
 
 class Trial(tune.Trainable):
-    """Runs one assignment at a time for Ray Tune, which reuses the trial's process and replicas for the next.
+    """The Ray Tune trainable that trains and evaluates one cell at a time, reusing its replicas for the next.
 
     An error in a cell is recorded, and ends the trial normally. A dead process makes `step` raise, so that Tune starts
     the trial again, and it resumes from what the store holds.
@@ -43,7 +43,7 @@ class Trial(tune.Trainable):
         self._begin(config[ASSIGNMENT])
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Switch to a new assignment, keeping the replicas that are already running."""
+        """Switch to the next cell's work, keeping the replicas that are already running."""
         self._pauses.close()  # a candidate that was stopped is still paused at its rung
         if self.replicas.monitor is not None:
             self.replicas.monitor.reset()
@@ -51,7 +51,7 @@ class Trial(tune.Trainable):
         return True
 
     def step(self) -> TrialResult:  # type: ignore[override]
-        """Advance the assignment for about a second, and return a report of its progress."""
+        """Advance the training or evaluations for about a second, and return a report of their progress."""
         progress = self.sequence.progress
         seconds_to_save = self.settings.board.seconds_to_save()
         if seconds_to_save is not None:
@@ -70,7 +70,7 @@ class Trial(tune.Trainable):
         return _result(done, progress)
 
     def cleanup(self) -> None:
-        """End the trial's replicas, and release its claim on the cell's steps."""
+        """End the trial's replicas, and release its lock on the cell's training and evaluations."""
         self.replicas.disband()
         self.sequence.claim.release()
 
@@ -79,7 +79,7 @@ class Trial(tune.Trainable):
         self._pauses = self.sequence.run()
 
     def _advance(self) -> bool:
-        """Run the step sequence until it next has to wait, and return whether it has reached its end."""
+        """Run the trial's work until it next has to wait, and return whether it has reached its end."""
         try:
             next(self._pauses)
         except StopIteration:

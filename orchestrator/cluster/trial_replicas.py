@@ -41,7 +41,7 @@ class TrialSettings:
 
 
 class TrialReplicas:
-    """A trial's team of replicas, as Ray actors. The team is kept from cell to cell, because it is slow to start."""
+    """The replicas that work together in one trial, as Ray actors. They are slow to start, so cells reuse them."""
 
     def __init__(self, settings: TrialSettings) -> None:
         self.settings = settings
@@ -104,7 +104,7 @@ class TrialReplicas:
         return [value_of(answer) for answer in answers]
 
     def _adopts(self, spare: ReplicaHandle) -> Waiting[bool]:
-        """Try to take a spare replica for this trial. Give up if another has it, or if it hangs in its imports."""
+        """Try to take a replica that was started ahead of time. Give up if another trial has it, or if it hangs."""
         answer = spare.adopt()
         deadline = time.monotonic() + self.settings.stall_seconds
         while not ray.wait([answer], timeout=POLL_SECONDS)[0]:

@@ -41,7 +41,7 @@ class Shape:
         return int(min(node.cpus // self.cpus, by_gpus))
 
     def slots(self, nodes: list[Node]) -> int:
-        """Return how many trials of this shape can run at the same time on these nodes."""
+        """Return how many trials with these resources can run at the same time on these nodes."""
         rooms = [self.room_on(node) for node in nodes]
         if self.one_node:
             return sum(room // self.replicas for room in rooms)

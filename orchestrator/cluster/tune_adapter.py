@@ -25,7 +25,7 @@ from orchestrator.execute.messages import Stage
 
 @dataclass
 class TuneRun:
-    """One call of `tune.run` that works through a source's assignments, and the state that Tune's hooks share."""
+    """One call of `tune.run`, which runs all the work that a `WorkSource` hands out, and its hooks' shared state."""
 
     settings: TrialSettings
     source: WorkSource
@@ -44,7 +44,7 @@ class TuneRun:
     """The ids of the trials that may have work to save."""
 
     def run(self, scratch: Path) -> None:
-        """Run trials until the source has no more or the run is stopped. Tune's own files go under `scratch`."""
+        """Run trials until no work is left or the run is stopped. Tune's own files go under `scratch`."""
         shape = self.settings.shape
         bundle: dict[str, float] = {"CPU": shape.cpus}
         if shape.gpus:
@@ -70,7 +70,7 @@ class TuneRun:
 
 
 class _Hook:
-    """The base of the objects that are handed to Tune, which gives each of them the run."""
+    """The base of the searcher, scheduler, callback and stopper given to Tune. It holds their shared `TuneRun`."""
 
     def __init__(self, run: TuneRun) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ def _number(trial: TuneTrial) -> int:
 
 
 class _AssignmentFeeder(_Hook, Searcher):
-    """Tune's source of new trials: each "suggestion" is the next assignment from the run's work source."""
+    """A Ray Tune searcher whose "suggestions" are the next pieces of work that the run's `WorkSource` hands out."""
 
     def suggest(self, trial_id: str) -> Any:
         run = self.run
@@ -108,7 +108,7 @@ class _AssignmentFeeder(_Hook, Searcher):
 
 
 class _ReportRelay(_Hook, FIFOScheduler):
-    """Passes each of a trial's reports, except its last, to the work source, and stops the trial if that says to."""
+    """A Ray Tune scheduler that passes a trial's reports, except its last, to the `WorkSource`, which may stop it."""
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: Any) -> str:
         continues = self.run.source.report(_number(trial), cast(TrialResult, result)["progress"])
@@ -116,7 +116,7 @@ class _ReportRelay(_Hook, FIFOScheduler):
 
 
 class _LifecycleRelay(_Hook, tune.Callback):
-    """Tells the work source when Tune restarts a trial, and when a trial ends or is abandoned."""
+    """A Ray Tune callback that tells the run's `WorkSource` when a trial restarts, ends or is abandoned."""
 
     def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
         self.run.working.add(trial.trial_id)  # with warm replicas, it is training before its first report

@@ -6,25 +6,28 @@ from typing import Protocol
 
 
 class ChunkBoard(Protocol):
-    """A run's shared record of which chunks of each assignment's evaluation have been taken by a replica."""
+    """A shared record of which chunks of evaluation images have been taken, so that no two replicas do the same.
+
+    A chunk is known by its own number and by that of the assignment (one trial's work) that it belongs to.
+    """
 
     @property
     def contested(self) -> bool:
-        """Whether more than one replica may ever take chunks from the board."""
+        """Whether more than one replica may ever compete for the chunks of images."""
 
     @property
     def name(self) -> str:
-        """A name that no other run's board has."""
+        """An id that is unique to this run, which keeps its keys and locks apart from those of other runs."""
 
     def take(self, assignment: int, chunk: int) -> bool:
-        """Try to take a chunk. Only the first caller to ask for it gets True."""
+        """Try to reserve a chunk of images for the caller to evaluate. Only the first to ask for it gets True."""
 
     def is_taken(self, assignment: int, chunk: int) -> bool:
-        """Return whether some replica has taken the chunk."""
+        """Return whether some replica has reserved this chunk of images for evaluation."""
 
 
 class LocalBoard:
-    """A chunk board in memory, for replicas that all live in one process."""
+    """An in-memory record of which chunks of evaluation images are taken, for replicas that share one process."""
 
     def __init__(self, contested: bool = False) -> None:
         self.contested = contested
@@ -40,7 +43,10 @@ class LocalBoard:
 
 
 def chunks_taken(board: ChunkBoard, assignment: int, count: int) -> Iterator[int]:
-    """Take a free chunk at each step and yield its number. Once all `count` are taken, yield `count` for ever."""
+    """Reserve the next free chunk of images on each iteration, and yield its number.
+
+    Once all `count` chunks are taken, yield `count` for ever.
+    """
     for chunk in range(count):
         if board.take(assignment, chunk):
             yield chunk

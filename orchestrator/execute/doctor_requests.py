@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def _checks(replica: Replica, probe: str | None) -> dict[str, "Check"]:
-    """Return the checks to run on a replica, by name. `probe` names a file that the launcher wrote to the store."""
+    """Return the checks to run on a replica, by name. `probe` names a file that it must be able to see in the store."""
     from orchestrator.execute.input_checks import check_decoding, check_store
     from tasks.checks.suite import Check, device_checks
 
@@ -28,7 +28,7 @@ def _checks(replica: Replica, probe: str | None) -> dict[str, "Check"]:
 
 @dataclass(frozen=True)
 class NameChecks:
-    """Asks a replica for the names of the doctor's checks that apply to its device."""
+    """Asks a replica for the names of the checks of `masksweep doctor` that apply to its device."""
 
     probe: str | None
 
@@ -38,7 +38,7 @@ class NameChecks:
 
 @dataclass(frozen=True)
 class RunCheck:
-    """Asks a replica to run one of the doctor's checks, and to answer with the finding."""
+    """Asks a replica to run one of the checks of `masksweep doctor`, and to return the result."""
 
     name: str
     probe: str | None
@@ -68,7 +68,7 @@ class DescribeDevice:
 
 @dataclass(frozen=True)
 class CheckTeam:
-    """Asks a replica to check, together with the rest of its team, that they can train as one."""
+    """Asks a replica to check, together with the replicas that it is connected to, that they can train as one."""
 
     def run(self, replica: Replica) -> Finding:
         from tasks.checks.suite import team_check

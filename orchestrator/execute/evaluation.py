@@ -36,9 +36,10 @@ CHUNKS_AHEAD = 3
 
 
 class CellEvaluations:
-    """Runs the evaluations of an open cell, in three stages that each return the failures of single evaluations.
+    """Runs one cell's evaluations on a replica, in three stages that each return the evaluations that failed.
 
-    The team's first replica calls `prepare`, then every replica calls `evaluate`, and then the first calls `finish`.
+    Of the replicas that work on the cell, the first calls `prepare`, then all call `evaluate`, and then the first calls
+    `finish`.
     """
 
     def __init__(self, cell: OpenCell) -> None:
@@ -55,7 +56,7 @@ class CellEvaluations:
             free_unused_memory(self.cell.resources.device)
 
     def _trained(self) -> Manifest | None:
-        """Return the manifest of the cell's training, checking that its weights are still the ones that were loaded."""
+        """Return the stored record of the cell's training, checking that its weights are still those loaded."""
         training = self.cell.plan.training
         trained = self.store.manifest(training.id) if training and training.id else None
         if self._loaded is not None and self._loaded_weights != (trained and trained.weights):
@@ -63,7 +64,7 @@ class CellEvaluations:
         return trained
 
     def _weights(self) -> str | None:
-        """Return the digest of the trained weights, under which chunks are filed, or None for given weights."""
+        """Return the trained weights' digest, under which partial results are filed, or None without a training."""
         trained = self._trained()
         return trained.weights if trained else None
 
@@ -146,7 +147,10 @@ class CellEvaluations:
         return prepared
 
     def prepare(self, ids: list[str]) -> Failures:
-        """Refuse untrained weights that score at chance, and run and save each evaluation's `prepare`."""
+        """Do and save each evaluation's one-off preparation, and return the failures.
+
+        A model that the sweep does not train is refused first if it scores at chance and an evaluation needs labels.
+        """
         failures: Failures = {}
         self.cell.share = 0.0
         weights = self._weights()
@@ -163,7 +167,7 @@ class CellEvaluations:
         return part
 
     def _chunks_ahead(self, contested: bool) -> int:
-        """Return how many chunks to decode ahead of the model.
+        """Return how many chunks of images to decode ahead of the model.
 
         A chunk that is taken early cannot go to another replica, and on a CPU decoding ahead saves no time.
         """
@@ -172,7 +176,7 @@ class CellEvaluations:
         return 0 if self.cell.resources.device.type == "cpu" else 1
 
     def evaluate(self, ids: list[str], next_number: Callable[[], int], contested: bool = False) -> Failures:
-        """Run the evaluations on each chunk that `next_number` gives, until it gives a number past the last chunk.
+        """Run the evaluations on each chunk of images that `next_number` picks, until it is past the last chunk.
 
         A chunk is decoded once, for all the evaluations that lack it. `contested` says that other replicas may be
         taking chunks too.
@@ -209,7 +213,7 @@ class CellEvaluations:
         return failures
 
     def _parts(self, step: str, weights: str | None, prepared: Arrays) -> Iterator[Part]:
-        """Yield each chunk's saved results in order, running again any chunk that was lost with a dead replica."""
+        """Yield the saved results for each chunk of images in order, redoing any that a dead replica lost."""
         for number, run in enumerate(chunks(self.cell.data.eval.count)):
             saved = self.cell.saved(layout.chunk(step, weights, number))
             if saved is not None:
@@ -219,7 +223,7 @@ class CellEvaluations:
                 yield self._run(step, weights, number, chunk, prepared)
 
     def finish(self, ids: list[str]) -> Failures:
-        """Join each evaluation's chunks, compute its metrics, and save it to the store as a finished step."""
+        """Join each evaluation's results over all chunks of images, compute its metrics, and store it as finished."""
         failures: Failures = {}
         weights = self._weights()
         for number, step in enumerate(ids):

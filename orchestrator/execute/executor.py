@@ -13,7 +13,7 @@ from orchestrator.sweep.resources import Resources
 
 @dataclass(frozen=True)
 class Demand:
-    """The amount of work in a run, from which an executor chooses how many replicas each trial gets."""
+    """The amount of work in a run (cells, batch size, chunks of images), which decides the replicas per trial."""
 
     cells: int
     batch: int | None = None
@@ -23,10 +23,10 @@ class Demand:
 
 
 class WorkSource(Protocol):
-    """Hands assignments to an executor, and is told how each one goes. An assignment is known by its number."""
+    """Hands out the work for each trial (an `Assignment`, known by its number), and is told how each trial goes."""
 
     def take(self, slot_is_free: bool) -> Assignment | None:
-        """Return the best assignment to start now, or None. Without a free slot, it would have to queue."""
+        """Return the best work to start now, or None. `slot_is_free` says whether a trial could start at once."""
 
     def is_over(self) -> bool:
         """Return whether every cell has ended, so that the executor can stop."""
@@ -51,14 +51,14 @@ class Executor(Protocol):
         """Return a planner that works on another machine, for a sweep whose data or weights are not on this one."""
 
     def prepare(self, plan: PackedPlan, demand: Demand, probe: str) -> None:
-        """Decide what each trial gets, and check that the trials can run.
+        """Decide each trial's replicas, CPUs and GPUs, and check that the trials can run.
 
-        `probe` names a file that the launcher has just written to the store. A worker that can read it shares the
-        launcher's store.
+        `probe` names a file that the main process has just written to the store. A worker that can read it is using the
+        same store.
         """
 
     def run(self, source: WorkSource, should_stop: Callable[[], bool]) -> None:
-        """Run the source's assignments until it has no more, or until `should_stop` returns True."""
+        """Run the work that `source` hands out until it has no more, or until `should_stop` returns True."""
 
     def close(self) -> None:
         """End every process that the executor has started."""

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class InProcessReplicas:
-    """A team of one replica that lives in the calling process, and answers each request before the call returns."""
+    """Stands in for a trial's Ray actors with one replica in this process, which runs each request directly."""
 
     def __init__(self, settings: ReplicaSettings, device: torch.device) -> None:
         self.replica = Replica()
@@ -41,7 +41,7 @@ class InProcessReplicas:
 
 
 class InProcessExecutor:
-    """Runs a sweep's trials one after another in this process, with the same steps and requests as on Ray.
+    """Runs a sweep's trials one after another in this process, with the same training and evaluation code as Ray.
 
     It stops only between cells, and nothing restarts a trial. Pass it to `run_sweep` as `make_executor`.
     """

@@ -58,7 +58,7 @@ def check_decoding(device: torch.device, cpus: int) -> str:
 
 
 def check_store(location: str, probe: str) -> str:
-    """Check that this node can read the launcher's file `probe` and write to the store, and return the speed."""
+    """Check that this node can write to the store and see the test file `probe` there, and return its write speed."""
     problem = describe_unreachable(location, probe, [])
     if problem:
         raise CheckFailed(f"this node {problem}")

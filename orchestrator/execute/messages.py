@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Assignment:
-    """The work that one trial is given: the steps of one cell, or a share of another trial's evaluation."""
+    """The work that one trial is given: a cell's training and evaluations, or part of another trial's evaluations."""
 
     cell: PackedCell
     steps: list[str]
@@ -37,7 +37,7 @@ class Assignment:
 
     @property
     def record(self) -> CellRecord:
-        """The cell's entry in the sweep map, with its label and step ids."""
+        """The stored description of the cell, with its label and the ids of its training and evaluations."""
         return self.cell.record
 
     @property
@@ -47,7 +47,10 @@ class Assignment:
 
     @property
     def unmasked(self) -> str | None:
-        """The step id of the training's unmasked phase, or None if it has none or the training is done."""
+        """The id under which the training's first phase, without masks, is stored for other cells to reuse.
+
+        It is None if the cell has no training left to run, or if its training has no such phase.
+        """
         return self.record.unmasked if self.trains else None
 
     @property
@@ -57,17 +60,17 @@ class Assignment:
 
     @property
     def inherited_passes(self) -> float:
-        """The forward passes of the training that are saved by continuing from another cell's unmasked phase."""
+        """The forward passes that are saved because another cell trains the shared first phase, without masks."""
         return self.cell.passes[self.unmasked] if self.inherits_unmasked and self.unmasked else 0
 
     @property
     def evaluation_passes(self) -> float:
-        """The expected forward passes of the missing evaluations, supposing that early exits save half."""
+        """The forward passes expected of the unfinished evaluations: half their maximum, as many stop early."""
         return sum(self.cell.passes[step] for step in self.missing if step != self.record.training) / 2
 
     @property
     def passes(self) -> float:
-        """The forward passes that the whole assignment is expected to take."""
+        """The forward passes that the trial's training and evaluations are expected to take in all."""
         return self.training_passes - self.inherited_passes + self.evaluation_passes
 
 
@@ -92,7 +95,7 @@ class ReplicaSettings:
 
 @dataclass(frozen=True)
 class ReplicaLocation:
-    """The node, network address and GPU of a replica. The first replica of a team across machines listens on `port`."""
+    """The node, network address and GPU of a replica. If replicas connect over TCP, the first listens on `port`."""
 
     node: str
     address: str
@@ -105,14 +108,14 @@ class ReplicaLocation:
 
 @dataclass(frozen=True)
 class Done(Generic[T]):
-    """A replica's answer that it has carried out a request, with the result."""
+    """A replica's reply that it has carried out a request, with the result."""
 
     value: T
 
 
 @dataclass(frozen=True)
 class Failure:
-    """A replica's answer that a request raised an error, which trying again would only repeat."""
+    """A replica's reply that a request raised an error, which trying again would only repeat."""
 
     cause: str
     files: dict[str, bytes] = field(default_factory=dict)
@@ -131,12 +134,12 @@ class Failure:
 
 @dataclass(frozen=True)
 class Saved:
-    """A replica's answer that it was asked to stop in the middle of a request, and has saved what it could."""
+    """A replica's reply that it was asked to stop in the middle of a request, and has saved what it could."""
 
 
 @dataclass(frozen=True)
 class TeamLost:
-    """A replica's answer that it has lost contact with the rest of its team. `cause` is NCCL's or gloo's message."""
+    """A replica's reply that it has lost contact with those it trains with. `cause` is NCCL's or gloo's message."""
 
     cause: str
 
@@ -181,7 +184,7 @@ class Stage(StrEnum):
 
 @dataclass
 class TrialProgress:
-    """The report that a trial sends to the launcher about once per second."""
+    """The progress report that a trial sends to the main masksweep process about once per second."""
 
     # For the user.
     stage: Stage = Stage.STARTING

@@ -29,7 +29,7 @@ from tasks.training.team import Team
 
 @dataclass
 class ReplicaResources:
-    """The device, the team and the open data set, which a replica keeps from one cell to the next."""
+    """What a replica reuses from one cell to the next: its device, its process group and its open data set."""
 
     device: torch.device
     team: Team = field(default_factory=Team)
@@ -58,7 +58,7 @@ class OpenCell:
         self.meter = UsageMeter(resources.device, resources.threads)
 
     def saved(self, name: str) -> bytes | None:
-        """Read a checkpoint or a chunk from the store. Return None if it is absent or damaged, so that it is redone."""
+        """Read a checkpoint or a partial result from the store, or return None if it is absent or damaged."""
         try:
             return self.store.files.read_sealed(name)
         except Damaged as error:
@@ -82,7 +82,7 @@ class OpenCell:
         return self.setup.images(self.resources.sources[key], selection, table, workers, keep)
 
     def provenance(self) -> Provenance:
-        """Describe the software, the device and the usage with which a step was just computed, for its manifest."""
+        """Describe the software, device and hardware use behind the training or evaluation that has just finished."""
         return Provenance(
             **software(),
             device=device_name(self.resources.device),
@@ -95,7 +95,7 @@ class OpenCell:
         )
 
     def missing_steps(self) -> list[str]:
-        """Return the ids of the steps that the store lacks. If the trained weights are damaged, that is all of them."""
+        """Return the ids of the cell's unfinished training and evaluations, or all if its weights are damaged."""
         record = self.plan.record()
         done = finished_steps(record, self.store.manifests(set(record.step_ids)))
         missing = [step for step in record.step_ids if step not in done]

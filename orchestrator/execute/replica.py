@@ -58,7 +58,7 @@ def _innermost_own_line(frame: FrameType) -> str:
 
 
 class _Notes(logging.Handler):
-    """Collects the warnings that are logged during a request, such as a dropped fast path, to show to the user."""
+    """Collects the warnings logged during a request, such as that a speed-up was turned off, to show to the user."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -92,7 +92,7 @@ class Replica:
 
     @property
     def evaluations(self) -> "CellEvaluations":
-        """The evaluations of the cell that is open."""
+        """The object that runs the evaluations of the cell that the replica is working on."""
         assert self._open is not None, "no cell has been begun"
         return self._open
 
@@ -101,7 +101,7 @@ class Replica:
         return self.evaluations.cell
 
     def open(self, packed: PackedCell) -> None:
-        """Close the previous cell and open this one. The first call also loads the user's code and opens the store."""
+        """Start work on this cell, closing the last. The first call also loads the user's code and opens the store."""
         from orchestrator.execute.evaluation import CellEvaluations
         from orchestrator.execute.open_cell import OpenCell
         from orchestrator.plan.packer import unpack
@@ -114,7 +114,7 @@ class Replica:
         self._open = CellEvaluations(OpenCell(unpack(packed), self.store, self.resources))
 
     def close(self) -> None:
-        """Close the open cell, if there is one, and free its model."""
+        """End work on the current cell, if there is one, and free its model."""
         if self._open is not None:
             self._open.close()
         self._open = None

@@ -23,7 +23,7 @@ def _show_only(gpus: list[str]) -> None:
 
 @dataclass(frozen=True)
 class TakeDevice:
-    """Asks a new replica to take its GPU or CPU threads, and to answer with the name of its device."""
+    """Asks a new replica to take its GPU or CPU threads, and to return the name of its device."""
 
     settings: ReplicaSettings
     rank: int
@@ -57,7 +57,7 @@ class TakeDevice:
 
 @dataclass(frozen=True)
 class JoinTeam:
-    """Asks a replica to connect to the others of its team, through torch.distributed, so that they can train as one."""
+    """Asks a replica to connect to its trial's other replicas, through torch.distributed, to train as one."""
 
     name: str
 
@@ -98,7 +98,7 @@ class Begin:
 
 @dataclass(frozen=True)
 class ListMissing:
-    """Asks a replica for the ids of the open cell's steps that the store still lacks."""
+    """Asks a replica for the ids of the current cell's training and evaluations that the store still lacks."""
 
     def run(self, replica: Replica) -> list[str]:
         return replica.cell.missing_steps()
@@ -106,10 +106,10 @@ class ListMissing:
 
 @dataclass(frozen=True)
 class Train:
-    """Asks a replica to train the open cell's model, from its last checkpoint if there is one.
+    """Asks a replica to train the current cell's model, from its last checkpoint if there is one.
 
-    With `until`, training pauses after that masked epoch, and the answer is the score there. Otherwise it runs to the
-    end, and the weights are saved.
+    With `until`, training pauses after that many epochs with masks, and the result is the holdout score there.
+    Otherwise it runs to the end, and the weights are saved.
     """
 
     until: int | None = None
@@ -122,7 +122,7 @@ class Train:
 
 @dataclass(frozen=True)
 class Prepare:
-    """Asks a replica to do and save the work that each of these evaluations needs once, before any chunk."""
+    """Asks a replica to do and save the work that each of these evaluations needs once, before its first image."""
 
     steps: list[str]
 
@@ -132,7 +132,7 @@ class Prepare:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Asks a replica to take chunks from the board, and run these evaluations on each, until none is left."""
+    """Asks a replica to run these evaluations on chunks of images that no other has taken, until none is left."""
 
     steps: list[str]
     board: ChunkBoard
@@ -146,7 +146,7 @@ class Evaluate:
 
 @dataclass(frozen=True)
 class Finish:
-    """Asks a replica to join each evaluation's chunks into a finished step, redoing any chunk that was lost."""
+    """Asks a replica to join and store each evaluation's results, redoing any chunk of images that was lost."""
 
     steps: list[str]
 

@@ -50,7 +50,7 @@ class PeersLost(Exception):
 
 
 def value_of(answer: Answer[T]) -> T:
-    """Return the result in a replica's answer, or raise `RequestFailed`, `PeersLost` or `StopRequested`."""
+    """Return the result in a replica's reply, or raise `RequestFailed`, `PeersLost` or `StopRequested`."""
     match answer:
         case Done():
             return answer.value
@@ -62,7 +62,7 @@ def value_of(answer: Answer[T]) -> T:
 
 
 class Replicas(Protocol):
-    """The team of replicas that works on a cell, as Ray actors or in this process. Errors are raised by `value_of`."""
+    """The replicas that work on a cell together, as Ray actors or in this process. `value_of` raises their errors."""
 
     def assemble(self) -> Waiting[list[str]]:
         """Start the replicas if they are not running yet, and return the names of their devices."""
@@ -72,10 +72,11 @@ class Replicas(Protocol):
 
 
 class StepSequence:
-    """Claims an assignment's steps, and takes the replicas through training and then the evaluations.
+    """Takes a trial's replicas through a cell's training and then its evaluations, holding a lock on that work.
 
-    A cell's own errors are recorded in the store and in `progress`, and are not raised. A helper claims no step: it
-    only takes chunks of the evaluations, and their owner waits for it before joining the chunks.
+    A cell's own errors are recorded in the store and in `progress`, and are not raised. A trial that only helps with
+    another's evaluations does not lock them. It evaluates some chunks of their images, and the trial that owns them
+    waits for it before joining the results.
     """
 
     def __init__(self, assignment: Assignment, store: Store, replicas: Replicas, board: ChunkBoard) -> None:
@@ -92,7 +93,7 @@ class StepSequence:
         self.claim = Claim(store.files, keys)
 
     def run(self) -> Generator[None, None, None]:
-        """Run the assignment to its end, yielding whenever `progress` can be reported."""
+        """Run the trial's work to its end, yielding whenever `progress` can be reported."""
         try:
             if self._is_helper:
                 yield from self._run_as_helper()
@@ -133,7 +134,7 @@ class StepSequence:
             self._record(dict.fromkeys(steps, Failure(str(error))))
 
     def _run_as_helper(self) -> Iterator[None]:
-        """Take chunks of another trial's evaluations. A helper that cannot work leaves them all to their owner."""
+        """Evaluate chunks of images for another trial. If this trial cannot, it leaves them all to the other."""
         with suppress(RequestFailed, StoreError):
             self.progress.devices = yield from self.replicas.assemble()
             yield from self._take_claim()
@@ -144,7 +145,7 @@ class StepSequence:
                 yield from self._take_chunks(self.assignment.steps)
 
     def _train(self) -> Iterator[None]:
-        """Train to the end. A tuning candidate pauses at each rung to report its score, and may be stopped there."""
+        """Train to the end. A tuning candidate pauses at set epochs to report its score, and may be stopped there."""
         candidate = self.assignment.record.candidate
         for epoch in candidate.rungs if candidate else []:
             rungs = yield from self.replicas.ask(Train(until=epoch))
@@ -185,7 +186,10 @@ class StepSequence:
         return any(key.startswith(self._helper_prefix) for key in claimed)
 
     def _adopt_helpers_failures(self, steps: list[str]) -> None:
-        """Fail each step that failed in a helper's chunk. After a failed audit, delete all of the step's chunks."""
+        """Mark as failed each evaluation that failed in a trial that was helping with it.
+
+        If a speed-up was found to disagree with the plain computation, delete all of that evaluation's partial results.
+        """
         for step in steps:
             cause = self.store.failure(step)
             if cause:

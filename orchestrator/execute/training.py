@@ -120,9 +120,10 @@ class _StoreHooks(TrainingHooks):
 
 
 def train(cell: OpenCell, checkpoint_seconds: float, until: int | None = None) -> Rung | None:
-    """Train the cell's model. Every replica of the team must call this, and the first one saves the result.
+    """Train the cell's model. Every replica of the trial must call this, and the first one saves the result.
 
-    With `until`, pause after that masked epoch and return the score there. The next call resumes from the checkpoint.
+    With `until`, pause after that many epochs with masks, and return the holdout score there. The next call resumes
+    from the checkpoint.
     """
     rung = _train(cell, checkpoint_seconds, until)
     free_unused_memory(cell.resources.device)
@@ -130,7 +131,10 @@ def train(cell: OpenCell, checkpoint_seconds: float, until: int | None = None) -
 
 
 def _rung(cell: OpenCell, training: Training, epoch: int) -> Rung:
-    """Return a paused candidate's report. It has no score if it resumed from a sweep that scored it another way."""
+    """Return the score and training curve of a tuning candidate that has paused after this epoch.
+
+    There is no score if the training resumed from a sweep that scored it another way.
+    """
     curve = training.state.curve
     validator = cell.plan.validator
     point = next(point for point in curve if point["step"] == training.step_after(epoch))

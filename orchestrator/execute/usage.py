@@ -25,7 +25,7 @@ def _gpu_readings(device: torch.device) -> dict[str, float]:
 
 
 class UsageMeter:
-    """Samples a replica's CPU, GPU and memory use while it works on a step.
+    """Samples a replica's CPU, GPU and memory use while it works on a training or an evaluation.
 
     The meter has no thread of its own. The work calls `tick` between batches, and no reading waits for the device.
     """

@@ -36,7 +36,10 @@ WrittenEvaluation = tuple[Evaluation, Value]
 
 
 class CellPlanner:
-    """Turns a grid's cells into planned cells. What cells have in common, such as all but the seed, is planned once."""
+    """Works out the training and evaluations of each cell (a data set, model, strategy and seed) of a sweep.
+
+    What cells have in common, such as all but the seed, is planned once.
+    """
 
     def __init__(self, grid: Grid, inputs: Inputs) -> None:
         self.grid = grid
@@ -93,7 +96,7 @@ class CellPlanner:
         return self._known[key]
 
     def _training(self, cell: GridCell, setup: ModelSetup | None) -> TrainingStep:
-        """Plan a cell's training as far as its inputs are here. The step's identity still lacks the seed."""
+        """Plan a cell's training as far as the data and weights on this machine allow. It has no seed or id yet."""
         strategy = cell.strategy.settings
         with located(cell.strategy.at, cell.strategy.name):
             cell.recipe.check(strategy)
@@ -145,7 +148,7 @@ class CellPlanner:
     def _evaluations(
         self, cell: GridCell, setup: ModelSetup | None, wanted: list[WrittenEvaluation]
     ) -> list[EvaluationStep]:
-        """Plan evaluations for a model and data set, in running order. Their identities still lack weights and seed."""
+        """Plan evaluations for a model and data set, in running order. They have no weights, seed or id yet."""
         steps: dict[str, EvaluationStep] = {}
         all_need_labels = all(evaluation.needs_labels for evaluation, _ in wanted)
         for written, at in wanted:
@@ -166,7 +169,7 @@ class CellPlanner:
         return sorted(titled, key=lambda step: (kinds.index(step.evaluation.kind), step.evaluation.position()))
 
     def _with_inputs(self, step: EvaluationStep, setup: ModelSetup, at: Value) -> EvaluationStep:
-        """Add an evaluation's auxiliary models, its cost and its identity, as far as its inputs are here."""
+        """Add an evaluation's auxiliary models, its cost and what its id is made from, if its inputs are local."""
         evaluation = step.evaluation
         wanted = evaluation.helpers(setup)
         found = {}

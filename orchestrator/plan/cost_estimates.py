@@ -28,7 +28,7 @@ def _keeps_misses(kind: type[Evaluation]) -> bool:
 
 
 def disk_bytes(cell: Cell, step: TrainingStep | EvaluationStep) -> float:
-    """Estimate the size of a finished step in the store: a training's weights, or an evaluation's rows and pictures."""
+    """Estimate the bytes stored for a training (its weights) or for an evaluation (its rows and pictures)."""
     assert cell.setup is not None and cell.setup.data is not None
     if isinstance(step, TrainingStep):
         return 4 * cell.setup.model.anatomy.parameters
@@ -39,7 +39,7 @@ def disk_bytes(cell: Cell, step: TrainingStep | EvaluationStep) -> float:
 
 
 class Stopwatch:
-    """Estimates how long steps will take on one replica, by running each kind of step on a few images."""
+    """Estimates how long trainings and evaluations take on one replica, by running each kind on a few images."""
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
@@ -56,7 +56,7 @@ class Stopwatch:
         return f"one replica ({device_name(self.device)}, {count(self.threads, 'thread')})"
 
     def seconds(self, cell: Cell, step: TrainingStep | EvaluationStep) -> float:
-        """Estimate a step's running time, including the decoding of its images."""
+        """Estimate the running time of a training or an evaluation, including the decoding of its images."""
         model = self._seconds_per_pass(cell, step) * (step.passes or 0)
         decoding = self._decoding_seconds(cell, step)
         self.waits_for_decoding |= decoding > model
@@ -65,7 +65,10 @@ class Stopwatch:
         return max(model, decoding)
 
     def _seconds_per_pass(self, cell: Cell, step: TrainingStep | EvaluationStep) -> float:
-        """Time a forward pass of a step. Steps that differ only in their level, seed, rate or length are timed once."""
+        """Time one forward pass of a training or an evaluation.
+
+        The time is reused for others that differ only in such settings as the seed, learning rate or number of epochs.
+        """
         if isinstance(step, TrainingStep):
             key: Any = (
                 cell.model_key,

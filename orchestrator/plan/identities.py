@@ -39,9 +39,9 @@ def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) 
 
 
 def unmasked_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
-    """Return the values that determine the result of a training's unmasked phase, apart from the seed.
+    """Return the values, apart from the seed, that determine the result of a training's first phase, without masks.
 
-    The training's own identity does not include this one, because it already holds every one of these settings.
+    `training_identity` does not nest this result, because it already holds every one of these settings.
     """
     identity = {
         "kind": "unmasked",
@@ -54,7 +54,7 @@ def unmasked_identity(step: TrainingStep, setup: ModelSetup, images: Selection) 
 
 
 def _as_logits(setup: ModelSetup, needs_only_top_class: bool = False) -> Identity:
-    """Return an identity entry for a step whose result depends on converting the model's outputs into logits."""
+    """Return what to add to the values hashed into an id, if the result depends on converting outputs to logits."""
     returns = setup.model.returns
     if returns == "logits" or (returns == "softmax" and needs_only_top_class):  # a softmax keeps the top class
         return {}
@@ -62,7 +62,10 @@ def _as_logits(setup: ModelSetup, needs_only_top_class: bool = False) -> Identit
 
 
 def _unshared_windows(setup: ModelSetup) -> Identity:
-    """Return an identity entry for a windowed ViT that mixes its windows, so that views cannot share their work."""
+    """Return what to add to the values hashed into an id, for a windowed ViT that mixes its windows of tokens.
+
+    Masked copies of an image cannot share their computation in such a model.
+    """
     return {"shared_windows": False} if setup.model.anatomy.mixes_windows else {}
 
 
@@ -98,7 +101,7 @@ def _completed(step: Step, rest: Identity) -> Step:
 
 
 def with_seed(step: TrainingStep, seed: int) -> TrainingStep:
-    """Add the seed to the identities of a training and of its unmasked phase, and give both their ids."""
+    """Give a training, and its first phase without masks, their ids: hashes of their settings and this seed."""
     unmasked = step.unmasked and _completed(step.unmasked, {"seed": seed})
     return _completed(replace(step, unmasked=unmasked), {"seed": seed})
 
@@ -115,7 +118,7 @@ def weights_identity(setup: ModelSetup | None, training: TrainingStep | None, se
 
 
 def with_weights(step: EvaluationStep, weights: Identity | None, seed: int) -> EvaluationStep:
-    """Add the weights, and the seed if it bears on the result, to an evaluation's identity, and give it its id."""
+    """Give an evaluation its id: a hash of its settings, the weights, and the seed if that bears on the result."""
     if weights is None:
         return step
     rest: Identity = {"model": weights}
@@ -127,7 +130,8 @@ def with_weights(step: EvaluationStep, weights: Identity | None, seed: int) -> E
 def cell_id(names: CellNames, setup: ModelSetup | None, training: TrainingStep | None, weights: Identity | None) -> str:
     """Return a cell's id, by which its MLflow run is found.
 
-    Unlike a step's id, it depends on the names in the sweep file. It does not change when evaluations are added.
+    Unlike the id of a training or an evaluation, it depends on the names in the sweep file. It does not change when
+    evaluations are added.
     """
     inputs = setup and setup.data and [setup.data.eval.fingerprint, setup.input_identity()]
     columns = None

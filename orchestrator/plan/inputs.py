@@ -35,7 +35,7 @@ def _data_line(name: str, data: DataInfo, holds_out: bool) -> str:
 
 
 class Inputs:
-    """Inspects the data sets and models that a grid names, and remembers what it finds.
+    """Inspects the data sets and models that a sweep file names, and remembers what it finds.
 
     An input that is not on this machine is added to `missing`, and its method returns None, so that the rest of the
     sweep can still be checked.
@@ -56,7 +56,7 @@ class Inputs:
         self._training_sets = {cell.dataset for cell in grid.cells if learns or cell.strategy.settings.trains}
 
     def add_notes(self, notes: Iterable[str]) -> None:
-        """Keep notes to show to the user, each of them once."""
+        """Collect messages to show to the user, each of them once."""
         self.notes |= dict.fromkeys(notes)
 
     def _inspect(self, about: str, at: Value, inspect: Callable[[], Info]) -> Info | None:
@@ -83,7 +83,7 @@ class Inputs:
         return self._data[entry]
 
     def test_data(self, entry: Entry[Dataset]) -> DataInfo | None:
-        """Return a tuned sweep's data with its test split as the evaluation images. Only winners may ask for this."""
+        """Return a tuned sweep's data with its test split as the evaluation images. Call it only after tuning."""
         tuning_data = self.data(entry)
         if tuning_data and entry not in self._tested:
             inspect = partial(with_test_split, entry.settings, tuning_data, self._download)

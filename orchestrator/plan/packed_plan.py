@@ -11,7 +11,7 @@ from tasks.core.registry import UserCode
 
 @dataclass(frozen=True)
 class PackedCell:
-    """A planned cell on its way to the replicas, with the few facts that scheduling needs beside it.
+    """A planned cell, pickled for sending to the replicas, with the few facts that scheduling needs beside it.
 
     Only a replica opens the two pickles. They travel between the processes of one run, and never enter the store.
     """
@@ -52,7 +52,7 @@ class PackedPlan:
 
     @property
     def pending_cells(self) -> list[PackedCell]:
-        """The cells that are waiting for a hyperparameter study to give them a recipe."""
+        """The cells that are waiting for tuning to choose their training hyperparameters."""
         return [cell for cell in self.cells if cell.record.pending]
 
 

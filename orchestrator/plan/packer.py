@@ -75,7 +75,7 @@ def _index_files(setups: list[ModelSetup]) -> dict[str, bytes]:
 
 
 def _seen_files(plan: Plan) -> dict[str, bytes]:
-    """Return a file of image hashes for each set of images that the plan's models or their parents train on."""
+    """Return a file of image hashes for each image set that the plan's models train on, or were trained on before."""
     indexes = {}
     for cell in plan.cells:
         if cell.training and cell.setup and cell.setup.data and cell.setup.data.train:

@@ -17,7 +17,10 @@ _STATUSES = (DONE, TO_DO, LATER, STOPPED, UNRESOLVED, NOT_APPLICABLE)
 
 
 def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch | None = None) -> None:
-    """Print each step's status and cost, the data and models, and the totals. A stopwatch adds measured times."""
+    """Print the status and cost of each training and evaluation, the data and models, and the totals.
+
+    With a `Stopwatch`, measured times are shown too.
+    """
     states = read_states(store, plan.sweep_map(store).cells)
     stored_unmasked = set(store.manifests({state.record.unmasked for state in states if state.record.unmasked}))
     table = _StepTable(plan, stored_unmasked, stopwatch)
@@ -44,7 +47,7 @@ def show_plan(terminal: Terminal, plan: Plan, store: Store, stopwatch: Stopwatch
 
 
 class _StepTable:
-    """The rows of the plan's table, with running totals in which a step that several cells share counts once."""
+    """The rows that `masksweep plan` prints, one per training or evaluation, with totals that count each only once."""
 
     def __init__(self, plan: Plan, stored_unmasked: set[str], stopwatch: Stopwatch | None) -> None:
         self.rows: list[list[str]] = []
@@ -64,7 +67,7 @@ class _StepTable:
             self._add_step(cell, step.label, step, state)
 
     def _add_training(self, cell: Cell, step: TrainingStep, state: CellState) -> None:
-        """Add a training's row. An unmasked phase that several trainings share is charged to the first of them."""
+        """Add a training's row. If trainings share their first phase, without masks, the first bears its cost."""
         title = "training"
         will_run = step.id in state.missing and step.id not in self._counted_steps
         unmasked = step.unmasked
@@ -86,7 +89,7 @@ class _StepTable:
         self.rows.append([cell.label, title, status, (step.id or "")[:10], step.not_applicable or cost, time])
 
     def _count(self, cell: Cell, step: TrainingStep | EvaluationStep, status: str) -> str:
-        """Add a step to the totals, and return its measured time as text if there is a stopwatch."""
+        """Add a training or an evaluation to the totals, and return its time as text if times are being measured."""
         if step.id is not None:
             self._counted_steps.add(step.id)
         self.statuses[status] += 1

@@ -13,7 +13,7 @@ _NEEDS = {"step_epochs": "schedule: step", "unmasked_lr": "unmasked_epochs"}
 
 
 def check_fits_model(setup: ModelSetup, frozen: str, layer_decay: float) -> None:
-    """Raise `InputError` if a recipe's `freeze` or `layer_decay` cannot be applied to this architecture."""
+    """Raise `InputError` if the training setting `freeze` or `layer_decay` cannot be applied to this architecture."""
     if frozen != "none" or layer_decay != 1:
         skeleton = setup.model.architecture.skeleton(setup.outputs or 2)
         freeze(skeleton, frozen)
@@ -21,7 +21,7 @@ def check_fits_model(setup: ModelSetup, frozen: str, layer_decay: float) -> None
 
 
 def notes_on(recipe: Recipe, strategy: Strategy, setup: ModelSetup) -> Iterator[str]:
-    """Yield a note for each setting of a recipe that will have no effect, or not the one that the user expects."""
+    """Yield a message for each training setting that will have no effect, or not the one that the user expects."""
     used = recipe.columns(strategy, True)
     for key, needed in _NEEDS.items():
         if key in recipe.identity() and key not in used:

@@ -35,7 +35,7 @@ from tasks.training.recipe import Recipe
 
 @dataclass(frozen=True)
 class UnmaskedStep:
-    """The first phase of a training, without masks. It is stored as a step, because every strategy can share it."""
+    """The first phase of a training, without masks. It is stored on its own, because every strategy can share it."""
 
     identity: Identity | None
     passes: float
@@ -44,7 +44,7 @@ class UnmaskedStep:
 
 @dataclass(frozen=True)
 class TrainingStep:
-    """A cell's planned training: its strategy and recipe with every default settled, its id and its cost."""
+    """A cell's planned training: its masking strategy and hyperparameters with defaults filled in, id and cost."""
 
     strategy: Strategy
     recipe: Recipe
@@ -80,7 +80,7 @@ class EvaluationStep:
         return joined(self.evaluation.kind, self.parts)
 
     def record(self) -> EvaluationRecord:
-        """Return the plain values that the sweep map stores for this evaluation."""
+        """Return the plain values that describe this evaluation in the sweep's stored record."""
         evaluation = self.evaluation
         defence = evaluation.certified_defence() if self.id else None
         return EvaluationRecord(
@@ -127,11 +127,11 @@ class Cell:
 
     @property
     def has_work(self) -> bool:
-        """Whether the cell has any step that applies to its model and data set."""
+        """Whether the cell has a training or any evaluation that applies to its model and data set."""
         return any(step and not step.not_applicable for step in (self.training, *self.evaluations))
 
     def facts(self) -> ModelFacts:
-        """Describe the cell's architecture, weights and preprocessing, for the sweep map and for manifests."""
+        """Describe the cell's architecture, weights and preprocessing, to be stored with its results."""
         setup = self.setup
         if setup is None:
             return {}
@@ -172,7 +172,7 @@ class Cell:
         return list(dict.fromkeys(sentences))
 
     def record(self) -> CellRecord:
-        """Return the plain values that the sweep map stores for this cell."""
+        """Return the plain values that describe this cell in the sweep's stored record."""
         training = self.training
         return CellRecord(
             id=self.id,

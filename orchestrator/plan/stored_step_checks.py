@@ -16,7 +16,7 @@ from tasks.evaluations.chance_guard import beats_chance, is_guarded, refuse_chan
 
 
 def recheck_finished_steps(plan: Plan) -> None:
-    """Raise `InputError` for the first cell whose stored results would not be made today."""
+    """Raise `InputError` for the first cell with stored results that the current checks would refuse."""
     store = plan.grid.store
     if store is None or not store.exists:
         return
@@ -37,7 +37,7 @@ def _has_a_guard(cell: Cell) -> bool:
 
 
 def _recheck(cell: Cell, manifests: dict[str, Manifest], tried: set[str]) -> None:
-    """Check one cell's finished steps. `tried` holds the models already run, which other seeds need not run again."""
+    """Check one cell's stored results again. `tried` holds the models already run, which other seeds can skip."""
     setup = cell.setup
     assert setup is not None and setup.data is not None
     if cell.training and cell.training.id in manifests and setup.data.train:

@@ -9,7 +9,7 @@ from tasks.evaluations.titles import joined
 
 
 def with_distinct_titles(steps: list[EvaluationStep]) -> list[EvaluationStep]:
-    """Return the evaluation steps, each with a unique title and with a label that shows the settings that vary.
+    """Return the planned evaluations, each with a unique title and with a label that shows the settings that vary.
 
     A plug-in's titles may leave settings out. If two are then equal, the settings that vary are added to them.
     """
@@ -29,7 +29,7 @@ def with_distinct_titles(steps: list[EvaluationStep]) -> list[EvaluationStep]:
 
 
 def _varying_settings(steps: list[EvaluationStep]) -> dict[str, list[str]]:
-    """Return, for each kind of evaluation, the names of the settings that differ between its steps."""
+    """Return, for each kind of evaluation, the names of the settings that differ between evaluations of that kind."""
     values: dict[str, dict[str, set[str]]] = {}
     for step in steps:
         by_setting = values.setdefault(step.evaluation.kind, {})

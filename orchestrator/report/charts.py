@@ -221,7 +221,7 @@ def scatter_chart(panels: dict[str, list[Point]], x_label: str, y_label: str) ->
 
 @matplotlib.rc_context(STYLE)
 def heat_maps(panels: dict[str, HeatMap], x_label: str, y_label: str, colour_label: str) -> Figure:
-    """Draw heat maps side by side on one colour scale, printing the values on any map that is small enough."""
+    """Draw heat maps side by side on one colour scale, printing the values on any that is small enough."""
     figure, axes = _make_panels(list(panels), x_label, y_label, same_y=False, same_x=False)
     bottom = min(0, *(float(np.nanmin(panel.values)) for panel in panels.values()))
     top = max(float(np.nanmax(panel.values)) for panel in panels.values()) or 1

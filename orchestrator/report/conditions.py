@@ -6,7 +6,7 @@ from orchestrator.results.conditions import conditions_of
 
 
 def conditions_of_result(result: PooledResult) -> list[str]:
-    """Return the notes on how one result was measured, gathered from its finished seeds without repeats."""
+    """Return the caveats on how one result was measured, gathered from its finished seeds without repeats."""
     notes = []
     for state, evaluation in zip(result.states, result.evaluations, strict=True):
         if evaluation.id in state.manifests:
@@ -15,9 +15,9 @@ def conditions_of_result(result: PooledResult) -> list[str]:
 
 
 def conditions_among(results: list[PooledResult]) -> list[str]:
-    """Return the notes on how any of these results were measured, without repeats.
+    """Return the caveats on how any of these results were measured, without repeats.
 
-    If the report compares several sweeps, each note begins with the names of the sweeps that it applies to.
+    If the report compares several sweeps, each caveat begins with the names of the sweeps that it applies to.
     """
     sweeps_by_note: dict[str, dict[str, None]] = {}
     for result in results:

@@ -107,7 +107,7 @@ def _draw_heat_maps(headline: Headline, panels: dict[str, list[PooledResult]], a
 
 
 def _heat_map_plots(headline: Headline, declared: Declarations) -> Iterator[Plot]:
-    """Yield heat maps of the main metric, for evaluations that set exactly two of their declared numeric settings."""
+    """Yield heat maps of the main metric, for evaluations that set exactly two of their plottable numeric settings."""
 
     def axes_set(result: PooledResult) -> tuple[str, ...]:
         return tuple(key for key in declared.axes if isinstance(result.evaluation.columns.get(key), int | float))

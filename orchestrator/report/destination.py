@@ -27,7 +27,7 @@ def _times_written(folder: SharedFolder) -> dict[str, float]:
 
 
 def _record_from_page(folder: SharedFolder, also: Collection[str]) -> FolderRecord | None:
-    """Work out which files belong to a report whose record is missing, from the list of files in its HTML page.
+    """Work out which files a report wrote from the list in its HTML page, for a folder with no other record of it.
 
     The names in `also` count as the report's too. The page was written right after the last of the files, so any
     file that is newer has been edited. Returns None if the folder holds no report.

@@ -36,7 +36,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 @dataclass(frozen=True)
 class Configuration:
-    """A dataset, model, strategy and training recipe: everything that identifies a cell of a sweep except its seed."""
+    """A dataset, model, strategy and training hyperparameters: all that identifies an experiment except its seed."""
 
     dataset: str
     model: str
@@ -87,7 +87,7 @@ class Estimate:
 
 @dataclass(eq=False)
 class PooledResult:
-    """One evaluation of one model and training recipe, gathered over all the seeds that it was run with."""
+    """One evaluation of one model and its training settings, gathered over all the seeds that it was run with."""
 
     store: Store
     sweep: SweepMap

@@ -150,7 +150,7 @@ class EvaluationTables:
         return _placeholder(status), {**config.columns, "evaluation": title, "metric": metric, "status": status}
 
     def _drawback_notes(self, shown: Collection[str]) -> Iterator[str]:
-        """Yield a note with the range of each cost that a table's metrics hide, such as a detector's alert rate."""
+        """Yield a footnote with the range of each cost that a table's metrics hide, such as a detector's alert rate."""
         for metric in drawbacks_of(self.declared, shown):
             about = self.declared.metric(metric)
             estimates = (result.estimate(metric) for result in self.results)

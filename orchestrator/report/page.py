@@ -117,7 +117,7 @@ def _draw_plots(plots: list[Plot], files: _ReportFiles, most: int, terminal: Ter
 def _render_sections(
     sections: list[Section], files: _ReportFiles, most_figures: int, terminal: Terminal
 ) -> list[_RenderedSection]:
-    """Render each section's tables and figures into the report's files, with a note on any figures left out."""
+    """Render each section's tables and figures into the report's files, and say if any figures were left out."""
     plots = [plot for section in sections for plot in section.plots]
     drawn = _draw_plots(plots, files, most_figures, terminal)
     rendered = []

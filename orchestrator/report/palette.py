@@ -58,7 +58,7 @@ def styles(hues: dict[str, int]) -> dict[str, Style]:
 def best_of_each_hue(items: Iterable[T], hue: Callable[[T], int], merit: Callable[[T], float], most: int) -> list[T]:
     """Choose at most `most` items for a crowded figure: the best of each hue, then each hue's second best, and so on.
 
-    A higher `merit` is better. The chosen items are returned in their original order.
+    `merit` scores an item, and higher is better. The chosen items are returned in their original order.
     """
     items = list(items)
     by_hue = grouped(sorted(items, key=merit, reverse=True), hue)

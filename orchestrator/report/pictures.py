@@ -34,7 +34,7 @@ def _saved_arrays(result: PooledResult) -> Arrays:
 
 
 def _saved_mask_map(result: PooledResult, declared: Declarations) -> MaskMap | None:
-    """Return the first of an evaluation's declared counts by mask position for which this result saved an array."""
+    """Return the description of the first array of counts by mask position that this result saved, or None."""
     saved = _saved_arrays(result)
     return next((mask_map for mask_map in declared.mask_maps if mask_map.array in saved), None)
 

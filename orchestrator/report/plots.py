@@ -44,7 +44,7 @@ def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
 
 
 def best_only_note(shown: int, total: int) -> str:
-    """Return a caption's note that a figure has room for only the best few of its curves, or "" if it shows all."""
+    """Return a caption's sentence that a figure has room for only its best few curves, or "" if it shows all."""
     return subset_note(shown, total, "configurations: the best of each colour")
 
 

@@ -52,7 +52,7 @@ def _study_columns(study: StudySummary) -> dict[str, str]:
 
 
 def _conditions(sweep: SweepMap, candidates: list[CellState]) -> list[str]:
-    """Return the notes on how these tuning candidates were scored, without repeats."""
+    """Return the caveats on how these tuning candidates were scored, without repeats."""
     notes = (note for state in candidates for note in conditions_of(sweep, state, state.record.evaluations[0]))
     return list(dict.fromkeys(notes))
 
@@ -118,7 +118,7 @@ def tuning_tables(sweep: SweepMap, studies: list[StudySummary]) -> list[Table]:
 
 
 def _score_trace(store: Store, study: StudySummary, candidate: CellState) -> Trace:
-    """Return a tuning candidate's holdout score after each masked epoch, as a curve coloured by how it ended."""
+    """Return a tuning candidate's holdout score after each epoch with masks, as a curve coloured by how it ended."""
     curve: Curve = []
     if candidate.training:
         curve = store.table(candidate.training, layout.CURVES).to_pylist()

@@ -15,9 +15,10 @@ NOT_CHECKED_AGAIN = "An earlier release measured it, and the sweep has not been 
 
 
 def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = None) -> list[Claim]:
-    """Return a certificate for each of a cell's finished certifications, or for the one that `evaluation` selects.
+    """Return each defence that a cell's model was certified with, or the one that `evaluation` selects.
 
-    There are none if an earlier release may have certified the cell's model falsely.
+    Each comes with a statement of its certified accuracy. There are none if an earlier release may have certified the
+    cell's model falsely.
     """
     finished = [] if sweep.may_be_falsely_certified(state.record) else state.finished_evaluations()
     steps = []

@@ -9,12 +9,12 @@ from tasks.evaluations.declarations import Declarations
 
 
 def conditions_of(sweep: SweepMap, state: CellState, step: EvaluationRecord) -> list[str]:
-    """Return the notes to show beside one evaluation's results: on its data, model, tuning and skipped images."""
+    """Return the caveats to show beside one evaluation's results: on its data, model, tuning and skipped images."""
     return [*sweep.notes_on(state.record), *skipped_images(state, step)]
 
 
 def drawbacks_of(declared: Declarations, shown: Collection[str]) -> list[str]:
-    """Return the metrics of an evaluation that show its cost, such as an alert rate, and that are not yet shown.
+    """Return the metrics that show a defence's downside, such as its alert rate, and that are not yet shown.
 
     These are the metrics that the evaluation declares for its main table, and that are better when lower.
     """

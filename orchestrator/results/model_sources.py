@@ -13,7 +13,8 @@ from tasks.models.weights import Origin
 class GivenWeights:
     """How to get the weights of a cell that trains nothing: from a file, a hub or a random seed.
 
-    The `repr` enters the stamp of a model in MLflow, so renaming the class or a field would log those models again.
+    The `repr` is part of how a model is recognised in MLflow, so renaming the class or a field would log those models
+    again.
     """
 
     origin: Origin | None
@@ -23,7 +24,7 @@ class GivenWeights:
 
     @classmethod
     def of(cls, saved: SavableModel, seed: int) -> "GivenWeights":
-        """Describe the initial weights of a model in a sweep map, for the cell with this seed."""
+        """Describe where a stored model's initial weights come from, for the cell with this seed."""
         return cls(saved["origin"], saved["digest"], seed, tuple(saved.get("kept_outputs", ())))
 
     def found_in(self, store: str) -> "GivenWeights":

@@ -27,7 +27,7 @@ def existing_store(location: str) -> Store:
 
 @dataclass(frozen=True)
 class OpenedSweep:
-    """A sweep that has been read from a store: its map of cells and steps, and the current state of each cell."""
+    """A sweep that has been read from a store: the record of its latest run, and the current state of each cell."""
 
     store: Store
     sweep: SweepMap
@@ -71,7 +71,7 @@ class OpenedSweep:
 
 
 def _selected_states(opened: OpenedSweep, document: Document) -> list[CellState]:
-    """Return the cells that a reading command's overrides select.
+    """Return the cells that `key=value` overrides select, for a command that only reads results.
 
     An override may choose among the seeds that ran, or repeat one that the run had. Any other is refused, because it
     would have no effect on the results shown.

@@ -11,7 +11,7 @@ from tasks.evaluations.axes import levels_in, settings_in
 
 @dataclass(frozen=True)
 class Progression:
-    """Evaluations of one kind that differ only in the level of one numeric setting: the points of one curve."""
+    """Evaluations of one kind that differ only in the value of one numeric setting: the points of one curve."""
 
     setting: str
     words: tuple[str, ...]

@@ -39,7 +39,7 @@ def _schema(types: dict[str, str]) -> pa.Schema:
 
 
 def _step_columns(cell: CellRecord, step: EvaluationRecord) -> Columns:
-    """Return the columns that identify one evaluation of a cell: names, settings and step ids."""
+    """Return the columns that identify one evaluation of a cell: names, settings, its id and its training's."""
     return {
         **cell.columns,
         **step.columns,

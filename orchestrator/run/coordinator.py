@@ -22,8 +22,9 @@ from tasks.core.errors import MasksweepError
 class Coordinator:
     """Gives an executor its work, and acts on what the trials report. This is the run's `WorkSource`.
 
-    The queue decides what runs next. The coordinator does all that needs the store: it has studies draw and stop their
-    candidates, and after each such decision it plans the sweep again and gives the queue the new plan.
+    The queue decides what runs next. The coordinator does all that needs the store: it has hyperparameter studies
+    sample and stop their candidates, and after each such decision it plans the sweep again and gives the queue the new
+    plan.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Coordinator:
         self._study(candidate).draw(self.queue.plan.sweep)
 
     def _record_early_end(self, trial: RunningTrial) -> None:
-        """Log a candidate's divergence, if that is how it ended, and delete its checkpoint."""
+        """Log a tuning candidate's divergence, if that is how it ended, and delete its checkpoint."""
         record = trial.assignment.record
         assert record.candidate is not None and record.training is not None
         if trial.progress.diverged is not None:
@@ -94,7 +95,7 @@ class Coordinator:
         self._store.files.delete(layout.work_folder(record.training))
 
     def _decide_and_replan(self, decide: Callable[[], None]) -> None:
-        """Save a study's decision by calling `decide`, and give the queue the plan that follows from it."""
+        """Save a tuning decision by calling `decide`, and give the trial queue the plan that follows from it."""
         if self.problem is not None:
             return
         try:
@@ -117,7 +118,7 @@ class Coordinator:
         self.queue.drain()
 
     def _look_for_unmasked(self, trial: RunningTrial) -> None:
-        """Tell the queue if this trial has stored an unmasked phase that other cells are waiting for."""
+        """Tell the queue if this trial has stored a first training phase, without masks, that other cells await."""
         phase = self.queue.awaited_unmasked(trial)
         if phase is None:
             return

@@ -13,7 +13,7 @@ from tasks.core.errors import MasksweepError
 
 
 def main() -> int:
-    """Carry out the order that was submitted with this job, and return the exit code."""
+    """Run the sweep or the doctor's checks that this Ray job was submitted for, and return the exit code."""
     gc.set_threshold(100_000)  # as the command does
     order = JobOrder.read()
     store = os.environ[STORE_VARIABLE]

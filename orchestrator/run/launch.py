@@ -24,14 +24,14 @@ def run_sweep(
     terminal: Terminal,
     make_executor: "ExecutorFactory | None" = None,
 ) -> int:
-    """Run the steps of a sweep that the store lacks, and return the command's exit code.
+    """Run the trainings and evaluations of a sweep that the store lacks, and return the command's exit code.
 
     Args:
         document: The sweep file.
         store: The store's folder or URI.
-        address: The Ray cluster to join, or None to start a private Ray on this machine.
-        tracking: Where to mirror the results in MLflow, or None not to.
-        redo: The values of `--redo`, which select finished steps to run again.
+        address: The Ray cluster to join, or None to start Ray on this machine.
+        tracking: Where in MLflow to copy the results, or None not to.
+        redo: The values of `--redo`, which select finished trainings and evaluations to run again.
         terminal: Where to show progress and results.
         make_executor: Makes what runs the trials. By default they run on Ray.
     """

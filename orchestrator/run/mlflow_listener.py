@@ -13,7 +13,7 @@ from tasks.core.values import Curve
 
 
 class MlflowListener:
-    """Listens to the trial queue, and hands each cell's new curve points and final results to the MLflow mirror."""
+    """Listens to the trial queue, and queues each cell's new curve points and final results for sending to MLflow."""
 
     def __init__(self, mirror: BackgroundMirror, store: Store) -> None:
         self._mirror = mirror

@@ -54,7 +54,7 @@ class ProgressReporter:
                 self._show_end(assignment, f"stopped {reason}", succeeded=False)
 
     def show_notes(self, plan: PackedPlan) -> None:
-        """Print those of the plan's notes that have not been printed before."""
+        """Print the messages that planning has for the user, except those that have been printed before."""
         for note in self._not_yet_shown(plan.notes):
             self._terminal.say(note)
 

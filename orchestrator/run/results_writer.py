@@ -17,7 +17,7 @@ REWRITE_SECONDS = 60  # results.parquet is rewritten at most this often during a
 class ResultsWriter:
     """Listens to the trial queue, rewrites results.parquet as cells finish, and records the trials that were abandoned.
 
-    `claim` is the launcher's claim on the sweep. Once it has lapsed, the results belong to another launcher.
+    `claim` is this run's lock on the sweep. Once it has expired, the results belong to another run.
     """
 
     def __init__(self, store: Store, claim: Claim) -> None:

@@ -20,7 +20,7 @@ from tasks.core.errors import InputError
 
 @contextmanager
 def claim_sweep(store: Store, name: str, terminal: Terminal) -> Iterator[Claim]:
-    """Hold the claim on a sweep for the length of the block, so that no second launcher can run it meanwhile."""
+    """Hold a lock on a sweep for the length of the block, so that no other process can run it meanwhile."""
     store.create()
     claim = Claim(store.files, [f"sweep {name}"])
     holder = claim.acquire_unless_held(
@@ -39,7 +39,7 @@ def claim_sweep(store: Store, name: str, terminal: Terminal) -> Iterator[Claim]:
 
 
 def prepare_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Terminal) -> list[CellState]:
-    """Save the sweep's map, delete the steps in `redo` and any that are damaged, and return each cell's state."""
+    """Save the sweep's record, delete the results in `redo` and any that are damaged, and return each cell's state."""
     for note in replace_sweep_map(store, sweep):
         terminal.say(f"Note: {note}")
     while any(PRUNING in holder.keys for holder in live_claims(store.files)):
@@ -66,7 +66,7 @@ def _delete_steps(store: Store, steps: set[str]) -> None:
 
 
 def forget_failures(store: Store, steps: set[str]) -> None:
-    """Delete the records of these steps' earlier failures, because they are about to be tried again."""
+    """Delete the recorded failures of these trainings and evaluations, because they are about to be tried again."""
     for step in steps.intersection(store.files.names(layout.FAILURES)):
         store.files.delete(layout.failure_folder(step))
 

@@ -24,7 +24,7 @@ MOST_LINES = 12  # of a digest, of studies, of notes and of failures
 
 
 def show_results(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -> None:
-    """Print a sweep's tuning outcome, its results, the notes that they should be read with, and its failures."""
+    """Print a sweep's tuning outcome, its results, the caveats that they should be read with, and its failures."""
     studies = study_summaries(sweep, states)
     if studies:
         _show_studies(terminal, studies)
@@ -180,7 +180,7 @@ def _drawbacks(values: dict[str, float], declared: Declarations, headline: str) 
 
 
 def _show_conditions(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -> None:
-    """Print the notes that the results should be read with. Planning printed some of them, but perhaps hours ago."""
+    """Print the caveats that the results should be read with. Planning printed some, but perhaps hours ago."""
     finished = [state for state in states if state.manifests]
     tested = [state for state in finished if not state.record.candidate]
     notes = list(dict.fromkeys(note for state in tested for note in sweep.notes_on(state.record)))

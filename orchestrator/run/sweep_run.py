@@ -33,7 +33,7 @@ from orchestrator.tuning.study import Study
 
 
 class SweepRun:
-    """One run of a sweep, as the launcher sees it. `run_sweep` in `launch.py` describes the arguments."""
+    """One run of a sweep in the main process, from planning to results. `run_sweep` describes the arguments."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class SweepRun:
     def _prepare_store(
         self, planner: Planner, plan: PackedPlan, redone: set[str]
     ) -> tuple[PackedPlan, list[CellState]]:
-        """Clear the store of steps that are to be redone or are damaged, and return the plan and its cells' states."""
+        """Delete stored results that are to be redone or are damaged, and return the plan and its cells' states."""
         states = prepare_store(self._store, plan.sweep, redone, self._terminal)
         if plan.sweep.studies:
             for record in plan.sweep.cells:
@@ -147,7 +147,7 @@ class SweepRun:
         return [results, MlflowListener(self._mirror, self._store), self._reporter]
 
     def _execute(self, executor: Executor, coordinator: Coordinator, states: list[CellState], claim: Claim) -> None:
-        """Run trials until all have ended, or until the run is interrupted or loses its claim or its store."""
+        """Run trials until all have ended, or the run is interrupted or loses its store or its lock on the sweep."""
         plan = coordinator.queue.plan
         save_indexes(self._store, plan)
         write_results(self._store, plan.sweep, states)
@@ -159,7 +159,7 @@ class SweepRun:
             executor.run(coordinator, should_stop=lambda: claim.lapsed or self._is_ending())
 
     def _report_outcome(self, coordinator: Coordinator, states: list[CellState]) -> bool:
-        """Write, print and mirror the results, and return whether the sweep is complete."""
+        """Write and print the results, copy them to MLflow, and return whether the sweep is complete."""
         sweep = coordinator.queue.plan.sweep
         is_complete = all(state.is_over for state in states)
         try:

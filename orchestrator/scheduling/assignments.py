@@ -9,16 +9,16 @@ from orchestrator.store.states import CellState
 
 
 def assignments_for(plan: PackedPlan, states: list[CellState], stored_unmasked: set[str]) -> list[Assignment]:
-    """Return an assignment for each cell that has steps left to run, in the best order to start them.
+    """Return the work for each cell that has a training or evaluations left, in the best order to start it.
 
-    Cells with different strategies often share their unmasked phase. One of them, the leader, trains it, and the others
-    continue from its weights. Leaders go first, since others wait for them. The rest go longest first, so that no long
-    cell is left running alone at the end.
+    Cells with different strategies often share the first phase of training, without masks. One of them trains it, and
+    the others continue from its weights. Cells that others wait for go first. The rest go longest first, so that no
+    long cell is left running alone at the end.
 
     Args:
         plan: The sweep's plan.
         states: What the store holds for each of the plan's cells.
-        stored_unmasked: The step ids of the unmasked phases that are already in the store.
+        stored_unmasked: The ids of the phases without masks that are already in the store.
     """
     longest_first = sorted(_unfinished(plan, states), key=lambda assignment: -assignment.passes)
     has_leader = set(stored_unmasked)
@@ -42,7 +42,7 @@ def assignments_for(plan: PackedPlan, states: list[CellState], stored_unmasked: 
 def demand_of(assignments: list[Assignment], plan: PackedPlan) -> Demand:
     """Summarise the work ahead, from which an executor chooses how many replicas each trial gets.
 
-    Pending cells count too, because one choice serves the whole run.
+    Cells that still wait for tuning to choose their hyperparameters count too, because one choice serves the whole run.
     """
     pending = plan.pending_cells
     cells = [assignment.cell for assignment in assignments] + pending
@@ -52,7 +52,7 @@ def demand_of(assignments: list[Assignment], plan: PackedPlan) -> Demand:
 
 
 def _unfinished(plan: PackedPlan, states: list[CellState]) -> list[Assignment]:
-    """Return an assignment for each cell that lacks a step which no earlier cell will run."""
+    """Return the work for each cell that lacks a training or an evaluation which no earlier cell will run."""
     assignments = []
     covered: set[str] = set()
     for cell, state in zip(plan.cells, states, strict=True):

@@ -10,7 +10,7 @@ from orchestrator.store.states import CellState
 
 @dataclass(frozen=True)
 class PlanChanged:
-    """The queue has taken on a plan: at the start of a run, or after a hyperparameter study's decision."""
+    """The event that the trial queue has a new plan: at the start of a run, or after a tuning decision."""
 
     plan: PackedPlan
     states: list[CellState]

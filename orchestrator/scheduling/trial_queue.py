@@ -23,9 +23,9 @@ from orchestrator.store.studies import Candidate
 class TrialQueue:
     """Decides what runs next: a cell that is ready, else a new tuning candidate, else a share of a running evaluation.
 
-    A slot is room for one trial. No slot is given a cell that would only wait there for another cell's result.
+    No trial is given a cell that would only wait for another cell's result.
 
-    The queue reads and writes nothing. Whoever drives it supplies what the store holds, and draws the candidates that
+    The queue reads and writes nothing. Whoever drives it supplies what the store holds, and samples the candidates that
     it asks for. The listeners are told of every event, in the order in which they were given.
     """
 
@@ -44,7 +44,7 @@ class TrialQueue:
         self._replicas_are_warm = False
 
     def adopt(self, plan: PackedPlan, states: list[CellState], stored_unmasked: set[str]) -> None:
-        """Take on a new plan, given what the store holds of its cells and of their shared unmasked phases."""
+        """Take on a new plan, given its cells' stored states and which shared phases without masks are stored."""
         self.plan = plan
         self._states = states
         self._stored_unmasked = set(stored_unmasked)
@@ -61,14 +61,14 @@ class TrialQueue:
         self._undrawn = None
 
     def is_over(self) -> bool:
-        """Return whether every cell has ended. Trials that were only helping may still be running."""
+        """Return whether every cell has ended. Trials that only shared another's evaluation may still be running."""
         return not (self.waiting or self.running or self._undrawn)
 
     def candidate_to_draw(self, slot_is_free: bool) -> Candidate | None:
-        """Return the tuning candidate that should be drawn before the next `take`, if any.
+        """Return the tuning candidate whose hyperparameters should be sampled before the next `take`, if any.
 
-        Candidates are drawn as late as possible, when most scores are known. One may be drawn while no slot is free,
-        so that an autoscaling cluster sees a trial in the queue and grows.
+        They are sampled as late as possible, when most scores are known. That may be while there is no room for another
+        trial, so that an autoscaling cluster sees one in the queue and grows.
         """
         if self._undrawn is None or self._first_ready() is not None:
             return None
@@ -79,11 +79,14 @@ class TrialQueue:
         return None
 
     def needs_scores(self) -> bool:
-        """Return whether the next decision, a draw or the choice of a winner, needs the newest candidates' scores."""
+        """Return whether tuning needs the newest scores now, to sample another candidate or to choose a winner."""
         return self._undrawn is not None or not self.waiting
 
     def take(self, slot_is_free: bool) -> Assignment | None:
-        """Hand out the best assignment to start now, or None. A share of an evaluation goes only to a free slot."""
+        """Hand out the best work to start now, or None.
+
+        Part of a running evaluation is handed out only if `slot_is_free`, which means that a trial could start at once.
+        """
         ready = self._first_ready()
         if ready is not None:
             return self._begin_cell(ready)
@@ -94,7 +97,7 @@ class TrialQueue:
         return None
 
     def report(self, number: int, progress: TrialProgress) -> None:
-        """Take in the progress of the trial that has this assignment number."""
+        """Take in the progress of the trial whose work was handed out under this number."""
         helpers = 0
         if number in self.running:
             self.running[number].update(progress)
@@ -124,14 +127,14 @@ class TrialQueue:
         self._refresh_waiting()
 
     def awaited_unmasked(self, trial: RunningTrial) -> str | None:
-        """Return the step id of the trial's unmasked phase, if a waiting cell needs that phase to be stored."""
+        """Return the id of the trial's first training phase, without masks, if a waiting cell needs it stored."""
         phase = trial.assignment.unmasked
         if phase is None or phase in self._stored_unmasked:
             return None
         return phase if any(assignment.unmasked == phase for assignment in self.waiting) else None
 
     def mark_stored(self, unmasked: str) -> None:
-        """Note that an unmasked phase has reached the store, so that the cells which share it can start."""
+        """Note that a first training phase, without masks, is stored, so that the cells which share it can start."""
         self._stored_unmasked.add(unmasked)
 
     def _refresh_waiting(self) -> None:
@@ -145,7 +148,7 @@ class TrialQueue:
         return None
 
     def _must_wait_for(self, assignment: Assignment, trial: RunningTrial) -> bool:
-        """Return whether a running trial holds one of the assignment's steps, or is training its unmasked phase."""
+        """Return whether a running trial has some of the same work, or is training a first phase that both share."""
         if not set(assignment.steps).isdisjoint(trial.assignment.steps):
             return True
         phase = assignment.unmasked

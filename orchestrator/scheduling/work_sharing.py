@@ -11,7 +11,7 @@ COLD_START_SECONDS = 20  # about how long new replicas take to reach their first
 
 @dataclass
 class RunningTrial:
-    """What the trial queue knows about an assignment that it has handed out."""
+    """What the trial queue knows about a trial that it has started: its work, its progress and who shares it."""
 
     assignment: Assignment
     progress: TrialProgress = field(default_factory=TrialProgress)
@@ -34,20 +34,24 @@ class RunningTrial:
 
     @property
     def ended_early(self) -> bool:
-        """Whether the trial ran a tuning candidate that was stopped at a rung or whose loss diverged."""
+        """Whether the trial ran a tuning candidate that was stopped for a poor score or whose loss diverged."""
         return self.is_stopped or self.progress.diverged is not None
 
     @property
     def is_past_unmasked(self) -> bool:
-        """Whether the trial is beyond its unmasked phase. If it resumed from there, it will never save that phase."""
+        """Whether the trial is beyond the first phase of training, which uses no masks.
+
+        If it resumed from a later checkpoint, it will never save that phase.
+        """
         curve = self.progress.curve
         return self.progress.stage == Stage.EVALUATING or (bool(curve) and curve[-1]["phase"] != "unmasked")
 
 
 def most_in_need(trials: Iterable[RunningTrial], replicas_are_warm: bool) -> RunningTrial | None:
-    """Return the trial with the most evaluation left per worker, or None if a helper would not speed up any.
+    """Return the trial with the most evaluation left per worker, or None if sharing its work would speed up none.
 
-    `replicas_are_warm` says that the idle slot still has running replicas, so that a helper can start at once.
+    `replicas_are_warm` says that idle replicas are still running, so that a trial that shares the work can start at
+    once.
     """
     worth_helping = [trial for trial in trials if _is_worth_helping(trial, replicas_are_warm)]
     return max(worth_helping, key=_passes_left_per_worker, default=None)

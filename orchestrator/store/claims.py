@@ -55,7 +55,7 @@ def _birth(pid: int) -> float | None:
 
 @dataclass(frozen=True)
 class Holder:
-    """The content of a claim's file: what is claimed, and by which user and process."""
+    """The content of a lock file in the store: what is locked, and by which user and process."""
 
     token: str
     keys: list[str]
@@ -69,7 +69,7 @@ class Holder:
 
     @property
     def is_here(self) -> bool:
-        """Whether the claim's process runs on this machine, where it can be checked directly."""
+        """Whether the process that holds the lock runs on this machine, where it can be checked directly."""
         return self.machine == _machine()
 
     def __str__(self) -> str:
@@ -77,11 +77,11 @@ class Holder:
 
 
 def live_claims(files: Files, own: str | None = None, wanted: Collection[str] = ()) -> list[Holder]:
-    """Return the holders of all claims in force, apart from the caller's own, whose token is `own`.
+    """Return the holders of all locks in force in the store, apart from the caller's own, whose token is `own`.
 
-    With `own`, the time is taken from that fresh file instead of this machine's clock, and dead claims are deleted. A
-    holder elsewhere may only be cut off from the store, so its claim is deleted only if it has one of the `wanted` keys
-    or is a week old.
+    With `own`, the time is taken from that fresh lock file instead of this machine's clock, and dead locks are deleted.
+    A holder on another machine may only be cut off from the store, so its lock is deleted only if it has one of the
+    `wanted` keys or is a week old.
     """
     entries = [entry for entry in files.entries(layout.CLAIMS) if entry.base_name.endswith(".json")]
     now = next((entry.mtime_ns / 1e9 for entry in entries if entry.base_name == f"{own}.json"), time.time())
@@ -103,7 +103,7 @@ def live_claims(files: Files, own: str | None = None, wanted: Collection[str] = 
 
 
 def _read_holder(files: Files, token: str) -> Holder | None:
-    """Read a claim's file. Return None if the claim has just been released, or if the file is not a claim."""
+    """Read a lock file. Return None if the lock has just been released, or if the file is not a lock."""
     data = files.read(layout.claim(token))
     try:
         return Holder(**json.loads(data or b"null"))
@@ -112,9 +112,9 @@ def _read_holder(files: Files, token: str) -> Holder | None:
 
 
 def _is_alive(holder: Holder, age: float, files: Files) -> bool:
-    """Return whether a claim is still in force, `age` seconds after its last renewal.
+    """Return whether a lock is still in force, `age` seconds after its last renewal.
 
-    Nobody can renew a claim while the store is unavailable, so after an outage every holder gets a new lease.
+    Nobody can renew a lock while the store is unavailable, so after an outage every holder gets a new lease.
     """
     if holder.is_here:
         birth = _birth(holder.pid)
@@ -123,7 +123,7 @@ def _is_alive(holder: Holder, age: float, files: Files) -> bool:
 
 
 def stalls_of(files: Files, holders: list[Holder]) -> Iterator[tuple[Holder, str]]:
-    """Yield each claim holder that reports a stall or has stopped renewing its claim, with the reason."""
+    """Yield each lock holder that reports making no progress or has stopped renewing its lock, with the reason."""
     entries = files.entries(layout.CLAIMS) if holders else []
     written = {f"{layout.CLAIMS}/{entry.base_name}": entry.mtime_ns / 1e9 for entry in entries}
     for holder in holders:
@@ -136,9 +136,10 @@ def stalls_of(files: Files, holders: list[Holder]) -> Iterator[tuple[Holder, str
 
 
 class Claim:
-    """An exclusive lock on a set of keys, such as step ids, which a background thread renews until it is released.
+    """An exclusive lock on a set of keys, such as the ids of trainings and evaluations, held as a file in the store.
 
-    All keys are taken together or none is, so two claimants never wait for each other.
+    A background thread renews it until it is released. All keys are taken together or none is, so two processes never
+    wait for each other.
     """
 
     def __init__(self, files: Files, keys: Iterable[str]) -> None:
@@ -157,9 +158,9 @@ class Claim:
         self._heartbeat = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def _write(self, beat: int) -> bool:
-        """Write the claim's file with this renewal count, and return whether it was written.
+        """Write the lock file with this renewal count, and return whether it was written.
 
-        Whoever finds a claim expired deletes it. A renewal therefore does not recreate a file that has gone.
+        Whoever finds a lock expired deletes it. A renewal therefore does not recreate a file that has gone.
         """
         user = user_name() or "someone"
         pid = os.getpid()
@@ -177,7 +178,7 @@ class Claim:
                     return
 
     def _renew(self, beat: int) -> bool:
-        """Rewrite the claim's file to extend its lease, and return whether the claim still holds."""
+        """Rewrite the lock file to extend its lease, and return whether the lock is still held."""
         if not self._write(beat):
             return False
         is_late = time.time() - self._renewed > LEASE_SECONDS / 2
@@ -193,7 +194,7 @@ class Claim:
         return [holder for holder in holders if not set(holder.keys).isdisjoint(self.keys)]
 
     def report_stall(self, stall: str | None) -> None:
-        """Record why the claim's holder is making no progress, for `status` to show. None clears the record."""
+        """Record why the lock's holder is making no progress, for `masksweep status`. None clears the record."""
         if stall == self._stall:
             return
         self._stall = stall
@@ -204,9 +205,9 @@ class Claim:
                 self.files.delete(layout.stall(self.token))
 
     def try_acquire(self) -> bool:
-        """Try once to acquire the claim, and return whether that succeeded. If not, `blocker` says who is in the way.
+        """Try once to acquire the lock, and return whether that succeeded. If not, `blocker` says who holds it.
 
-        A failure ends with a short random pause, so that two claimants who raced do not race again.
+        A failure ends with a short random pause, so that two processes that raced do not race again.
         """
         try:
             self._write(0)
@@ -226,10 +227,10 @@ class Claim:
         return True
 
     def acquire_unless_held(self, waiting: Callable[[Holder], None]) -> Holder | None:
-        """Acquire the claim and return None, or return the holder in the way once that has proved to be alive.
+        """Acquire the lock and return None, or return the holder in the way once that has proved to be alive.
 
-        A holder on another machine is watched until it renews its claim or its lease ends. `waiting` is called once
-        for each such holder.
+        A holder on another machine is watched until it renews its lock or its lease ends. `waiting` is called once for
+        each such holder.
         """
         first_beats: dict[str, int] = {}
         failures = 0
@@ -247,7 +248,7 @@ class Claim:
         return None
 
     def release(self) -> None:
-        """Stop renewing the claim, and delete its file from the store."""
+        """Stop renewing the lock, and delete its file from the store."""
         self._released.set()
         if self._heartbeat.is_alive():
             self._heartbeat.join()
@@ -255,9 +256,9 @@ class Claim:
         self._withdraw()
 
     def _withdraw(self) -> None:
-        """Delete the claim's file, and keep trying in the background if that fails.
+        """Delete the lock file, and keep trying in the background if that fails.
 
-        On this host, a file that stayed would keep the claim in force for as long as the process lives.
+        On this host, a file that stayed would keep the lock in force for as long as the process lives.
         """
         try:
             self.files.delete(self.name)

@@ -96,7 +96,7 @@ class Files:
             raise store_error(error, doing, self.local, has_answered=self.is_store) from None
 
     def _require_store(self) -> None:
-        """Raise `StoreAway` if the store's marker cannot be seen."""
+        """Raise `StoreAway` if the marker file that identifies the store cannot be seen."""
         if not self.is_store:
             return
         marker = f"{self.root}/{layout.MARKER}"
@@ -115,7 +115,7 @@ class Files:
     def outlast(self, work: Callable[[], T]) -> T:
         """Call `work` once the store is available, and call it again if the store went away in the meantime.
 
-        This also protects work that opens the store's files by their paths, such as loading a parent's weights.
+        This also protects work that opens the store's files by their paths, such as loading an earlier sweep's weights.
         """
 
         def attempt() -> T:
@@ -247,7 +247,7 @@ class Files:
         return self._do("write", name, one_try)
 
     def _check_claim(self) -> None:
-        """Refuse to write if another launcher took this process's claim during an outage of the store."""
+        """Refuse to write if another run took over this process's lock on the sweep during an outage of the store."""
         if self.claim is not None and self.patience.last_outage > -math.inf and not self.is_file(self.claim):
             raise StoreError(
                 f"another launcher took over while this one was cut off from {self}. See masksweep status."
@@ -270,7 +270,7 @@ class Files:
             raise
 
     def write_sealed(self, name: str, data: bytes) -> None:
-        """Write a file followed by its SHA-256, so that damage shows even though no manifest lists the file."""
+        """Write a file followed by its SHA-256, so that damage shows even though no checksum is stored elsewhere."""
         self.write(name, data + hashlib.sha256(data).digest())
 
     def delete(self, name: str) -> None:

@@ -15,7 +15,7 @@ from tasks.core.hashing import digest_of
 
 @dataclass(frozen=True)
 class KeptCell:
-    """A cell whose steps `prune` must not delete."""
+    """A cell whose stored training and evaluations `masksweep prune` must not delete."""
 
     id: str
     label: str
@@ -28,7 +28,7 @@ class KeptCell:
 
 @dataclass(frozen=True)
 class KeptList:
-    """The cells that `prune` must keep for one sweep file."""
+    """The cells of one sweep file whose results `masksweep prune` must not delete."""
 
     cells: list[KeptCell]
     whole_of: str | None = None
@@ -36,12 +36,12 @@ class KeptList:
 
 
 def key_of_file(path: str) -> str:
-    """Return the key under which a sweep file's list of kept cells is stored, given its path from the store."""
+    """Return the key of a sweep file's list of cells protected from pruning, given its path relative to the store."""
     return digest_of(path)[:16]
 
 
 def read_kept(store: Store, sweep: str, key: str) -> KeptList:
-    """Read one sweep file's list of kept cells. A list that was never written is empty."""
+    """Read one sweep file's list of the cells protected from pruning. A list that was never written is empty."""
     name = layout.kept_file(sweep, key)
     data = store.files.read(name)
     try:
@@ -52,12 +52,12 @@ def read_kept(store: Store, sweep: str, key: str) -> KeptList:
 
 
 def write_kept(store: Store, sweep: str, key: str, kept: KeptList) -> None:
-    """Replace one sweep file's list of kept cells in the store."""
+    """Replace one sweep file's stored list of the cells that are protected from pruning."""
     store.files.write(layout.kept_file(sweep, key), json.dumps(kept, default=vars).encode())
 
 
 def all_kept(store: Store, sweep: str) -> list[KeptCell]:
-    """Return the kept cells of every file that has run under this sweep name."""
+    """Return the cells that are protected from pruning, for every file that has run under this sweep name."""
     names = store.files.names(layout.kept_folder(sweep))
     keys = [name.removesuffix(".json") for name in names if name.endswith(".json")]
     return [cell for key in keys for cell in read_kept(store, sweep, key).cells]

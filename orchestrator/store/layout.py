@@ -33,17 +33,17 @@ TRAINED_ON = "trained_on.parquet"
 
 
 def step_folder(step: str) -> str:
-    """Return the folder that holds a finished step's files."""
+    """Return the folder that holds the files of a finished training or evaluation."""
     return f"{STEPS}/{step}"
 
 
 def step_file(step: str, name: str = MANIFEST) -> str:
-    """Return the path of one of a finished step's files, by default its manifest."""
+    """Return the path of a file of a finished training or evaluation, by default the manifest that lists the rest."""
     return f"{step_folder(step)}/{name}"
 
 
 def work_folder(step: str) -> str:
-    """Return the folder for an unfinished step's checkpoint or chunks, which is deleted when the step finishes."""
+    """Return the folder for a training's checkpoint or an evaluation's partial results, deleted when it finishes."""
     return f"{WORK}/{step}"
 
 
@@ -71,27 +71,27 @@ def prepared(step: str, weights: str | None) -> str:
 
 
 def failure_folder(step: str) -> str:
-    """Return the folder that holds the cause and the evidence of a step's failure."""
+    """Return the folder that holds the cause and the evidence of a failed training or evaluation."""
     return f"{FAILURES}/{step}"
 
 
 def failure_file(step: str, name: str = "cause.txt") -> str:
-    """Return the path of a file about a step's failure, by default the one that states the cause."""
+    """Return the path of a file about a failed training or evaluation, by default the one that states the cause."""
     return f"{failure_folder(step)}/{name}"
 
 
 def suspect_mark(step: str) -> str:
-    """Return the path of the marker which forbids reusing a failed step's partial results, even later ones."""
+    """Return the path of the marker which forbids reusing a failed evaluation's partial results, even later ones."""
     return failure_file(step, "suspect")
 
 
 def claim(token: str) -> str:
-    """Return the path of the file by which a process claims some work."""
+    """Return the path of the lock file by which a process reserves some work."""
     return f"{CLAIMS}/{token}.json"
 
 
 def stall(token: str) -> str:
-    """Return the path of the file in which a claim's holder says why it is making no progress."""
+    """Return the path of the file in which a lock's holder says why it is making no progress."""
     return f"{CLAIMS}/{token}.stall"
 
 
@@ -111,12 +111,12 @@ def seen(fingerprint: str) -> str:
 
 
 def shared_arrays(key: str) -> str:
-    """Return the path of cached arrays that several steps use, such as saliency maps."""
+    """Return the path of cached arrays that several evaluations use, such as saliency maps."""
     return f"{SHARED}/{key}"
 
 
 def sweep_map(sweep: str) -> str:
-    """Return the path of a sweep's map, the record of its cells and their step ids."""
+    """Return the path of the record of a sweep's latest run: its cells, and their trainings' and evaluations' ids."""
     return f"{SWEEPS}/{sweep}/sweep.json"
 
 
@@ -146,7 +146,7 @@ def comparison_folder(name: str) -> str:
 
 
 def study_log(sweep: str, key: str) -> str:
-    """Return the path of the log of a tuning study's draws and decisions."""
+    """Return the path of the log of a tuning study's sampled hyperparameters, scores and early stops."""
     return f"{SWEEPS}/{sweep}/search/{key}.json"
 
 

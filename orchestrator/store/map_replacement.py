@@ -11,10 +11,10 @@ from tasks.core.hashing import digest_of
 
 
 def replace_sweep_map(store: Store, sweep: SweepMap) -> list[str]:
-    """Save a run's sweep map over the previous one, and update the list of cells that `prune` must keep.
+    """Save the record of a sweep's run over the previous one, and update the list of cells protected from pruning.
 
     Returns:
-        Notes for the user, if the previous map was another file's or finished cells drop out of the results.
+        Messages for the user, if the previous run was of another file or finished cells drop out of the results.
     """
     source = sweep.source
     cells = _cells_of(sweep)
@@ -47,7 +47,7 @@ def replace_sweep_map(store: Store, sweep: SweepMap) -> list[str]:
 
 
 def _previous_map(store: Store, name: str) -> SweepMap | None:
-    """Load a sweep's stored map. Return None if there is none, or if it is damaged and so has to be rebuilt."""
+    """Load the record of a sweep's last run. Return None if there is none, or if it is damaged and must be rebuilt."""
     try:
         return SweepMap.load(store, name)
     except InputError:
@@ -63,7 +63,7 @@ def _union(old: list[KeptCell], new: list[KeptCell]) -> list[KeptCell]:
 
 
 def _updated_list(kept: KeptList, cells: list[KeptCell], source: SweepSource, is_undecided: bool) -> KeptList:
-    """Return what a sweep file's list of kept cells becomes after a run of that file with these cells."""
+    """Return a sweep file's list of the cells protected from pruning, as it is after a run with these cells."""
     file_digest = digest_of(source.written)
     if not source.overridden:
         # Until a tuning study is decided, any cell that ran before may turn out to be a winner.
@@ -77,7 +77,7 @@ def _updated_list(kept: KeptList, cells: list[KeptCell], source: SweepSource, is
 
 
 def _note_on_absent_cells(store: Store, absent: list[KeptCell]) -> list[str]:
-    """Return a note that lists the finished cells among those which the new run leaves out, if there are any."""
+    """Return a message that lists the finished cells among those which the new run leaves out, if there are any."""
     done = store.manifests({step for cell in absent for step in cell.steps})
     labels = {cell.id: cell.label for cell in absent if cell.steps and done.keys() >= set(cell.steps)}
     if not labels:

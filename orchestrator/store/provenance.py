@@ -24,7 +24,7 @@ class Software(TypedDict):
 
 
 class Usage(TypedDict):
-    """Readings of a replica's processor, memory and GPU use while it worked on a step."""
+    """Readings of a replica's processor, memory and GPU use while it worked on a training or an evaluation."""
 
     times: list[float]
     """In seconds since 1970: the start, and then the end of the interval that each reading covers."""
@@ -32,7 +32,7 @@ class Usage(TypedDict):
 
 
 class Provenance(Software):
-    """The software, hardware, time and cell that produced a step."""
+    """The software, hardware, time and cell that produced a stored training or evaluation."""
 
     device: str
     replicas: int

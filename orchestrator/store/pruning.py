@@ -19,10 +19,10 @@ _DIGEST = re.compile("[0-9a-f]{64}")  # only such names are deleted, since a sto
 
 
 def unused(store: Store, own: str | None = None) -> dict[str, int]:
-    """Return the size in bytes of everything that can be pruned, by step id or by the name of a cache folder.
+    """Return the bytes of each training, evaluation and cache that can be pruned, by its id or its folder's name.
 
     Caches are included only when no sweep is running, and are rebuilt when they are needed. `own` is the token of the
-    caller's claim, which does not count as a running sweep.
+    caller's lock, which does not count as a running sweep.
     """
     used = {key for holder in live_claims(store.files, own) for key in holder.keys}
     folders = _STEP_FOLDERS if used else _STEP_FOLDERS + _CACHES
@@ -45,7 +45,7 @@ def unused(store: Store, own: str | None = None) -> dict[str, int]:
 
 
 def _sizes(store: Store, folders: tuple[str, ...], used: set[str]) -> Counter[str]:
-    """Add up the bytes in these store folders by step id or cache folder, leaving out the ids in `used`."""
+    """Add up the bytes in these store folders by training, evaluation or cache, leaving out the ids in `used`."""
     sizes: Counter[str] = Counter()
     for folder in folders:
         prefix = f"{store.files.root}/{folder}/"
@@ -61,10 +61,10 @@ def _label_prefix(names: CellNames) -> str:
 
 
 def _possible_winners(store: Store, steps: set[str], undecided: set[str]) -> set[str]:
-    """Return the finished steps that may turn out to be needed once a tuning study has chosen its winner.
+    """Return the stored trainings and evaluations that may be needed once a tuning study has chosen its winner.
 
-    Until then the cells to be tested have no step ids, so `undecided` holds only the beginnings of their labels. A step
-    without a label is always kept.
+    Until then the ids for the cells to be tested are unknown, so `undecided` holds only the beginnings of their labels.
+    A result without a label is never pruned.
     """
     if not undecided:
         return set()
@@ -73,7 +73,7 @@ def _possible_winners(store: Store, steps: set[str], undecided: set[str]) -> set
 
 
 def describe(store: Store, keys: Collection[str]) -> dict[str, tuple[str, str]]:
-    """Return, for each step id or cache folder that is to be pruned, the label of its cell and the kind of step."""
+    """Return the cell's label and the kind of work for each training, evaluation or cache that is to be pruned."""
     described = {key: ("", "cache" if key in _CACHES else "unfinished") for key in keys}
     for step, manifest in store.manifests(set(keys) - set(_CACHES)).items():
         provenance = manifest.provenance
@@ -83,9 +83,9 @@ def describe(store: Store, keys: Collection[str]) -> dict[str, tuple[str, str]]:
 
 
 def delete_unused(store: Store, confirmed: set[str]) -> dict[str, int]:
-    """Delete those of the confirmed steps and caches that are still unused, and return the bytes freed by each.
+    """Delete the confirmed trainings, evaluations and caches that are still unused, and return each one's bytes.
 
-    A sweep may have started while the user was deciding. So the store is examined again, under a claim that launchers
+    A sweep may have started while the user was deciding. So the store is examined again, under a lock that new runs
     wait for.
     """
     claim = Claim(store.files, [PRUNING])
@@ -118,7 +118,7 @@ def delete_unused(store: Store, confirmed: set[str]) -> dict[str, int]:
 
 
 def _delete(store: Store, key: str) -> None:
-    """Delete a step by its id, or empty the cache folder with this name."""
+    """Delete a stored training or evaluation by its id, or empty the cache folder with this name."""
     if key not in _CACHES:
         store.forget(key)
         return

@@ -12,7 +12,7 @@ def describe_unreachable(store: str, proof: str, paths: list[str]) -> str | None
 
     Args:
         store: The store's path or URI, which must be readable and writable.
-        proof: A file that the launcher has just written to the store. Seeing it shows that the store is the same one.
+        proof: A file that the main process has just written to the store. Seeing it shows that the store is the same.
         paths: The files and folders of data and weights, which must be readable.
     """
     try:

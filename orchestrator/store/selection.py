@@ -20,7 +20,7 @@ def _selector_words(selector: str) -> set[str]:
 
 
 def _normalised(word: str) -> Hashable:
-    """Reduce a selector's word to a form that ignores its spelling: lr=1e-3 equals lr=0.001, and Greedy is greedy."""
+    """Normalise a word that selects cells, so that lr=1e-3 equals lr=0.001, and Greedy equals greedy."""
     key, _, value = word.partition("=")
     with suppress(InvalidOperation):
         number = Decimal(value)
@@ -85,7 +85,7 @@ def select_certification(steps: list[EvaluationRecord], selector: str) -> Evalua
 
 
 def _redoable_steps(cell: CellRecord) -> list[tuple[str, set[str], list[str]]]:
-    """List each step of a cell as its id, the words that select it, and the ids that are redone with it."""
+    """List a cell's training and evaluations, each as its id, the words that select it, and the ids redone with it."""
     shared = {"all", *_cell_words(cell)}
     steps = []
     if cell.training:
@@ -98,10 +98,11 @@ def _redoable_steps(cell: CellRecord) -> list[tuple[str, set[str], list[str]]]:
 
 
 def steps_to_redo(sweep: SweepMap, selector: str) -> set[str]:
-    """Return the ids of the steps that `--redo SELECTOR` discards. A training takes its evaluations with it.
+    """Return the ids of the trainings and evaluations that `--redo SELECTOR` discards.
 
-    A step is selected by its cell's words, `all`, its kind, its title or the beginning of its id. Since results are
-    discarded, a name must match whole: `rand` does not redo a strategy named `rand long`.
+    A training takes its evaluations with it. Each is selected by its cell's names and settings, `all`, its kind, its
+    title or the beginning of its id. Since results are discarded, a name must match whole: `rand` does not redo a
+    strategy named `rand long`.
     """
     asked = _selector_words(selector)
     chosen: set[str] = set()

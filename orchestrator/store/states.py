@@ -18,7 +18,7 @@ STOPPED = "stopped"
 
 @dataclass
 class CellState:
-    """A snapshot of one cell's progress: which of its steps are finished, have failed, or are being worked on."""
+    """A snapshot of which of a cell's training and evaluations are finished, have failed, or are being worked on."""
 
     record: CellRecord
     manifests: dict[str, Manifest]
@@ -34,20 +34,20 @@ class CellState:
 
     @property
     def training(self) -> Manifest | None:
-        """The manifest of the cell's training, or None if the cell has not finished one."""
+        """The stored record of the cell's training, or None if the cell has not finished one."""
         return self.manifests.get(self.record.training) if self.record.training else None
 
     def manifest_of(self, evaluation: EvaluationRecord) -> Manifest | None:
-        """Return the manifest of one of the cell's evaluations, or None if that has not finished."""
+        """Return the stored record of one of the cell's evaluations, or None if that has not finished."""
         return self.manifests.get(evaluation.id) if evaluation.id else None
 
     def finished_evaluations(self) -> list[tuple[EvaluationRecord, Manifest]]:
-        """Return each of the cell's finished evaluations together with its manifest, in the sweep's order."""
+        """Return each of the cell's finished evaluations together with its stored record, in the sweep's order."""
         return [(step, self.manifests[step.id]) for step in self.record.evaluations if step.id in self.manifests]
 
     @property
     def missing(self) -> list[str]:
-        """The ids of the cell's unfinished steps."""
+        """The ids of the cell's training and evaluations that have not finished."""
         return [step for step in self.record.step_ids if step not in self.manifests]
 
     @property
@@ -95,7 +95,7 @@ class CellState:
 
 
 def finished_steps(record: CellRecord, manifests: dict[str, Manifest]) -> dict[str, Manifest]:
-    """Pick out of `manifests` those of a cell's finished steps.
+    """Pick out of `manifests` the stored records of a cell's finished training and evaluations.
 
     An evaluation counts only if it was made with exactly the trained weights that the store holds.
     """

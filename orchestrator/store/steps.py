@@ -33,14 +33,14 @@ LIST_FIRST_ABOVE = 64  # for more steps than this, one listing saves asking for 
 
 
 class StoredFile(TypedDict):
-    """The size and checksum of one of a step's files, as its manifest lists them."""
+    """The recorded size and checksum of one file of a stored training or evaluation."""
 
     bytes: int
     sha256: str
 
 
 class StepResult(TypedDict):
-    """The summary numbers of a finished training or evaluation, as its manifest holds them."""
+    """The summary numbers that are stored with a finished training or evaluation."""
 
     seconds: float
     skipped: int
@@ -55,7 +55,7 @@ class StepResult(TypedDict):
 
 @dataclass(frozen=True)
 class Manifest:
-    """The record of a finished step: its settings, files, results and provenance."""
+    """The record that marks a training or an evaluation as finished: its settings, files, results and provenance."""
 
     id: str
     identity: Identity
@@ -73,7 +73,7 @@ class Manifest:
 
 
 class Store:
-    """The steps and sweeps that are stored at one path or URI.
+    """The trainings, evaluations and sweeps that are stored at one path or URI.
 
     Args:
         location: A path, or a URI such as s3://bucket/prefix.
@@ -107,7 +107,7 @@ class Store:
         return sorted(name for name in self.files.names(layout.SWEEPS) if self.files.is_file(layout.sweep_map(name)))
 
     def manifest(self, step: str) -> Manifest | None:
-        """Return a step's manifest, or None if the step is not done or the manifest fails its own checksum."""
+        """Return the record of a training or an evaluation, or None if it is unfinished or fails its own checksum."""
         data = self.files.read(layout.step_file(step))
         try:
             saved = json.loads(data or b"null")
@@ -120,7 +120,7 @@ class Store:
             return None
 
     def manifests(self, steps: set[str]) -> dict[str, Manifest]:
-        """Return the manifests of those of the given steps that are done, by step id."""
+        """Return the records of those of the given trainings and evaluations that are finished, by id."""
         if len(steps) > LIST_FIRST_ABOVE:
             steps = steps.intersection(self.files.names(layout.STEPS))
         if self.files.local:
@@ -138,10 +138,10 @@ class Store:
         provenance: Provenance,
         weights: str | None = None,
     ) -> Manifest:
-        """Store a finished step's files and then its manifest, and return the manifest.
+        """Store a finished training's or evaluation's files, then the manifest that lists them, and return that.
 
-        A step that is already done is never replaced: a process that comes second, after a freeze for example, gets
-        the first one's manifest. `weights` is the digest of the trained weights that an evaluation used.
+        Work that is already done is never replaced: a process that comes second, after a freeze for example, gets the
+        first one's manifest. `weights` is the digest of the trained weights that an evaluation used.
         """
         step = digest_of(identity)
         listed: dict[str, StoredFile] = {
@@ -164,7 +164,7 @@ class Store:
         return made
 
     def _standing(self, made: Manifest, trains: bool) -> Manifest | None:
-        """Return the stored manifest that a commit of `made` must leave in place, or None if the commit may go ahead.
+        """Return the stored result's manifest if `made` must not replace it, or None if `made` may be written.
 
         A stored evaluation of other weights is replaced only by one of the weights that the stored training has.
         """
@@ -175,10 +175,10 @@ class Store:
         return None if training and training.weights == made.weights else stored
 
     def read(self, manifest: Manifest, name: str) -> bytes:
-        """Return the content of one of a step's files, after checking it against the manifest.
+        """Return the content of a file of a stored training or evaluation, after verifying its checksum.
 
         Raises:
-            Damaged: The file is missing or altered. The step no longer counts as done, so the next run redoes it.
+            Damaged: The file is missing or altered. Its work no longer counts as done, so the next run redoes it.
         """
         data = self.files.read(layout.step_file(manifest.id, name))
         if data is None or hashlib.sha256(data).hexdigest() != manifest.files[name]["sha256"]:
@@ -190,11 +190,11 @@ class Store:
         return data
 
     def table(self, manifest: Manifest, name: str) -> pa.Table:
-        """Read one of a step's Parquet files as a table, after checking it against the manifest."""
+        """Read a Parquet file of a stored training or evaluation as a table, after verifying its checksum."""
         return parquet_table(self.read(manifest, name))
 
     def verify(self, steps: Iterable[str]) -> list[str]:
-        """Check the files of these steps, mark the damaged steps as not done, and describe each problem."""
+        """Check these trainings' and evaluations' files, mark damaged ones as not done, and describe each problem."""
         present = set(steps).intersection(self.files.names(layout.STEPS))
         with ThreadPoolExecutor(1 if self.files.local else REMOTE_THREADS) as pool:
             return [problem for problem in pool.map(self._verify_step, present) if problem]
@@ -215,7 +215,7 @@ class Store:
         return None
 
     def forget(self, step: str) -> None:
-        """Delete all that the store holds of a step, its manifest first."""
+        """Delete all that the store holds of a training or an evaluation, starting with the mark that it is done."""
         for name in (
             layout.step_file(step),
             layout.step_folder(step),
@@ -225,13 +225,13 @@ class Store:
             self.files.delete(name)
 
     def fail(self, step: str, cause: str, files: dict[str, bytes]) -> None:
-        """Record that a step has failed, with the cause and any files of evidence, such as a traceback."""
+        """Record that a training or an evaluation has failed, with the cause and any evidence such as a traceback."""
         for name, data in files.items():
             self.files.write(layout.failure_file(step, name), data)
         where = f" (see {self}/{layout.failure_folder(step)})" if files else ""
         self.files.write(layout.failure_file(step), f"{redact(cause)}{where}".encode(errors="replace"))
 
     def failure(self, step: str) -> str | None:
-        """Return the recorded cause of a step's failure, or None if it has not failed."""
+        """Return the recorded cause of a training's or an evaluation's failure, or None if it has not failed."""
         cause = self.files.read(layout.failure_file(step))
         return None if cause is None else cause.decode(errors="replace")

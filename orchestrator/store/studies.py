@@ -42,7 +42,7 @@ class RungScore:
 
 @dataclass(frozen=True)
 class Stop:
-    """The record of a tuning candidate that ended early, because it lagged at a rung or its loss diverged."""
+    """The record of a tuning candidate that ended early, because it scored behind its rivals or its loss diverged."""
 
     epochs: float
     """The masked epochs that it was trained for."""
@@ -62,7 +62,7 @@ class Stop:
 
     @property
     def merit(self) -> Merit | None:
-        """How the candidate ranked at its last rung, or None if it diverged or that was not recorded."""
+        """The candidate's score and tie-breakers when it was stopped, or None if it diverged or they are unknown."""
         if self.diverged or not self.curve:
             return None
         return self.curve[-1].get("merit")
@@ -94,7 +94,7 @@ class StudyLog:
 
 @dataclass(frozen=True)
 class StudyRecord:
-    """The definition of a hyperparameter study, as a sweep map stores it: what is tuned, and by which metric."""
+    """The stored definition of a hyperparameter study: what is tuned, and by which metric."""
 
     label: str
     metric: str
@@ -127,5 +127,5 @@ class Candidate:
 
     @property
     def is_barred(self) -> bool:
-        """Whether the candidate has finished and may not win, as when it always answers one class."""
+        """Whether the tuning candidate has finished and may not win, as when it always predicts one class."""
         return self.merit is not None and not self.merit["rank"]

@@ -64,7 +64,7 @@ class SavableModel(TypedDict):
 
 @dataclass(frozen=True)
 class EvaluationRecord:
-    """One evaluation of one cell, as a sweep map records it."""
+    """The stored description of one planned evaluation of one cell: its id, kind, title and settings."""
 
     id: str | None
     """The step's id. There is none if the evaluation does not apply, or cannot be planned yet."""
@@ -88,7 +88,7 @@ class EvaluationRecord:
 
 @dataclass(frozen=True)
 class CellRecord:
-    """One cell (a dataset, model, strategy and seed) and its steps, as a sweep map records it."""
+    """The stored description of one cell (a dataset, model, strategy and seed), its training and its evaluations."""
 
     id: str
     label: str
@@ -119,12 +119,12 @@ class CellRecord:
 
     @property
     def sources(self) -> list[str]:
-        """The ids of the steps that the cell's training starts from: its unmasked phase and its parent's training."""
+        """The ids of the stored trainings that the cell builds on: its phase without masks, and an earlier sweep's."""
         return [step for step in (self.unmasked, self.facts.get("parent_id")) if step]
 
     @property
     def step_ids(self) -> list[str]:
-        """The ids of the cell's training and evaluations. A candidate that was stopped early has none."""
+        """The ids of the cell's training and evaluations. A tuning candidate that was stopped early has none."""
         if self.stop:
             return []
         steps = [self.training, *(evaluation.id for evaluation in self.evaluations)]
@@ -138,7 +138,7 @@ class CellRecord:
 
 @dataclass(frozen=True)
 class SweepSource:
-    """The sweep file that a map came from, with digests of its settings and code by which to notice edits."""
+    """The sweep file that a stored run came from, with digests of its settings and code by which to notice edits."""
 
     origin: str
     """The file's real path, or a shipped sweep's name."""
@@ -155,7 +155,7 @@ class SweepSource:
 
     @property
     def is_known(self) -> bool:
-        """Whether the map recorded its sweep file. If not, `origin` is the sweep's name and all else is empty."""
+        """Whether the run recorded its sweep file. If not, `origin` is the sweep's name and all else is empty."""
         return bool(self.from_store)
 
     @property
@@ -166,7 +166,7 @@ class SweepSource:
 
 @dataclass(frozen=True)
 class SweepMap:
-    """The stored record of a sweep's latest run: its cells, their step ids, and what is needed to show results."""
+    """The stored record of a sweep's latest run: its cells, the ids of their results, and how to show those."""
 
     name: str
     cells: list[CellRecord]
@@ -238,15 +238,15 @@ class SweepMap:
         return None
 
     def save(self, store: Store) -> None:
-        """Write the map to the store, replacing the previous map of the same sweep name."""
+        """Write this record of the sweep to the store, replacing the previous one of the same sweep name."""
         store.files.write(layout.sweep_map(self.name), json.dumps(self, default=vars).encode())
 
     @classmethod
     def load(cls, store: Store, name: str) -> "SweepMap":
-        """Read the map of the named sweep, and upgrade it if an earlier release wrote it.
+        """Read the record of the named sweep's latest run, and upgrade it if an earlier release wrote it.
 
         Raises:
-            InputError: The store has no such sweep, or its map is damaged.
+            InputError: The store has no such sweep, or its record is damaged.
         """
         path = layout.sweep_map(name)
         data = store.files.read(path)

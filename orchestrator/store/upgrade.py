@@ -45,7 +45,7 @@ _RESERVED_SINCE = {
 
 
 def upgrade_map(sweep: Json, read_identities: ReadIdentities) -> None:
-    """Convert a parsed sweep.json to today's shape, in place. A map that is current keeps its content."""
+    """Convert a parsed sweep.json to the current format, in place. One that is current keeps its content."""
     if sweep.get("source") is None:
         sweep["source"] = _unknown_source(sweep["name"])
     if sweep.get("declarations") is None:
@@ -80,9 +80,10 @@ def _unknown_source(name: str) -> Json:
 
 
 class InstalledDeclarations(Mapping[str, Declarations]):
-    """Stands in for the evaluations' declarations in a map that has none, with those of the installed classes.
+    """How to present each kind of evaluation's results, from the installed classes, if sweep.json does not say.
 
-    They are looked up on demand, because that imports PyTorch, which a launcher and `status` do without.
+    The classes are looked up only when needed, because that imports PyTorch, which the main process of a run and
+    `masksweep status` do without.
     """
 
     def __init__(self, kinds: set[str]) -> None:
@@ -143,8 +144,8 @@ def _double_masking(columns: Columns) -> Json | None:
 def _remove_plug_in_defences(steps: list[Json], read_identities: ReadIdentities) -> None:
     """Leave a certified defence only on the built-in evaluations that certify one.
 
-    Older maps took any plug-in with `masks`, `patch` and `fill` for double masking, whatever it measured. Where a
-    plug-in could have the kind of a built-in evaluation, only the step's manifest tells the two apart.
+    Older sweep.json files took any plug-in with `masks`, `patch` and `fill` for double masking, whatever it measured.
+    Where a plug-in could have the kind of a built-in evaluation, only the evaluation's manifest tells the two apart.
     """
     defended = [step for step in steps if step.get("defence")]
     ambiguous = {step["id"] for step in defended if step["id"] and step["kind"] in _KINDS_THAT_PLUG_INS_COULD_TAKE}
@@ -212,7 +213,7 @@ def _add_code_record(config: Json, modules: dict[str, str]) -> None:
 
 
 def is_earlier_config(config: Mapping[str, Any]) -> bool:
-    """Return whether a model's config.json, as a map holds it, is from a release whose results could be wrong."""
+    """Return whether a model's config.json, as sweep.json holds it, is from a release whose results could be wrong."""
     return "decoding" not in config
 
 
@@ -230,13 +231,13 @@ def could_be_falsely_certified(config: Mapping[str, Any]) -> bool:
 
 
 def upgrade_manifest(manifest: Json) -> None:
-    """Convert a parsed manifest.json to today's shape, in place. Verify its checksum first."""
+    """Convert a parsed manifest.json to the current format, in place. Verify its checksum first."""
     manifest["provenance"].setdefault("cell", "")
     manifest["provenance"].setdefault("usage", {"times": [], "readings": {}})
 
 
 def guess_cell_label(identity: Identity, model: Mapping[str, object]) -> str:
-    """Describe the cell of a step whose manifest has no label, by its architecture, strategy and seed."""
+    """Make a label for a stored training or evaluation that has none, from its architecture, strategy and seed."""
     words = [model.get("arch"), identity.get("strategy", {}).get("kind")]
     if "seed" in identity:
         words.append(f"seed={identity['seed']}")

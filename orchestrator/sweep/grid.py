@@ -125,7 +125,7 @@ def _read_published(value: Value) -> str | None:
 
 
 def _recipe_space(train: Pairs, root: Value, tuning: Tuning | None) -> RecipeSpace:
-    """Return the recipes that a `train:` section allows, refusing numeric ranges unless tuning can draw from them."""
+    """Return the hyperparameter values that a `train:` section allows, refusing ranges unless they can be tuned."""
     space = RecipeSpace(train, root)
     if tuning is None:
         space.refuse_ranges("needs tune:. Add that, or give a list of values.")

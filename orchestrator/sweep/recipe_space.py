@@ -12,7 +12,7 @@ RANGES = ("uniform", "loguniform")
 
 
 class PatchedRecipe(NamedTuple):
-    """A training recipe, together with the size of the adversarial patch that it trains for."""
+    """A set of training hyperparameters, together with the size of the adversarial patch that it trains for."""
 
     recipe: Recipe
     patch: str | None
@@ -44,7 +44,7 @@ def _range(key: str, value: Value) -> Dimension:
 
 
 class RecipeSpace:
-    """All the training recipes that one `train:` section allows, through its lists and its ranges."""
+    """All the sets of training hyperparameters that one `train:` section allows, through its lists and its ranges."""
 
     def __init__(self, train: Pairs, at: Value) -> None:
         self._train = train
@@ -64,7 +64,7 @@ class RecipeSpace:
         return PatchedRecipe(validated(Recipe, pairs, self._at, ("patch",)), patch)
 
     def at_point(self, point: Point) -> PatchedRecipe:
-        """Return the recipe that has the values which a study has drawn."""
+        """Return the full training settings for the hyperparameter values that tuning has sampled."""
 
         def chosen(key: str, value: Value) -> Value:
             if key in self.ranges:

@@ -48,7 +48,7 @@ class BackgroundMirror:
         self._pending[state.record.id] = state, curve
 
     def _attempt(self, action: Callable[[Mirror], None]) -> bool:
-        """Call `action` on the MLflow mirror, and return whether it succeeded. Only the first failure warns."""
+        """Call `action` on the object that writes to MLflow, and return whether it succeeded. Warn only once."""
 
         def act() -> None:
             mirror = self._mirror or self._open()

@@ -73,7 +73,7 @@ def results(state: CellState) -> Iterator[Measurement]:
 
 
 def _whole_factor(levels: list[float]) -> int | None:
-    """Return the least power of ten that turns all levels into 64-bit whole numbers, or None if there is none."""
+    """Return the least power of ten that turns all these values into 64-bit whole numbers, or None if none does."""
     for decimals in range(_MOST_DECIMALS + 1):
         factor = 10**decimals
         scaled = [level * factor for level in levels]
@@ -115,14 +115,14 @@ def series_codes(state: CellState) -> dict[str, str]:
 
 
 class TimeSpan(NamedTuple):
-    """The start and end of the work on a cell, in seconds since 1970. Both are None until a step has finished."""
+    """The start and end of work on a cell, in seconds since 1970, or None until a training or evaluation finishes."""
 
     start: float | None
     end: float | None
 
 
 def time_span(state: CellState) -> TimeSpan:
-    """Return when a cell's finished steps began and ended, as far as their manifests tell."""
+    """Return when the work on a cell's finished training and evaluations began and ended, as far as is recorded."""
     moments = []
     for manifest in state.manifests.values():
         moments.append(datetime.fromisoformat(manifest.provenance["finished"]).timestamp())

@@ -47,7 +47,7 @@ _STATUSES = {DONE: "FINISHED", STOPPED: "FINISHED", FAILED: "FAILED", RUNNING: "
 
 
 def sync_sweep(opened: OpenedSweep, tracking: Tracking) -> "Mirror":
-    """Bring MLflow up to date with everything that the store holds of a sweep, and return the mirror.
+    """Bring MLflow up to date with all that the store holds of a sweep, and return the `Mirror` that wrote it.
 
     Raises:
         InputError: MLflow could not be updated.
@@ -162,7 +162,7 @@ class Mirror:
         return self._runs.create(CELL_TAG, record.id, record.label, time_span(state).start)
 
     def _cell_tags(self, state: CellState, run: "Run") -> dict[str, str]:
-        """Return the tags for a cell's MLflow run. For a tuning candidate, this creates the parent run if need be."""
+        """Return the tags for a cell's MLflow run. For a tuning candidate, this creates its study's run if need be."""
         record = state.record
         tags = origins.source_tags(self.sweep) | origins.provenance_tags(state)
         tags[CODES_TAG] = json.dumps(_logged_codes(run) | measurements.series_codes(state))
@@ -181,7 +181,7 @@ class Mirror:
         return tags
 
     def _log_pictures(self, state: CellState, run_id: str) -> None:
-        """Upload the PNG files of a cell's finished steps to its MLflow run, once the cell is no longer running."""
+        """Upload the PNG files of a cell's training and evaluations to its MLflow run, once it has stopped running."""
         if state.status == RUNNING:
             return
         titles = {step.id: step.title for step in state.record.evaluations} | {state.record.training: "training"}

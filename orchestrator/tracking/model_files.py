@@ -25,7 +25,7 @@ NOTE_FILE = "weights.json"
 
 @dataclass(frozen=True)
 class TrainedWeights:
-    """A reference to weights that a sweep trained: their store, their training step and their checksum."""
+    """A reference to weights that a sweep trained: their store, the id of their training, and their checksum."""
 
     store: str
     step: str
@@ -36,19 +36,20 @@ Weights = TrainedWeights | GivenWeights
 
 
 def write_note(data: Path, weights: Weights) -> None:
-    """Record in a logged model's data folder where its weights can be found."""
+    """Write weights.json, which says where the weights can be found, into an MLflow model's data folder."""
     Files(str(data)).write(NOTE_FILE, json.dumps(asdict(weights), indent=1).encode())
 
 
 def read_note(data: Path) -> Weights:
-    """Read from a logged model's data folder where its weights can be found."""
+    """Read weights.json, which says where the weights can be found, from an MLflow model's data folder."""
     return TypeAdapter(Weights).validate_json((data / NOTE_FILE).read_bytes())
 
 
 def link_weights(data: Path, store: Store, weights: TrainedWeights) -> None:
-    """Hard-link a training's weights into a logged model's data folder.
+    """Hard-link a training's stored weights into an MLflow model's data folder.
 
-    If that is impossible, as across file systems, the model finds its weights in the store through its note instead.
+    If that is impossible, as across file systems, the model loads them from the store instead, at the location that the
+    folder's weights.json gives.
     """
     if not store.files.local:
         return

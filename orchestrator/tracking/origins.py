@@ -21,7 +21,7 @@ def source_tags(sweep: SweepMap) -> dict[str, str]:
 
 
 def _fingerprints(state: CellState) -> dict[str, str]:
-    """Return the fingerprints of the images that a cell's finished steps used, under "training" and "eval"."""
+    """Return hashes of the image sets that a cell's finished work used, under "training" and "eval"."""
     return {
         "training" if step == state.record.training else "eval": manifest.identity["data"]
         for step, manifest in state.manifests.items()
@@ -29,7 +29,7 @@ def _fingerprints(state: CellState) -> dict[str, str]:
 
 
 def provenance_tags(state: CellState) -> dict[str, str]:
-    """Return MLflow tags for the data fingerprints, devices and masksweep versions of a cell's finished steps."""
+    """Return MLflow tags for the data hashes, devices and masksweep versions behind a cell's finished results."""
     tags = {f"masksweep.{role}_fingerprint": fingerprint for role, fingerprint in _fingerprints(state).items()}
     provenances = [manifest.provenance for manifest in state.manifests.values()]
     if provenances:
@@ -41,7 +41,7 @@ def provenance_tags(state: CellState) -> dict[str, str]:
 
 
 def datasets(state: CellState) -> list["DatasetInput"]:
-    """Describe the training and evaluation images of a cell's finished steps as MLflow dataset inputs."""
+    """Describe the training and evaluation images behind a cell's finished results as MLflow dataset inputs."""
     from mlflow.entities import Dataset, DatasetInput, InputTag
 
     name = state.record.names["dataset"]

@@ -77,7 +77,7 @@ def _model_notes(store: Store) -> list[Path]:
 
 
 def tidy_models(store: Store, client: "MlflowClient") -> int:
-    """Link each model in the store's own MLflow to its step's weights, or delete its copy if the step is gone.
+    """Link each model in the store's own MLflow to its training's weights, or delete its copy if those are gone.
 
     Returns:
         The bytes of weights that are kept only because their models are in MLflow's registry.
@@ -94,7 +94,7 @@ def tidy_models(store: Store, client: "MlflowClient") -> int:
 
 
 def free_pruned_weights(store: Store) -> int:
-    """Delete the hard links by which MLflow's models still hold the weights of pruned steps.
+    """Delete the hard links by which MLflow's models still hold the weights of pruned trainings.
 
     Returns:
         The bytes of weights that are kept because their models are in MLflow's registry.

@@ -59,7 +59,7 @@ class SweepRuns:
         return experiment.experiment_id
 
     def _find(self, query: str = "") -> dict[str, "Run"]:
-        """Return the sweep's newest MLflow run for each key, and delete the older ones.
+        """Return the newest MLflow run of each of the sweep's cells, studies and report, and delete the older ones.
 
         Older ones exist because restoring an experiment also revives the deleted runs of earlier trainings.
         """
@@ -78,11 +78,11 @@ class SweepRuns:
         return runs
 
     def fetch(self, tag: str, key: str) -> "Run | None":
-        """Fetch a run from MLflow again by its key, since another process may have created or changed it."""
+        """Fetch the MLflow run whose `tag` is `key` again, since another process may have created or changed it."""
         return self._find(f"tags.`{tag}` = '{key}'").get(key)
 
     def create(self, tag: str, key: str, name: str, start: float | None = None) -> "Run":
-        """Create an MLflow run whose `tag` holds its key. `start` is in seconds since 1970."""
+        """Create an MLflow run with `tag` set to `key`, by which it is found. `start` is in seconds since 1970."""
         tags = {tag: key, SWEEP_TAG: self._sweep.name, CREATED_TAG: str(_milliseconds())}
         return self._client.create_run(self.experiment, _milliseconds(start), tags | source_tags(self._sweep), name)
 

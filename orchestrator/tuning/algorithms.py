@@ -24,7 +24,7 @@ def rungs_for(epochs: int) -> list[int]:
 
 
 def asha_continues(study: StudyRecord, scores: list[RungScore]) -> bool:
-    """Replay the scores through ASHA in order, and return whether it lets the last one's candidate continue."""
+    """Replay tuning scores through the ASHA early-stopping rule, and return whether the last candidate continues."""
     from ray.tune.schedulers import ASHAScheduler
 
     asha: Any = ASHAScheduler(
@@ -57,7 +57,7 @@ def optuna_draw(study: StudyRecord, drawn: list[Point], scores: list[float | Non
 
 
 def _suggestions(study: StudyRecord, scored: list[tuple[Point, float]], turn: int) -> Iterator[Point]:
-    """Yield Optuna's suggestions for the draw number `turn`, best first."""
+    """Yield Optuna's suggested hyperparameters for the next candidate, best first, after `turn` earlier ones."""
     import optuna
     from ray.tune.search.optuna import OptunaSearch
 
@@ -103,7 +103,7 @@ def _tune_domain(dimension: Dimension) -> Any:
 
 
 def _rounded(value: float, dimension: Dimension) -> float:
-    """Round a drawn value to three significant digits, so that a paper can state the exact value that was used."""
+    """Round a sampled hyperparameter to three significant digits, so that a paper can state the exact value used."""
     if dimension.whole:
         return value
     return min(max(float(f"{value:.3g}"), dimension.low), dimension.high)

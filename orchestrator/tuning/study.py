@@ -14,7 +14,7 @@ from tasks.core.values import Curve, Merit
 
 @dataclass(frozen=True)
 class Rung:
-    """A candidate's report from a rung, where its training has paused to hear whether it may continue."""
+    """A tuning candidate's score and curve at an epoch where it has paused to hear whether it may continue."""
 
     epoch: int
     score: float | None
@@ -26,14 +26,14 @@ class Rung:
 
 @dataclass(frozen=True)
 class Standing:
-    """The state of a study: the candidates that are stopped, and the winner if there is one yet, by their numbers."""
+    """The state of a tuning study: the candidates that are stopped, and the winner if there is one yet, by number."""
 
     stops: dict[int, Stop]
     winner: int | None
 
 
 class Study:
-    """Tunes the recipe of one dataset x model x strategy, and keeps its decisions in a log in the store.
+    """Tunes the hyperparameters of one dataset x model x strategy, and logs its decisions in the store.
 
     Each decision is saved before anything acts on it, so a study that is resumed continues as if it had never been
     interrupted. The log is read when the object is made: make a new one for each decision. Without a store, as when a
@@ -49,13 +49,14 @@ class Study:
 
     @classmethod
     def of(cls, candidate: Candidate, sweep: SweepMap, store: Store) -> Self:
-        """Load the study that a candidate belongs to."""
+        """Load the hyperparameter study that a tuning candidate belongs to."""
         return cls(sweep.studies[candidate.study], candidate.study, sweep.name, store)
 
     def draw(self, sweep: SweepMap) -> None:
-        """Draw the next candidate's hyperparameters, guided by how the sweep's earlier candidates have ranked.
+        """Sample the next candidate's hyperparameters, guided by how the study's earlier candidates have ranked.
 
-        A stopped candidate counts as it ranked at its last rung. One that diverged or may not win counts as the worst.
+        A candidate that was stopped early counts as it ranked then. One that diverged or may not win counts as the
+        worst.
         """
         ranks: dict[int, list[float]] = {}
         for cell in sweep.cells:
@@ -73,9 +74,9 @@ class Study:
         self._save()
 
     def report_rung(self, number: int, rung: Rung) -> bool:
-        """Record a candidate's score at a rung, and return whether it may continue training.
+        """Record a candidate's score at an epoch where candidates are compared, and return whether it may continue.
 
-        A candidate that was restarted can reach the same rung twice. The first decision then stands.
+        A candidate that was restarted can reach the same epoch twice. The first decision then stands.
         """
         is_known = any(score.candidate == number and score.epoch == rung.epoch for score in self.log.scores)
         if rung.score is not None and rung.merit is not None and not is_known:
@@ -92,13 +93,13 @@ class Study:
         self._save()
 
     def forget(self, number: int) -> None:
-        """Discard a candidate's scores and its stop, so that it is judged afresh. It keeps its hyperparameters."""
+        """Discard a candidate's scores and any early stop, so that it is judged afresh with its hyperparameters."""
         self.log.scores = [score for score in self.log.scores if score.candidate != number]
         self.log.stops.pop(number, None)
         self._save()
 
     def rungs_ahead(self, number: int, epochs: int) -> list[int]:
-        """Return the rungs at which a candidate that trains for `epochs` epochs has yet to be judged."""
+        """Return the epochs after which a candidate that trains for `epochs` has yet to be compared with its rivals."""
         if number in self.log.stops:  # it runs only if its stop was lifted, and then it trains to the end
             return []
         passed = {score.epoch for score in self.log.scores if score.candidate == number}
@@ -107,14 +108,14 @@ class Study:
     def standing(
         self, entered: Collection[int], finished: dict[int, Merit], doubtful: set[int], all_drawn: bool
     ) -> Standing:
-        """Work out which stops hold, and choose the winner once every candidate has finished or been stopped.
+        """Work out which candidates stay stopped, and choose the winner once all have finished or been stopped.
 
-        A logged stop is lifted if another sweep has since finished that candidate. If all the others have ended and
+        An early stop is lifted if another sweep has since finished that candidate. If all the others have ended and
         none of them may win, the most promising stopped candidate is taken up again too.
 
         Args:
             entered: The numbers of the candidates so far.
-            finished: The merit of each candidate that has been trained to the end and scored.
+            finished: The score and tie-breakers of each candidate that has been trained to the end and scored.
             doubtful: The candidates whose stops are not to be trusted.
             all_drawn: Whether no more candidates are to come.
         """
@@ -133,8 +134,8 @@ class Study:
     def _keeps_up(self, number: int, epoch: int) -> bool:
         """Ask ASHA whether the candidate that has just reported at this epoch is good enough to continue.
 
-        ASHA compares only the candidates that may win. A model that always answers one class continues only while all
-        the others at its rung do the same, as they can early in training.
+        ASHA compares only the candidates that may win. A model that always predicts one class continues only while all
+        the others at that epoch do the same, as they can early in training.
         """
         merits = {score.candidate: score.merit for score in self.log.scores if score.epoch == epoch and score.merit}
         ranks = {rival: merit["rank"] for rival, merit in merits.items() if merit["rank"]}
@@ -144,7 +145,7 @@ class Study:
         return asha_continues(self.record, scores)
 
     def _as_scores(self, ranks: dict[int, list[float]]) -> dict[int, float]:
-        """Replace each candidate's rank, a list of numbers, by its position among the others.
+        """Replace each candidate's rank (its score and tie-breakers) by its position among the others.
 
         ASHA and Optuna compare single numbers. An empty rank means that the candidate may not win, and becomes NaN.
         """
@@ -158,6 +159,6 @@ class Study:
 
 
 def _promise(stop: Stop) -> tuple[bool, float, list[float]]:
-    """Return a sort key for stopped candidates: whether it may win at all, then its epochs, then its rank."""
+    """Return a sort key for a stopped tuning candidate: whether it may win at all, its epochs, then its score."""
     rank = stop.merit["rank"] if stop.merit else []
     return bool(rank), stop.epochs, rank

@@ -56,7 +56,10 @@ class TunedSweepPlanner:
         return cells + [self._test_cell(cell, winners.get(cell.space)) for cell in self._planner.grid.cells]
 
     def _pending_test_cell(self, cell: GridCell) -> Cell:
-        """Plan a cell on the holdout and with any recipe, so that a mistake in its evaluations shows before tuning."""
+        """Plan a stand-in for a cell that awaits tuning's winner, so that a mistake in its evaluations shows early.
+
+        The stand-in is evaluated on the holdout, and has arbitrary hyperparameters from the search space.
+        """
         if cell.space in self._studies:
             cell = _with_recipe(cell, self._studies[cell.space].applicable_recipes[0])
         label = [f"seed={cell.seed}"] if self._planner.several_seeds else []
@@ -69,14 +72,14 @@ class TunedSweepPlanner:
 
 
 class _Entrant(NamedTuple):
-    """A candidate's recipe, and the cell that trains and scores it."""
+    """A tuning candidate's hyperparameters, and the cell that trains and scores it."""
 
     recipe: PatchedRecipe
     cell: Cell
 
 
 class _StudyPlanner:
-    """Plans the candidates of one study. They are all trained with the seed of the study's first grid cell."""
+    """Plans the candidates of one hyperparameter study. All are trained with the seed of the study's first cell."""
 
     def __init__(self, planner: CellPlanner, tuning: Tuning, first: GridCell) -> None:
         self._planner = planner
@@ -109,7 +112,7 @@ class _StudyPlanner:
         self.key = digest_of([*meaning, self.record.rungs])[:16]
 
     def plan(self) -> tuple[list[Cell], PatchedRecipe | None]:
-        """Return the candidates' cells, pending ones included, and the winning recipe if there is one yet."""
+        """Return a cell for each candidate, sampled yet or not, and the winning hyperparameters if there are any."""
         study = Study(self.record, self.key, self._planner.grid.name, self._store)
         entrants = self._entrants(study)
         states = self._read_states(entrants)
@@ -133,9 +136,9 @@ class _StudyPlanner:
         return cells, None if standing.winner is None else entrants[standing.winner].recipe
 
     def _applicable(self, corners: list[PatchedRecipe]) -> list[PatchedRecipe]:
-        """Return the recipes that can train this model.
+        """Return those of the sets of hyperparameters in `corners` that can train this model.
 
-        The ends of every range are among the corners. Planning them all now means that no later draw can be refused.
+        They include both ends of every range. Planning them all now means that no later sample can be refused.
         """
         applicable = []
         objections = []
@@ -150,7 +153,7 @@ class _StudyPlanner:
         return applicable
 
     def _candidate_cell(self, chosen: PatchedRecipe) -> Cell:
-        """Plan a cell that trains with this recipe, and whose only evaluation is the one that scores candidates."""
+        """Plan a cell that trains with these hyperparameters, and whose one evaluation scores it for tuning."""
         at = self._tuning.at
         cell = self._planner.cell(_with_recipe(self._first, chosen), by=(self._criterion.evaluation, at))
         if cell.training is not None and cell.training.not_applicable:
@@ -165,7 +168,7 @@ class _StudyPlanner:
         return replace(cell, validator=validator)
 
     def _entrants(self, study: Study) -> dict[int, _Entrant]:
-        """Return the candidates whose recipes are known, by number. Recipes that train alike are entered once."""
+        """Return the candidates whose hyperparameters are known, by number. Those that train alike count once."""
         trials = self._tuning.settings.trials
         if self._space.ranges:
             recipes = [self._space.at_point(point) for point in study.log.drawn[:trials]]
@@ -189,7 +192,10 @@ class _StudyPlanner:
         return dict(zip(entrants, states, strict=True))
 
     def _merit(self, state: CellState) -> Merit | None:
-        """Rank a candidate from its stored rows, or return None if it has not finished. The rows are read only once."""
+        """Return a candidate's score and tie-breakers from its per-image results, or None if it has not finished.
+
+        The results are read from the store only once.
+        """
         if self._store is None or state.status != DONE or not state.manifests:
             return None
         metric = self._criterion.metric
@@ -214,7 +220,7 @@ class _StudyPlanner:
         return self._store.table(state.training, layout.CURVES).to_pylist()
 
     def _doubtful_stops(self, study: Study, states: dict[int, CellState], finished: dict[int, Merit]) -> set[int]:
-        """Return the candidates that release 0.1.0 may have stopped in favour of a model that answers one class."""
+        """Return the candidates that release 0.1.0 may have stopped in favour of a model that predicts one class."""
         declared = type(self._criterion.evaluation).declarations()
         constant_can_score = declared.answer or declared.metric(self._criterion.metric).hits
         holdout = self._setup.holdout if self._setup else None
@@ -239,7 +245,7 @@ def _with_recipe(cell: GridCell, chosen: PatchedRecipe) -> GridCell:
 
 
 def _as_pending(cell: Cell, *label_words: str) -> Cell:
-    """Turn a planned cell into a pending one, which keeps its cost and loses its step ids."""
+    """Turn a planned cell into a placeholder that awaits tuning: it keeps its cost, but its work has no ids."""
     training = cell.training and replace(cell.training, identity=None, id=None, unmasked=None)
     evaluations = [replace(step, identity=None, id=None) for step in cell.evaluations]
     label = " ".join([cell.names["dataset"], cell.names["model"], cell.names["strategy"], *label_words])

@@ -23,7 +23,7 @@ class StudySummary:
 
     @property
     def stopped(self) -> int:
-        """The number of candidates that were stopped at a rung or that diverged."""
+        """The number of candidates that were stopped early for a poor score or that diverged."""
         return sum(state.record.stop is not None for state in self.candidates)
 
     @property
@@ -67,7 +67,7 @@ class StudySummary:
         return " ".join(f"{key}={train[key]}" for key in self.record.settings if key in train)
 
     def epochs(self, state: CellState) -> float:
-        """Return how many masked epochs a candidate was trained for, or 0 if it has neither finished nor stopped."""
+        """Return how many epochs with masks a candidate trained for, or 0 if it has neither finished nor stopped."""
         if state.record.stop:
             return state.record.stop.epochs
         return state.record.train["epochs"] if state.training else 0

@@ -15,7 +15,7 @@ from tasks.evaluations.merit import NEARLY_ALWAYS
 def doubtful_stops(
     log: StudyLog, higher_wins: bool, flawed: set[int], curve_of: Callable[[int], Curve], largest_class: float
 ) -> set[int]:
-    """Return the candidates that were stopped behind a rival which may have answered one class for every image.
+    """Return the tuning candidates that were stopped behind a rival which may have predicted only one class.
 
     Args:
         log: The study's log.
@@ -42,7 +42,7 @@ def doubtful_stops(
 
 
 def _may_have_been_constant(score: RungScore, curve: Curve, largest_class: float) -> bool:
-    """Return whether a candidate's clean accuracy at a rung was within reach of a model that answers one class."""
+    """Return whether a candidate's clean accuracy when scored was within reach of a model that predicts one class."""
     epochs = [point for point in curve if point["phase"] == "masked" and point["epoch"] % 1 == 0]
     accuracy = epochs[score.epoch - 1].get("clean_accuracy") if len(epochs) >= score.epoch else None
     return accuracy is None or accuracy <= largest_class + (1 - NEARLY_ALWAYS) * (1 - largest_class)
