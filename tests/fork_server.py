@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import gc
 import importlib
+import io
 import marshal
 import multiprocessing
 import os
@@ -124,6 +125,16 @@ def _supervise(fork, client):
     os._exit(0)
 
 
+def _reopen_output():
+    """Make new stream objects, because the server's remember what kind of file they were opened on."""
+    for name, number in (("stdout", 1), ("stderr", 2)):
+        stream = io.TextIOWrapper(
+            io.FileIO(number, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
+        )
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+
+
 def _take_the_clients_place(request, descriptors):
     os.setpgid(0, 0)
     os.chdir(request["folder"])
@@ -136,6 +147,7 @@ def _take_the_clients_place(request, descriptors):
     for copy, number in zip(copies, request["descriptors"], strict=True):
         os.dup2(copy, number)
         os.close(copy)
+    _reopen_output()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     for number in request["ignored"]:

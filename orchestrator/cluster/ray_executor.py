@@ -18,7 +18,7 @@ from orchestrator.cluster.trial_shape import CPU_REPLICAS_PER_NODE, Shape, choos
 from orchestrator.console.interruption import Interruption
 from orchestrator.execute.executor import Demand, WorkSource
 from orchestrator.execute.messages import ReplicaSettings
-from orchestrator.plan.packed_plan import PackedPlan, Planner
+from orchestrator.plan.packed_plan import MakePlan, PackedPlan
 from orchestrator.store import layout
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
@@ -69,7 +69,7 @@ class RayExecutor:
         self._keep_spares(shape, min(at_once, idle_cores, CPU_REPLICAS_PER_NODE))
         importlib.import_module("orchestrator.cluster.tune_adapter")
 
-    def remote_planner(self, document: Document) -> Planner:
+    def remote_planner(self, document: Document) -> MakePlan:
         self._require_session()
         from orchestrator.cluster.remote_planner import RemotePlanner
 

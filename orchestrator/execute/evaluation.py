@@ -45,7 +45,7 @@ class CellEvaluations:
     def __init__(self, cell: OpenCell) -> None:
         self.cell = cell
         self.store = cell.store
-        self._steps = {step.id: step for step in cell.plan.evaluations if step.id}
+        self._steps = {step.id: step for step in cell.planned.evaluations if step.id}
         self._loaded: LoadedModel | None = None
         self._loaded_weights: str | None = None
 
@@ -57,7 +57,7 @@ class CellEvaluations:
 
     def _trained(self) -> Manifest | None:
         """Return the stored record of the cell's training, checking that its weights are still those loaded."""
-        training = self.cell.plan.training
+        training = self.cell.planned.training
         trained = self.store.manifest(training.id) if training and training.id else None
         if self._loaded is not None and self._loaded_weights != (trained and trained.weights):
             raise InputError("another run has trained this cell again in the meantime. Run the same command again.")
@@ -88,7 +88,7 @@ class CellEvaluations:
 
     def _model(self) -> nn.Module:
         setup = self.cell.setup
-        if self.cell.plan.training is None:
+        if self.cell.planned.training is None:
             return self.cell.starting_model()
         trained = self._trained()
         if trained is None:
@@ -106,7 +106,7 @@ class CellEvaluations:
             passes = sum(step.passes or 0 for step in self._steps.values()) / cell.resources.team.size
             may_compile = device.type == "cuda" and passes >= COMPILE_FROM_PASSES
             self._loaded = replace(
-                load_for_evaluation(cell.plan, self._model().to(device), cell.images),
+                load_for_evaluation(cell.planned, self._model().to(device), cell.images),
                 shared=self._shared,
                 pulse=cell.check_in,
                 techniques=Techniques(compile=None if may_compile else False),
@@ -154,7 +154,7 @@ class CellEvaluations:
         failures: Failures = {}
         self.cell.share = 0.0
         weights = self._weights()
-        if self.cell.plan.training is None and any(self._steps[step].evaluation.needs_labels for step in ids):
+        if self.cell.planned.training is None and any(self._steps[step].evaluation.needs_labels for step in ids):
             refuse_chance(self.loaded())
         for step in ids:
             with self._isolated(step, ids, failures):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from orchestrator.execute.messages import Assignment, TrialProgress
-from orchestrator.plan.packed_plan import PackedPlan, Planner
+from orchestrator.plan.packed_plan import MakePlan, PackedPlan
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.resources import Resources
@@ -47,7 +47,7 @@ class Executor(Protocol):
     def warm_up(self, resources: Resources) -> None:
         """Start whatever is slow to start, while the sweep is still being planned. A run may skip this call."""
 
-    def remote_planner(self, document: Document) -> Planner:
+    def remote_planner(self, document: Document) -> MakePlan:
         """Return a planner that works on another machine, for a sweep whose data or weights are not on this one."""
 
     def prepare(self, plan: PackedPlan, demand: Demand, probe: str) -> None:

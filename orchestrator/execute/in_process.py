@@ -13,7 +13,7 @@ from orchestrator.execute.messages import Assignment, ReplicaSettings
 from orchestrator.execute.open_cell import ReplicaResources
 from orchestrator.execute.replica import Replica, Request
 from orchestrator.execute.step_sequence import StepSequence, Waiting, value_of
-from orchestrator.plan.packed_plan import PackedPlan, Planner
+from orchestrator.plan.packed_plan import MakePlan, PackedPlan
 from orchestrator.store.steps import Store
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.resources import Resources
@@ -55,7 +55,7 @@ class InProcessExecutor:
     def warm_up(self, resources: Resources) -> None:
         pass
 
-    def remote_planner(self, document: Document) -> Planner:
+    def remote_planner(self, document: Document) -> MakePlan:
         raise InputError("the sweep's data or weights are not on this machine. masksweep plan names them.")
 
     def prepare(self, plan: PackedPlan, demand: Demand, probe: str) -> None:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from orchestrator.console.redaction import redact
 from orchestrator.plan.packed_plan import PackedCell
 from orchestrator.store.sweep_map import CellRecord
-from orchestrator.tuning.study import Rung
+from orchestrator.tuning.study import RungReport
 from tasks.core.errors import Diverged, MasksweepError
 from tasks.core.registry import UserCode
 from tasks.core.values import Curve
@@ -207,7 +207,7 @@ class TrialProgress:
     # For the launcher's decisions.
     open_steps: list[str] = field(default_factory=list)
     """The evaluations whose chunks are being taken, which other trials may help with."""
-    rung: Rung | None = None
+    rung: RungReport | None = None
     """Set in one report, when a tuning candidate reaches a rung. Asking for the next report lets it continue."""
     diverged: str | None = None
     """The error of a tuning candidate whose loss diverged. For a study that is a result, and not a failure."""

@@ -46,7 +46,7 @@ class OpenCell:
 
     def __init__(self, cell: Cell, store: Store, resources: ReplicaResources) -> None:
         assert cell.setup is not None and cell.setup.data is not None
-        self.plan = cell
+        self.planned = cell
         self.store = store
         self.resources = resources
         self.setup = cell.setup
@@ -67,7 +67,7 @@ class OpenCell:
 
     def starting_model(self) -> nn.Module:
         """Build the model with the weights that the cell starts from, waiting for the store if they are kept there."""
-        return self.store.files.outlast(lambda: self.setup.model.build(self.setup.outputs, self.plan.seed))
+        return self.store.files.outlast(lambda: self.setup.model.build(self.setup.outputs, self.planned.seed))
 
     def images(self, selection: Selection, keep: bool = False, rows: np.ndarray | None = None) -> Images:
         """Open a selection of the cell's data set, or only the given `rows` of it. `keep` caches decoded images."""
@@ -89,14 +89,14 @@ class OpenCell:
             replicas=self.resources.team.size,
             threads=self.resources.threads,
             finished=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-            cell=self.plan.label,
-            model=self.plan.facts(),
+            cell=self.planned.label,
+            model=self.planned.facts(),
             usage=self.meter.take(),
         )
 
     def missing_steps(self) -> list[str]:
         """Return the ids of the cell's unfinished training and evaluations, or all if its weights are damaged."""
-        record = self.plan.record()
+        record = self.planned.record()
         done = finished_steps(record, self.store.manifests(set(record.step_ids)))
         missing = [step for step in record.step_ids if step not in done]
         if missing and record.training in done:

@@ -72,7 +72,8 @@ class Replica:
     """A worker that holds one copy of a cell's model, and carries out its trial's requests.
 
     Always call `answer` from the same thread, because PyTorch's settings are per thread. Any thread may call
-    `heartbeat` and `stop`. The first request, `TakeDevice`, sets the attributes that are declared below.
+    `heartbeat` and `stop`. The first request, `TakeDevice`, sets the attributes that are declared below, except
+    `listener`, which the Ray actor opens.
     """
 
     settings: ReplicaSettings

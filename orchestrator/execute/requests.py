@@ -11,7 +11,7 @@ from orchestrator.execute.chunk_board import ChunkBoard, chunks_taken
 from orchestrator.execute.messages import Failures, ReplicaLocation, ReplicaSettings
 from orchestrator.execute.replica import Replica
 from orchestrator.plan.packed_plan import PackedCell
-from orchestrator.tuning.study import Rung
+from orchestrator.tuning.study import RungReport
 
 
 def _show_only(gpus: list[str]) -> None:
@@ -114,7 +114,7 @@ class Train:
 
     until: int | None = None
 
-    def run(self, replica: Replica) -> Rung | None:
+    def run(self, replica: Replica) -> RungReport | None:
         from orchestrator.execute.training import train
 
         return train(replica.cell, replica.settings.checkpoint_seconds, self.until)

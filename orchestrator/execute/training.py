@@ -13,7 +13,7 @@ from orchestrator.store import layout
 from orchestrator.store.errors import Damaged, StoreError
 from orchestrator.store.parquet import parquet_bytes
 from orchestrator.store.steps import StepResult
-from orchestrator.tuning.study import Rung
+from orchestrator.tuning.study import RungReport
 from tasks.core.activity import mark_activity
 from tasks.core.arrays import npz
 from tasks.core.memory import free_unused_memory
@@ -51,7 +51,7 @@ class _StoreHooks(TrainingHooks):
     """The training loop's hooks for a sweep: checkpoints in the store, validation on the holdout, and stopping."""
 
     def __init__(self, cell: OpenCell, checkpoint_seconds: float, pause_after: int | None) -> None:
-        step = cell.plan.training
+        step = cell.planned.training
         assert step is not None and step.id is not None
         self.cell = cell
         self.checkpoint = layout.checkpoint(step.id)
@@ -92,13 +92,13 @@ class _StoreHooks(TrainingHooks):
         """Score a copy of the model on the holdout. If that fails, the curve lacks a point, and training continues."""
         cell = self.cell
         setup = cell.setup
-        validator = cell.plan.validator
+        validator = cell.planned.validator
         if validator is None or not (validator.certificate or validator.by):
             return {}
         training = partial(cell.images, setup.separate_training) if setup.separate_training else None
-        auxiliary = cell.plan.auxiliary_models
+        auxiliary = cell.planned.auxiliary_models
         try:
-            loaded = LoadedModel(detached_copy(model), setup, self._holdout, cell.plan.seed, training, auxiliary)
+            loaded = LoadedModel(detached_copy(model), setup, self._holdout, cell.planned.seed, training, auxiliary)
             loaded.pulse = mark_activity
             loaded.techniques = Techniques(compile=False)
             return validator.measure(loaded)
@@ -106,7 +106,7 @@ class _StoreHooks(TrainingHooks):
             raise
         except Exception as error:
             log.exception("validation failed")
-            cell.notes.append(f"{cell.plan.label} could not be validated after an epoch: {Failure.of(error).cause}")
+            cell.notes.append(f"{cell.planned.label} could not be validated after an epoch: {Failure.of(error).cause}")
             return {}
 
     def wants_stop(self) -> bool:
@@ -119,7 +119,7 @@ class _StoreHooks(TrainingHooks):
         self.cell.curve = curve
 
 
-def train(cell: OpenCell, checkpoint_seconds: float, until: int | None = None) -> Rung | None:
+def train(cell: OpenCell, checkpoint_seconds: float, until: int | None = None) -> RungReport | None:
     """Train the cell's model. Every replica of the trial must call this, and the first one saves the result.
 
     With `until`, pause after that many epochs with masks, and return the holdout score there. The next call resumes
@@ -130,26 +130,26 @@ def train(cell: OpenCell, checkpoint_seconds: float, until: int | None = None) -
     return rung
 
 
-def _rung(cell: OpenCell, training: Training, epoch: int) -> Rung:
+def _rung(cell: OpenCell, training: Training, epoch: int) -> RungReport:
     """Return the score and training curve of a tuning candidate that has paused after this epoch.
 
     There is no score if the training resumed from a sweep that scored it another way.
     """
     curve = training.state.curve
-    validator = cell.plan.validator
+    validator = cell.planned.validator
     point = next(point for point in curve if point["step"] == training.step_after(epoch))
     if validator is None or point.get("scored_by") != validator.scored_by:
-        return Rung(epoch, None, curve)
-    return Rung(epoch, point.get("score"), curve, point.get("merit"))
+        return RungReport(epoch, None, curve)
+    return RungReport(epoch, point.get("score"), curve, point.get("merit"))
 
 
-def _train(cell: OpenCell, checkpoint_seconds: float, until: int | None) -> Rung | None:
-    step = cell.plan.training
+def _train(cell: OpenCell, checkpoint_seconds: float, until: int | None) -> RungReport | None:
+    step = cell.planned.training
     team = cell.resources.team
     assert step is not None and step.identity is not None and cell.data.train is not None
     model = place_for_training(cell.starting_model(), cell.resources.device, cell.setup.model.supports_channels_last)
     images = cell.images(cell.data.train, keep=True)
-    training = Training(model, images, step.strategy, step.recipe, step.patch, cell.plan.seed, team)
+    training = Training(model, images, step.strategy, step.recipe, step.patch, cell.planned.seed, team)
     finished = training.run(_StoreHooks(cell, checkpoint_seconds, until))
     if not finished:
         if until is None or training.state.step < training.step_after(until):

@@ -171,14 +171,14 @@ class CellPlanner:
     def _with_inputs(self, step: EvaluationStep, setup: ModelSetup, at: Value) -> EvaluationStep:
         """Add an evaluation's auxiliary models, its cost and what its id is made from, if its inputs are local."""
         evaluation = step.evaluation
-        wanted = evaluation.helpers(setup)
+        wanted = evaluation.auxiliary_models(setup)
         found = {}
         for name, model in wanted.items():
             info = self.inputs.model(Entry(name, model, at))
             if info is None:
                 continue
             with located(at):
-                evaluation.check_helper(info)
+                evaluation.check_auxiliary_model(info)
             if not info.missing:
                 found[name] = info
         if setup.data is None:

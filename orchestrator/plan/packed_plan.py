@@ -56,7 +56,7 @@ class PackedPlan:
         return [cell for cell in self.cells if cell.record.pending]
 
 
-Planner = Callable[[], PackedPlan]
+MakePlan = Callable[[], PackedPlan]
 """Returns a sweep's current plan each time that it is called, wherever the planning is done."""
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from orchestrator.execute.messages import Assignment, TrialProgress
-from orchestrator.plan.packed_plan import PackedPlan, Planner
+from orchestrator.plan.packed_plan import MakePlan, PackedPlan
 from orchestrator.run.store_setup import forget_failures, save_indexes
 from orchestrator.scheduling.trial_queue import TrialQueue
 from orchestrator.scheduling.work_sharing import RunningTrial
@@ -28,7 +28,7 @@ class Coordinator:
     """
 
     def __init__(
-        self, queue: TrialQueue, store: Store, planner: Planner, plan: PackedPlan, states: list[CellState]
+        self, queue: TrialQueue, store: Store, planner: MakePlan, plan: PackedPlan, states: list[CellState]
     ) -> None:
         self.queue = queue
         self.problem: Exception | None = None
@@ -43,7 +43,7 @@ class Coordinator:
 
     def take(self, slot_is_free: bool) -> Assignment | None:
         while candidate := self.queue.candidate_to_draw(slot_is_free):
-            self._decide_and_replan(partial(self._draw, candidate))
+            self._replan(after=partial(self._draw, candidate))
         return self.queue.take(slot_is_free)
 
     def report(self, number: int, progress: TrialProgress) -> bool:
@@ -72,12 +72,12 @@ class Coordinator:
         self._look_for_unmasked(trial)
         if trial.ended_early:
             # The listeners are told of the stop only once the plan has it.
-            self._decide_and_replan(partial(self._record_early_end, trial))
+            self._replan(after=partial(self._record_early_end, trial))
             self.queue.finish(number, error)
             return
         self.queue.finish(number, error)
         if trial.assignment.record.candidate and self.queue.needs_scores():
-            self._decide_and_replan(lambda: None)
+            self._replan()  # the next draw, or the choice of a winner, needs this candidate's score
 
     def _study(self, candidate: Candidate) -> Study:
         return Study.of(candidate, self.queue.plan.sweep, self._store)
@@ -94,12 +94,13 @@ class Coordinator:
             study.report_divergence(record.candidate.number, trial.progress.diverged, trial.progress.curve)
         self._store.files.delete(layout.work_folder(record.training))
 
-    def _decide_and_replan(self, decide: Callable[[], None]) -> None:
-        """Save a tuning decision by calling `decide`, and give the trial queue the plan that follows from it."""
+    def _replan(self, after: Callable[[], None] | None = None) -> None:
+        """Plan the sweep again, and give the trial queue the new plan. `after` first saves a tuning decision."""
         if self.problem is not None:
             return
         try:
-            decide()
+            if after:
+                after()
             plan = self._planner()
             save_indexes(self._store, plan, already_saved=self.queue.plan)
             replace_sweep_map(self._store, plan.sweep)

@@ -7,7 +7,7 @@ from orchestrator.cluster.ray_executor import RayExecutor
 from orchestrator.console.interruption import Interruption
 from orchestrator.console.terminal import count
 from orchestrator.execute.executor import Executor, ExecutorFactory
-from orchestrator.plan.packed_plan import InputsElsewhere, PackedPlan, Planner
+from orchestrator.plan.packed_plan import InputsElsewhere, MakePlan, PackedPlan
 from orchestrator.results.table import write_results
 from orchestrator.run.coordinator import Coordinator
 from orchestrator.run.mlflow_listener import MlflowListener
@@ -89,9 +89,9 @@ class SweepRun:
         show_next(self._terminal, self._document, self._store, queue.plan.sweep, states, interrupted, unsaved)
         return self._interruption.exit_code or (0 if is_complete else 1)
 
-    def _plan(self, planner_process: PlannerProcess | None, executor: Executor) -> tuple[Planner, PackedPlan]:
+    def _plan(self, planner_process: PlannerProcess | None, executor: Executor) -> tuple[MakePlan, PackedPlan]:
         """Make the first plan, and return it with the planner that can make later ones."""
-        planner: Planner
+        planner: MakePlan
         if planner_process is not None:
             self._warm_up(executor)
             planner = partial(planner_process.plan, self._patience)
@@ -115,7 +115,7 @@ class SweepRun:
                 import_ahead()
 
     def _prepare_store(
-        self, planner: Planner, plan: PackedPlan, redone: set[str]
+        self, planner: MakePlan, plan: PackedPlan, redone: set[str]
     ) -> tuple[PackedPlan, list[CellState]]:
         """Delete stored results that are to be redone or are damaged, and return the plan and its cells' states."""
         states = prepare_store(self._store, plan.sweep, redone, self._terminal)

@@ -37,7 +37,10 @@ class TrialRestarted:
 
 @dataclass(frozen=True)
 class CellFinished:
-    """The trial that ran a cell has ended, with or without success."""
+    """The trial that ran a cell has ended, with or without success.
+
+    A tuning candidate that ends early gets `CandidateStopped` instead.
+    """
 
     assignment: Assignment
     error: str | None

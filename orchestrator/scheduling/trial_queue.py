@@ -26,7 +26,7 @@ class TrialQueue:
     No trial is given a cell that would only wait for another cell's result.
 
     The queue reads and writes nothing. Whoever drives it supplies what the store holds, and samples the candidates that
-    it asks for. The listeners are told of every event, in the order in which they were given.
+    it asks for. Each event goes to all the listeners, in the order of their list.
     """
 
     def __init__(self, listeners: list[Listener]) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 from tasks.core.registry import EVALUATIONS
 from tasks.core.settings import pixels
 from tasks.core.values import Columns, Identity
+from tasks.defences.claims import describe_promise
 from tasks.evaluations.declarations import Declarations
 
 Json = dict[str, Any]
@@ -55,6 +56,7 @@ def upgrade_map(sweep: Json, read_identities: ReadIdentities) -> None:
             step["defence"] = _double_masking(step["columns"])
     _rename_searches(sweep)
     _remove_plug_in_defences(_evaluations(sweep), read_identities)
+    _reword_promises(_evaluations(sweep))
     _rename_clashing_columns(sweep)
     classes = sweep.setdefault("classes", {})
     for key, model in sweep["models"].items():
@@ -137,7 +139,6 @@ def _double_masking(columns: Columns) -> Json | None:
     return {
         "settings": {"patch": patch, "masks": columns["masks"], "fill": columns["fill"]},
         "metric": "certified_accuracy",
-        "promise": f"right under a {patch} patch",
     }
 
 
@@ -153,6 +154,13 @@ def _remove_plug_in_defences(steps: list[Json], read_identities: ReadIdentities)
     for step in defended:
         if step["kind"] not in _CERTIFYING_KINDS or "plugin" in identities.get(step["id"], {}):
             step["defence"] = None
+
+
+def _reword_promises(steps: list[Json]) -> None:
+    """Put each certificate's promise in today's words, since a report compares defences only if those are equal."""
+    for step in steps:
+        if step.get("defence"):
+            step["defence"]["promise"] = describe_promise(step["defence"]["settings"])
 
 
 # Columns

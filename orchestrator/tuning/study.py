@@ -13,7 +13,7 @@ from tasks.core.values import Curve, Merit
 
 
 @dataclass(frozen=True)
-class Rung:
+class RungReport:
     """A tuning candidate's score and curve at an epoch where it has paused to hear whether it may continue."""
 
     epoch: int
@@ -35,7 +35,7 @@ class Standing:
 class Study:
     """Tunes the hyperparameters of one dataset x model x strategy, and logs its decisions in the store.
 
-    Each decision is saved before anything acts on it, so a study that is resumed continues as if it had never been
+    Each draw and stop is saved before anything acts on it, so a study that is resumed continues as if it had never been
     interrupted. The log is read when the object is made: make a new one for each decision. Without a store, as when a
     sweep is only checked, the log is empty.
     """
@@ -73,7 +73,7 @@ class Study:
         self.log.drawn.append(optuna_draw(self.record, self.log.drawn, in_order_of_drawing))
         self._save()
 
-    def report_rung(self, number: int, rung: Rung) -> bool:
+    def report_rung(self, number: int, rung: RungReport) -> bool:
         """Record a candidate's score at an epoch where candidates are compared, and return whether it may continue.
 
         A candidate that was restarted can reach the same epoch twice. The first decision then stands.

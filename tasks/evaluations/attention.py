@@ -104,14 +104,14 @@ class Attention(Evaluation):
         occlusion = self.occlusion()
         return occlusion.cell_draws_ahead(size) if occlusion else ()
 
-    def helpers(self, setup: ModelSetup) -> dict[str, Model]:
+    def auxiliary_models(self, setup: ModelSetup) -> dict[str, Model]:
         occlusion = self.occlusion()
-        return occlusion.helpers(setup) if occlusion else {}
+        return occlusion.auxiliary_models(setup) if occlusion else {}
 
-    def check_helper(self, helper: ModelInfo) -> None:
+    def check_auxiliary_model(self, model: ModelInfo) -> None:
         occlusion = self.occlusion()
         if occlusion:
-            occlusion.check_helper(helper)
+            occlusion.check_auxiliary_model(model)
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
         model = chunk.loaded.open_model

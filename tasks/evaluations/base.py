@@ -176,12 +176,12 @@ class Evaluation(Component):
         """
         return ()
 
-    def helpers(self, setup: ModelSetup) -> dict[str, Model]:
-        """Name any auxiliary models that are needed, such as a saliency model. `LoadedModel.helpers` will hold them."""
+    def auxiliary_models(self, setup: ModelSetup) -> dict[str, Model]:
+        """Name any other models that are needed, such as a saliency model. The `LoadedModel` will hold them."""
         return {}
 
-    def check_helper(self, helper: ModelInfo) -> None:
-        """Raise `InputError` if an auxiliary model that `helpers` asked for is unsuitable."""
+    def check_auxiliary_model(self, model: ModelInfo) -> None:
+        """Raise `InputError` if an auxiliary model that `auxiliary_models` asked for is unsuitable."""
 
     def passes(self, setup: ModelSetup) -> float:
         """Return the most forward passes that one image can take, for estimates of time and progress."""

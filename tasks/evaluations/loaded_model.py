@@ -38,7 +38,7 @@ class LoadedModel:
         images: All the evaluation images, not yet decoded.
         seed: The sweep's random seed for this model.
         training_images: A function that opens the training images, if the data set has any.
-        helpers: The auxiliary models that `Evaluation.helpers` asked for, by name.
+        auxiliary_models: The auxiliary models that `Evaluation.auxiliary_models` asked for, by name.
         shared: `shared(key, compute)` returns the arrays from `compute()`, cached so that other models can reuse them.
             The key must be plain JSON.
         pulse: A heartbeat that long loops should call often. It raises an exception when the run is to stop.
@@ -51,7 +51,7 @@ class LoadedModel:
     images: Images
     seed: int = 0
     training_images: Callable[[], Images] | None = None
-    helpers: dict[str, ModelInfo] = field(default_factory=dict)
+    auxiliary_models: dict[str, ModelInfo] = field(default_factory=dict)
     shared: Callable[[Any, Callable[[], Arrays]], Arrays] = lambda key, compute: compute()
     pulse: Callable[[], None] = lambda: None
     techniques: Techniques = field(default_factory=Techniques)

@@ -55,7 +55,7 @@ def _saliency(chunk: Chunk, name: str) -> np.ndarray:
     It is computed once per batch of images, and shared between all values of `drop` and all evaluated models.
     """
     loaded = chunk.loaded
-    info = loaded.helpers[name]
+    info = loaded.auxiliary_models[name]
 
     def compute() -> Arrays:
         model = loaded.once(name, lambda: with_fast_layers(info.build(0).to(loaded.device)))
@@ -102,11 +102,11 @@ class SalientDrop(Drop):
     def is_random(self) -> bool:
         return False
 
-    def helpers(self, setup: ModelSetup) -> dict[str, Model]:
+    def auxiliary_models(self, setup: ModelSetup) -> dict[str, Model]:
         return {self.saliency: Model(arch=self.saliency, image_size="{}x{}".format(*setup.size))}
 
-    def check_helper(self, helper: ModelInfo) -> None:
-        heads = helper.anatomy.heads
+    def check_auxiliary_model(self, model: ModelInfo) -> None:
+        heads = model.anatomy.heads
         if not heads:
             raise InputError(f"the saliency model {self.saliency} is not a ViT with a class token. Choose one that is.")
         if self.head != "mean" and int(self.head) >= heads:

@@ -3,7 +3,7 @@
 `ViewScorer` (scorer.py) is the entry point. It is composed of:
 
 - `ViewBuilder`, which blanks the masked pixels;
-- `ViewEngine`, which runs views through the model in batches that fit in memory (dropping.py has the engines whose
+- `ViewEngine`, which runs views through the model in batches that fit in memory (token_scorers.py has the engines whose
   masks remove a vision transformer's tokens);
 - the model's *twin*, a faster copy that shares its weights (twin_selection.py), and `CompiledTwin`;
 - `PrecisionGuard`, which repeats in float32 what half precision may have got wrong;

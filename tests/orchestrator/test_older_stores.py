@@ -54,6 +54,9 @@ def test_an_older_sweep_opens_whole(here, fixture, name):
     assert len(rows) == saved.query("evaluation == 'certify' and metric == 'certified_accuracy'")["n"].sum()
     assert rows["class_name"].tolist() == [str(label) for label in rows["label"]]
     assert "could be wrong" in command("status", name).text
+    defences = [step.defence for cell in opened.sweep.cells for step in cell.evaluations if step.defence]
+    assert defences
+    assert all(defence.promise.startswith("certified against a") for defence in defences)
     before = step_files()
     assert command("prune", "--yes").code == 0
     assert step_files() == before

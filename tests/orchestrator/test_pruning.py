@@ -10,7 +10,6 @@ import masksweep
 from tests.gcs import gcs_store
 from tests.helpers import (
     ROOT,
-    TINY,
     command,
     run_here,
     write_folders,
@@ -18,7 +17,6 @@ from tests.helpers import (
 )
 
 SEARCH = {
-    "models": [TINY | {"image_size": 16, "args": TINY["args"] | {"depth": 1}}],
     "datasets": [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}],
     "train": {"epochs": 2, "batch_size": 16, "lr": [0.01, 0.02]},
     "tune": {"by": {"kind": "patch_drop", "drop": "25%", "grid": "4x4"}},
@@ -119,7 +117,9 @@ def test_prune_keeps_the_winners_while_another_search_is_undecided(here, monkeyp
     """An older store has no record of its winners in that state."""
     run_here(name="s", seeds=[5], strategies=["cutout"])
     tuned = SEARCH | {"seeds": [0, 1]}
-    wanted = run_here(**tuned).sweep.step_ids
+    sweep = run_here(**tuned).sweep
+    assert any(cell.selected for cell in sweep.cells)
+    wanted = sweep.step_ids
     interrupted_in_its_search(monkeypatch, **tuned, strategies=["rand", "plain"])
     if record_is_lost:
         shutil.rmtree("results/sweeps/s/kept")

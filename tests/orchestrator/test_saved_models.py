@@ -68,7 +68,7 @@ def test_a_detectors_number_comes_with_its_promise_and_its_alerts(here):
     run_here(strategies=None, evaluations=[{"kind": "detect", "masks": 3, "rule": "hicert", "threshold": 0.8}])
     text = saved()
     assert "Certified detection accuracy" in text
-    assert "12 images of digits (test) that are right or an alert under a 5px patch" in text
+    assert "12 images of digits (test) that are certified against a 5 px patch (correct label or alert)" in text
     assert "defended accuracy 0.0%" in text
     assert "alert rate 100.0%" in text
     assert "alert rate 100.0%" in " ".join(masksweep.load_model("m").config["certificate"])
@@ -216,7 +216,7 @@ def test_a_logged_model_checks_its_code_too(here, own_code, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{here}/results/mlflow.db")
     mirror = sync_sweep(run_here(models=[OWN]), Tracking(uri))
     (logged,) = mirror.client.search_logged_models([mirror.experiment])
-    assert "that are right under a 5px patch" in logged.params["certificate"]
+    assert "that are certified against a 5 px patch" in logged.params["certificate"]
     images = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
     labels = mlflow.pyfunc.load_model(logged.model_uri).predict(images)
     shutil.move("saved_nets.py", "gone.py")

@@ -227,7 +227,7 @@ def test_only_a_defence_that_was_certified_is_saved_as_one(here):
     run_here(evaluations=[{"kind": "certify", "masks": 3}, {"kind": "certify", "masks": 2, "patch": "7px"}, patch])
     assert masksweep.load_model("s").config["defence"] == {"patch": "5px", "masks": 3, "fill": "mean"}
     assert (
-        "7px patch with 2x2 masks. Certified accuracy" in command("save-model", "s", "--patch", "7px", "-o", "a").text
+        "7 px patch with 2x2 masks. Certified accuracy" in command("save-model", "s", "--patch", "7px", "-o", "a").text
     )
     assert "NOT certified" in command("save-model", "s", "--patch", "12px", "-o", "b").text
     assert masksweep.load_model("b").config["certified_accuracy"] is None

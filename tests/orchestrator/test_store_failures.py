@@ -16,10 +16,9 @@ from orchestrator.run.store_setup import claim_sweep
 from orchestrator.store import claims, layout, outages
 from orchestrator.store.claims import Claim
 from orchestrator.store.steps import Store
-from tests.helpers import TINY, command, run_here, without_ray, write_sweep
+from tests.helpers import command, run_here, without_ray, write_sweep
 
 SEARCH = {
-    "models": [TINY | {"image_size": 16, "args": TINY["args"] | {"depth": 1}}],
     "datasets": [{"name": "digits", "limit": {"train": 16, "eval": 8}, "holdout": "10%"}],
     "train": {"epochs": 2, "batch_size": 16, "lr": [0.01, 0.02]},
     "tune": {"by": {"kind": "patch_drop", "drop": "25%", "grid": "4x4"}},
@@ -204,7 +203,7 @@ def restored_from(copy):
 
 @pytest.mark.heavy
 def test_a_run_with_a_fault_anywhere_ends_right_or_resumes(disk, monkeypatch):
-    monkeypatch.setattr(Claim, "_beat", lambda self: None)  # so that the operations come in one order
+    monkeypatch.setattr(Claim, "_keep_renewing", lambda self: None)  # so that the operations come in one order
     monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.05)
     write_sweep(**SEARCH)
     expected = None

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import masksweep
-from orchestrator.execute.messages import Rung
+from orchestrator.execute.messages import RungReport
 from orchestrator.plan.steps import Plan
 from orchestrator.store.steps import Store
 from orchestrator.tuning.study import Study
@@ -101,7 +101,7 @@ def search_plan(**changes) -> Plan:
 )
 def test_a_rung_goes_by_merit_whatever_the_scores(here, ranks, decisions):
     sweep = search_plan().sweep_map(store := Store("results"))
-    rungs = [Rung(1, 0.0 if rank else 0.1, [], Merit(rank=rank, flaw="")) for rank in ranks]
+    rungs = [RungReport(1, 0.0 if rank else 0.1, [], Merit(rank=rank, flaw="")) for rank in ranks]
     for cell, rung, continues in zip(sweep.cells, rungs, decisions, strict=False):
         study = Study.of(cell.candidate, sweep, store)
         assert study.report_rung(cell.candidate.number, rung) == continues

@@ -182,13 +182,11 @@ def test_segment_on_voc_and_evaluations_that_do_not_apply(here):
 def trained(tmp_path_factory):
     """Return a sweep's keys with a store that the tests share, so that its model is trained only once."""
     folder = tmp_path_factory.mktemp("trained")
-    train = {"unmasked_epochs": 8, "epochs": 10, "batch_size": 32}
-    train |= {"optimizer": "adamw", "lr": 5e-3, "schedule": "one_cycle"}
+    train = {"unmasked_epochs": 8, "epochs": 12, "optimizer": "adamw", "lr": 5e-3, "schedule": "one_cycle"}
     model = TINY | {"args": VIT_ARGS | {"embed_dim": 32, "depth": 2}}
     return {
         "folder": folder,
-        "datasets": [{"name": "digits", "limit": {"train": 640, "eval": 40}}],
-        "strategies": ["rand_3x3"],
+        "datasets": [{"name": "digits", "limit": {"eval": 60}}],
         "models": [model],
         "train": train,
     }
@@ -197,8 +195,8 @@ def trained(tmp_path_factory):
 @pytest.mark.heavy
 def test_the_attack_brackets_the_truth(trained):
     evaluations = [
-        {"kind": "attack", "masks": 3, "steps": 6, "tries": 2},
-        {"kind": "adversarial_patch", "masks": 3, "steps": 40, "patch": "12px"},
+        {"kind": "attack", "masks": 3, "steps": 15, "tries": 2},
+        {"kind": "adversarial_patch", "masks": 3, "steps": 60, "patch": "12px"},
     ]
     opened = run_here(**trained, evaluations=evaluations)
     rows = next(opened.image_rows("attack")).to_pandas()
@@ -210,7 +208,7 @@ def test_the_attack_brackets_the_truth(trained):
     assert (patched["prediction"] == patched["label"]).sum() < (patched["random_patch"] == patched["label"]).sum()
 
 
-FEW_IMAGES = {"datasets": [{"name": "digits", "limit": {"train": 640, "eval": 12}}]}
+FEW_IMAGES = {"datasets": [{"name": "digits", "limit": {"eval": 12}}]}
 ATTACKS = {
     "majority": {"masks": 3},
     "challenger, dropping": {"masks": 3, "inference": "challenger", "fill": "drop"},
