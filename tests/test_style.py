@@ -46,5 +46,6 @@ def test_every_method_of_a_public_class_has_a_docstring(name):
     cls = getattr(masksweep, name)
     for method, member in vars(cls).items():
         is_method = inspect.isfunction(member) or isinstance(member, property | classmethod | staticmethod)
-        if is_method and not method.startswith("_") and cls.__module__.startswith(PACKAGES):
+        is_field = method in inspect.get_annotations(cls)  # its default may be a function
+        if is_method and not is_field and not method.startswith("_") and cls.__module__.startswith(PACKAGES):
             assert inspect.getdoc(getattr(cls, method)), method
