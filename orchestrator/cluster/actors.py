@@ -24,7 +24,10 @@ THREADS = 4  # one waits for the work, and the others answer heartbeats
 
 
 def _let_children_be_terminated() -> None:
-    """Unblock SIGTERM, which the workers of a Ray that we started have blocked and would pass on to children."""
+    """Unblock SIGTERM in this worker, so that the processes that it starts can be terminated.
+
+    When masksweep starts Ray itself, the workers begin with SIGTERM blocked, and their children would inherit that.
+    """
     if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
         leave_signals_to_the_launcher()
 
@@ -43,9 +46,10 @@ class _Actor:
             importlib.import_module("orchestrator.execute.evaluation")
 
     def adopt(self, trial: int) -> bool:
-        """Give this replica, started ahead of time, to the trial with that process id, unless another has it.
+        """Give this spare replica to the trial whose process id is `trial`. Return False if another already has it.
 
-        The main masksweep process started the replica, so Ray would not end it with the trial. A thread here does that.
+        A spare is started ahead of time by the main masksweep process, so Ray would not end it when the trial ends.
+        This starts a thread that does so.
         """
 
         def end_with(process: psutil.Process) -> None:
@@ -95,7 +99,7 @@ class ReplicaHandle:
         return cls.start(0, 0, None, spare=True)  # the trial that adopts it has reserved the CPUs
 
     def adopt(self) -> "ray.ObjectRef[bool]":
-        """Ask to take this replica, started ahead of time, for the calling trial. Only the first gets True."""
+        """Ask to take this spare replica for the calling trial. Only the first trial to ask gets True."""
         return self._actor.adopt.remote(os.getpid())
 
     def locate(self, listens: bool) -> "ray.ObjectRef[ReplicaLocation]":

@@ -36,7 +36,7 @@ class Growth:
     """Why a KubeRay cluster's configuration could not be read, if it could not."""
 
     def best(self, worth: Callable[[Node], Any]) -> list[Node]:
-        """Return the nodes of the fully grown cluster, if it starts the workers that `worth` rates highest."""
+        """Return the head node and as many workers as the autoscaler may start, preferring those of highest `worth`."""
         return self.head + sorted(self.workers, key=worth, reverse=True)[: self.most_workers]
 
 
@@ -44,7 +44,7 @@ NO_GROWTH = Growth([], [], 0)
 
 
 def growth_of(config: dict[str, Any]) -> Growth:
-    """Read the possible nodes from an autoscaler's configuration, in the form that `ray up` writes."""
+    """Return the nodes that an autoscaler may start, given its configuration in the form that `ray up` writes."""
     most = min(config.get("max_workers", MOST_NODES), MOST_NODES)
     head = []
     workers = []

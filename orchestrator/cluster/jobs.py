@@ -29,7 +29,10 @@ TRACKING_VARIABLE = "MLFLOW_TRACKING_URI"
 
 @dataclass(frozen=True)
 class JobOrder:
-    """The instructions that travel with a submitted Ray job: the sweep to run, or no sweep to run the doctor."""
+    """The instructions that are sent with a submitted Ray job.
+
+    The job runs the sweep in `document` or, if that is None, the checks of `masksweep doctor`.
+    """
 
     document: Document | None = None
     redo: list[str] = field(default_factory=list)

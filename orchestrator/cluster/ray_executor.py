@@ -130,7 +130,10 @@ class RayExecutor:
         self._session.close()
 
     def _start(self) -> None:
-        """Start or join Ray. An error is raised only once Ray is needed, as planning may fail or find no work."""
+        """Start or join Ray. If that gives an `InputError`, keep it for `_require_session` to raise later.
+
+        The error may never matter, because planning can still fail or find nothing to run.
+        """
         self._send_held_output_to = self._session.enter_context(self._terminal.hide_other_output())
         try:
             self._scratch = self._session.enter_context(ray_session(self._address))
@@ -138,7 +141,7 @@ class RayExecutor:
             self._start_error = error
 
     def _require_session(self) -> Path:
-        """Start Ray unless that has been tried, and return its scratch folder, or raise the error that it gave."""
+        """Return the Ray session's scratch folder, starting Ray if need be. Raise the error if Ray could not start."""
         if self._scratch is None and self._start_error is None:
             self._start()
         if self._start_error is not None:

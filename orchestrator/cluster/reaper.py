@@ -14,7 +14,10 @@ import psutil
 
 
 def reap(launcher: int, scratch: str) -> None:
-    """Track the main process's children until standard input closes. Then kill them, and delete `scratch`."""
+    """Wait for the main masksweep process to finish, then kill the processes that it started and delete `scratch`.
+
+    `launcher` is the main process's id. It holds this script's standard input open for as long as it needs Ray.
+    """
     started: set[psutil.Process] = set()
     with suppress(psutil.Error):
         parent = psutil.Process(launcher)

@@ -62,9 +62,10 @@ def _no_proxy_for_loopback() -> dict[str, str]:
 
 @contextlib.contextmanager
 def _children_outlive_signals() -> Iterator[None]:
-    """Start processes with SIGHUP and SIGTERM blocked, and keep this process's own handlers in place of Ray's.
+    """Make any process that is started inside the block ignore SIGHUP and SIGTERM, by blocking those signals.
 
-    A closed terminal, `timeout` and SLURM signal every process of a job, and masksweep needs Ray in order to save.
+    A closed terminal, `timeout` and SLURM signal every process of a job, but Ray must stay up while trials save their
+    work. When the block ends, this process's own SIGTERM handler is restored, because Ray replaces it.
     """
     handler = signal.getsignal(signal.SIGTERM)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
@@ -78,7 +79,10 @@ def _children_outlive_signals() -> Iterator[None]:
 
 
 def _reaped(scratch: str) -> contextlib.AbstractContextManager[Any]:
-    """Start the process that cleans up after Ray when the block ends, or when this process is killed."""
+    """Start a clean-up process, and return it as a context manager.
+
+    When the block ends, or if this process is killed, it kills Ray's processes and deletes the folder `scratch`.
+    """
     command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(os.getpid()), scratch]
     with _children_outlive_signals():
         return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
@@ -146,9 +150,9 @@ def _shut_down() -> None:
 
 
 def _without_head_services() -> contextlib.AbstractContextManager[Any]:
-    """Keep a Ray that we start from starting its autoscaler and its API server, which are unused and slow to start.
+    """Return a context manager in which `ray.init` skips Ray's autoscaler and API server, which are slow to start.
 
-    `ray.init` has no option for this. Under a Ray that gives these methods other names, the two simply start.
+    masksweep uses neither. `ray.init` has no option for this, so two of Ray's private methods are patched out.
     """
     return mock.patch.multiple(
         "ray._private.node.Node", start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT, create=True

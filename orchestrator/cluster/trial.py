@@ -87,7 +87,10 @@ class Trial(tune.Trainable):
         return False
 
     def _save_and_stop(self, seconds: float) -> None:
-        """Have the replicas save their work, and end them. `cleanup` cannot, as Tune gives it only ten seconds."""
+        """Give the replicas up to `seconds` to save their work, and then end them.
+
+        Saving is not left to `cleanup`, because Tune allows that method only ten seconds.
+        """
         progress = self.sequence.progress
         if progress.working and not self.replicas.save(seconds):
             progress.unsaved = True

@@ -141,7 +141,10 @@ class TrialReplicas:
             yield from self._join()
 
     def _join(self) -> Iterator[None]:
-        """Connect the replicas to each other. If they cannot though all are alive, the cell fails without a retry."""
+        """Connect the replicas to each other, so that they can train together.
+
+        If they are all alive but cannot connect, raise `RequestFailed`, which fails the cell without a retry.
+        """
         deadline = time.monotonic() + JOIN_SECONDS
         try:
             for _ in self.ask(JoinTeam(uuid.uuid4().hex)):

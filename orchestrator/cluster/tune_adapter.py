@@ -25,7 +25,10 @@ from orchestrator.execute.messages import Stage
 
 @dataclass
 class TuneRun:
-    """One call of `tune.run`, which runs all the work that a `WorkSource` hands out, and its hooks' shared state."""
+    """One call of `tune.run`, which runs all the work that a `WorkSource` hands out.
+
+    It also holds the state that is shared by the searcher, scheduler, callback and stopper that it gives to Tune.
+    """
 
     settings: TrialSettings
     source: WorkSource

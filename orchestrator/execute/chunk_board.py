@@ -6,9 +6,9 @@ from typing import Protocol
 
 
 class ChunkBoard(Protocol):
-    """A shared record of which chunks of evaluation images have been taken, so that no two replicas do the same.
+    """A shared record of which chunks of evaluation images are taken, so that no two replicas evaluate the same one.
 
-    A chunk is known by its own number and by that of the assignment (one trial's work) that it belongs to.
+    Two numbers identify a chunk: that of its `Assignment` (one trial's work), and its position among the chunks.
     """
 
     @property

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 def _checks(replica: Replica, probe: str | None) -> dict[str, "Check"]:
-    """Return the checks to run on a replica, by name. `probe` names a file that it must be able to see in the store."""
+    """Return the checks of `masksweep doctor` that apply to a replica, by name.
+
+    If `probe` is given, it names a test file in the store, and one check is that the replica can see that file.
+    """
     from orchestrator.execute.input_checks import check_decoding, check_store
     from tasks.checks.suite import Check, device_checks
 

@@ -56,7 +56,10 @@ class CellEvaluations:
             free_unused_memory(self.cell.resources.device)
 
     def _trained(self) -> Manifest | None:
-        """Return the stored record of the cell's training, checking that its weights are still those loaded."""
+        """Return the manifest of the cell's finished training, or None if there is none.
+
+        Raise `InputError` if another run has replaced the trained weights since this replica loaded them.
+        """
         training = self.cell.planned.training
         trained = self.store.manifest(training.id) if training and training.id else None
         if self._loaded is not None and self._loaded_weights != (trained and trained.weights):
@@ -69,7 +72,10 @@ class CellEvaluations:
         return trained.weights if trained else None
 
     def _shared(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
-        """Return arrays that many cells need. The first replica to ask computes them, and the rest read the store."""
+        """Return the arrays that are stored under `key`, calling `compute` and storing its result if there are none.
+
+        A lock makes sure that arrays which many cells need are computed by only one replica.
+        """
         name = layout.shared_arrays(digest_of(key))
         saved = self.cell.saved(name)
         if saved is not None:
@@ -133,7 +139,10 @@ class CellEvaluations:
                 failures.setdefault(suspect, failures[step])
 
     def _sharing_with(self, step: str, unfinished: list[str]) -> list[str]:
-        """Return this evaluation, and any unfinished ones that may have used the same masked views' predictions."""
+        """Return the ids of the evaluations that may share predictions on masked images with the evaluation `step`.
+
+        The result includes `step` itself. The others are taken from `unfinished`.
+        """
         sharing = [other for other in unfinished if self._steps[other].evaluation.shares_views]
         return sharing if step in sharing else [step]
 
@@ -147,9 +156,10 @@ class CellEvaluations:
         return prepared
 
     def prepare(self, ids: list[str]) -> Failures:
-        """Do and save each evaluation's one-off preparation, and return the failures.
+        """Do and save the work that each evaluation needs once before its first image, and return the failures by id.
 
-        A model that the sweep does not train is refused first if it scores at chance and an evaluation needs labels.
+        If the cell has no training and an evaluation needs labels, the model is first tried on a sample of images.
+        `InputError` is raised if it does no better than chance.
         """
         failures: Failures = {}
         self.cell.share = 0.0
@@ -169,17 +179,18 @@ class CellEvaluations:
     def _chunks_ahead(self, contested: bool) -> int:
         """Return how many chunks of images to decode ahead of the model.
 
-        A chunk that is taken early cannot go to another replica, and on a CPU decoding ahead saves no time.
+        The number is lower if other replicas compete for chunks (`contested`), since they cannot have a chunk that was
+        taken early. On a CPU, where decoding ahead saves no time, it is then 0.
         """
         if not contested:
             return CHUNKS_AHEAD
         return 0 if self.cell.resources.device.type == "cpu" else 1
 
     def evaluate(self, ids: list[str], next_number: Callable[[], int], contested: bool = False) -> Failures:
-        """Run the evaluations on each chunk of images that `next_number` picks, until it is past the last chunk.
+        """Run the evaluations in `ids` on chunks of images, save each chunk's results, and return the failures by id.
 
-        A chunk is decoded once, for all the evaluations that lack it. `contested` says that other replicas may be
-        taking chunks too.
+        `next_number` is called for the number of each chunk to do, until it returns one past the last chunk.
+        `contested` says that other replicas may be taking chunks too.
         """
         failures: Failures = {}
         cell = self.cell

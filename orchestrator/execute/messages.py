@@ -95,7 +95,10 @@ class ReplicaSettings:
 
 @dataclass(frozen=True)
 class ReplicaLocation:
-    """The node, network address and GPU of a replica. If replicas connect over TCP, the first listens on `port`."""
+    """The node, network address and GPU of a replica.
+
+    If a trial's replicas connect over TCP, `port` is where the first of them listens. Otherwise it is 0.
+    """
 
     node: str
     address: str

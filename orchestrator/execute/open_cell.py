@@ -41,7 +41,8 @@ class ReplicaResources:
 class OpenCell:
     """The cell that a replica is working on, with access to its model, its images and its saved work.
 
-    The thread that answers heartbeats reads `share`, `curve` and `notes`, and sets `stopping`.
+    A second thread reports progress by reading `share` (the fraction done), `curve` (the training curve) and `notes`
+    (warnings for the user). It sets `stopping` to ask the work to save and end.
     """
 
     def __init__(self, cell: Cell, store: Store, resources: ReplicaResources) -> None:

@@ -72,8 +72,8 @@ class Replica:
     """A worker that holds one copy of a cell's model, and carries out its trial's requests.
 
     Always call `answer` from the same thread, because PyTorch's settings are per thread. Any thread may call
-    `heartbeat` and `stop`. The first request, `TakeDevice`, sets the attributes that are declared below, except
-    `listener`, which the Ray actor opens.
+    `heartbeat` and `stop`. The first request must be `TakeDevice`, which sets `settings`, `resources`, `rank` and
+    `locations`. The Ray actor sets `listener`, the socket to which the trial's other replicas connect.
     """
 
     settings: ReplicaSettings

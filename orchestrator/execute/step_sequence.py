@@ -62,7 +62,10 @@ def value_of(answer: Answer[T]) -> T:
 
 
 class Replicas(Protocol):
-    """The replicas that work on a cell together, as Ray actors or in this process. `value_of` raises their errors."""
+    """The replicas that work on a cell together, as Ray actors or in this process.
+
+    A request that does not succeed raises `RequestFailed`, `PeersLost` or `StopRequested`.
+    """
 
     def assemble(self) -> Waiting[list[str]]:
         """Start the replicas if they are not running yet, and return the names of their devices."""
@@ -186,9 +189,10 @@ class StepSequence:
         return any(key.startswith(self._helper_prefix) for key in claimed)
 
     def _adopt_helpers_failures(self, steps: list[str]) -> None:
-        """Mark as failed each evaluation that failed in a trial that was helping with it.
+        """Mark as failed each of these evaluations that failed in another trial that was helping with it.
 
-        If a speed-up was found to disagree with the plain computation, delete all of that evaluation's partial results.
+        An evaluation can fail because an optimised computation disagreed with the plain one. Its partial results cannot
+        be trusted then, so they are deleted.
         """
         for step in steps:
             cause = self.store.failure(step)

@@ -131,9 +131,10 @@ def train(cell: OpenCell, checkpoint_seconds: float, until: int | None = None) -
 
 
 def _rung(cell: OpenCell, training: Training, epoch: int) -> RungReport:
-    """Return the score and training curve of a tuning candidate that has paused after this epoch.
+    """Return the holdout score and training curve of a tuning candidate that has paused after this epoch.
 
-    There is no score if the training resumed from a sweep that scored it another way.
+    The score is None if it was not measured, or if it comes from a checkpoint of an earlier run that scored candidates
+    by another evaluation or metric.
     """
     curve = training.state.curve
     validator = cell.planned.validator

@@ -169,7 +169,10 @@ class CellPlanner:
         return sorted(titled, key=lambda step: (kinds.index(step.evaluation.kind), step.evaluation.position()))
 
     def _with_inputs(self, step: EvaluationStep, setup: ModelSetup, at: Value) -> EvaluationStep:
-        """Add an evaluation's auxiliary models, its cost and what its id is made from, if its inputs are local."""
+        """Return a planned evaluation with its auxiliary models, its cost and the values that are hashed into its id.
+
+        Any of these is left unset if it needs data or weights that are not on this machine.
+        """
         evaluation = step.evaluation
         wanted = evaluation.auxiliary_models(setup)
         found = {}
@@ -190,9 +193,10 @@ class CellPlanner:
 
 
 def _resolve(evaluation: Evaluation, setup: ModelSetup | None, all_need_labels: bool) -> list[Evaluation]:
-    """Settle an evaluation's defaults for a model, or raise `NotApplicable` if it makes no sense for that model.
+    """Fill in an evaluation's defaults for a model, and return the one or more evaluations that result.
 
-    A model that cannot classify the data set is an error only if the sweep has no evaluation that it can do.
+    Raise `NotApplicable` if the evaluation makes no sense for the model. If the model cannot classify the data set and
+    every evaluation of the sweep needs labels (`all_need_labels`), raise `InputError` instead.
     """
     check_declarations(type(evaluation).declarations())
     if setup is None:

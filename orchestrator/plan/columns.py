@@ -24,7 +24,7 @@ _RESERVED = {
 
 
 def column_types() -> dict[str, str]:
-    """Return Arrow's name for the type of each setting's column, training settings first.
+    """Return the Arrow type, such as "int64", of each results column that holds a training or evaluation setting.
 
     Raises:
         InputError: A plug-in has a setting whose column is reserved, or already has another type.
@@ -47,13 +47,19 @@ def column_types() -> dict[str, str]:
 
 
 def _classes_with_settings() -> list[tuple[str, type[Settings]]]:
-    """List each class that has settings, with the prefix of their columns. Built-in classes come before plug-ins."""
+    """List the classes whose settings become results columns: `Recipe`, the strategies and the evaluations.
+
+    Each is paired with the prefix of its columns' names, which is "train_" or empty.
+    """
     trainings = [(_TRAINING_PREFIX, owner) for owner in (Recipe, *STRATEGIES.all().values())]
     return trainings + [("", owner) for owner in EVALUATIONS.all().values()]
 
 
 def _arrow_type(annotation: Any) -> str:
-    """Choose a column's type from a setting's annotation: its first number or flag type, or else a string."""
+    """Return the Arrow type for a setting's results column, given the setting's type annotation.
+
+    The first `bool`, `int` or `float` within the annotation decides. Without one, the type is "string".
+    """
     for python_type, arrow_type in _ARROW_TYPES.items():
         if annotation is python_type:
             return arrow_type

@@ -39,10 +39,7 @@ def training_identity(step: TrainingStep, setup: ModelSetup, images: Selection) 
 
 
 def unmasked_identity(step: TrainingStep, setup: ModelSetup, images: Selection) -> Identity:
-    """Return the values, apart from the seed, that determine the result of a training's first phase, without masks.
-
-    `training_identity` does not nest this result, because it already holds every one of these settings.
-    """
+    """Return the values, apart from the seed, that determine the result of a training's first phase, without masks."""
     identity = {
         "kind": "unmasked",
         "version": TRAINING_VERSION,
@@ -54,7 +51,10 @@ def unmasked_identity(step: TrainingStep, setup: ModelSetup, images: Selection) 
 
 
 def _as_logits(setup: ModelSetup, needs_only_top_class: bool = False) -> Identity:
-    """Return what to add to the values hashed into an id, if the result depends on converting outputs to logits."""
+    """Return an extra entry to hash into a training's or evaluation's id if the model's outputs are not logits.
+
+    Such outputs are converted to logits, which can affect the result. The dict is empty where it cannot.
+    """
     returns = setup.model.returns
     if returns == "logits" or (returns == "softmax" and needs_only_top_class):  # a softmax keeps the top class
         return {}
@@ -62,9 +62,10 @@ def _as_logits(setup: ModelSetup, needs_only_top_class: bool = False) -> Identit
 
 
 def _unshared_windows(setup: ModelSetup) -> Identity:
-    """Return what to add to the values hashed into an id, for a windowed ViT that mixes its windows of tokens.
+    """Return an extra entry to hash into an id if the model is a ViT that mixes tokens before it forms windows.
 
-    Masked copies of an image cannot share their computation in such a model.
+    Other windowed ViTs reuse a window's result across masked copies of an image, but these cannot. For any other model
+    the dict is empty.
     """
     return {"shared_windows": False} if setup.model.anatomy.mixes_windows else {}
 
@@ -75,9 +76,10 @@ def patch_columns(strategy: Strategy, patch: Size) -> Columns:
 
 
 def evaluation_identity(step: EvaluationStep, setup: ModelSetup, images: Selection) -> Identity:
-    """Return the values that determine an evaluation's result, apart from those that `with_weights` adds.
+    """Return the values that determine an evaluation's result, apart from the evaluated weights and the seed.
 
-    A setting that names an auxiliary model is replaced by that model's content.
+    `with_weights` adds those two. Where a setting names an auxiliary model, the name is replaced by the values that
+    identify that model and its preprocessing.
     """
     evaluation = step.evaluation
     auxiliary = step.auxiliary_models

@@ -111,7 +111,10 @@ class Inputs:
         return self._models[key]
 
     def setup(self, cell: GridCell, on_test_split: bool = False) -> ModelSetup | None:
-        """Set a cell's model up for its data set, leaving out of the evaluation any images that its weights learnt."""
+        """Fit a cell's model to its data set, or return None if the model's configuration is not on this machine.
+
+        Images that the model's starting weights are known to have been trained on are kept out of the evaluation.
+        """
         data = self.test_data(cell.dataset) if on_test_split else self.data(cell.dataset)
         model = self.model(cell.model)
         if model is None:

@@ -11,9 +11,9 @@ from tasks.core.registry import UserCode
 
 @dataclass(frozen=True)
 class PackedCell:
-    """A planned cell, pickled for sending to the replicas, with the few facts that scheduling needs beside it.
+    """A planned cell, pickled for sending to the replicas, together with the few plain values that scheduling needs.
 
-    Only a replica opens the two pickles. They travel between the processes of one run, and never enter the store.
+    Only a replica unpickles it. It travels between the processes of one run, and never enters the store.
     """
 
     record: CellRecord

@@ -43,9 +43,10 @@ class ParentImages:
         """The image hashes that have been looked up, by the fingerprint of their set of training images."""
 
     def kept_apart(self, parent: Parent, dataset: Dataset, data: DataInfo) -> DataInfo:
-        """Return the data on which a model that starts from an earlier sweep's weights may be evaluated.
+        """Return `data` after checking its evaluation images against those that an earlier sweep's model trained on.
 
-        An evaluation image that those weights were trained on is an `InputError`, unless the data set says to skip it.
+        `parent` is that earlier training. An image in both is normally an `InputError`. If the data set has
+        `on_copies: skip`, it is left out of the result instead.
         """
         for fingerprint in parent.trained_on:
             if fingerprint not in self.hashes:
@@ -54,7 +55,10 @@ class ParentImages:
         return without_seen_images(dataset, data, seen, f"images that '{parent.label}' or its own parents trained on")
 
     def kept_apart_from_saved(self, model: ModelInfo, dataset: Dataset, data: DataInfo) -> DataInfo:
-        """Return the data on which weights from `save-model` may be evaluated. Other weights get all of the data."""
+        """Return `data` after checking its evaluation images against those that a model from `save-model` trained on.
+
+        An image in both is treated as in `kept_apart`. If the weights come from elsewhere, `data` is not checked.
+        """
         record = _record_beside(model)
         if not record:
             return data

@@ -67,7 +67,10 @@ class _StepTable:
             self._add_step(cell, step.label, step, state)
 
     def _add_training(self, cell: Cell, step: TrainingStep, state: CellState) -> None:
-        """Add a training's row. If trainings share their first phase, without masks, the first bears its cost."""
+        """Add a training's row to the table.
+
+        Trainings can share their first phase, without masks. Its cost is counted only in the first of their rows.
+        """
         title = "training"
         will_run = step.id in state.missing and step.id not in self._counted_steps
         unmasked = step.unmasked

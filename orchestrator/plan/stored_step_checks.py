@@ -16,7 +16,11 @@ from tasks.evaluations.chance_guard import beats_chance, is_guarded, refuse_chan
 
 
 def recheck_finished_steps(plan: Plan) -> None:
-    """Raise `InputError` for the first cell with stored results that the current checks would refuse."""
+    """Raise `InputError` if any of the plan's stored results would be refused if it were computed now.
+
+    A result is refused if it skipped too many unreadable images, or if it comes from supplied weights that score at
+    chance. The limits can change without changing the result's id, so it may have been stored under laxer ones.
+    """
     store = plan.grid.store
     if store is None or not store.exists:
         return
@@ -37,7 +41,10 @@ def _has_a_guard(cell: Cell) -> bool:
 
 
 def _recheck(cell: Cell, manifests: dict[str, Manifest], tried: set[str]) -> None:
-    """Check one cell's stored results again. `tried` holds the models already run, which other seeds can skip."""
+    """Raise `InputError` if a cell's stored results skipped too many images, or its supplied weights score at chance.
+
+    `tried` collects the models whose weights have been checked, so that each is checked once for all its seeds.
+    """
     setup = cell.setup
     assert setup is not None and setup.data is not None
     if cell.training and cell.training.id in manifests and setup.data.train:
@@ -57,6 +64,6 @@ def _recheck(cell: Cell, manifests: dict[str, Manifest], tried: set[str]) -> Non
 
 
 def _shows_skill(evaluation: Manifest, chance: float) -> bool:
-    """Return whether a stored evaluation has an accuracy above chance, which spares running the model to check."""
+    """Return whether any accuracy in a stored evaluation is better than guessing, whose accuracy is `chance`."""
     accuracies = [metric for name, metric in evaluation.metrics.items() if name.endswith("accuracy")]
     return any(beats_chance(int(metric["value"] * metric["n"]), metric["n"], chance) for metric in accuracies)

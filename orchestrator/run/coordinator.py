@@ -86,7 +86,7 @@ class Coordinator:
         self._study(candidate).draw(self.queue.plan.sweep)
 
     def _record_early_end(self, trial: RunningTrial) -> None:
-        """Log a tuning candidate's divergence, if that is how it ended, and delete its checkpoint."""
+        """Delete the checkpoint of a tuning candidate that ended early. If its loss diverged, tell its study so."""
         record = trial.assignment.record
         assert record.candidate is not None and record.training is not None
         if trial.progress.diverged is not None:
@@ -95,7 +95,10 @@ class Coordinator:
         self._store.files.delete(layout.work_folder(record.training))
 
     def _replan(self, after: Callable[[], None] | None = None) -> None:
-        """Plan the sweep again, and give the trial queue the new plan. `after` first saves a tuning decision."""
+        """Plan the sweep again, and give the trial queue the new plan.
+
+        `after`, if given, is called before planning. It saves the tuning decision that the new plan must reflect.
+        """
         if self.problem is not None:
             return
         try:

@@ -21,7 +21,10 @@ STYLES = {"ok": None, "warning": "yellow", "FAILED": "red"}
 
 @contextmanager
 def _probe_file(files: Files) -> Iterator[str]:
-    """Write a temporary file to the store for the nodes to find. Any folders made for it are removed with it."""
+    """Write an empty file to the store and yield its name, so that each node can check that it sees the same store.
+
+    The file, and any folders that were made for it, are removed when the block ends.
+    """
     name = layout.new_probe()
     claims = Path(files.root, layout.CLAIMS)
     new = [folder for folder in (claims, *claims.parents) if files.local and not os.path.exists(folder)]

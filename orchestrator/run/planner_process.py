@@ -73,7 +73,7 @@ class PlannerProcess:
                 raise StoreAway(message)
 
     def _death(self) -> BaseException:
-        """Return the exception to raise now that the process has ended without an answer."""
+        """Return the exception to raise when the planning process has ended without sending a plan or an error."""
         self._process.join()
         code = self._process.exitcode or 1
         if code > 0:  # it has printed its own traceback
@@ -85,9 +85,10 @@ class PlannerProcess:
 
 
 def _serve_plans(document: Document, store: str, may_be_elsewhere: bool, pipe: Connection) -> None:
-    """Run in the child process: send a plan or an error, and for a tuned sweep send another whenever asked.
+    """Plan a sweep in the child process, and send the plan or the error through `pipe`.
 
-    While planning waits for the store, the cause is sent as a string.
+    A tuned sweep is planned again whenever the parent asks. While the store is unreachable, the reason is sent through
+    the pipe as a string.
     """
     leave_signals_to_the_launcher()
     threading.Thread(target=_exit_with_the_launcher, daemon=True).start()

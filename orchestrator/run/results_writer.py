@@ -39,7 +39,7 @@ class ResultsWriter:
                     self._rewrite_if_due()
 
     def final_states(self) -> list[CellState]:
-        """Read every cell's state, adding the failures that trials reported but that the store could not take."""
+        """Return every cell's state from the store, adding failures that trials reported but could not save there."""
         states = read_states(self._store, self._sweep.cells)
         for state in states:
             reported = {step: self._failures[step] for step in state.missing if step in self._failures}

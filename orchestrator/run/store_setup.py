@@ -39,7 +39,11 @@ def claim_sweep(store: Store, name: str, terminal: Terminal) -> Iterator[Claim]:
 
 
 def prepare_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Terminal) -> list[CellState]:
-    """Save the sweep's record, delete the results in `redo` and any that are damaged, and return each cell's state."""
+    """Make the store ready for a run, and return what it holds for each cell.
+
+    This saves the description of the planned sweep. It deletes the trainings and evaluations whose ids are in `redo`,
+    any that are damaged, and the failures that earlier runs recorded.
+    """
     for note in replace_sweep_map(store, sweep):
         terminal.say(f"Note: {note}")
     while any(PRUNING in holder.keys for holder in live_claims(store.files)):
@@ -72,7 +76,7 @@ def forget_failures(store: Store, steps: set[str]) -> None:
 
 
 def looks_finished(document: Document, store: Store) -> bool:
-    """Guess, before planning, whether a sweep has nothing left to run. Only the early start of Ray depends on this."""
+    """Guess, before planning, whether a sweep has nothing left to run, in which case Ray need not be started early."""
     try:
         sweep = SweepMap.load(store, document.name)
         is_unchanged = sweep.source.is_known and sweep.source.ran == setting_digests(document)

@@ -133,7 +133,10 @@ def _show_every_result(terminal: Terminal, sweep: SweepMap, states: list[CellSta
 
 
 def _values_in_words(state: CellState, step: EvaluationRecord, declared: Declarations) -> dict[str, str]:
-    """Return an evaluation's metrics as text by column heading or, if it is unfinished, its status under no heading."""
+    """Return an evaluation's entries for the results table: each metric and the image count, as text by column heading.
+
+    For an unfinished evaluation, the only entry is its status, under the key "".
+    """
     manifest = state.manifest_of(step)
     if manifest is None:
         return {"": state.status_of(step)}
@@ -174,13 +177,16 @@ def _show_digest(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -
 
 
 def _drawbacks(values: dict[str, float], declared: Declarations, headline: str) -> str:
-    """Put into words the metrics that a main metric must not be read without, such as a detector's alert rate."""
+    """Return text to print after the main metric `headline`, with the metrics that show a defence's downside.
+
+    A detector's alert rate is one such metric. The text is empty if the evaluation has none.
+    """
     metrics = {name: declared.metric(name) for name in drawbacks_of(declared, [headline]) if name in values}
     return "".join(f" ({metric.label} {_number(values[name], metric).strip()})" for name, metric in metrics.items())
 
 
 def _show_conditions(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -> None:
-    """Print the caveats that the results should be read with. Planning printed some, but perhaps hours ago."""
+    """Print the caveats on the results: notes about each cell's data and model, and counts of unreadable images."""
     finished = [state for state in states if state.manifests]
     tested = [state for state in finished if not state.record.candidate]
     notes = list(dict.fromkeys(note for state in tested for note in sweep.notes_on(state.record)))

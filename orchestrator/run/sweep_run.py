@@ -107,7 +107,7 @@ class SweepRun:
         return planner, planner()
 
     def _warm_up(self, executor: Executor) -> None:
-        """Use the time that planning takes to start what will probably be needed. A wrong guess only costs time."""
+        """Warm up the executor during planning, or only import MLflow if the sweep looks finished."""
         if self._redo or not looks_finished(self._document, self._store):
             executor.warm_up(self._resources)
         elif self._tracking is not None:
@@ -140,7 +140,10 @@ class SweepRun:
         self._terminal.say(f"{text}.")
 
     def _listeners(self, results: ResultsWriter, plan: PackedPlan) -> list[Listener]:
-        """Return the queue's listeners. The results writer is first, as MLflow reads the failures that it records."""
+        """Return the trial queue's listeners, which write results, copy them to MLflow if asked, and show progress.
+
+        The results writer must come first, because the MLflow listener reads the failures that it records.
+        """
         if self._tracking is None:
             return [results, self._reporter]
         self._mirror = BackgroundMirror(self._store, plan.sweep, self._tracking, self._terminal)

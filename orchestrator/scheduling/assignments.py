@@ -42,7 +42,7 @@ def assignments_for(plan: PackedPlan, states: list[CellState], stored_unmasked: 
 def demand_of(assignments: list[Assignment], plan: PackedPlan) -> Demand:
     """Summarise the work ahead, from which an executor chooses how many replicas each trial gets.
 
-    Cells that still wait for tuning to choose their hyperparameters count too, because one choice serves the whole run.
+    The executor chooses once for the whole run, so cells whose hyperparameters tuning has yet to choose count too.
     """
     pending = plan.pending_cells
     cells = [assignment.cell for assignment in assignments] + pending
@@ -52,7 +52,10 @@ def demand_of(assignments: list[Assignment], plan: PackedPlan) -> Demand:
 
 
 def _unfinished(plan: PackedPlan, states: list[CellState]) -> list[Assignment]:
-    """Return the work for each cell that lacks a training or an evaluation which no earlier cell will run."""
+    """Return an `Assignment` for each cell that has a training or an evaluation left to run.
+
+    Cells can have work in common. A cell is left out if earlier cells will do all that it lacks.
+    """
     assignments = []
     covered: set[str] = set()
     for cell, state in zip(plan.cells, states, strict=True):

@@ -44,7 +44,11 @@ class TrialQueue:
         self._replicas_are_warm = False
 
     def adopt(self, plan: PackedPlan, states: list[CellState], stored_unmasked: set[str]) -> None:
-        """Take on a new plan, given its cells' stored states and which shared phases without masks are stored."""
+        """Replace the queue's plan, and work out which cells are now waiting to run.
+
+        `states` says what the store holds for each cell. Cells can share their first phase of training, without masks,
+        and `stored_unmasked` has the ids of the phases of that kind that are already stored.
+        """
         self.plan = plan
         self._states = states
         self._stored_unmasked = set(stored_unmasked)
@@ -67,8 +71,8 @@ class TrialQueue:
     def candidate_to_draw(self, slot_is_free: bool) -> Candidate | None:
         """Return the tuning candidate whose hyperparameters should be sampled before the next `take`, if any.
 
-        They are sampled as late as possible, when most scores are known. That may be while there is no room for another
-        trial, so that an autoscaling cluster sees one in the queue and grows.
+        Sampling is left until no other cell is ready, so that as many scores as possible can guide it. A candidate may
+        be returned even if no slot is free, because a queued trial is what makes an autoscaling cluster grow.
         """
         if self._undrawn is None or self._first_ready() is not None:
             return None
@@ -148,7 +152,10 @@ class TrialQueue:
         return None
 
     def _must_wait_for(self, assignment: Assignment, trial: RunningTrial) -> bool:
-        """Return whether a running trial has some of the same work, or is training a first phase that both share."""
+        """Return whether `assignment` must wait for a running trial, because it would repeat some of that trial's work.
+
+        That work may be a training, an evaluation, or a shared first phase of training, without masks.
+        """
         if not set(assignment.steps).isdisjoint(trial.assignment.steps):
             return True
         phase = assignment.unmasked

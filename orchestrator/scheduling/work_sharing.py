@@ -11,7 +11,7 @@ COLD_START_SECONDS = 20  # about how long new replicas take to reach their first
 
 @dataclass
 class RunningTrial:
-    """What the trial queue knows about a trial that it has started: its work, its progress and who shares it."""
+    """What the trial queue knows about a trial that it has started: its work, its progress and its helper trials."""
 
     assignment: Assignment
     progress: TrialProgress = field(default_factory=TrialProgress)
@@ -41,17 +41,17 @@ class RunningTrial:
     def is_past_unmasked(self) -> bool:
         """Whether the trial is beyond the first phase of training, which uses no masks.
 
-        If it resumed from a later checkpoint, it will never save that phase.
+        Other cells then stop waiting for it to store that phase, which it never does if it resumed from a later epoch.
         """
         curve = self.progress.curve
         return self.progress.stage == Stage.EVALUATING or (bool(curve) and curve[-1]["phase"] != "unmasked")
 
 
 def most_in_need(trials: Iterable[RunningTrial], replicas_are_warm: bool) -> RunningTrial | None:
-    """Return the trial with the most evaluation left per worker, or None if sharing its work would speed up none.
+    """Choose the running trial whose evaluations a new trial should help with, or None if help would speed up none.
 
-    `replicas_are_warm` says that idle replicas are still running, so that a trial that shares the work can start at
-    once.
+    The choice is the trial with the most forward passes left per trial already working on them. `replicas_are_warm`
+    says that idle replicas are still running, so that the new trial would lose no time in starting.
     """
     worth_helping = [trial for trial in trials if _is_worth_helping(trial, replicas_are_warm)]
     return max(worth_helping, key=_passes_left_per_worker, default=None)

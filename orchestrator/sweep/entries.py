@@ -37,7 +37,10 @@ class Entry(Generic[S]):
 
 
 def _take_name(pairs: Pairs, at: Value, fallback: str) -> str:
-    """Remove and return the `name` of a sweep file's entry, or use the value of the key `fallback` if it has none."""
+    """Remove the `name` key from a sweep file's dataset, model or strategy, and return its value.
+
+    If the entry has no `name`, return the value of the key that `fallback` names.
+    """
     value = pairs.pop("name", None) or pairs.get(fallback)
     if value is None:
         at.refuse("this entry needs a name:.")

@@ -105,7 +105,10 @@ def _is_excluded(cell: GridCell, rules: list[Exclusion]) -> bool:
 
 
 def _load_user_code(document: Document, models: list[Entry[Model]]) -> None:
-    """Load a sweep's plug-ins, and copy the user's modules that they or the models import into the document."""
+    """Load a sweep's plug-ins, and copy the source of the user's own modules into `document.modules`.
+
+    The modules copied are those that the plug-ins import, or that a model names in `arch: module:function`.
+    """
     plugins = dict(document.plugin_sources())
     names = [name for source in plugins.values() for name in user_code.imported_by(source)]
     for model in models:

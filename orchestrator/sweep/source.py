@@ -79,7 +79,7 @@ def _changed_code(source: SweepSource, base: str) -> list[str]:
 def differences(source: SweepSource, document: Document, store: Store) -> list[str]:
     """Return a warning for each way in which a sweep file differs from the one that produced the stored results.
 
-    Raises `InputError` if the results came from another file with other settings, which only shares the sweep's name.
+    Raises `InputError` if the results belong to a different sweep of the same name: another file, with other settings.
     """
     notes = []
     same_settings = setting_digests(document, with_overrides=False) == source.written

@@ -37,7 +37,10 @@ class Tuning:
 
 
 def read_tuning(tune: Value, evaluations: list[Evaluation]) -> Tuning:
-    """Check a sweep file's `tune:` section. Without `by`, the way of scoring follows the sweep's `evaluations`."""
+    """Check a sweep file's `tune:` section, and return its settings and the criteria for scoring candidates.
+
+    The section's `by` key gives the criterion. Without it, the criteria are derived from the sweep's `evaluations`.
+    """
     pairs = tune.mapping()
     by = pairs.pop("by", None)
     settings = validated(Tune, pairs, tune, ("by",))

@@ -45,8 +45,9 @@ def asha_continues(study: StudyRecord, scores: list[RungScore]) -> bool:
 def optuna_draw(study: StudyRecord, drawn: list[Point], scores: list[float | None]) -> Point:
     """Ask Optuna for the hyperparameters of the next candidate, given those drawn so far and their scores.
 
-    A score is None while its candidate is still running, and NaN if the candidate may not win. The first few draws
-    depend on the seed alone, so every strategy of a sweep is tried with the same ones.
+    A score is None while its candidate is still running. It is NaN for a disqualified candidate, such as one that
+    diverged or always predicts one class. The first few draws depend on the seed alone, so every strategy of a sweep is
+    tried with the same ones.
     """
     scored = [(point, score) for point, score in zip(drawn, scores, strict=True) if score is not None]
     with warnings.catch_warnings(action="ignore"):
@@ -57,7 +58,10 @@ def optuna_draw(study: StudyRecord, drawn: list[Point], scores: list[float | Non
 
 
 def _suggestions(study: StudyRecord, scored: list[tuple[Point, float]], turn: int) -> Iterator[Point]:
-    """Yield Optuna's suggested hyperparameters for the next candidate, best first, after `turn` earlier ones."""
+    """Yield several of Optuna's suggestions for the next candidate's hyperparameters, so that repeats can be skipped.
+
+    `scored` pairs earlier candidates' hyperparameters with their scores. `turn` is the number of candidates so far.
+    """
     import optuna
     from ray.tune.search.optuna import OptunaSearch
 

@@ -53,10 +53,10 @@ class Study:
         return cls(sweep.studies[candidate.study], candidate.study, sweep.name, store)
 
     def draw(self, sweep: SweepMap) -> None:
-        """Sample the next candidate's hyperparameters, guided by how the study's earlier candidates have ranked.
+        """Sample the next candidate's hyperparameters, guided by the earlier candidates' scores, and save them.
 
-        A candidate that was stopped early counts as it ranked then. One that diverged or may not win counts as the
-        worst.
+        A candidate that was stopped early counts with the score that it had then. One that diverged, or that is
+        disqualified because it always predicts one class, counts as the worst.
         """
         ranks: dict[int, list[float]] = {}
         for cell in sweep.cells:
@@ -110,13 +110,14 @@ class Study:
     ) -> Standing:
         """Work out which candidates stay stopped, and choose the winner once all have finished or been stopped.
 
-        An early stop is lifted if another sweep has since finished that candidate. If all the others have ended and
-        none of them may win, the most promising stopped candidate is taken up again too.
+        An early stop is lifted if another sweep has since finished that candidate. A finished candidate can be
+        disqualified, as when it always predicts one class. If all have ended and that leaves none that can win, the
+        most promising stopped candidate is resumed.
 
         Args:
             entered: The numbers of the candidates so far.
             finished: The score and tie-breakers of each candidate that has been trained to the end and scored.
-            doubtful: The candidates whose stops are not to be trusted.
+            doubtful: The candidates that may have been stopped wrongly. Their stops are lifted.
             all_drawn: Whether no more candidates are to come.
         """
         may_be_stopped = set(entered) - finished.keys() - doubtful
@@ -132,10 +133,10 @@ class Study:
         return Standing(stops, winner=None)
 
     def _keeps_up(self, number: int, epoch: int) -> bool:
-        """Ask ASHA whether the candidate that has just reported at this epoch is good enough to continue.
+        """Ask the ASHA early-stopping rule whether a candidate that has just been scored at this epoch may continue.
 
-        ASHA compares only the candidates that may win. A model that always predicts one class continues only while all
-        the others at that epoch do the same, as they can early in training.
+        Disqualified candidates, such as those that always predict one class, are left out of the comparison. Such a
+        candidate continues only if all the others at that epoch are disqualified too, as they can be early in training.
         """
         merits = {score.candidate: score.merit for score in self.log.scores if score.epoch == epoch and score.merit}
         ranks = {rival: merit["rank"] for rival, merit in merits.items() if merit["rank"]}
@@ -145,9 +146,9 @@ class Study:
         return asha_continues(self.record, scores)
 
     def _as_scores(self, ranks: dict[int, list[float]]) -> dict[int, float]:
-        """Replace each candidate's rank (its score and tie-breakers) by its position among the others.
+        """Turn each candidate's score and tie-breakers into one number for ASHA and Optuna: its position when sorted.
 
-        ASHA and Optuna compare single numbers. An empty rank means that the candidate may not win, and becomes NaN.
+        `ranks` holds those values as a list for each candidate. A disqualified candidate's list is empty, and gets NaN.
         """
         positions = sorted({tuple(rank) for rank in ranks.values()})
         sign = 1 if self.record.higher_wins else -1
@@ -159,6 +160,9 @@ class Study:
 
 
 def _promise(stop: Stop) -> tuple[bool, float, list[float]]:
-    """Return a sort key for a stopped tuning candidate: whether it may win at all, its epochs, then its score."""
+    """Return a sort key that is highest for the stopped tuning candidate most worth resuming.
+
+    A candidate that is not disqualified beats one that is. Next, more epochs trained win, and then the better score.
+    """
     rank = stop.merit["rank"] if stop.merit else []
     return bool(rank), stop.epochs, rank

@@ -136,9 +136,10 @@ class _StudyPlanner:
         return cells, None if standing.winner is None else entrants[standing.winner].recipe
 
     def _applicable(self, corners: list[PatchedRecipe]) -> list[PatchedRecipe]:
-        """Return those of the sets of hyperparameters in `corners` that can train this model.
+        """Return the sets of hyperparameters in `corners` with which this model can be trained.
 
-        They include both ends of every range. Planning them all now means that no later sample can be refused.
+        `corners` has every combination of the listed values and of each range's two ends. Checking them all now means
+        that no set which is sampled later can be refused.
         """
         applicable = []
         objections = []
@@ -168,7 +169,10 @@ class _StudyPlanner:
         return replace(cell, validator=validator)
 
     def _entrants(self, study: Study) -> dict[int, _Entrant]:
-        """Return the candidates whose hyperparameters are known, by number. Those that train alike count once."""
+        """Return the candidates whose hyperparameters are known, by number.
+
+        A candidate is left out if its training would be identical to that of an earlier one.
+        """
         trials = self._tuning.settings.trials
         if self._space.ranges:
             recipes = [self._space.at_point(point) for point in study.log.drawn[:trials]]

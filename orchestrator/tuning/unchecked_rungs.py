@@ -42,7 +42,11 @@ def doubtful_stops(
 
 
 def _may_have_been_constant(score: RungScore, curve: Curve, largest_class: float) -> bool:
-    """Return whether a candidate's clean accuracy when scored was within reach of a model that predicts one class."""
+    """Return whether a tuning candidate may have been predicting only one class at the epoch when it was scored.
+
+    That is so if its clean accuracy at that epoch is unknown, or is little better than `largest_class`, the commonest
+    class's share of the images.
+    """
     epochs = [point for point in curve if point["phase"] == "masked" and point["epoch"] % 1 == 0]
     accuracy = epochs[score.epoch - 1].get("clean_accuracy") if len(epochs) >= score.epoch else None
     return accuracy is None or accuracy <= largest_class + (1 - NEARLY_ALWAYS) * (1 - largest_class)
