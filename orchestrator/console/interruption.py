@@ -75,9 +75,10 @@ class Interruption:
         self._say("\nSaving and stopping. Press Ctrl-C again to stop at once.")
 
     def _enforce_deadline(self, signal_pipe: int) -> None:
-        """End the process in time after a SIGTERM, even if its main thread hangs in a library and runs no handler.
+        """Watch for SIGTERM, and kill this process if it has not finished `EXIT_SECONDS_ON_SIGTERM` seconds later.
 
-        Exiting abruptly is safe: Ray's processes end with this process, and every write to the store is atomic.
+        Signals are read from `signal_pipe`, so this works even if the main thread hangs and runs no handler. Exiting
+        abruptly is safe: Ray's processes end with this process, and every write to the store is atomic.
         """
         with open(signal_pipe, "rb", buffering=0) as numbers:
             while number := numbers.read(1):

@@ -22,10 +22,10 @@ class _Bar:
     last_printed: float = field(default_factory=time.monotonic)
 
     def seconds_left(self, done: float, left: float) -> float | None:
-        """Estimate the seconds left from the mean speed so far, or return None if no speed is known yet.
+        """Estimate the seconds left from the amounts of work `done` and `left`. Return None if no speed is known.
 
-        Speed is measured from the first call, so that work resumed from a checkpoint does not count. Rich's own
-        estimate starts again whenever the total changes, which a sweep's often does.
+        The estimate uses the mean speed since the first call, so that work resumed from a checkpoint does not count.
+        Rich's own estimate is not used, because it starts again whenever the total amount of work changes.
         """
         now = time.monotonic()
         if self.start is None:

@@ -106,7 +106,11 @@ def _use_log_x(axis: Any, low: float, high: float) -> None:
 
 
 def _scale_x(axis: Any, traces: list[Trace], x_is_setting: bool) -> None:
-    """Choose a chart's x scale and ticks. A setting gets a log scale if it varies widely, or a tick at each value."""
+    """Choose the scale and the ticks of a chart panel's x axis.
+
+    If x is a setting such as the patch size, the axis is logarithmic when its values vary widely, and has a tick at
+    each value when there are only a few. Any other quantity is drawn on a linear axis that starts at zero.
+    """
     values = sorted({x for trace in traces for x in trace.x})
     if x_is_setting and values[0] > 0 and values[-1] >= 30 * values[0]:
         _use_log_x(axis, values[0], values[-1])

@@ -17,7 +17,11 @@ MOST_CLASSES = 30
 
 
 def _csv_records(metric: str, results: list[PooledResult], means: pd.DataFrame, counts: pd.DataFrame) -> list[Columns]:
-    """Return a CSV row for every class of every result, from frames with a row per class and a column per result."""
+    """Return the CSV rows of a table of one metric by class: one row for each class of each result.
+
+    `means` holds the metric's values and `counts` the numbers of images. Both have a row per class and a column per
+    result.
+    """
     records: list[Columns] = []
     for number, result in enumerate(results):
         note = " ".join(conditions_of_result(result))
@@ -92,7 +96,8 @@ def _class_table(headline: Headline, results: list[PooledResult]) -> Table | Non
 def class_tables(headline: Headline) -> tuple[list[Table], list[str]]:
     """Return tables of the main metric by class for each dataset, and a note if some evaluations were left out.
 
-    Of a dataset's many evaluations, only the middle one and the last get a table.
+    At most two evaluations of a dataset get a table. If it has more than three, such as a range of patch sizes, those
+    are the one halfway through the list and the last one.
     """
     tables: list[Table] = []
     total = 0

@@ -44,7 +44,10 @@ def _heading_words(result: PooledResult, declared: Declarations, bottom_setting:
 
 
 def _in_header_order(columns: list[HeadingWords]) -> list[HeadingWords]:
-    """Order table columns so that those under the same upper heading are adjacent, and otherwise as they came."""
+    """Sort table columns so that those which share a heading in an upper header row are next to each other.
+
+    Headings keep the order in which they first appear.
+    """
 
     def prefixes(words: HeadingWords) -> list[HeadingWords]:
         return [words[: row + 1] for row in _HEADER_ROWS]

@@ -54,9 +54,10 @@ def _unify_dataset_names(results: list[PooledResult]) -> None:
 
 
 def _unify_evaluation_labels(results: list[PooledResult]) -> None:
-    """Label each evaluation in the same way in every sweep, adding any setting that differs but was not shown.
+    """Give each evaluation the same label in all the sweeps that a report compares, changing `results` in place.
 
-    A sweep leaves out of its labels the settings that do not vary in it, and a plug-in's title may leave out anything.
+    Labels can differ because each sweep omits the settings that do not vary in it. The most detailed label is used, and
+    any setting whose value differs between the results is added to it.
     """
     for same_title in grouped(results, lambda result: result.evaluation.title).values():
         parts = max((result.evaluation.parts for result in same_title), key=len)

@@ -42,7 +42,7 @@ def _cost_plots(
 ) -> Iterator[Plot]:
     """Yield charts of the main metric against a cost of training, with a point for each configuration.
 
-    If the legend cannot name every configuration, all are still drawn, but the legend names only their colours.
+    If there are too many configurations to name, the legend names only what each colour stands for, usually a strategy.
     """
     results = [result for result in headline.estimates if result.config in costs]
     evaluations = list(dict.fromkeys(result.settings_label for result in results))

@@ -22,7 +22,10 @@ Curves = dict[tuple[Configuration, str], Points]
 
 
 def _curve_charts(headline: Headline, name: str, axis: Axis, curves: Curves) -> Iterator[Plot]:
-    """Yield line charts of curves along one setting, leaving out any panel whose curves are all single points."""
+    """Yield line charts of the main metric against the numeric setting that `axis` describes.
+
+    A panel is left out if none of its curves has more than one point.
+    """
     names = headline.legend_names([config for config, _ in curves])
     panels: dict[str, list[Trace]] = {}
     for (config, settings_label), points in curves.items():
@@ -107,7 +110,11 @@ def _draw_heat_maps(headline: Headline, panels: dict[str, list[PooledResult]], a
 
 
 def _heat_map_plots(headline: Headline, declared: Declarations) -> Iterator[Plot]:
-    """Yield heat maps of the main metric, for evaluations that set exactly two of their plottable numeric settings."""
+    """Yield heat maps of the main metric against two numeric settings of an evaluation.
+
+    Each kind of evaluation declares which of its settings can be a chart's axis. A result is drawn only if it has a
+    number for exactly two of those.
+    """
 
     def axes_set(result: PooledResult) -> tuple[str, ...]:
         return tuple(key for key in declared.axes if isinstance(result.evaluation.columns.get(key), int | float))

@@ -27,10 +27,10 @@ def _times_written(folder: SharedFolder) -> dict[str, float]:
 
 
 def _record_from_page(folder: SharedFolder, also: Collection[str]) -> FolderRecord | None:
-    """Work out which files a report wrote from the list in its HTML page, for a folder with no other record of it.
+    """Rebuild the record of which files in a folder belong to a report, from the list in the report's HTML page.
 
-    The names in `also` count as the report's too. The page was written right after the last of the files, so any
-    file that is newer has been edited. Returns None if the folder holds no report.
+    The files named in `also` count as listed. A file that was modified after the report was finished is recorded
+    without a digest, so that it is treated as the user's edit. Returns None if the folder holds no report.
     """
     page = (folder.read(layout.REPORT_PAGE) or b"").decode(errors="replace")
     title = _TITLE.search(page)

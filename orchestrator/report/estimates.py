@@ -133,17 +133,15 @@ class PooledResult:
 
     @property
     def fingerprint(self) -> str | None:
-        """A digest of the evaluated images, or None if no seed has finished.
-
-        The images' names would not do, because two datasets may both simply number their images.
-        """
+        """A hash of the content of the images that were evaluated, or None if no seed has finished."""
         return self.first_manifest.identity["data"] if self.manifests else None
 
     @property
     def patched_input_size(self) -> str | None:
         """The model's input size if the evaluation involves a patch, and otherwise None.
 
-        A patch of the same size in pixels is less of a threat to a larger input.
+        Results are ranked against each other only if this is equal, because a patch of the same size in pixels is less
+        of a threat to a larger input.
         """
         return self.states[0].record.facts.get("image_size") if self.evaluation.columns.get("patch_h") else None
 
@@ -208,7 +206,10 @@ class PooledResult:
         return Estimate(mean, low, high, spread, len(values), images)
 
     def published(self, metric: str) -> PublishedResult | None:
-        """Return the value that the paper named by the sweep reports for this metric and these settings, if any."""
+        """Return a paper's figure for this metric and this result's settings, or None if there is none to compare with.
+
+        A sweep file chooses the paper with its `published` key.
+        """
         if self.sweep.published not in PUBLISHED or self.split == "holdout":
             return None
         columns = (self.states[0].record.columns if self.states else {}) | self.evaluation.columns
@@ -233,7 +234,7 @@ def _configurations(states: list[CellState]) -> list[Configuration]:
 
 
 def pool_seeds(store: Store, sweep: SweepMap, states: list[CellState]) -> list[PooledResult]:
-    """Group the evaluations of a sweep's cells into results that differ in more than their seed.
+    """Return a sweep's results, with the evaluations that differ only in their seed pooled into one `PooledResult`.
 
     Tuning candidates are left out, because they were scored on the holdout rather than the test split.
     """

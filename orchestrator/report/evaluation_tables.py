@@ -150,7 +150,10 @@ class EvaluationTables:
         return _placeholder(status), {**config.columns, "evaluation": title, "metric": metric, "status": status}
 
     def _drawback_notes(self, shown: Collection[str]) -> Iterator[str]:
-        """Yield a footnote with the range of each cost that a table's metrics hide, such as a detector's alert rate."""
+        """Yield a footnote for each downside of a defence, such as its alert rate, that a table has no column for.
+
+        `shown` names the table's metrics. Each footnote gives the downside's lowest and highest value over all results.
+        """
         for metric in drawbacks_of(self.declared, shown):
             about = self.declared.metric(metric)
             estimates = (result.estimate(metric) for result in self.results)
@@ -169,7 +172,13 @@ class EvaluationTables:
         return header
 
     def _table(self, name: str, subject: str, metrics: dict[str, str]) -> Table:
-        """Build a results table of the given metrics, which map to their headings. `subject` opens the caption."""
+        """Build a results table with a row per model and strategy, and columns for each dataset and evaluation setting.
+
+        Args:
+            name: The name from which the table's file names are made.
+            subject: The first words of the caption.
+            metrics: The column heading of each metric to show, by the metric's name.
+        """
         conditions = [*self._drawback_notes(metrics), *self.conditions]
         table = Table(slug(name), "", self._header(metrics), conditions=conditions)
         standings = {metric: _Standings(self.rankings.get(metric, [])) for metric in metrics}

@@ -20,7 +20,7 @@ MOST_PICTURES = 8
 
 
 class _Examples(NamedTuple):
-    """Pictures of images that one result fails to certify, under a heading that says which other result does."""
+    """One part of a gallery: pictures of images that `result` fails to certify and another result certifies."""
 
     heading: str
     result: PooledResult
@@ -54,15 +54,20 @@ def _draw_gallery(groups: list[_Examples]) -> Figure:
 
 
 def _pair_to_show(ranking: Ranking, palette: Palette) -> PairedTest:
-    """Return the comparison of the best result with the best of another strategy, or else with the runner-up."""
+    """Choose the two results of a ranking that a gallery compares, and return the test between them.
+
+    One is the best result. The other is the best that the report draws in a different hue, which usually means another
+    strategy, or the runner-up if all have the same hue.
+    """
     other_hues = (test for test in ranking.tests if palette.hue(test.other.config) != palette.hue(test.best.config))
     return next(other_hues, ranking.tests[0])
 
 
 def gallery_plots(headline: Headline, rankings: list[Ranking]) -> tuple[list[Plot], list[str]]:
-    """Return galleries of the images that only one of the two best strategies certifies.
+    """Return figures of example images that one of the two best strategies certifies and the other does not.
 
-    The second list has a note in place of each gallery for which no pictures were saved.
+    Returns:
+        The figures, and a note for each comparison that has no figure because no pictures of its images were saved.
     """
     plots = []
     notes = []

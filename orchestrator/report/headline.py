@@ -70,7 +70,11 @@ class Headline:
         return f"{self.subject}, against {against}{ending}"
 
     def panel_title(self, config: Configuration, settings_label: str) -> str:
-        """Return the title of the chart panel that a result belongs in, leaving out what the caption already says."""
+        """Return the title of the chart panel in which a configuration is drawn.
+
+        It consists of the dataset if there are several, the model if several have separate panels, and the evaluation's
+        settings as given in `settings_label`.
+        """
         words = []
         if len(self._datasets) > 1:
             words.append(config.dataset)

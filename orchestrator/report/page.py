@@ -99,7 +99,10 @@ class _ReportFiles:
 
 
 def _draw_plots(plots: list[Plot], files: _ReportFiles, most: int, terminal: Terminal) -> dict[int, _RenderedPlot]:
-    """Draw at most `most` of a report's figures, showing progress, and return them by the `id` of their `Plot`."""
+    """Draw at most `most` of these figures and add them to the report's files, showing a progress bar.
+
+    Returns each drawn figure under the key `id(plot)`.
+    """
     chosen = {id(plot) for plot in choose_plots(plots, most)}
     message = f"Drawing {count(len(chosen), 'figure')}."
     if len(chosen) < len(plots):
@@ -153,8 +156,9 @@ def _render_page(name: str, sweeps: dict[str, OpenedSweep], sections: list[_Rend
 def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, terminal: Terminal) -> str:
     """Write the report of one or more sweeps, and return the location of its HTML page.
 
-    The keys of `sweeps` are the names that the report uses for them. When a single sweep's report goes to a folder
-    outside the store, the store also gets a copy of the page for MLflow to show, if that is possible and safe.
+    The keys of `sweeps` are the names that the report uses for them. If one sweep's report is written to a folder of
+    the user's choice, its page is also copied to the store for MLflow to show. That copy is skipped if the store cannot
+    be written, or if it would replace a file of the user's.
     """
     name = ", ".join(sweeps)
     stores = [opened.store for opened in sweeps.values()]

@@ -34,7 +34,10 @@ def _saved_arrays(result: PooledResult) -> Arrays:
 
 
 def _saved_mask_map(result: PooledResult, declared: Declarations) -> MaskMap | None:
-    """Return the description of the first array of counts by mask position that this result saved, or None."""
+    """Return the first heat map over mask positions that an evaluation declares and this result has the data for.
+
+    Returns None if the result saved none of the arrays that those heat maps are drawn from.
+    """
     saved = _saved_arrays(result)
     return next((mask_map for mask_map in declared.mask_maps if mask_map.array in saved), None)
 
@@ -138,9 +141,10 @@ def _picture_caption(result: PooledResult, declared: Declarations, name: str) ->
 
 
 def picture_plots(results: list[PooledResult], declared: Declarations) -> Iterator[Plot]:
-    """Yield a figure for each picture that these evaluations saved.
+    """Yield a figure for each PNG file that these evaluations saved.
 
-    Example inputs look much alike, so they are shown once per dataset: for its first model, at the middle setting.
+    Pictures of example inputs look much alike, so only one is shown per dataset. It comes from the dataset's first
+    configuration, and from the evaluation halfway through that configuration's list.
     """
     finished = [result for result in results if result.manifests]
     saved = [(result, name) for result in finished for name in result.first_manifest.files if name.endswith(".png")]

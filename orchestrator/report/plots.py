@@ -44,7 +44,10 @@ def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
 
 
 def best_only_note(shown: int, total: int) -> str:
-    """Return a caption's sentence that a figure has room for only its best few curves, or "" if it shows all."""
+    """Return a sentence for a caption, saying that a figure shows only `shown` of `total` configurations.
+
+    Returns an empty string if it shows them all.
+    """
     return subset_note(shown, total, "configurations: the best of each colour")
 
 
@@ -74,7 +77,10 @@ def chart_plots(
 
 
 def choose_plots(plots: list[Plot], most: int) -> list[Plot]:
-    """Choose at most `most` figures to draw: the first of each sort, then the second of each sort, and so on."""
+    """Choose at most `most` figures to draw, spread evenly over families of figures such as curves and galleries.
+
+    The first figure of every family is chosen before the second of any, and so on.
+    """
     families = grouped(plots, lambda plot: plot.family or plot.name)
     numbered = [pair for family in families.values() for pair in enumerate(family)]
     return [plot for _, plot in sorted(numbered, key=lambda pair: pair[0])[:most]]

@@ -85,7 +85,8 @@ def ranks_across_models(results: list[PooledResult]) -> bool:
 def comparable_groups(results: list[PooledResult], across_models: bool) -> list[list[PooledResult]]:
     """Split the finished results in a table column into groups that can fairly be ranked against each other.
 
-    A group shares its images and, if there is a patch, its input size. Unless `across_models`, it shares a model too.
+    The results in a group were measured on the same images and, if a patch is involved, at the same input size. Unless
+    `across_models` is set, they are also of the same model.
     """
 
     def group_of(result: PooledResult) -> tuple[str | None, ...]:

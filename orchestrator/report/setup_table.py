@@ -74,7 +74,7 @@ def _summarise(values: set[object]) -> str:
 
 
 def _values_with_users(values: dict[Configuration, object]) -> Iterator[tuple[list[str], str]]:
-    """Yield each value of one setting as text, after the names of the models, datasets or strategies that use it.
+    """Yield a pair for each value of one setting: the models, datasets or strategies that use it, and its text.
 
     As few names as possible are given. If the value depends only on the model, for example, only models are named.
     """

@@ -85,9 +85,9 @@ class Table:
         return replace(self, header=[self.header[column] for column in columns], rows=kept)
 
     def drop_constant_columns(self, *headings: str) -> dict[str, str]:
-        """Remove each named column that has the same text in every row, and return those texts by heading.
+        """Remove each of the columns with these headings that has the same text in every row.
 
-        At least one column of names is always kept.
+        Returns the text of each removed column, by its heading. At least one column that labels the rows is kept.
         """
         constant = {}
         for column, (*_, heading) in enumerate(self.header):
@@ -101,7 +101,7 @@ class Table:
         return {heading: text for heading, text in constant.values() if text}
 
     def move_constants_to_caption(self, *headings: str) -> None:
-        """Remove each named column that has the same text in every row, and state that text in the caption instead."""
+        """Remove any column with one of these headings whose text never varies, and add that text to the caption."""
         constants = self.drop_constant_columns(*headings)
         if constants:
             sentence = "; ".join(f"{heading.lower()}: {text}" for heading, text in constants.items())

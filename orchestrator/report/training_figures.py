@@ -77,7 +77,8 @@ def _draw_chosen_masks(trained: dict[Configuration, PooledResult], heading: str)
 def training_plots(results: list[PooledResult], palette: Palette, merits: dict[Configuration, float]) -> Iterator[Plot]:
     """Yield the training curves and a picture of each strategy's masks, for each dataset and model.
 
-    If a figure has no room for every configuration, each colour's best are drawn, by their scores in `merits`.
+    `merits` scores each configuration, and higher is better. If a figure has no room for all configurations, it shows
+    the best of those that share a hue in `palette`, which usually means the best of each strategy.
     """
     trained = {result.config: result for result in results if result.trainings}
 

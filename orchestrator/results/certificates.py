@@ -15,10 +15,10 @@ NOT_CHECKED_AGAIN = "An earlier release measured it, and the sweep has not been 
 
 
 def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = None) -> list[Claim]:
-    """Return each defence that a cell's model was certified with, or the one that `evaluation` selects.
+    """Return the certified defences of a cell's model, each with a statement of its certified accuracy.
 
-    Each comes with a statement of its certified accuracy. There are none if an earlier release may have certified the
-    cell's model falsely.
+    If the selector `evaluation` is given, only the defence that it matches is returned. Certificates that an earlier
+    masksweep release may have got wrong are left out.
     """
     finished = [] if sweep.may_be_falsely_certified(state.record) else state.finished_evaluations()
     steps = []

@@ -14,15 +14,18 @@ def conditions_of(sweep: SweepMap, state: CellState, step: EvaluationRecord) -> 
 
 
 def drawbacks_of(declared: Declarations, shown: Collection[str]) -> list[str]:
-    """Return the metrics that show a defence's downside, such as its alert rate, and that are not yet shown.
+    """Return the names of the metrics that measure a defence's downside, such as its alert rate, except those `shown`.
 
-    These are the metrics that the evaluation declares for its main table, and that are better when lower.
+    A downside is a metric that the evaluation declares for its main table, and that is better when lower.
     """
     return [name for name in declared.side_by_side if name not in shown and declared.metric(name).better == "lower"]
 
 
 def skipped_images(state: CellState, step: EvaluationRecord) -> list[str]:
-    """Return a sentence for the cell's training, and one for this evaluation, if it skipped unreadable images."""
+    """Return sentences that say how many unreadable images a cell's training and one of its evaluations skipped.
+
+    There is no sentence for one that skipped none.
+    """
     images = "the holdout" if state.record.facts.get("split") == "holdout" else "the evaluation"
     steps = {"training": state.training, images: state.manifest_of(step)}
     dataset = state.record.names["dataset"]

@@ -34,7 +34,8 @@ def _for_csv(table: pa.Table) -> pa.Table:
 def _is_an_export(path: Path, columns: list[str]) -> bool:
     """Return whether a file looks like an earlier export, and so may be overwritten.
 
-    Its first columns and its last must be those in `columns`. A file to which a user has added a column fails that.
+    `columns` are the column names of the new export. The file must have the same first five columns and the same last
+    one, which protects a file to which the user has appended a column.
     """
     try:
         schema = csv.open_csv(path).schema if path.suffix.lower() == ".csv" else pq.read_schema(path)

@@ -63,7 +63,7 @@ def model_parts(
 
 
 def _record_of_training(opened: OpenedSweep, state: CellState) -> dict[str, bytes]:
-    """Return, by its name, a file with the hashes of a model's training images, or nothing if none are known.
+    """Return a file of the hashes of a model's training images as {file name: content}, or {} if none are known.
 
     Later sweeps that start from the saved model use the file to keep those images out of their evaluations.
     """

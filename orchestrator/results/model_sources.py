@@ -28,7 +28,10 @@ class GivenWeights:
         return cls(saved["origin"], saved["digest"], seed, tuple(saved.get("kept_outputs", ())))
 
     def found_in(self, store: str) -> "GivenWeights":
-        """Point weights that an earlier sweep trained at their copy in `store`, which may have moved since."""
+        """Return this description of weights with its path corrected for a store that has moved to `store`.
+
+        It is returned unchanged unless an earlier sweep trained the weights and `store` holds their file.
+        """
         if self.origin is None or self.origin.kind != "path":
             return self
         recorded = Path(self.origin.location)
@@ -40,9 +43,9 @@ class GivenWeights:
 
 
 def sweep_folders(store: Store, sweep: SweepMap) -> tuple[Path, ...]:
-    """Return the folders in which to look for the user's modules that lay beside a sweep file.
+    """Return the folders that may hold a sweep's file, in which to look for the user's own Python modules.
 
-    These are the file's folder when the sweep ran, and its folder if it has since moved together with the store.
+    One is where the file was when the sweep ran. The other is where it is now if it was moved together with the store.
     """
     source = sweep.source
     if not source.is_known:

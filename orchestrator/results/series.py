@@ -26,7 +26,7 @@ def code_digest_of(evaluation: Manifest) -> str:
 
 
 def _curve_names(curves: list[list[EvaluationRecord]], other_settings: list[str]) -> list[tuple[str, ...]]:
-    """Name each curve by the title parts that all its evaluations share.
+    """Return a name for each curve, made of the words, such as "6x6", that the titles of all its evaluations share.
 
     If that gives two curves the same name, the values of `other_settings` are added to the names.
     """

@@ -39,7 +39,10 @@ def _schema(types: dict[str, str]) -> pa.Schema:
 
 
 def _step_columns(cell: CellRecord, step: EvaluationRecord) -> Columns:
-    """Return the columns that identify one evaluation of a cell: names, settings, its id and its training's."""
+    """Return the values in a row of the results table that say which cell and evaluation the row belongs to.
+
+    These include the names and settings of both, and the ids of the evaluation and of the cell's training.
+    """
     return {
         **cell.columns,
         **step.columns,

@@ -77,11 +77,14 @@ class Holder:
 
 
 def live_claims(files: Files, own: str | None = None, wanted: Collection[str] = ()) -> list[Holder]:
-    """Return the holders of all locks in force in the store, apart from the caller's own, whose token is `own`.
+    """Return the holders of all locks that are in force in the store, apart from the caller's own.
 
-    With `own`, the time is taken from that fresh lock file instead of this machine's clock, and dead locks are deleted.
-    A holder on another machine may only be cut off from the store, so its lock is deleted only if it has one of the
-    `wanted` keys or is a week old.
+    Args:
+        files: The store's files.
+        own: The token of a lock file that the caller has just written. If given, that file's modification time is used
+            as the current time, and expired locks are deleted.
+        wanted: The keys that the caller is trying to lock. An expired lock from another machine is deleted only if it
+            covers one of these or is a week old, because its holder may be alive but cut off from the store.
     """
     entries = [entry for entry in files.entries(layout.CLAIMS) if entry.base_name.endswith(".json")]
     now = next((entry.mtime_ns / 1e9 for entry in entries if entry.base_name == f"{own}.json"), time.time())
@@ -114,7 +117,8 @@ def _read_holder(files: Files, token: str) -> Holder | None:
 def _is_alive(holder: Holder, age: float, files: Files) -> bool:
     """Return whether a lock is still in force, `age` seconds after its last renewal.
 
-    Nobody can renew a lock while the store is unavailable, so after an outage every holder gets a new lease.
+    A lock from this machine lasts as long as its process. One from another machine expires `LEASE_SECONDS` after its
+    last renewal or the store's last outage, whichever is later, since nobody can renew a lock during an outage.
     """
     if holder.is_here:
         birth = _birth(holder.pid)
@@ -158,9 +162,9 @@ class Claim:
         self._heartbeat = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def _write(self, beat: int) -> bool:
-        """Write the lock file with this renewal count, and return whether it was written.
+        """Write the lock file, and return whether it was written. `beat` counts the renewals, and is 0 at first.
 
-        Whoever finds a lock expired deletes it. A renewal therefore does not recreate a file that has gone.
+        A renewal is skipped if the file has gone, because that means another process found it expired and deleted it.
         """
         user = user_name() or "someone"
         pid = os.getpid()
@@ -227,10 +231,10 @@ class Claim:
         return True
 
     def acquire_unless_held(self, waiting: Callable[[Holder], None]) -> Holder | None:
-        """Acquire the lock and return None, or return the holder in the way once that has proved to be alive.
+        """Acquire the lock and return None, or return the holder of a conflicting lock if that process is alive.
 
-        A holder on another machine is watched until it renews its lock or its lease ends. `waiting` is called once for
-        each such holder.
+        To find out whether a holder on another machine is alive, this waits until it renews its lock or the lock
+        expires. `waiting` is called once for each such holder.
         """
         first_beats: dict[str, int] = {}
         failures = 0

@@ -140,7 +140,10 @@ class Files:
         return patiently(lambda: self._once(f"{action} {self}/{name}", operation, name, *arguments))
 
     def _list_folders_above(self, name: str) -> None:
-        """Open the folders above a file, or NFS may go on reporting for a minute that the file is missing."""
+        """Open each parent folder of a file, so that NFS refreshes its cached listing of them.
+
+        Otherwise NFS can report for a minute that a file which another machine has just written is missing.
+        """
         for folder in reversed(Path(name).parents):
             path = Path(self.root, folder)
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(path) as entries:
@@ -162,7 +165,8 @@ class Files:
     def _read_whole(self, name: str) -> bytes | None:
         """Read a file in a single request, or return None if it is missing.
 
-        That takes a stream on GCS, and a random-access file on S3, where a stream makes one request per 256 KB.
+        The file is opened as a stream on GCS, and for random access elsewhere, because a stream on S3 makes one request
+        per 256 KB.
         """
         path = f"{self.root}/{name}"
         on_gcs = self.fs.type_name == "gcs"

@@ -36,7 +36,10 @@ class KeptList:
 
 
 def key_of_file(path: str) -> str:
-    """Return the key of a sweep file's list of cells protected from pruning, given its path relative to the store."""
+    """Return a short hash of a sweep file's path, under which its list of cells protected from pruning is stored.
+
+    `path` is relative to the store.
+    """
     return digest_of(path)[:16]
 
 

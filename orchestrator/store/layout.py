@@ -81,7 +81,10 @@ def failure_file(step: str, name: str = "cause.txt") -> str:
 
 
 def suspect_mark(step: str) -> str:
-    """Return the path of the marker which forbids reusing a failed evaluation's partial results, even later ones."""
+    """Return the path of the file that marks an evaluation's partial results as unsafe to reuse.
+
+    It is written when a fast path is found to disagree with the plain computation.
+    """
     return failure_file(step, "suspect")
 
 
@@ -106,7 +109,10 @@ def index(fingerprint: str) -> str:
 
 
 def seen(fingerprint: str) -> str:
-    """Return the path of the hashes of a training's images, on which models derived from it must not be evaluated."""
+    """Return the path of the file that holds the hashes of a set of training images.
+
+    The hashes are used to keep those images out of the evaluations of any model that was trained on them.
+    """
     return f"{SEEN}/{fingerprint}"
 
 

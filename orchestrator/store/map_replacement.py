@@ -14,7 +14,8 @@ def replace_sweep_map(store: Store, sweep: SweepMap) -> list[str]:
     """Save the record of a sweep's run over the previous one, and update the list of cells protected from pruning.
 
     Returns:
-        Messages for the user, if the previous run was of another file or finished cells drop out of the results.
+        Messages for the user. One says that a different sweep file last ran under this name, and another lists finished
+        cells that the new run leaves out. Each is present only if it applies.
     """
     source = sweep.source
     cells = _cells_of(sweep)

@@ -19,10 +19,10 @@ _DIGEST = re.compile("[0-9a-f]{64}")  # only such names are deleted, since a sto
 
 
 def unused(store: Store, own: str | None = None) -> dict[str, int]:
-    """Return the bytes of each training, evaluation and cache that can be pruned, by its id or its folder's name.
+    """Find the trainings, evaluations and caches that can be pruned, and return the size of each in bytes.
 
-    Caches are included only when no sweep is running, and are rebuilt when they are needed. `own` is the token of the
-    caller's lock, which does not count as a running sweep.
+    The result's keys are the ids of trainings and evaluations, and the folder names of caches. Caches are included only
+    when no sweep is running. `own` is the token of the caller's lock, which does not count as a running sweep.
     """
     used = {key for holder in live_claims(store.files, own) for key in holder.keys}
     folders = _STEP_FOLDERS if used else _STEP_FOLDERS + _CACHES
@@ -61,10 +61,11 @@ def _label_prefix(names: CellNames) -> str:
 
 
 def _possible_winners(store: Store, steps: set[str], undecided: set[str]) -> set[str]:
-    """Return the stored trainings and evaluations that may be needed once a tuning study has chosen its winner.
+    """Return the ids among `steps` that must not be pruned, because an unfinished tuning study may yet need them.
 
-    Until then the ids for the cells to be tested are unknown, so `undecided` holds only the beginnings of their labels.
-    A result without a label is never pruned.
+    The cells that will test a study's winner have no ids until it is chosen, so stored results are matched by their
+    cell's label instead. `undecided` holds the "dataset model strategy " that begins the labels of each such study.
+    While there is one, results that have no label are kept too.
     """
     if not undecided:
         return set()
@@ -83,10 +84,10 @@ def describe(store: Store, keys: Collection[str]) -> dict[str, tuple[str, str]]:
 
 
 def delete_unused(store: Store, confirmed: set[str]) -> dict[str, int]:
-    """Delete the confirmed trainings, evaluations and caches that are still unused, and return each one's bytes.
+    """Delete the trainings, evaluations and caches that the user has `confirmed`, and return each one's size in bytes.
 
-    A sweep may have started while the user was deciding. So the store is examined again, under a lock that new runs
-    wait for.
+    Anything that a sweep has begun to use while the user was deciding is kept. To ensure that, the store is examined
+    again under a lock that new runs wait for.
     """
     claim = Claim(store.files, [PRUNING])
     deleted: dict[str, int] = {}

@@ -44,8 +44,8 @@ def _cell_words(cell: CellRecord) -> set[str]:
 def select_cell(states: list[CellState], selector: str) -> CellState:
     """Return the one cell that a selector such as `greedy,seed=1` matches, or raise `InputError`.
 
-    Exact matches come first, since two names may differ only in their spelling. The cell that tests a tuning study's
-    winner comes before that study's candidates.
+    Differences in spelling, such as upper and lower case, are ignored only if no cell matches exactly. Tuning
+    candidates are considered only if no other cell matches.
     """
     asked = _selector_words(selector)
     cells = [
@@ -100,9 +100,9 @@ def _redoable_steps(cell: CellRecord) -> list[tuple[str, set[str], list[str]]]:
 def steps_to_redo(sweep: SweepMap, selector: str) -> set[str]:
     """Return the ids of the trainings and evaluations that `--redo SELECTOR` discards.
 
-    A training takes its evaluations with it. Each is selected by its cell's names and settings, `all`, its kind, its
-    title or the beginning of its id. Since results are discarded, a name must match whole: `rand` does not redo a
-    strategy named `rand long`.
+    One is selected if every word of the selector matches it. A word can be a name or setting of its cell, its kind, its
+    title, the beginning of its id, or `all`. Names must match in full: `rand` does not match `rand long`. Selecting a
+    training also selects the evaluations of that cell.
     """
     asked = _selector_words(selector)
     chosen: set[str] = set()

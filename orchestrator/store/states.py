@@ -68,7 +68,7 @@ class CellState:
 
     @property
     def flaw(self) -> str:
-        """The reason why a finished tuning candidate cannot win or ranks below its score, or an empty string."""
+        """Why this cell was disqualified or marked down as a tuning candidate, or an empty string if it was not."""
         return self.record.candidate.flaw if self.record.candidate else ""
 
     @property

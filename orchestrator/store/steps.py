@@ -138,10 +138,10 @@ class Store:
         provenance: Provenance,
         weights: str | None = None,
     ) -> Manifest:
-        """Store a finished training's or evaluation's files, then the manifest that lists them, and return that.
+        """Store the files of a finished training or evaluation, then the manifest that lists them. Return the manifest.
 
-        Work that is already done is never replaced: a process that comes second, after a freeze for example, gets the
-        first one's manifest. `weights` is the digest of the trained weights that an evaluation used.
+        If another process has already stored the same work, that is kept and its manifest is returned instead.
+        `weights` is the digest of the trained weights that an evaluation used.
         """
         step = digest_of(identity)
         listed: dict[str, StoredFile] = {
@@ -164,9 +164,10 @@ class Store:
         return made
 
     def _standing(self, made: Manifest, trains: bool) -> Manifest | None:
-        """Return the stored result's manifest if `made` must not replace it, or None if `made` may be written.
+        """Check whether a stored result should be kept in preference to the new one whose manifest is `made`.
 
-        A stored evaluation of other weights is replaced only by one of the weights that the stored training has.
+        Returns the stored manifest if so, or None if the new result may be written. A stored result is kept unless it
+        is an evaluation of outdated weights and the new one evaluated the weights that the store now holds.
         """
         stored = self.manifest(made.id)
         if stored is None or trains or stored.weights == made.weights:

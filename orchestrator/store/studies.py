@@ -122,7 +122,7 @@ class Candidate:
 
     @property
     def flaw(self) -> str:
-        """Why the candidate cannot win, or ranks lower than its score suggests. Empty if there is no such reason."""
+        """Why the candidate was disqualified or marked down, such as for always predicting one class, or "" if not."""
         return self.merit["flaw"] if self.merit else ""
 
     @property

@@ -31,7 +31,10 @@ class CellNames(TypedDict):
 
 
 class ModelFacts(TypedDict, total=False):
-    """A cell's model and preprocessing, for display. It is empty until the weights' configuration is downloaded."""
+    """A summary of a cell's model and preprocessing, for display.
+
+    It is empty until the configuration file that comes with the model's pretrained weights has been downloaded.
+    """
 
     arch: str
     tag: str | None
@@ -119,7 +122,10 @@ class CellRecord:
 
     @property
     def sources(self) -> list[str]:
-        """The ids of the stored trainings that the cell builds on: its phase without masks, and an earlier sweep's."""
+        """The ids of the stored trainings that the cell continues from.
+
+        These can be its own first epochs without masks, and an earlier sweep's training that gave its initial weights.
+        """
         return [step for step in (self.unmasked, self.facts.get("parent_id")) if step]
 
     @property
@@ -202,13 +208,13 @@ class SweepMap:
 
     @property
     def doubts(self) -> list[str]:
-        """A warning if the sweep last ran in a release whose results could be wrong. Only planning can tell which."""
+        """A list with one warning if the sweep last ran in a masksweep release that could give wrong results, or []."""
         if any(upgrade.is_earlier_config(model["config"]) for model in self.models.values()):
             return [upgrade.RESULTS_MAY_BE_WRONG]
         return []
 
     def may_be_falsely_certified(self, cell: CellRecord) -> bool:
-        """Return whether an earlier release ran this cell, on a kind of model that it could certify wrongly."""
+        """Return whether a bug in the masksweep release that ran a cell may have given it false certificates."""
         if cell.model_key not in self.models or not self.doubts:
             return False
         return upgrade.could_be_falsely_certified(self.models[cell.model_key]["config"])
@@ -218,7 +224,10 @@ class SweepMap:
         return [*self.notes.get(cell.model_key, ()), *self._notes_on_tuning(cell)]
 
     def _notes_on_tuning(self, cell: CellRecord) -> list[str]:
-        """Return a warning about a flawed tuning candidate, also for the cells that use its hyperparameters."""
+        """Return a warning if a cell is a tuning candidate with a problem, such as nearly always predicting one class.
+
+        A cell that uses the hyperparameters of a study's winner gets any warning about that winner.
+        """
         candidate = cell.candidate
         if candidate is None and cell.selected:
             candidate = self._winner_behind(cell)

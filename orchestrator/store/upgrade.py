@@ -69,7 +69,7 @@ def _evaluations(sweep: Json) -> list[Json]:
 
 
 def _rename_searches(sweep: Json) -> None:
-    """Rename the keys in which a tuning study was called a search."""
+    """Rename the old keys `searches` and `search` in a parsed sweep.json to `studies` and `study`, in place."""
     sweep.setdefault("studies", sweep.pop("searches", {}))
     for cell in sweep["cells"]:
         candidate = cell.get("candidate")
@@ -82,10 +82,10 @@ def _unknown_source(name: str) -> Json:
 
 
 class InstalledDeclarations(Mapping[str, Declarations]):
-    """How to present each kind of evaluation's results, from the installed classes, if sweep.json does not say.
+    """Maps each kind of evaluation to its `Declarations` (how to show its results), read from its installed class.
 
-    The classes are looked up only when needed, because that imports PyTorch, which the main process of a run and
-    `masksweep status` do without.
+    It stands in for the declarations that an old sweep.json lacks. A class is looked up only when needed, because that
+    imports PyTorch, which the launcher and `masksweep status` avoid.
     """
 
     def __init__(self, kinds: set[str]) -> None:
@@ -114,9 +114,10 @@ def _has_double_masking_settings(columns: Columns) -> bool:
 
 
 def _title_parts(step: Json) -> list[tuple[str, str]]:
-    """Split a first-release title such as certify/39px/6x6 into (setting, text) pairs.
+    """Split an evaluation's title from masksweep's first release, such as certify/39px/6x6, into (setting, text) pairs.
 
-    A defence's title began with its patch and its masks, and a bare percentage was the setting `drop`.
+    Those titles did not name every setting. For double masking the first two parts are `patch` and `masks`, and a
+    percentage is `drop`. Any other part begins with its setting's name.
     """
     leading = ["patch", "masks"] if _has_double_masking_settings(step["columns"]) else []
     parts = []
@@ -132,7 +133,10 @@ def _title_parts(step: Json) -> list[tuple[str, str]]:
 
 
 def _double_masking(columns: Columns) -> Json | None:
-    """Infer an evaluation's defence from its columns. The first release had no defence but double masking."""
+    """Return the `defence` entry for an evaluation in a first-release sweep.json, or None if it has no defence.
+
+    That release had only double masking, so the entry is built from the patch, masks and fill among `columns`.
+    """
     if not _has_double_masking_settings(columns):
         return None
     patch = pixels((columns["patch_h"], columns["patch_w"]))
@@ -143,10 +147,10 @@ def _double_masking(columns: Columns) -> Json | None:
 
 
 def _remove_plug_in_defences(steps: list[Json], read_identities: ReadIdentities) -> None:
-    """Leave a certified defence only on the built-in evaluations that certify one.
+    """Clear the `defence` entry of each evaluation in `steps` that is not a built-in one which certifies a defence.
 
-    Older sweep.json files took any plug-in with `masks`, `patch` and `fill` for double masking, whatever it measured.
-    Where a plug-in could have the kind of a built-in evaluation, only the evaluation's manifest tells the two apart.
+    Earlier releases recorded double masking for any plug-in with the settings `masks`, `patch` and `fill`, whatever it
+    measured. A plug-in that has a built-in evaluation's name is recognised from its manifest, by `read_identities`.
     """
     defended = [step for step in steps if step.get("defence")]
     ambiguous = {step["id"] for step in defended if step["id"] and step["kind"] in _KINDS_THAT_PLUG_INS_COULD_TAKE}
@@ -157,7 +161,10 @@ def _remove_plug_in_defences(steps: list[Json], read_identities: ReadIdentities)
 
 
 def _reword_promises(steps: list[Json]) -> None:
-    """Put each certificate's promise in today's words, since a report compares defences only if those are equal."""
+    """Rewrite each defence's stored guarantee, such as "certified against a 5 px patch", in the current wording.
+
+    A report compares two defences only if this text is the same for both.
+    """
     for step in steps:
         if step.get("defence"):
             step["defence"]["promise"] = describe_promise(step["defence"]["settings"])
@@ -167,9 +174,9 @@ def _reword_promises(steps: list[Json]) -> None:
 
 
 def _rename_clashing_columns(sweep: Json) -> None:
-    """Give every built-in column its usual name, and move a plug-in's column of that name to NAME_plugin.
+    """Resolve name clashes between a plug-in's result columns and built-in ones in a parsed sweep.json, in place.
 
-    Otherwise a built-in setting would look unset, and a paper's figure could be shown beside another method's result.
+    The plug-in's column becomes NAME_plugin. A built-in column that was stored as NAME_builtin becomes NAME again.
     """
     types = sweep["column_types"]
     displaced = {name for name in types if name + _BUILT_IN_SUFFIX in types}
@@ -212,7 +219,11 @@ def _with_keys_renamed(values: Json, renames: dict[str, str]) -> Json:
 
 
 def _add_code_record(config: Json, modules: dict[str, str]) -> None:
-    """Give a user's own model that has no record of its code the digests of all modules beside its sweep file."""
+    """Add the `code` entry, which identifies a user-defined model's source files, to an old config that lacks it.
+
+    `modules` holds the digests of the Python modules beside the sweep file. All of them are recorded, provided that the
+    model is defined in one of them.
+    """
     module, is_function, _ = config["architecture"].partition(":")
     stem = module.replace(".", "/")
     is_beside_the_file = f"{stem}.py" in modules or f"{stem}/__init__.py" in modules

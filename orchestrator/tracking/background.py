@@ -48,7 +48,10 @@ class BackgroundMirror:
         self._pending[state.record.id] = state, curve
 
     def _attempt(self, action: Callable[[Mirror], None]) -> bool:
-        """Call `action` on the object that writes to MLflow, and return whether it succeeded. Warn only once."""
+        """Call `action` with the sweep's `Mirror`, which writes to MLflow, and return whether it succeeded.
+
+        Errors are caught, and only the first one is shown to the user, as a warning.
+        """
 
         def act() -> None:
             mirror = self._mirror or self._open()

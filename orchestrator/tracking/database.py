@@ -20,7 +20,10 @@ def connect(path: Path) -> closing[sqlite3.Connection]:
 
 @cache
 def known_schemas() -> list[str]:
-    """Return the database schema revisions that the installed MLflow knows, newest first. It needs the newest."""
+    """Return the database schema revisions that the installed MLflow knows, newest first.
+
+    MLflow can use a database only if it is at the newest revision.
+    """
     from alembic.script import ScriptDirectory
 
     scripts = ScriptDirectory(str(Path(import_mlflow().__path__[0], "store", "db_migrations")))

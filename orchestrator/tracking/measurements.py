@@ -41,9 +41,10 @@ def metric_key(title: str, metric: str) -> str:
 
 
 def is_history(key: str) -> bool:
-    """Return whether a metric is a record over time, whose points are never logged again with another value.
+    """Return whether the MLflow metric named `key` is a training curve or a reading of hardware use.
 
-    A resumed training repeats some points with a different speed, for example.
+    A point of such a metric keeps the value that it was first logged with, even if a resumed training repeats that step
+    and measures another.
     """
     return key in _CURVES.values() or key.startswith("system/")
 
@@ -93,7 +94,11 @@ def series(sweep: SweepMap, state: CellState) -> Iterator[Measurement]:
 
 
 def _series_points(sweep: SweepMap, state: CellState, kind: str, progression: Progression) -> Iterator[Measurement]:
-    """Yield the points of one curve. MLflow's x values are whole numbers, so the key names any factor applied."""
+    """Yield the MLflow points for each metric of some evaluations that differ in one numeric setting.
+
+    The setting's value becomes the MLflow step, which must be a whole number. Fractional values are therefore
+    multiplied by a power of ten, and the metric's name then ends in that factor, such as "x100".
+    """
     axis = axis_of(progression.setting, sweep.declarations.get(kind))
     factor = _whole_factor([axis.scale * level for level in progression.steps])
     if factor is None:

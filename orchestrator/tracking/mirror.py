@@ -85,7 +85,7 @@ class Mirror:
     def _write_lock(self) -> AbstractContextManager[object]:
         """Wait until the store is available, and return the lock to hold while writing to MLflow.
 
-        Both the lock and MLflow would otherwise create an empty folder in the place of a store that has gone missing.
+        Without the wait, taking the lock or using MLflow could create an empty folder where a missing store should be.
         """
         self.store.files.wait_until_there()
         return self._lock
@@ -149,7 +149,10 @@ class Mirror:
         return live_curve or []
 
     def _cell_run(self, state: CellState) -> "Run":
-        """Return a cell's MLflow run. A new one is created if there is none, or if the old one is outdated."""
+        """Return a cell's MLflow run, creating one if there is none.
+
+        If the cell was trained again or the code behind its charts was edited, its old run is deleted and replaced.
+        """
         record = state.record
         run = self._runs.fetch(CELL_TAG, record.id)
         if run is not None:
@@ -245,7 +248,7 @@ class Mirror:
     # The report
 
     def _update_report(self) -> None:
-        """Upload the sweep's HTML report, if it has one. MLflow's artifacts belong to runs, so the report gets one."""
+        """Upload the sweep's HTML report, if it has one, to an MLflow run that exists only to hold it."""
         page = self.store.files.read(layout.report_page(self.sweep.name))
         if page is None:
             return

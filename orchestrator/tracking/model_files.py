@@ -62,12 +62,14 @@ def link_weights(data: Path, store: Store, weights: TrainedWeights) -> None:
 
 
 def tidy_weights(data: Path, store: Store, registered: bool) -> int:
-    """Update a logged model's weights after the store was moved, copied or pruned, or the cell was trained again.
+    """Bring the weights in an MLflow model's folder `data` into line with what the store now holds.
 
-    Weights that the store still has are linked again. Others are deleted, unless the model is `registered`.
+    This is needed after the store was moved, copied or pruned, or a cell was trained again. If the store still has the
+    weights, they are hard-linked into the folder. If not, the folder's copy is deleted, unless `registered` says that
+    the model is in MLflow's registry.
 
     Returns:
-        The bytes of weights that are kept only because the model is in MLflow's registry.
+        The bytes of weights that are kept only because the model is registered.
     """
     weights = read_note(data)
     if isinstance(weights, GivenWeights):

@@ -65,13 +65,20 @@ class CellModel:
         return cls(store, sweep, state) if sweep.models[record.model_key]["config"]["num_classes"] else None
 
     def is_logged(self, run: "Run", upload: bool) -> bool:
-        """Return whether an MLflow run already has this very model, and can reach its weights."""
+        """Return whether this exact model is already logged to an MLflow run, with weights that can still be loaded.
+
+        If `upload` is set, a logged model that only points to weights in the store does not count.
+        """
         where = run.data.tags.get(WHERE_TAG)
         is_reachable = where == SELF_CONTAINED or (not upload and where == str(self.store))
         return run.data.tags.get(STAMP_TAG) == self.stamp and is_reachable
 
     def _weights_to_upload(self) -> bytes | None:
-        """Return the weights to upload to an MLflow server, or None if a hub or a seed provides them anywhere."""
+        """Return the model's weights as the content of a safetensors file, to upload to an MLflow server.
+
+        Returns None if the weights can be downloaded from a hub or rebuilt from a seed, or if they come from a file
+        that cannot be loaded on this machine.
+        """
         if self.state.training:
             return self.store.read(self.state.training, layout.WEIGHTS)
         if isinstance(self.weights, GivenWeights) and self.weights.origin and self.weights.origin.kind == "path":

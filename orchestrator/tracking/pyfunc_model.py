@@ -25,7 +25,10 @@ IMAGES_AT_ONCE = 64
 
 
 def _weight_copies(data: Path, weights: TrainedWeights) -> Iterator[bytes | None]:
-    """Yield each place's copy of a logged model's trained weights, or None: its own folder first, then the stores."""
+    """Look for a logged model's trained weights in several places, and yield the bytes found in each, or None.
+
+    The places are the model's folder `data`, the store that MASKSWEEP_STORE names, and the store recorded in `weights`.
+    """
     yield Files(str(data)).read(layout.WEIGHTS)
     for store in filter(None, (os.environ.get("MASKSWEEP_STORE"), weights.store)):
         yield Files(store).read(layout.step_file(weights.step, layout.WEIGHTS))

@@ -78,16 +78,27 @@ class SweepRuns:
         return runs
 
     def fetch(self, tag: str, key: str) -> "Run | None":
-        """Fetch the MLflow run whose `tag` is `key` again, since another process may have created or changed it."""
+        """Ask MLflow for the sweep's run whose tag `tag` has the value `key`, and return it, or None if there is none.
+
+        The cache is bypassed, since another process may have created or changed the run.
+        """
         return self._find(f"tags.`{tag}` = '{key}'").get(key)
 
     def create(self, tag: str, key: str, name: str, start: float | None = None) -> "Run":
-        """Create an MLflow run with `tag` set to `key`, by which it is found. `start` is in seconds since 1970."""
+        """Create and return an MLflow run whose tag `tag` has the value `key`, so that `fetch` can find it later.
+
+        `start` is the run's start time, in seconds since 1970.
+        """
         tags = {tag: key, SWEEP_TAG: self._sweep.name, CREATED_TAG: str(_milliseconds())}
         return self._client.create_run(self.experiment, _milliseconds(start), tags | source_tags(self._sweep), name)
 
     def is_current(self, key: str, content_digest: str) -> bool:
-        """Return whether the run with this key exists, and was last updated to the content with this digest."""
+        """Return whether an MLflow run is known to exist and needs no update.
+
+        Args:
+            key: What identifies the run: a cell's id, or the key of a tuning study or of the report.
+            content_digest: A hash of what the run should now hold, to compare with the one that `mark_updated` saved.
+        """
         return key in self.known and self.known[key].data.tags.get(STATE_TAG) == content_digest
 
     def notice_other_writers(self, key: str, fetched: "Run") -> None:
@@ -133,7 +144,10 @@ class SweepRuns:
         return {point.step: point.value for point in sorted(history, key=lambda point: point.timestamp)}
 
     def mark_updated(self, key: str, run: "Run", status: str, content_digest: str, end: float | None = None) -> None:
-        """Finish an update of a run: set its MLflow status, and record the digest of the content that it shows."""
+        """Finish updating an MLflow run: set its status, and tag it with `content_digest`.
+
+        `content_digest` is a hash of what the run now holds, by which `is_current` later tells that nothing changed.
+        """
         run_id = run.info.run_id
         if status == "RUNNING":
             self._client.update_run(run_id, status)
