@@ -72,7 +72,7 @@ class SharedAnswers:
 
 
 class Inquiry:
-    """A defence's access to the model's predictions for masked views of one image, which records those it asks for."""
+    """Gives a defence the model's predictions for masked views of one image, and records which views it asked for."""
 
     def __init__(self, answers: Answers, views: Views) -> None:
         self.answers = answers

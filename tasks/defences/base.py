@@ -72,9 +72,10 @@ class Defence(Generic[V]):
         raise NotImplementedError
 
     def position_difficulty(self, verdict: V, image: Size, patch: Size, attempt: int, patch_index: int) -> np.ndarray:
-        """Rate each patch position [tops, lefts] for an attack: the lower the value, the likelier it is to succeed.
+        """Rate how hard it is for an attack to succeed with its patch at each position. Lower values are easier.
 
-        The rating may differ between an attack's attempts, and between the patches of one attempt.
+        The result is indexed by the patch's top left corner, as [top, left]. It may vary with `attempt`, the number of
+        the attack's try on this image, and with `patch_index`, which counts the patches placed in one try.
         """
         raise NotImplementedError
 
@@ -112,7 +113,7 @@ class Defence(Generic[V]):
     ) -> list[T]:
         """Run `rule`, the defence's logic for one image, on all the images, and return its results.
 
-        The model is checked meanwhile for treating each image independently.
+        Raise `InputError` if a label is out of range, or if the model's logits depend on more than its input image.
         """
         views = self.views
         images_at_once = max(MOST_OPEN_VIEWS // views.count, 1)
@@ -155,9 +156,9 @@ class MaskingDefence(Defence[V]):
         return self.views.numbers(self.unions)
 
     def one_mask_predictions(self, inquiry: Inquiry) -> Rule[np.ndarray]:
-        """Return the prediction [masks] under each mask alone.
+        """Return the model's predicted class [masks] for one image under each mask alone.
 
-        Single boxes are requested first, so that they are scored in the same batches for every defence.
+        This is a generator. It first yields the numbers of the masked views that the caller must compute.
         """
         yield from inquiry.top(np.arange(1, self.views.singles + 1))
         return (yield from inquiry.top(self.one_mask_views))
@@ -165,10 +166,11 @@ class MaskingDefence(Defence[V]):
     def count_covering_masks(
         self, weak_masks: list[int], attempt: int, patch_index: int, image: Size, patch: Size
     ) -> np.ndarray:
-        """Count the boxes that would hide the patch at each position [tops, lefts], as a measure of difficulty.
+        """Count the boxes that would hide a patch with its corner at each [top, left], to rate how hard an attack is.
 
-        The weak masks, under which the model already fails, are not counted. Each attempt targets one of them in turn,
-        and positions outside its box get a penalty that is higher than any count.
+        `weak_masks` are masks under which certification failed, and their boxes are not counted. `attempt` and
+        `patch_index` pick one of those boxes as a target. Positions that it does not cover get a penalty above any
+        count.
         """
         covers = covers_patch(self.views.boxes, image, patch)
         if not weak_masks:

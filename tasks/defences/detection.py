@@ -61,7 +61,7 @@ class Detector(MaskingDefence[Detection]):
         return differs & (self._confidence(inquiry) > self.threshold)
 
     def _catches_wrong_labels(self, inquiry: Inquiry, is_correct: np.ndarray) -> np.ndarray:
-        """Flag the masks under which the prediction would raise an alert for any wrong label of the unmasked image."""
+        """Flag the masks whose prediction is sure to raise an alert if a patch makes the unmasked prediction wrong."""
         if self.hicert:
             return is_correct | (self._confidence(inquiry) < self.threshold)
         return is_correct & (self._confidence(inquiry) > self.threshold)

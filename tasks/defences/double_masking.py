@@ -53,7 +53,10 @@ class Certificate(Verdict):
 
 
 def _growing_batches(views: np.ndarray) -> Iterator[np.ndarray]:
-    """Split masked views into batches that start small and grow, since a wrong prediction is likeliest early on."""
+    """Split an array of masked views into batches that start small and grow.
+
+    A caller that stops at the first wrong prediction then wastes few forward passes if it comes early.
+    """
     done = 0
     while done < len(views):
         size = min(max(done // 2, 2), 128)
@@ -141,9 +144,10 @@ class DoubleMasking(MaskingDefence[Certificate]):
         return majority
 
     def _by_challenge(self, inquiry: Inquiry, one_mask: np.ndarray) -> Rule[int]:
-        """Predict by the challenger game: masks that disagree meet in pairs, until all the survivors agree.
+        """Predict one image's label by eliminating masks until the remaining ones all give the same prediction.
 
-        Each meeting eliminates one mask. On a certified image, a mask that covers the patch is never eliminated.
+        This is the challenger game. The mask in the lead is applied together with one that disagrees with it. That
+        challenger takes the lead if the model then gives the challenger's label, and is eliminated otherwise.
         """
         champion = 0
         surviving = np.ones(len(one_mask), bool)
@@ -160,9 +164,10 @@ class DoubleMasking(MaskingDefence[Certificate]):
                 surviving[challenger] = False
 
     def _likeliest_wrong_first(self, inquiry: Inquiry) -> np.ndarray:
-        """Order an image's masked views so that those likeliest to be misclassified come first.
+        """Return the numbers of an image's masked views, with those likeliest to be misclassified first.
 
-        The key is the sum of the true label's logit margins under each of a view's boxes alone.
+        Each box is rated by how far the true class's logit leads the others when that box alone is masked. Views are
+        sorted by the sum of their boxes' ratings, the lowest first.
         """
         views = self._masked_views
         margin_by_box = inquiry.answers.margin[1:]

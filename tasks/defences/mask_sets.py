@@ -91,8 +91,8 @@ def _set_for_shape(image: Size, shape: Size, masks_per_side: int, unit: MaskUnit
 def bounding_shapes(image: Size, area: int, masks_per_side: int, unit: MaskUnit = PIXELS) -> tuple[Size, ...]:
     """Return at most six shapes, from wide to tall, such that every rectangle of at most `area` pixels fits in one.
 
-    A certificate fails on its largest masks first, so the shapes are chosen to make the largest mask as small as it
-    can be.
+    Each shape will get its own grid of covering masks. Large masks make certification fail most often, so the shapes
+    are chosen to make the largest of those masks as small as possible.
     """
     tallest = min(image[0], area)
 
@@ -131,9 +131,10 @@ def boxes_for_any_shape(image: Size, area: int, masks_per_side: int, unit: MaskU
 
 
 def nested_sets(image: Size, patch: Size, unit: MaskUnit = PIXELS) -> tuple[MaskSet, MaskSet, np.ndarray]:
-    """Return the 3x3 covering set, the 6x6 set, and the indices [9, 4] of each coarse mask's four fine children.
+    """Return the 3x3 covering set, the 6x6 set, and the indices [9, 4] of four 6x6 masks for each 3x3 mask.
 
-    Children go by index, not by containment: at some patch sizes they miss a few pixels of their parent.
+    Those four are the 2x2 block at the same place in the finer grid. At some patch sizes, they leave a few pixels of
+    the 3x3 mask uncovered.
     """
     coarse = covering_set(image, patch, 3, unit)
     fine = covering_set(image, patch, 6, unit)

@@ -93,14 +93,19 @@ class DefenceOptions(Settings):
         return {key: value for key, value in values.items() if key in always_saved or value != fields[key].default}
 
     def in_pixels(self, image: Size) -> Self:
-        """Return these options with the patch size in pixels. A patch of any shape has no sides, so it is unchanged."""
+        """Return these options with the patch given as a height and width in pixels, for inputs of the size `image`.
+
+        With `shape: any`, the patch is only an area, and the options are returned unchanged.
+        """
         size = patch_size(self.patch, image)  # also checks that the patch is valid
         if self.shape == "any":
             return self
         return self.model_copy(update={"patch": pixels(size)})
 
     def build(self, image: Size, unit: MaskUnit) -> Defence[Any]:
-        """Return the defence for inputs of this size, with masks made of whole `unit`s. Recent results are cached.
+        """Return the defence for inputs of this size. Recent results are cached.
+
+        `unit` says whether masks are made of pixels, or of whole tokens or windows.
 
         Raises:
             InputError: The settings cannot work at this size, or would need too many masked views of each image.

@@ -78,5 +78,8 @@ class Smoothing(Defence[Vote]):
     def position_difficulty(
         self, verdict: Vote, image: Size, patch: Size, attempt: int, patch_index: int
     ) -> np.ndarray:
-        """Rate patch positions for an attack by the true class's worst-case lead, which depends on the column alone."""
+        """Rate each patch position for an attack by how many votes the true class would still lead by, at worst.
+
+        Bands span the image's height, so all the positions in one column get the same rating.
+        """
         return np.broadcast_to(verdict.leads, (image[0] - patch[0] + 1, len(verdict.leads)))

@@ -106,7 +106,7 @@ class Attack(InferenceSettings, CertifyingEvaluation):
         return [resolved.model_copy(update=settled)]
 
     def _without_unused(self, settings: Columns) -> Columns:
-        """Remove those of double masking's settings that the attacked defence does not have."""
+        """Return `settings` without those that belong to double masking but not to the defence under attack."""
         unused = set(SETTINGS_OF["certify"]) - set(SETTINGS_OF[self.defence])
         return {key: value for key, value in settings.items() if key not in unused}
 
@@ -253,7 +253,11 @@ class Attack(InferenceSettings, CertifyingEvaluation):
 
 
 def _saliency_by_position(chunk: Chunk, shapes: list[Size]) -> dict[Size, np.ndarray]:
-    """Measure how strongly the pixels under each patch position affect the true label: [N, tops, lefts] per shape."""
+    """Measure how sensitive the model is to the pixels under each patch position, for each patch shape.
+
+    Each shape gets an array [N, top, left]. It holds the mean size, under the patch, of the input gradient of the true
+    class's lead over the next best logit.
+    """
     labels = upload(chunk.labels, chunk.loaded.device)
 
     def gradient_size(part: slice) -> torch.Tensor:

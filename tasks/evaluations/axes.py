@@ -24,10 +24,10 @@ _DERIVED_COLUMNS = (*_PATCH_COLUMNS, "mask_rows", "mask_columns")
 
 
 def settings_in(columns: Columns) -> Columns:
-    """Reduce result columns to one value per setting.
+    """Turn the columns that describe an evaluation in the results table into a dictionary with one value per setting.
 
-    The patch's columns become one value, such as "5x5". The rows and columns of masks are left out, since they follow
-    from the other settings.
+    The patch's size columns are merged into `patch`, such as "5x5". `mask_rows` and `mask_columns` are left out, since
+    they follow from the other settings.
     """
     settings = {key: value for key, value in columns.items() if key not in _DERIVED_COLUMNS}
     patch = [columns[key] for key in _PATCH_COLUMNS if columns.get(key) is not None]
@@ -41,7 +41,10 @@ def _side_if_square(height: object, width: object) -> int | None:
 
 
 def levels_in(columns: Columns) -> dict[str, float]:
-    """Return the settings in result columns that are one number. A square patch or grid counts as its side."""
+    """Return an evaluation's numeric settings, which a figure can use as axes, from its columns in the results table.
+
+    A square patch or grid counts as one number, the length of its side.
+    """
     levels = settings_in(columns)
     if columns.get("patch_area"):
         levels["patch"] = math.ceil(math.sqrt(columns["patch_area"]))
@@ -57,7 +60,11 @@ def levels_in(columns: Columns) -> dict[str, float]:
 
 
 def axis_of(setting: str, declared: Declarations | None = None) -> Axis:
-    """Return the label and unit of a setting's axis: as declared, else the default, else made from its name."""
+    """Return the label and unit for a figure's axis that shows this setting.
+
+    They come from the evaluation's declarations if possible, then from built-in defaults, and else from the setting's
+    name.
+    """
     if declared and setting in declared.axes:
         return declared.axes[setting]
     return _DEFAULT_AXES.get(setting) or Axis(setting.replace("_", " ").capitalize())

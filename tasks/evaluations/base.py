@@ -148,7 +148,10 @@ class Evaluation(Component):
         return files
 
     def illustrate(self, chunk: Chunk) -> torch.Tensor | None:
-        """Return the model's input [N, 3, H, W] under this evaluation for a preview, or None if it is slow to make."""
+        """Return the images [N, 3, H, W] as this evaluation would show them to the model, for a preview.
+
+        The default returns None, for no preview. That suits an evaluation whose inputs are slow to make.
+        """
         return None
 
     def certified_defence(self) -> CertifiedDefence | None:
@@ -158,7 +161,10 @@ class Evaluation(Component):
     # What the planner needs to know
 
     def position(self) -> int:
-        """Return a key that orders evaluations of this kind, so that one can reuse the work of the one before it."""
+        """Return a number by which a model's evaluations of this kind are sorted before they run, the lowest first.
+
+        Override this if an evaluation can reuse the work of the one that ran before it.
+        """
         return 0
 
     def needs_only_top_class(self) -> bool:
@@ -192,7 +198,10 @@ class Evaluation(Component):
         return self.precision
 
     def seconds_a_pass(self, chunk: Chunk) -> float:
-        """Time the evaluation on a batch of images, and return the seconds per forward pass that `passes` counts."""
+        """Time the evaluation on a batch of images, and return the seconds per forward pass.
+
+        The number of forward passes per image is taken from the method `passes`.
+        """
         elapsed = seconds(lambda: self.run(chunk, self.prepare(chunk.loaded)), chunk.loaded.device)
         return elapsed / len(chunk) / self.passes(chunk.loaded.setup)
 
@@ -215,7 +224,7 @@ class Evaluation(Component):
         return self.model_dump(mode="json")
 
     def label_parts(self, varying: Collection[str]) -> list[TitlePart]:
-        """Return the parts of the evaluation's label in reports.
+        """Return the phrases that describe the evaluation's settings in reports, such as "39px" and "6x6".
 
         Args:
             varying: The settings that vary in the sweep. They are shown even at their defaults, unlike in the title.

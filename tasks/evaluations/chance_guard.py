@@ -45,7 +45,10 @@ def is_guarded(setup: ModelSetup) -> bool:
 
 
 def beats_chance(hits: int, images: int, chance: float) -> bool:
-    """Tell whether so many correct images are too many to be luck, if a guess is correct with probability `chance`."""
+    """Tell whether `hits` correct predictions out of `images` are too many to be luck, by a binomial test.
+
+    `chance` is the probability that a guess is correct.
+    """
     probability = torch.tensor(chance, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
     tail = torch.distributions.Binomial(images, probability).log_prob(torch.arange(hits, images + 1.0).double())
     return float(tail.exp().sum()) < BY_LUCK
@@ -79,7 +82,7 @@ class _Sample:
             done += size
 
     def grow(self, at_least: int) -> "_Sample":
-        """Add images until the sample has `at_least` that many and beats chance, or until none are left to add."""
+        """Add images until there are `at_least` of them and the model beats chance, or until none are left."""
         batch_size = self.loaded.batch_size("inference")
         for decoded in self._batches():
             parts = batch_size.over(len(decoded.keys), partial(self._predict, decoded.pixels))

@@ -31,7 +31,10 @@ class Criterion:
 
 
 def _certifications_of(evaluation: DefenceEvaluation) -> Iterator[Evaluation]:
-    """Yield evaluations that certify the defence which `evaluation` certifies or attacks, the quickest first."""
+    """Yield evaluations that certify the same defence as `evaluation` uses, as options for ranking tuning candidates.
+
+    For double masking against one patch, a quicker version with 3x3 masks comes first.
+    """
     cls = _CERTIFIED_BY[evaluation.defence_name()]
     shared = cls.model_fields.keys() - _NOT_PART_OF_CERTIFICATE
     settings = evaluation.model_dump(include=shared, exclude_unset=True, exclude_none=True)
@@ -41,7 +44,10 @@ def _certifications_of(evaluation: DefenceEvaluation) -> Iterator[Evaluation]:
 
 
 def _ranking_metric(evaluation: Evaluation) -> str | None:
-    """Return an evaluation's headline metric if it can rank candidates, which needs labels and a declared direction."""
+    """Return the name of an evaluation's main metric, or None if tuning cannot rank candidates by it.
+
+    The evaluation must use the true labels, and it must be known whether higher or lower values are better.
+    """
     cls = type(evaluation)
     declared = cls.declarations()
     if not evaluation.needs_labels:
@@ -55,10 +61,11 @@ def _ranking_metric(evaluation: Evaluation) -> str | None:
 
 
 def default_criteria(evaluations: Sequence[Evaluation]) -> list[Criterion]:
-    """List the criteria for tuning that follow from a sweep's evaluations, the most suitable first.
+    """List the evaluations and metrics by which tuning could rank a sweep's candidates, the most suitable first.
 
-    Defences come first, in the file's order. Any other kind of evaluation is taken at the middle one of its swept
-    settings, since the first often hides nothing and the last one everything. Double masking is the last resort.
+    The sweep's defences come first, in the sweep file's order. Each other kind of evaluation then appears once: if the
+    sweep runs it at several settings, such as 10%, 50% and 90% of the image hidden, the middle one is taken. The last
+    entry is always certified accuracy under double masking with 3x3 masks.
     """
     defences = []
     others_by_kind: dict[str, list[Criterion]] = {}

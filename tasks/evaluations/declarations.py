@@ -93,14 +93,17 @@ class Declarations:
         metrics: Each metric by its key. The first is the headline metric, which figures draw. A metric that is left
             out is shown as an accuracy if its key ends in "accuracy", and otherwise as a plain number.
         axes: Each numeric setting's axis. Where two of these settings are set, the headline also gets a heat map.
-        heat_map_axes: Axes that heat maps label differently from curves.
+        heat_map_axes: Axes that replace those of `axes` in heat maps.
         against_cost: Whether to draw the headline against the cost of training.
         mask_maps: Heat maps over mask positions. The first whose array was saved is drawn.
-        column_groups: Two settings that lay out the table: one heads groups of columns, one stands beside the data set.
-        against_passes: Whether to draw certified accuracy against the rows' `passes`, together with other defences.
+        column_groups: Two settings that head the results table's columns. The first goes in the top header row, and
+            the second below the data set's name.
+        against_passes: Whether to compare this defence with others in a chart of certified accuracy against forward
+            passes per image. The results need a column `passes`.
         side_by_side: The metrics of the main table, each with a short heading. Default: the headline alone.
         keeps_misses: Whether the evaluation saves pictures of images that narrowly failed, for galleries.
-        answer: The column that holds the predicted class. Give it only if the example pictures are of the first images.
+        answer: The result column that holds the predicted class. Reports caption the example pictures from its first
+            rows, so give it only if the examples show the first images.
         sheets: Saved pictures that have a row per example, with the image and then panels. Each file's name maps to
             what a panel shows, such as "head".
     """
@@ -154,8 +157,8 @@ class TitlePart(NamedTuple):
 class PassCost:
     """The work that a defence does for one image, in forward passes of a whole image through the whole model.
 
-    A masked view of the image that drops tokens, or shares the first blocks' work with other views, counts as a
-    fraction of a pass, by the tokens that go through each block.
+    A masked view of the image costs less than one pass if it drops tokens, or shares the work of the model's first
+    blocks with other views. Its cost is in proportion to the number of tokens that each block processes.
     """
 
     an_image: float = 1

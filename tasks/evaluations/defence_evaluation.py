@@ -164,7 +164,10 @@ class DefenceEvaluation(PatchEvaluation):
         return settings | {"masks": f"{grid[0]}x{grid[1]}", "asked": settings["masks"]}
 
     def label_parts(self, varying: Collection[str]) -> list[TitlePart]:
-        """Return the parts of the label in reports, without the usual values of `patches`, `shape` and `inference`."""
+        """Return the phrases that describe the evaluation's settings in reports, such as "39px" and "6x6".
+
+        `patches`, `shape` and `inference` are left out at their defaults, even if they vary in the sweep.
+        """
         return super().label_parts(set(varying) - self.later_settings().keys())
 
     def passes(self, setup: ModelSetup) -> float:
@@ -175,10 +178,10 @@ class DefenceEvaluation(PatchEvaluation):
         return self.precision, self.defence_name(), *(getattr(self, key, None) for key in keys)
 
     def seconds_a_pass(self, chunk: Chunk) -> float:
-        """Time the defence on a few images, and return the seconds for each forward pass that `passes` counts.
+        """Time the defence on a few images, and return the seconds per forward pass, to estimate a sweep's duration.
 
-        The model is untrained here, so certification would stop at an early wrong prediction on every image. That early
-        exit is turned off for the timing, and a typical saving is assumed instead.
+        Double masking normally stops at an image's first wrong prediction. The model is untrained when it is timed, so
+        that early exit is turned off, and the result is scaled down by what it typically saves.
         """
         defence = self.build_defence()
         scorer = self.scorer(chunk)

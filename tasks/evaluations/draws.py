@@ -21,13 +21,19 @@ MOST_TILES_AHEAD = 1 << 22
 
 
 def image_rngs(seed: int, keys: Sequence[str], *condition: object) -> list[np.random.Generator]:
-    """Return a random generator for each image, seeded from the seed, the image's key and the `condition` values."""
+    """Return a random generator for each image, seeded from `seed`, the image's name in `keys`, and `condition`.
+
+    `condition` is any values that tell these draws from others, such as an evaluation's kind and settings.
+    """
     texts = (repr((seed, composed(key), *condition)).encode() for key in keys)
     return [np.random.default_rng(int.from_bytes(hashlib.sha256(text).digest()[:16])) for text in texts]
 
 
 def random_tiles(rngs: list[np.random.Generator], grid: Size, share: float) -> np.ndarray:
-    """Pick a share of a grid's tiles at random for each generator, as flags [N, h, w]. The count is exact, rounded."""
+    """Pick a random share of a grid's tiles with each of N generators, and return them as flags [N, h, w].
+
+    Every generator picks the same number of tiles: `share` of them, rounded to a whole number.
+    """
     tiles = grid[0] * grid[1]
     count = round(Fraction(str(share)) * tiles)
     flags = np.zeros((len(rngs), tiles), bool)
@@ -39,9 +45,9 @@ def random_tiles(rngs: list[np.random.Generator], grid: Size, share: float) -> n
 
 @dataclass(frozen=True)
 class TileDraw:
-    """A request for a random share of a grid's tiles in each image.
+    """A request to pick a random share of a grid's tiles in each image, such as the tiles that an occlusion blanks.
 
-    With one tile per pixel, the draw costs about as much as decoding the image, so the decoding workers make it.
+    Picking can cost as much as decoding the image, so the workers that decode images can do it in advance.
     """
 
     grid: Size
@@ -49,7 +55,7 @@ class TileDraw:
     repeat: int
 
     def packed(self, seed: int, keys: Sequence[str]) -> np.ndarray:
-        """Draw the tiles for the images with these keys. Return one row of bytes per image, with one bit per tile."""
+        """Pick random tiles for the images named in `keys`. Return a row of bytes per image, with a bit per tile."""
         rngs = image_rngs(seed, keys, "drop", "{}x{}".format(*self.grid), self.share, self.repeat)
         flags = random_tiles(rngs, self.grid, self.share)
         return np.packbits(flags.reshape(len(keys), self.grid[0] * self.grid[1]), axis=1)
@@ -74,5 +80,8 @@ def draws_to_make_ahead(wanted: Iterable[Iterable[TileDraw]]) -> list[TileDraw]:
 
 
 def draw_ahead(seed: int, draws: Sequence[TileDraw], keys: Sequence[str]) -> dict[Hashable, np.ndarray]:
-    """Make random tile draws for the images with these keys, as packed bits. This runs in the decoding workers."""
+    """Pick the random tiles of each of `draws` for the images named in `keys`, and return them as packed bits.
+
+    This runs in the workers that decode the images.
+    """
     return {draw: draw.packed(seed, keys) for draw in draws}

@@ -69,7 +69,11 @@ def _alerts(evaluation: Evaluation, rows: pd.DataFrame) -> pd.Series:
 
 
 def _tie_breakers(evaluation: Evaluation, rows: pd.DataFrame, other_means: dict[str, float]) -> list[float]:
-    """List the scores that break a tie between tuning candidates: one-mask accuracy, accuracy, and other metrics."""
+    """List the scores that break a tie between tuning candidates, the most important first.
+
+    They are the mean accuracy under a single mask and the accuracy of the predicted classes, where the results give
+    those, and then the means of the evaluation's other metrics.
+    """
     scores = []
     if isinstance(evaluation, CertifyingEvaluation) and "one_mask" in rows and rows["one_mask"].notna().all():
         scores.append(float((np.stack(list(rows["one_mask"])) == rows[["label"]].to_numpy()).mean()))
@@ -81,10 +85,12 @@ def _tie_breakers(evaluation: Evaluation, rows: pd.DataFrame, other_means: dict[
 
 
 def merit_of(evaluation: Evaluation, metric: str, table: pa.Table, clean_accuracy: float | None = None) -> Merit:
-    """Rank a tuning candidate by one metric of its per-image results.
+    """Return the scores by which a tuning candidate is ranked, from its per-image results in `table`.
 
-    A candidate that nearly always predicts one class cannot win. One that leans heavily on a class, or nearly always
-    raises an alert, gets no credit for those images. `clean_accuracy`, without masks, breaks the last ties.
+    The mean of `metric` comes first, and then tie-breakers, of which `clean_accuracy` is the last. A candidate that
+    nearly always predicts one class gets no scores, and cannot win. If the metric is a share of correct images, a
+    candidate that strongly favours one class gets no credit for that class's images, and one that nearly always raises
+    an alert gets none for its alerts.
     """
     rows = table.to_pandas()
     declared = type(evaluation).declarations()

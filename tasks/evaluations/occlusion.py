@@ -31,7 +31,10 @@ HEAT_MAP_AXES = {"drop": Axis("Features dropped", PERCENT)}
 
 
 def tile_of_each_pixel(pixels: int, tiles: int) -> np.ndarray:
-    """Return the tile that each pixel lies in, along one axis. Tiles that do not divide it differ by one pixel."""
+    """Split an axis of `pixels` pixels into `tiles` tiles, and return the index of the tile that holds each pixel.
+
+    If the split is uneven, the tiles' lengths differ by at most one pixel.
+    """
     return np.arange(pixels) * tiles // pixels
 
 
@@ -88,7 +91,7 @@ class Occlusion(Evaluation):
         return replace(super().declarations(), heat_map_axes=HEAT_MAP_AXES, answer="prediction")
 
     def needs_only_top_class(self) -> bool:
-        """Tell whether the results depend only on predicted classes. That cannot be assumed of a plug-in."""
+        """Tell whether the results depend only on predicted classes: True if built in, and False for a plug-in."""
         return self.is_built_in()
 
     def illustrate(self, chunk: Chunk) -> torch.Tensor | None:

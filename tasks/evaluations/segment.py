@@ -31,9 +31,10 @@ VOID = 255
 
 
 def best_head_jaccard(kept: np.ndarray, truth: np.ndarray) -> float | None:
-    """Score the pixels that each attention head keeps [heads, H, W] against a true class mask [H, W].
+    """Measure how well a ViT's attention heads segment an image, by the Jaccard index (intersection over union).
 
-    Each class in the image gets the Jaccard index of its best head. Return their mean, or None if there is no class.
+    `kept` [heads, H, W] flags the pixels that each head selects, and `truth` [H, W] gives each pixel's true class. Each
+    object class is scored by its best head. Return the mean over those classes, or None if there are none.
     """
     counted = kept & (truth != VOID)
     scores = []
@@ -96,7 +97,7 @@ class Segment(Evaluation):
         return {"jaccard": rows["jaccard"], "area_kept": rows["area_kept"]}
 
     def files(self, arrays: Arrays) -> dict[str, bytes]:
-        """Add segments.png to the files. Each row shows an image, then what each head keeps, with the rest faded."""
+        """Add segments.png to the files. Each row shows an image, then the pixels that each attention head picks."""
         images = arrays["examples"][:, None]
         kept = tiles_to_pixels(arrays["segments"], images.shape[-2:])[:, :, None]
         overlays = np.where(kept, images, images // 6 + 200).astype(np.uint8)

@@ -33,7 +33,10 @@ def joined(kind: str, parts: Iterable[TitlePart]) -> str:
 
 
 def parts_of_custom_title(kind: str, title: str) -> list[TitlePart]:
-    """Split a title that a plug-in worded itself at its slashes. Each part's first word stands for its setting."""
+    """Split a title from a plug-in's own `title` method at its slashes, and return the parts after the kind.
+
+    The first word of each part is taken as the name of the setting that the part describes.
+    """
     rest = title.removeprefix(kind).lstrip("/ ")
     if not rest:
         return []

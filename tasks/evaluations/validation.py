@@ -22,7 +22,10 @@ CHUNK_IMAGES = 64
 
 
 def validation_rows(count: int) -> np.ndarray:
-    """Choose which of `count` held-out images to validate on: evenly spaced, so that sorted classes all appear."""
+    """Return the indices of at most `MOST_IMAGES` of `count` held-out images, on which to validate.
+
+    They are evenly spaced, so that images which are sorted by class are sampled across the classes.
+    """
     return np.linspace(0, count - 1, min(count, MOST_IMAGES)).round().astype(int)
 
 
@@ -39,14 +42,14 @@ def cheap_certificate(evaluations: Sequence[Evaluation], setup: ModelSetup) -> E
 
 
 def detached_copy(model: nn.Module) -> nn.Module:
-    """Copy a model that is being trained, for validation, which changes its mode and turns its gradients off."""
+    """Return a copy of a model in training, without its gradients, that validation can change without harm."""
     twin = copy.deepcopy(model)
     twin.zero_grad()
     return twin
 
 
 class NoSuchMetric(InputError):
-    """Raised when `tune.by` names a metric that its evaluation does not give, which no later epoch can put right."""
+    """Raised when the sweep file's `tune.by` names a metric that the evaluation chosen there does not compute."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def _module_name(code: object) -> str:
 def is_observed(model: nn.Module) -> bool:
     """Return whether the model has hooks, or methods that were replaced on an instance.
 
-    Those may count or change anything, so such a model is run without any optimisation.
+    A hook or a replaced method can watch or alter any step of the forward pass, so such a model is never optimised.
     """
     global_hooks = module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks
     return bool(global_hooks) or any(map(is_altered, model.modules()))
@@ -32,7 +32,7 @@ def is_observed(model: nn.Module) -> bool:
 def is_stock(model: nn.Module) -> bool:
     """Return whether all of the model's code comes from torch, timm, torchvision or masksweep, with no hooks.
 
-    Such code depends neither on the memory layout of its input, nor on the class of an equivalent layer.
+    Such a model can safely be given channels-last inputs, and have its layers swapped for faster equivalents.
     """
 
     def is_known(module: nn.Module) -> bool:

@@ -46,7 +46,7 @@ class PrefixOnlyBlock(nn.Module):
 def looks_tokenwise(module: nn.Module) -> bool:
     """Return whether all of a module's layers are, or derive from, classes that treat each token separately.
 
-    A subclass can do anything, so this proves nothing and must never admit an optimisation.
+    A subclass may still mix tokens, so never use this result to decide that an optimisation is safe.
     """
     return all(isinstance(part, _TOKENWISE) or _is_activation(part) for part in module.modules())
 

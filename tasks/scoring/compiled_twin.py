@@ -42,9 +42,10 @@ class CompiledTwin:
         return self._forward
 
     def _compile(self, batch: torch.Tensor, expected: torch.Tensor) -> Forward | None:
-        """Compile the model for batches like this one, and return the result if it passes its check and its timing.
+        """Compile the model for batches like this one, or return None if it then fails to give the `expected` logits.
 
-        If the uncompiled model runs out of memory, the error is raised, so that the caller can try a smaller batch.
+        Unless compiling was forced, also return None if the compiled model is no faster. If the uncompiled model runs
+        out of memory, the error is raised, so that the caller can try a smaller batch.
         """
         # Models of one class share PyTorch's cache of eight variants, and a full cache silently means eager code.
         torch.compiler.reset()

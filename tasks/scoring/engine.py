@@ -27,8 +27,8 @@ from tasks.scoring.view_builder import CheckSample, ViewBuilder
 class ViewEngine:
     """Runs views (images with boxes blanked) through a model or its optimised copy, one batch at a time.
 
-    This class paints the masks onto the pixels. Subclasses give masks another meaning, by overriding the methods in the
-    first section. The caller holds the device's lock while this class computes.
+    This class masks an image by painting over its pixels. Subclasses also remove a transformer's masked tokens or
+    windows. The caller must hold the device's lock while this class computes.
     """
 
     sample: CheckSample
@@ -83,7 +83,7 @@ class ViewEngine:
         return torch.cat(list(self.batch.over(len(image_index), score_batch)))
 
     def group_slices(self, start: int, stop: int) -> list[slice]:
-        """Split a range of image indices into slices, each of whose images are run under their masks together."""
+        """Split the image indices from `start` to `stop` into groups to score together: by default, just one."""
         return [slice(start, stop)] if start < stop else []
 
     def group_views(self, images: torch.Tensor, members: slice) -> ViewFunction:
@@ -95,7 +95,10 @@ class ViewEngine:
         return self.call(self.model, self.views.build(images, image_index, boxes).contiguous(), boxes)
 
     def training_step(self, images: torch.Tensor) -> AbstractContextManager[None]:
-        """Return a context in which the weights do not change, so that work on these images may be kept."""
+        """Return a context for one training step on these images. By default it does nothing.
+
+        The weights must not change inside it, so a subclass may keep a forward pass and reuse it for the gradients.
+        """
         return nullcontext()
 
     # Set-up
@@ -127,7 +130,10 @@ class ViewEngine:
         return set() if self.twin is None else fast_paths_in(self.twin)
 
     def calibrate_guard(self) -> None:
-        """Measure half precision's error on sample images, to set how near a tie must be to be redone in float32."""
+        """Measure how far half-precision logits are from float32 ones on sample images, and tell the `PrecisionGuard`.
+
+        It uses that error to decide which predictions are too close to call, and must be computed again in float32.
+        """
         sample = self.sample
         in_half = self.logits_in_batches(sample.images, sample.image_index, sample.boxes, half=True)
         exact = self.logits_in_batches(sample.images, sample.image_index, sample.boxes, half=False)
@@ -147,7 +153,8 @@ class ViewEngine:
     def under_masks(self, compute: ViewFunction, boxes: np.ndarray) -> Compute:
         """Wrap a function that computes masked images' logits, so that it takes masks as indices into boxes [M, 4].
 
-        The wrapper also repeats doubtful half-precision results in float32.
+        The wrapper runs it through the `PrecisionGuard`, which repeats in float32 any half-precision result that
+        overflowed or is nearly a tie between two classes.
         """
 
         def score(image_index: np.ndarray, *masks: np.ndarray) -> torch.Tensor:

@@ -55,7 +55,7 @@ class ReuseSizes:
     """How many views are computed at once."""
 
     def halve(self) -> None:
-        """Halve the number of kept images and the batch size, after memory has run out."""
+        """Halve the batch size and the number of images whose activations are cached, after memory has run out."""
         self.images //= 2
         self.views = BatchSize(self.views.size // 2)
 
@@ -77,7 +77,7 @@ def mismatch(candidate: Callable[[], torch.Tensor], expected: torch.Tensor, allo
 def agrees(name: str, candidate: Callable[[], torch.Tensor], expected: torch.Tensor) -> bool:
     """Run an optimised computation, and return whether it gives the `expected` logits, to within rounding.
 
-    A mismatch is logged without a warning, so use this for optimisations that many sound models do not suit.
+    A mismatch is only logged, and the user is not warned. Use this where a mismatch is normal for some models.
     """
     cause = mismatch(candidate, expected)
     if cause is not None:
@@ -121,12 +121,15 @@ def reuse_pays(reuser: Reuser, boxes: np.ndarray) -> bool:
 
 
 def reuse_budget(device: torch.device) -> int:
-    """Return the bytes that reuse of activations may take, for those that it keeps and those of the current batch."""
+    """Return how many bytes may be spent on caching a CNN's activations and on computing a batch from that cache."""
     return free_gpu_bytes(device) // 3 if device.type == "cuda" else 2 << 30
 
 
 def reuse_sizes(reuser: Reuser, boxes: np.ndarray, batch_size: int) -> ReuseSizes:
-    """Divide the memory budget for reusing activations: up to half for the current batch, the rest for kept images."""
+    """Choose how many images' activations to cache at once, and how many masked images to compute per batch.
+
+    The batch gets up to half of the memory that `reuse_budget` allows, and the cache gets the rest.
+    """
     on_cpu = reuser.device.type == "cpu"
     budget = reuse_budget(reuser.device)
     per_image = reuser.bytes_per_image(boxes)

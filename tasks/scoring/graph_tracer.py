@@ -125,7 +125,7 @@ class _Writes(fx.Interpreter):
     def _versions(self, node: fx.Node) -> list[int]:
         """Return the version counters of a node's tensors, which go up with each in-place write.
 
-        Weights that were made in inference mode have no counter, but writing to them here raises an error.
+        Tensors that were made in inference mode have no counter, and are left out.
         """
         tensors = [leaf for leaf in tree_leaves(self.env[node]) if isinstance(leaf, torch.Tensor)]
         return [tensor._version for tensor in tensors if not tensor.is_inference()]

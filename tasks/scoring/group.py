@@ -34,10 +34,10 @@ class Group:
         masks: np.ndarray,
         summary: Callable[[torch.Tensor, np.ndarray], torch.Tensor],
     ) -> np.ndarray:
-        """Compute masked images' logits and reduce them as they come, so that they are never all held at once.
+        """Compute masked images' logits in batches, and return the concatenated results [V, ...] of `summary` on each.
 
-        Row v is for image `image[v]` under the masks `masks[v]`. The result [V, ...] joins `summary(logits, image)` of
-        each part.
+        Row v is for image `image[v]` under the masks `masks[v]`. `summary` takes one batch's logits and image indices,
+        so all the logits are never in memory at once.
         """
         parts = []
         done = 0

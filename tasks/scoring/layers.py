@@ -96,9 +96,10 @@ class Conv(nn.Module):
         self._packed: torch.Tensor | None = None
 
     def on_windows(self, windows: torch.Tensor) -> torch.Tensor:
-        """Convolve input patches [P, kh * kw * in] that are already gathered, and return the outputs [P, out].
+        """Compute the convolution at P output positions, from the input values that lie under the kernel at each.
 
-        The convolution must have one group.
+        `windows` is [P, kernel height * kernel width * input channels], and the result is [P, output channels]. Grouped
+        convolutions are not supported.
         """
         matrix = self.kernel.permute(0, 2, 3, 1).reshape(len(self.kernel), -1)
         return linear(windows, matrix, self.shift, self.activation)

@@ -110,7 +110,10 @@ class Locality(fx.Interpreter):
         self.env = {}
 
     def _shared(self, reach: Reach) -> Reach:
-        """Return one shared object for equal receptive fields, so that their feature maps can share a `PoolIndex`."""
+        """Return the known `Reach` object with the same receptive fields as this one, or add this one and return it.
+
+        Feature maps that have the same object can share one lookup table for their cached activations.
+        """
         for known in self.reaches:
             if np.array_equal(known.rows, reach.rows) and np.array_equal(known.columns, reach.columns):
                 return known
@@ -131,9 +134,10 @@ class Locality(fx.Interpreter):
         return out
 
     def _follow(self, node: fx.Node, module: Any, out: torch.Tensor) -> tuple[Reach, bool, Window | None] | None:
-        """Derive the receptive fields of a node's output from its inputs', or return None if the node is not local.
+        """Work out the receptive fields of a graph node's output from those of its inputs.
 
-        The result also says whether the output has its channels first, and gives the node's sliding window, if any.
+        Return them with whether the output has its channels first, and with the node's sliding window, if any. Return
+        None if the node may mix positions in a way that this class cannot follow.
         """
         size = (out.shape[2], out.shape[3])
         if node.op == "placeholder":

@@ -15,9 +15,11 @@ RESCORED = {"scoring": 2}
 
 
 def examined(info: ModelInfo) -> ModelInfo:
-    """Run a user-defined model on random images, and return its description with what that showed.
+    """Test a user-defined model on random images, and return a copy of its `ModelInfo` with the findings.
 
-    The fields `impurity`, `mistraced` and `returns` are filled in. A library's model is not run.
+    They say whether its logits depend on more than the image (`impurity`), whether tracing it gives a wrong graph
+    (`mistraced`), and what it outputs, such as logits or probabilities (`returns`). For a library's model, or one that
+    cannot run here, `info` is returned unchanged.
     """
     if info.architecture.code is None:
         return info

@@ -44,10 +44,10 @@ class PoolIndex:
         self.used = FIRST_FREE_ROW
 
     def place(self, image: np.ndarray, first: np.ndarray, second: np.ndarray, known: np.ndarray) -> Placement:
-        """Decide which activations a batch of two-mask images can take from the cache, and allot rows to the rest.
+        """Find the cache row for each feature-map position of a batch of masked images, and list those to compute.
 
-        Entry v is image `image[v]` under the masks `first[v]` and `second[v]`. `known` [images, M + 1] flags the masks
-        under which each image is cached.
+        Entry v of the batch is image `image[v]` under the masks `first[v]` and `second[v]`. Positions that are not
+        cached get free rows. `known` [images, masks + 1] flags the single masks under which each image is cached.
         """
         if not known[image, NO_MASK].all():
             rows = np.empty((len(image), *self.kept.shape[2:]), np.int32)

@@ -48,7 +48,10 @@ class PrecisionGuard:
         self.rescored = 0
 
     def logits(self, compute: ViewFunction, image_index: np.ndarray, boxes: np.ndarray) -> torch.Tensor:
-        """Compute masked images' logits [V, classes], replacing doubtful half-precision rows with float32 ones."""
+        """Return masked images' logits [V, classes] from `compute`, in half precision if `mixed` is set.
+
+        Half-precision rows that overflowed, or whose top two classes are too close to call, are redone in float32.
+        """
         logits = compute(image_index, boxes, self.mixed)
         if not self.mixed:
             return logits
@@ -62,7 +65,10 @@ class PrecisionGuard:
         return logits
 
     def widen_margin(self, half: torch.Tensor, exact: torch.Tensor) -> None:
-        """Raise, if needed, the logit gap below which float32 is used, to cover the error of `half` against `exact`."""
+        """Raise `margin`, if needed, to a multiple of the largest difference between the logits `half` and `exact`.
+
+        An image whose top two half-precision logits are within `margin` of each other is run again in float32.
+        """
         if self.rescores_close_calls:
             error = (half - exact).abs().nan_to_num(nan=0.0, posinf=0.0).max()
             self.margin = max(self.margin, GUARD_FACTOR * float(error))

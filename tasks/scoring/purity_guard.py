@@ -28,7 +28,7 @@ class PurityGuard:
 
     @property
     def spread(self) -> torch.Tensor | None:
-        """How far each class's logit moved from image to image while the model was examined."""
+        """The range [classes] of each class's logit over the images that `examine` tried, or None if it is unknown."""
         return self._verdict.spread
 
     def examine(self, image: torch.Tensor, batch_size: int) -> None:
@@ -38,10 +38,11 @@ class PurityGuard:
 
     @contextmanager
     def required(self, probe: Callable[[], torch.Tensor]) -> Iterator[None]:
-        """Raise `InputError` if the model's logits depend on more than the image, or change during the block.
+        """Return a context that raises `InputError` if the model's logits depend on more than its input image.
 
-        `probe` returns the model's logits for one fixed image. A user's own code may keep state where it cannot be
-        seen, so such a model must end the block with the logits that it began with.
+        It raises on entry if `examine` found a fault. A model with the user's own code could hide state, so it is also
+        refused on exit if `probe`, which returns its logits for one fixed image, gives a different result than on
+        entry.
         """
         if self._verdict.fault is not None:
             raise purity.refusal(self._verdict.fault)

@@ -44,7 +44,7 @@ class Reuser:
         """A token for the group of images whose activations are in the pools."""
 
     def _needs_a_pool(self, node: fx.Node) -> bool:
-        """Return whether a feature map must be stored, because a later layer reads more than its changed positions."""
+        """Return whether a feature map must be cached, because a later layer may read its unchanged positions too."""
         reach = self.maps[node].reach
         return any(
             user not in self.maps or self.maps[user].reach is not reach or not self.is_pointwise(user)
@@ -79,9 +79,10 @@ class Reuser:
         return 4 * (sum(self.maps[node].values for node in self.pooled) + _MAPS_ALIVE * self.largest_map)
 
     def reserve(self, rows: dict[Reach, int]) -> None:
-        """Make sure that each buffer of activations has the wanted number of rows, allocating only if one is short.
+        """Allocate the buffers that cache activations, unless the existing ones are all large enough.
 
-        The buffers outlive their images, because on a CPU touching fresh memory costs as much as a few forward passes.
+        `rows` gives the number of rows needed by the feature maps with each receptive field. Buffers are reused from
+        one batch of images to the next, because on a CPU fresh memory costs as much as a few forward passes.
         """
         wanted = {node: rows[self.maps[node].reach] for node in self.pooled}
         if all(node in self.pools and len(self.pools[node]) >= count for node, count in wanted.items()):
@@ -139,9 +140,9 @@ class ReusedViews:
         return logits
 
     def worth_keeping(self, image: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """List the (image, mask) rows whose activations are not cached, but would speed up these pairs of masks.
+        """Return rows of (image, mask) for the one-mask images that are worth caching before these mask pairs are run.
 
-        There are some when another evaluation has already made the one-mask predictions, with a cache of its own.
+        Those are the ones that are not cached yet, and that several of the pairs would take activations from.
         """
         uses = np.zeros(self.known.shape, int)
         pairs = first != second
@@ -149,7 +150,10 @@ class ReusedViews:
         return np.argwhere((uses >= USES_WORTH_KEEPING) & ~self.known)
 
     def _compute(self, image: np.ndarray, first: np.ndarray, second: np.ndarray) -> torch.Tensor:
-        """Run a batch of masked images through the model, and cache their activations if all have one new mask."""
+        """Return the logits of a batch of masked images, computing only the activations that are not cached.
+
+        The new activations are cached too if every entry is a different image and single mask that is not cached yet.
+        """
         placements = {reach: index.place(image, first, second, self.known) for reach, index in self.indexes.items()}
         at_input = self.reuser.reaches[0]
         changed = placements[at_input].changed
@@ -170,7 +174,8 @@ class ReusedViews:
 class _Pass(fx.Interpreter):
     """An fx interpreter that runs a batch of masked images, computing only the positions that the masks change.
 
-    The value of a node with bounded receptive fields is its changed rows [P, C]. Other nodes have their usual values.
+    A feature map with bounded receptive fields is passed between nodes as a matrix [changed positions, channels]. Other
+    nodes have their usual values.
     """
 
     def __init__(self, reuser: Reuser, placements: dict[Reach, Placement]) -> None:
@@ -214,7 +219,10 @@ class _Pass(fx.Interpreter):
         return whole.permute(0, 3, 1, 2) if self.maps[node].channels_first else whole
 
     def _strip(self, node: fx.Node, reach: Reach) -> torch.Tensor:
-        """Return a feature map's values at the changed positions of `reach`, shaped as an image one position wide."""
+        """Return a node's values at the positions to recompute, as one feature map that is a single column wide.
+
+        The positions are those that the masks change in feature maps with the receptive fields `reach`.
+        """
         local = self.maps[node]
         if local.reach is reach:
             rows = self.env[node]
@@ -224,7 +232,7 @@ class _Pass(fx.Interpreter):
         return strip.permute(0, 3, 1, 2) if local.channels_first else strip
 
     def _slide(self, node: fx.Node, window: Window, reach: Reach) -> torch.Tensor:
-        """Compute a convolution or pooling layer's outputs [P, C] at the positions that the masks have changed."""
+        """Compute a convolution or pooling layer's outputs [positions, channels] where the masks have changed them."""
         module = self.fetch_attr(str(node.target))
         source = node.all_input_nodes[0]
         changed = self.placements[reach].changed
@@ -253,7 +261,10 @@ class _Pass(fx.Interpreter):
         return out
 
     def _taps(self, source: Reach, target: Reach, window: Window, padding_row: int) -> np.ndarray:
-        """Return the rows [P, kh * kw] of stored activations under a layer's kernel at each changed output position."""
+        """Find the cached activations that a convolution or pooling layer reads for each output that it must recompute.
+
+        Return their row numbers in the cache, as [output positions, kernel height * kernel width].
+        """
         down, across = window.padding
         padded = np.pad(
             self.placements[source].rows, ((0, 0), (down, down), (across, across)), constant_values=padding_row

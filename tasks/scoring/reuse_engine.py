@@ -48,8 +48,8 @@ class ReuseEngine:
     def groups(self, images: torch.Tensor, boxes: np.ndarray) -> Iterator[tuple[slice, Compute]]:
         """Return slices of the images, each with a function that gives masked logits by reusing activations.
 
-        There are none if reuse does not suit the masks [M, 4], and they end early if memory runs out. That is decided
-        during this call, which needs the device's lock. Iterating does not.
+        The iterator is empty if reuse is wrong, too large or too slow with the masks `boxes` [M, 4]. It may stop before
+        the last image if memory runs out. Hold the device's lock for this call; iterating does not need it.
         """
         if self.reuser is None:
             return iter(())
@@ -99,7 +99,10 @@ class ReuseEngine:
         return score
 
     def _choose_sizes(self, reuser: Reuser, images: torch.Tensor, boxes: np.ndarray) -> ReuseSizes:
-        """Return how many images' activations to keep at once: none if reuse is wrong, too large or slower here."""
+        """Choose how many images' activations to cache at once, and how many masked images to compute per batch.
+
+        The number of images is 0 if reusing activations gives wrong logits, does not fit in memory, or saves no time.
+        """
         forced = self._engine.techniques.reuse
         if not forced and not fast_paths.reuse_pays(reuser, boxes):
             return ReuseSizes(0, BatchSize(1))

@@ -192,7 +192,9 @@ class ViewScorer:
 
     @contextmanager
     def training_step(self, images: torch.Tensor) -> Iterator[None]:
-        """Mark a block in which the weights do not change, so that gradients can build on the mask search's work.
+        """Return a context for one training step, in which `with_gradients` may reuse a forward pass made by `groups`.
+
+        The model's weights must not change inside it.
 
         Args:
             images: The very tensor [N, C, H, W] that is passed to `groups` and `with_gradients` inside the block.
@@ -295,7 +297,7 @@ class ViewScorer:
     def _offer_to_audit(
         self, logits: torch.Tensor, images: torch.Tensor, image_index: np.ndarray, boxes: np.ndarray
     ) -> None:
-        """Sample these logits for a spot check against the unmodified model, and run it once there are enough."""
+        """Keep a sample of these logits, and compare it with the unmodified model's once it is large enough."""
         with torch.inference_mode():
             self.audit.collect(logits, boxes, lambda rows: self._views.build(images, image_index[rows], boxes[rows]))
         if self.audit.is_due:

@@ -134,7 +134,10 @@ class Tape:
         return images is self._images and self._features is not None
 
     def replay(self, windows: torch.Tensor, numbers: np.ndarray) -> torch.Tensor:
-        """Return differentiable features for some of the recorded windows, given their inputs and their row numbers."""
+        """Return differentiable features for some windows, reusing their recorded linear-layer outputs.
+
+        `windows` holds their embedded tokens, and `numbers` their indices among all the recorded images' windows.
+        """
         rows = upload(numbers, windows.device)
         for layer in self._layers:
             layer.rows = rows

@@ -43,9 +43,9 @@ class TokenEngine(ViewEngine):
             raise InputError(f"masks cannot drop this model's tokens: {cause}. Fill them instead.") from None
 
     def remaining(self, images: torch.Tensor, boxes: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Return flags [V, units] of the tokens or windows that each masked image keeps, and whether all are intact.
+        """Find the tokens or windows that stay at least partly visible in each image under boxes [V, K, 4].
 
-        A token or window is intact if none of its pixels is masked.
+        Return flags [V, tokens or windows] for them, and whether every flagged one is free of masked pixels.
         """
         size = image_size(images)
         return remaining_units(boxes, size, self.unit(size))
@@ -208,9 +208,9 @@ class TokenScorer(ViewScorer):
         super().__init__(model, fill, techniques=replace(techniques or Techniques(), compile=False), **options)
 
     def remaining(self, images: torch.Tensor, boxes: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Return flags [V, units] of the tokens or windows that each masked image keeps, and whether all are intact.
+        """Find the tokens or windows that stay at least partly visible in each image under boxes [V, K, 4].
 
-        A token or window is intact if none of its pixels is masked.
+        Return flags [V, tokens or windows] for them, and whether every flagged one is free of masked pixels.
         """
         size = image_size(images)
         return remaining_units(boxes, size, self.unit(size))

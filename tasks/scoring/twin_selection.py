@@ -19,8 +19,8 @@ def fastest_twin(
 ) -> nn.Module | None:
     """Return the most optimised copy of the model that gives the `expected` logits for the images `views`, or None.
 
-    Only copies that the model's structure proves correct are tried. The least optimised one gains only from taking
-    its input in the channels-last memory layout.
+    It tries a copy from `fuse`, then one that only has faster layers, and then a plain copy, which can still be run on
+    channels-last inputs. Each is tried only if the model's structure makes it safe.
     """
     builders: list[Callable[[], nn.Module | None]] = []
     if allowed.fuse:

@@ -117,9 +117,9 @@ def with_fast_layers(model: nn.Module, trim: bool = False) -> nn.Module:
 def fuse(model: nn.Module, images: torch.Tensor, trim: bool = True) -> nn.Module | None:
     """Return the most optimised weight-sharing copy of the model that its structure allows, or None.
 
-    Usually that is a traced `GraphModule` with batch norm folded into the convolutions. A library's model keeps its
-    module tree instead if it cannot be traced, or if `trim` lets its last block skip tokens, which gains more. The
-    copy takes any memory layout. `images` are any inputs that the model accepts.
+    Usually that is a traced `GraphModule` with batch norm folded into the convolutions. With `trim`, a library's vision
+    transformer instead gets a last block that skips the tokens that its head ignores. A library's model that cannot be
+    traced only gets faster layers. `images` are example inputs for tracing.
     """
     if is_observed(model):
         return None
@@ -139,9 +139,9 @@ def fuse(model: nn.Module, images: torch.Tensor, trim: bool = True) -> nn.Module
 
 
 def is_mistraced(model: nn.Module, images: torch.Tensor) -> bool:
-    """Return whether an optimisation that trusted the model's traced graph or layer classes could change its logits.
+    """Return whether the model's traced graph or layer classes may misrepresent what the model really computes.
 
-    A released version did trust them, so its stored results for such a model are not reused.
+    An earlier release of masksweep optimised such models anyway, so the results that it stored for them are not reused.
     """
     try:
         traced(twin(model), images)

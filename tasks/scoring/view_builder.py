@@ -44,6 +44,6 @@ class CheckSample:
         return self._builder.build(self.images, self.image_index[[0, -1]], boxes), boxes
 
     def first_views(self, most: int) -> tuple[torch.Tensor, np.ndarray]:
-        """Return at most this many copies of the sample images under two masks each, and their boxes [V, 2, 4]."""
+        """Return up to `most` copies of the sample images under two masks each, and those masks' boxes [V, 2, 4]."""
         boxes = self.boxes[:most]
         return self._builder.build(self.images, self.image_index[:most], boxes), boxes

@@ -20,9 +20,9 @@ from tasks.training.search import Losses, search
 
 @cache
 def set_for_pairs(image: Size, patch: Size, masks_a_side: int, unit: MaskUnit) -> MaskSet:
-    """Return the covering mask set with this many masks per side, after checking that its masks can be paired.
+    """Return the covering mask set with this many masks per side, for a strategy that applies two masks at once.
 
-    A model that drops tokens or windows may need at least one of them to remain under any two masks.
+    Raise `NothingRemains` if two masks could hide all the tokens or windows of a model that needs at least one.
     """
     masks = covering_set(image, patch, masks_a_side, unit)
     MaskUnions(masks.boxes, 2).check_something_remains(image, unit)

@@ -9,7 +9,10 @@ from tasks.core.errors import InputError, suggest
 
 
 def checked_freeze(value: Any) -> str:
-    """Validate the `freeze` setting, and return it in a canonical form so that equal settings give one training id."""
+    """Validate the `freeze` setting, and return it with its comma-separated module names sorted and without repeats.
+
+    Two spellings of the same setting then count as the same training.
+    """
     names = sorted({name.strip() for name in value.split(",")}) if isinstance(value, str) else [""]
     if "" in names:
         raise ValueError("write none, backbone, or modules joined by commas, like 'patch_embed,blocks.0'.")

@@ -28,9 +28,9 @@ class _Bucket:
 class Gradients:
     """A flat buffer that holds all of a model's gradients, and is summed over the replicas that share a training.
 
-    For each batch, call `restart`, then `add` once per micro-batch, then `finish`. Buckets are sent from the last
-    layer's to the first's, each exactly once, whatever happens on this replica in between. So replicas that split their
-    batches differently still make the same collective calls.
+    For each batch, call `restart`, then `add` once per micro-batch, then `finish`. The buffer is sent in slices called
+    buckets, from the last layer's to the first's, each exactly once per batch. So replicas that split their batches
+    differently still make the same collective calls.
     """
 
     def __init__(self, parameters: list[nn.Parameter], team: Team, bucket_values: int) -> None:
@@ -57,7 +57,7 @@ class Gradients:
     def restart(self) -> None:
         """Zero the gradients, to begin a batch or to retry one that ran out of memory.
 
-        Buckets that the failed attempt has already sent were complete, and are kept.
+        On a retry, gradients that were already sent to the other replicas are complete, so they are kept.
         """
         if self._unsent:
             self.buffer[: self._unsent[0].stop].zero_()

@@ -23,7 +23,10 @@ class TrainingHooks:
         """Store a checkpoint. This is called on the first replica only, from a background thread."""
 
     def load_unmasked(self) -> tuple[bytes, Curve] | None:
-        """Return the weights and training curve after the unmasked epochs, if another training has run those."""
+        """Return the weights and training curve after the initial epochs without masks, or None if none are stored.
+
+        Trainings that begin alike share those epochs, so another one may have run them already.
+        """
         return None
 
     def save_unmasked(self, model: nn.Module, curve: Curve) -> None:

@@ -61,7 +61,7 @@ class StepTotals(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The masks that a strategy chose for a batch, and what it remembers about the batch's images afterwards."""
+    """The masks that a strategy chose for a batch, and the integers that it keeps per image for the next epoch."""
 
     boxes: np.ndarray
     """The masks, as boxes [N, views, masks, 4]."""
@@ -155,7 +155,7 @@ class Training:
         return True
 
     def step_after(self, masked_epoch: int) -> int:
-        """Return how many batches are done at the end of this epoch with masks, counting those of earlier phases."""
+        """Return how many batches the whole training has run once it has finished `masked_epoch` epochs with masks."""
         return (sum(phase.epochs for phase in self.phases[:-1]) + masked_epoch) * self.steps_per_epoch
 
     def _resume(self, hooks: TrainingHooks) -> None:
@@ -234,7 +234,10 @@ class Training:
         return len(self.images) - readable
 
     def _start_average(self) -> ModelEmaV3:
-        """Start or resume the moving average of the weights, whose tensors the training state then shares."""
+        """Return a moving average of the model's weights, restored from the training state if that holds one.
+
+        The training state is made to share the average's tensors, so that checkpoints include them.
+        """
         average = ModelEmaV3(self.model, self.recipe.ema)
         if self.state.average:
             average.module.load_state_dict(self.state.average)
@@ -273,7 +276,10 @@ class Training:
         return Choice(strategy.checked_choice(batch), batch.memory)
 
     def _masks_for(self, phase: Phase, decoded: Decoded, images: torch.Tensor) -> np.ndarray:
-        """Return a batch's boxes [N, views, masks, 4]: those stored earlier by `search: frozen`, or else new ones."""
+        """Return the masks to train a batch under, as boxes [N, views, masks, 4].
+
+        The strategy chooses them now, unless `search: frozen` had them chosen once before the epochs with masks.
+        """
         state = self.state
         if phase.name == MASKED and state.picks is not None:
             return state.picks[decoded.indices].astype(np.int64)
@@ -286,7 +292,10 @@ class Training:
         return choice.boxes
 
     def _step(self, phase: Phase, decoded: Decoded, images: torch.Tensor, stop: bool) -> StepTotals:
-        """Choose one batch's masks and compute its gradients, or store the masks in a phase that only finds masks."""
+        """Choose one batch's masks, compute its gradients, and return its totals over all the replicas.
+
+        In the search phase of `search: frozen`, the masks are stored for later epochs and no gradients are computed.
+        """
         state = self.state
         passes_before = self.scorer.passes
         boxes = self._masks_for(phase, decoded, images)

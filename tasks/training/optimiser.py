@@ -17,10 +17,10 @@ OptimizerState = dict[int, dict[str, torch.Tensor]]
 
 
 def parameter_groups(model: nn.Module, rate: float, layer_decay: float) -> list[dict[str, Any]]:
-    """Return a model's trainable parameters as optimiser groups, whose rates shrink by `layer_decay` per layer.
+    """Return a model's trainable parameters as optimiser groups, each with its own learning rate.
 
-    The head gets the full `rate`. Only the rates follow timm's layer decay: weight decay is the same for all
-    parameters, as it is without layer decay.
+    The head gets the full `rate`, and each earlier layer gets `layer_decay` times the rate of the one after it. Weight
+    decay is left to the optimiser, and so is the same for all the groups.
     """
     if layer_decay == 1:
         return [{"params": [parameter for parameter in model.parameters() if parameter.requires_grad], "lr": rate}]
@@ -63,7 +63,8 @@ class Optimiser:
     def _rate_factor_with_warmup(self, step: int) -> float:
         """Return the fraction of the full learning rate at an optimiser step, for a schedule with a linear warm-up.
 
-        A cosine begins where the warm-up ends. The step schedule counts from the phase's start, as in timm.
+        A cosine schedule starts to decay where the warm-up ends. A step schedule divides the rate by 10 every
+        `step_epochs` epochs, counting the warm-up too, as in timm.
         """
         warmup = min(math.ceil(self.recipe.warmup_epochs * self.steps_per_epoch), self.steps)
         if step < warmup:

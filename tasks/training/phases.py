@@ -24,9 +24,10 @@ class Phase:
 
 
 def phases(recipe: Recipe, strategy: Strategy, image: Size, patch: Size, unit: MaskUnit = PIXELS) -> list[Phase]:
-    """Return the phases that a training goes through, in order.
+    """Return a training's phases in order: any epochs without masks, any one-off search, and the epochs with masks.
 
-    The search is a phase of its own only with `search: frozen`. Otherwise it is part of every masked epoch.
+    With `search: frozen`, every image's masks are searched for once, in a phase of their own. Otherwise they are chosen
+    anew in every epoch with masks.
     """
     search_cost = strategy.views_searched(image, patch, unit)
     masked_cost = _TRAINING_COST * strategy.views

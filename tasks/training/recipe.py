@@ -130,15 +130,14 @@ class Recipe(Settings):
         return {key: value for key, value in self.model_dump(mode="json").items() if used.get(key, True)}
 
     def used_identity(self, strategy: Strategy, has_batch_norm: bool) -> Identity:
-        """Return the settings that affect a training with this strategy, as they enter the training's id."""
+        """Return the settings that go into the hash which identifies a training: only those that can affect it."""
         used = self.columns(strategy, has_batch_norm)
         return {key: value for key, value in self.identity().items() if key in used}
 
     def unmasked_identity(self, strategy: Strategy, has_batch_norm: bool) -> Identity:
-        """Return the settings that affect the unmasked epochs, for the id under which several trainings share those.
+        """Return the settings that affect the initial epochs without masks, so that trainings can share those epochs.
 
-        Whether tokens will be dropped counts too: such a model runs other code even without masks, and rounds
-        differently.
+        The result also says whether masks will drop tokens, since such a model rounds differently even without masks.
         """
         used = {k: v for k, v in self.used_identity(strategy, has_batch_norm).items() if k not in _MASKED_ONLY}
         return used | {"lr": self.rate(masked=False), "drops": self.drops(strategy)}

@@ -12,9 +12,8 @@ from tasks.training.team import Team
 def _moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the mean and the variance of each channel of a batch [N, C, ...].
 
-    PyTorch's own kernel is used only on CUDA. Its CPU kernel for channels-last maps keeps one running float32 sum,
-    which drifts by some 6e-4 over the flat areas that masks leave, and by another amount for each way of splitting the
-    batch. MPS has no such kernel.
+    CUDA uses PyTorch's batch norm kernel, and other devices use plain tensor operations. MPS has no such kernel, and
+    the CPU's is off by some 6e-4 on channels-last feature maps with large masked areas.
     """
     if x.is_cuda:
         return torch.batch_norm_update_stats(x, None, None, 0.0)
@@ -55,8 +54,8 @@ class _Normalise(torch.autograd.Function):
 class TeamBatchNorm(TorchFunctionMode):
     """A context in which every batch norm layer uses the statistics of the whole batch, across all the replicas.
 
-    PyTorch's SyncBatchNorm runs on GPUs only, and would mean rebuilding timm's layers. A replica without images runs a
-    dummy one with `real=False`, which takes part in the sums and counts for nothing.
+    Unlike PyTorch's SyncBatchNorm, it also runs on CPUs and replaces no layers. A replica that has no images must still
+    run a dummy image, with `real=False` so that it adds nothing to the statistics.
     """
 
     def __init__(self, team: Team, real: bool) -> None:
