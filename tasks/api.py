@@ -55,14 +55,15 @@ def certify(
         patch: The largest patch to certify against, as a share of the input ("3%") or in pixels ("39px", "16x64px").
         masks: The number of masks per side, so 6 gives a grid of 36.
         fill: A masked pixel's value in the model's input, or "drop". See `DefendedModel`.
-        exhaustive: Whether double masking scores every pair of masks, instead of stopping at the first wrong one.
+        exhaustive: Whether double masking scores every pair of masks, instead of stopping at a wrong prediction.
         drop_tokens: Whether to remove a timm ViT's fully masked tokens, instead of only filling them.
-        defence: "certify" (double masking), "detect" (the label or an alert) or "smooth" (bands of columns vote).
+        defence: "certify" for double masking, "detect" for a defence that may raise an alert instead of giving a
+            label, or "smooth" for a vote among the model's predictions on vertical bands of the image.
         **settings: The defence's other settings, as for `DefendedModel`.
 
     Returns:
-        A table with one row per image. It always has the columns `label`, `certified` and `passes`. The others are
-        attributes of the defence's verdict: a `Certificate`, a `Detection` or a `Vote`.
+        A table with one row per image. It always has the columns `label`, `certified` and `passes` (the number of
+        forward passes). The others are attributes of the defence's verdict: a `Certificate`, a `Detection` or a `Vote`.
 
     Raises:
         InputError: The images, labels or settings are invalid, or the model cannot be certified, as when it is random.
@@ -137,7 +138,8 @@ class Masker:
         Args:
             images: The model's own preprocessed input, [N, C, H, W].
             labels: The true class numbers, [N].
-            indices: Each image's index in the data set, [N]. Only a strategy with a memory (`recall`) needs them.
+            indices: Each image's index in the data set, [N]. They are needed only by a strategy that remembers
+                each image's masks between epochs, such as "recall".
 
         Returns:
             Boxes [N, views, masks, 4], each (top, left, bottom, right) with the last two exclusive. A view is one

@@ -21,7 +21,10 @@ HALF_TOLERANCE = 0.05  # of the largest logit; bfloat16 stays some five times un
 
 @torch.no_grad()
 def _plain_logits(case: Specimen) -> torch.Tensor:
-    """Return the unmodified model's CPU logits [N, M, M, classes] for each image under every pair of masks."""
+    """Return reference logits [images, masks, masks, classes] for each of a test case's images under each mask pair.
+
+    They are computed on the CPU, without any of masksweep's optimisations.
+    """
     shape = (len(case.images), len(case.masks), len(case.masks))
     image, first, second = np.indices(shape).reshape(3, -1)
     views = plainly_masked(case.images[image], case.masks.boxes[np.stack([first, second], axis=1)])
@@ -44,7 +47,11 @@ def _expected_paths(family: str, device: torch.device, mixed: bool) -> set[str]:
 
 
 def check_certificates(family: str, device: torch.device, mixed: bool, compiled: bool = False) -> str:
-    """Check that certification on the device gives the CPU's masked predictions and logits, and report the error."""
+    """Check that certifying a small test model on `device` gives the same predictions and logits as a plain CPU run.
+
+    `family` is "ViT" or "CNN", and `mixed` turns on mixed precision. Returns a line of text with the largest difference
+    in the logits, or raises `CheckFailed`.
+    """
     case = specimen(family)
     plain = _plain_logits(case)
     scale = float(plain.abs().max())
@@ -69,9 +76,10 @@ def check_certificates(family: str, device: torch.device, mixed: bool, compiled:
 
 
 def check_search(family: str, device: torch.device, mixed: bool) -> str:
-    """Check that the mask search on the device finds the pairs of masks with the highest loss, and report the gap.
+    """Check that searching on `device` finds each test image's highest-loss pair of masks, as the CPU computes it.
 
-    The weights change after the model's optimised copy has been made, as they do in training.
+    The model's weights are changed just before the search, as in training, to catch any use of stale weights. Returns a
+    line of text that says how far the chosen pairs fall short of the highest loss, or raises `CheckFailed`.
     """
     case = specimen(family)
     model = copy.deepcopy(case.model).to(device)

@@ -33,9 +33,10 @@ class Specimen:
 
 
 def specimen(family: str, images: int = 4, smooth: bool = False) -> Specimen:
-    """Build a small seeded model of a family ("ViT", "CNN" or "tokens"), with random images for checking a device.
+    """Return a test case for checking a device: a small model with seeded random weights, random images and masks.
 
-    `smooth` leaves out ReLU and max pooling, whose gradients jump when rounding changes.
+    `family` is "ViT", "CNN", or "tokens" for a ViT with enough tokens to test dropping them. `smooth` replaces the
+    CNN's ReLU and max pooling, whose gradients can jump after a tiny rounding difference.
     """
     torch.manual_seed(0)
     name, options = _MODELS[family]

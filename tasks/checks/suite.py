@@ -22,7 +22,11 @@ UNCOMPILED = (
 
 @dataclass(frozen=True)
 class Check:
-    """A named self-test of a device, made of parts that each return what they measured, with a remedy for failure."""
+    """A named self-test of a device.
+
+    Each of `parts` is a function that returns a line on what it measured, or raises if it fails. `remedy` is the advice
+    that the user is given after a failure.
+    """
 
     name: str
     parts: Sequence[Callable[[], str]]

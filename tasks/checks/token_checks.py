@@ -18,10 +18,11 @@ GRADIENT_TOLERANCE = 1e-2  # of the largest gradient; a GPU may compute convolut
 
 
 def check_dropping(device: torch.device, mixed: bool, windows: str | None = None) -> str:
-    """Check that scoring with dropped tokens or windows on the device gives the CPU's logits, and report the error.
+    """Check that a small ViT that drops its masked tokens gives the same logits on `device` as on the CPU.
 
-    Each image is run under every pair of masks, and the CPU runs them one at a time. In float32, gradients are compared
-    too.
+    If `windows` is given, like "12x1", the ViT drops whole windows of that many tokens. Unless `mixed` turns on mixed
+    precision, gradients are compared too. Returns a line of text with the largest difference in the logits, or raises
+    `CheckFailed`.
     """
     case = specimen("tokens", images=2)
     name = "windows" if windows else "dropped tokens"
@@ -52,7 +53,10 @@ def check_dropping(device: torch.device, mixed: bool, windows: str | None = None
 
 
 def _gradient(logits: torch.Tensor, model: torch.nn.Module) -> torch.Tensor:
-    """Return the gradient of the logits' mean square for the first layer, which depends on every later layer."""
+    """Return the gradient of the mean squared logit with respect to the weights of a ViT's first layer.
+
+    That gradient passes through every later layer, so it tests the whole backward pass.
+    """
     return torch.autograd.grad(logits.square().mean(), model.get_parameter("patch_embed.proj.weight"))[0]
 
 

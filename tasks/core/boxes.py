@@ -21,9 +21,10 @@ def grid_boxes(size: Size, tops: Sequence[int], lefts: Sequence[int]) -> np.ndar
 
 
 def boxes_of_views(boxes: np.ndarray, *masks: np.ndarray) -> np.ndarray:
-    """Look up the K boxes of each of V masked images, given K arrays [V] of indices into `boxes` [M, 4].
+    """Return the mask boxes [V, K, 4] of V masked images (views), each of which has K masks.
 
-    The result is [V, K, 4]. The index `NO_MASK` gives an empty box.
+    `boxes` [M, 4] are the masks to choose from. `masks` are K arrays [V] of indices into `boxes`, one for each view's
+    first mask, one for its second, and so on. The index `NO_MASK` gives an empty box.
     """
     return np.vstack([boxes, np.zeros(4, int)])[np.stack(masks, axis=1)]
 
@@ -34,7 +35,11 @@ def lies_inside(boxes: np.ndarray) -> np.ndarray:
 
 
 def covers_patch(boxes: np.ndarray, image: Size, patch: Size) -> np.ndarray:
-    """Return flags [M, tops, lefts] that say whether each of boxes [M, 4] wholly covers the patch at each position."""
+    """Return whether each box wholly covers an adversarial patch, for every position of that patch in the image.
+
+    `boxes` are [M, 4], and `image` and `patch` are (height, width). The result is [M, rows, columns], indexed by the
+    box and then by the pixel at the patch's top-left corner.
+    """
 
     def covers_along(axis: int) -> np.ndarray:
         starts = np.arange(image[axis] - patch[axis] + 1)
@@ -86,11 +91,11 @@ def make_views(images: torch.Tensor, boxes: torch.Tensor, fill: torch.Tensor | f
 
 
 def remaining_units(boxes: np.ndarray, image: Size, unit: MaskUnit) -> tuple[np.ndarray, bool]:
-    """Find the units (tokens or windows) that keep a visible pixel in each of V images masked by boxes [V, K, 4].
+    """Find which of a ViT's tokens or windows (units) are still partly visible in each of V masked images.
 
-    Returns flags [V, units], row by row, and whether all the flagged units are free of masked pixels. If an image's
-    masks hide every unit but the model needs at least one, all of that image's units are flagged, and the model sees
-    them blanked.
+    `boxes` [V, K, 4] are each image's K masks. Returns flags [V, units] for the visible units in row-major order, and
+    one bool that is True if no flagged unit contains a masked pixel. If an image is wholly hidden and
+    `unit.one_must_remain` is set, all of that image's units are flagged.
     """
     # No box edge or unit edge falls between multiples of `stride`, so one sample per stride stands for all its pixels.
     inside = []

@@ -74,10 +74,10 @@ def synchronize(device: torch.device) -> None:
 
 
 class _Float32Users:
-    """The count of threads that are inside `true_float32`, and the means to restore PyTorch's precision settings.
+    """The state that `true_float32` shares among threads: how many are inside it, and how to undo its changes.
 
-    Those settings belong to the whole process, so the first thread to enter sets them and the last to leave restores
-    them.
+    PyTorch's precision settings belong to the whole process, so the first thread to enter changes them and the last to
+    leave restores them.
     """
 
     lock = threading.Lock()

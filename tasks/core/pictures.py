@@ -28,10 +28,10 @@ def contact_sheet(images: np.ndarray) -> bytes:
 
 
 def tiles_of(sheet: Image.Image, size: Size) -> np.ndarray | None:
-    """Cut a picture made by `contact_sheet` back into its images [rows, columns, H, W, 3].
+    """Cut a grid of images that `contact_sheet` made back into separate images [rows, columns, H, W, 3].
 
-    `size` is that of the images before they were enlarged. Returns None if the picture does not divide into such
-    images.
+    `size` is the (height, width) of the original images. `contact_sheet` enlarges small images, and they are returned
+    at that larger size. Returns None if the grid does not divide into such images.
     """
     zoom = -(-MIN_SIDE // max(size))
     height, width = (zoom * side + GAP for side in size)

@@ -151,10 +151,11 @@ class UserCode:
 
 
 def load_plugin(filename: str, source: str) -> None:
-    """Run a plug-in's source text as a new module, and raise `InputError` with the line if it fails.
+    """Run a plug-in's source text as a new module. If it fails, raise `InputError` with the failing line's number.
 
-    Plug-ins are passed as text so that workers need no access to the file. The module's name holds a digest of the text
-    and of the user's modules that it imports, from which `Component.code` identifies it.
+    Plug-ins are passed as text so that workers need no access to the file. The new module is named after a digest of
+    that text and of the user's modules that it imports. `Component.code` puts this digest into the ids of stored
+    results.
     """
     digest = hashlib.sha256(source.encode()).hexdigest()
     imported = user_code.digests(user_code.imported_by(source))

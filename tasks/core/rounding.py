@@ -11,17 +11,16 @@ def _finite(logits: torch.Tensor) -> torch.Tensor:
 
 
 def spread_of(logits: torch.Tensor) -> torch.Tensor:
-    """Return each class's range [classes], its largest logit minus its smallest, over logits [V, classes]."""
+    """Return each class's largest logit minus its smallest [classes], given the logits [V, classes] of V images."""
     return _finite(logits).amax(dim=0) - _finite(logits).amin(dim=0)
 
 
 def allowed_error(expected: torch.Tensor, share: float, spread: torch.Tensor | None = None) -> torch.Tensor:
     """Return how far each of the `expected` logits [V, classes] may be off and still count as rounding error.
 
-    The tolerance is `share` of the size of the logits that decide the prediction. For an ordinary model, that size is
-    its largest logit. But one huge logit, or a huge offset on all of them, must not excuse errors in the rest. So the
-    size is capped by the runner-up's, unless the class's logit really varies that much from image to image. `spread`
-    [classes] says how much it has varied on other images.
+    For an ordinary model, the tolerance is about `share` times the largest absolute logit. It is capped for a model
+    with huge logits, so that they do not hide errors in the small ones. The cap is raised for a class whose logit
+    varies widely between images. `spread` [classes], if given, is each class's range of logits on other images.
     """
     logits = _finite(expected)
     largest = logits.abs().amax()

@@ -63,7 +63,7 @@ def record_code(arch: str) -> CodeRecord:
 
 
 def _checked_path(file: str) -> str:
-    """Return a recorded file's path, or raise `InputError` if it would lead out of the model's folder."""
+    """Return the relative path of a saved model's source file, or raise `InputError` if it leads outside the model."""
     if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
         raise InputError(f"the model's record of its code names {file!r}, which is outside its folder. Save it again.")
     return file
@@ -102,11 +102,11 @@ def _check_installed(record: CodeRecord, arch: str) -> None:
 
 
 class SavedCode:
-    """The user's modules behind a saved model, checked against their recorded digests and imported in isolation.
+    """Imports the user's modules that define a saved model's architecture, as they were when the model was saved.
 
-    The modules are taken from the user's own files if those are unchanged: near the sweep file, on the import path or
-    in the current folder. Otherwise the model's own copy runs, but only with `trust_code`. Other modules with the same
-    names are not disturbed.
+    Each file is checked against the digest that the model records for it. The user's own file is used if an unchanged
+    one is found near the sweep file, on the import path or in the current folder. Otherwise the copy that was saved
+    with the model is used, but only with `trust_code`. Other modules with the same names are not disturbed.
     """
 
     def __init__(self, arch: str, record: CodeRecord, search: CodeLookup) -> None:
@@ -142,7 +142,7 @@ class SavedCode:
         self._top_level_names = {top_of(file) for file in record["files"]}
 
     def _pop_modules(self) -> dict[str, ModuleType]:
-        """Remove from `sys.modules` every module whose name the saved code uses, and return those modules."""
+        """Remove from `sys.modules` the modules named like the saved ones, with their submodules, and return them."""
         names = [name for name in list(sys.modules) if name.partition(".")[0] in self._top_level_names]
         return {name: sys.modules.pop(name) for name in names}
 

@@ -111,7 +111,7 @@ def _pixel_count(value: Any) -> Any:
 
 
 def _masks(value: Any) -> int:
-    """Parse the number of masks per side, written as 6 or 6x6."""
+    """Parse the size of a square grid of masks, written as 6 or 6x6, and return the number of masks per side."""
     match = re.fullmatch(SIZE_PATTERN, compact(value))
     if not match or match[2] not in (None, match[1]) or not 1 <= int(match[1]) <= MAX_MASKS_PER_SIDE:
         raise ValueError(f"{value} is not a mask count. Write 1 to {MAX_MASKS_PER_SIDE} masks per side, like 6 or 6x6.")

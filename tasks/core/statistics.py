@@ -9,8 +9,8 @@ import numpy as np
 def wilson_interval(share: float, images: int, confidence: float = 0.95) -> tuple[float, float]:
     """Return the Wilson confidence interval (low, high) of an accuracy that was measured on this many images.
 
-    The accuracy is given as a share and not a count, because an image's score may be a mean over repeats or seeds. Such
-    a mean varies no more than a single draw does, so the interval then errs on the wide side.
+    `share` is the accuracy, from 0 to 1. It may be a mean over several repeats or seeds, in which case the interval
+    errs on the wide side.
     """
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     centre = share + z**2 / (2 * images)

@@ -33,8 +33,8 @@ def file_bytes(source: str) -> bytes:
 def read_source(path: Path) -> str:
     """Return a source file's content as text from which `file_bytes` can recover the exact bytes.
 
-    The ids of stored results, and saved models, hash those bytes. `importlib.util.decode_source` would change line
-    endings and drop a byte-order mark, so it is applied only when the module is imported.
+    Line endings and any byte-order mark are kept, because the ids of stored results and saved models' records depend on
+    a hash of the exact bytes.
     """
     return path.read_bytes().decode(errors="surrogateescape")
 
@@ -194,7 +194,7 @@ serve = _SWEEP_MODULES.serve
 
 
 def served() -> Sources:
-    """Return the text of the modules beside the current sweep file, as they were when they were read."""
+    """Return the source text, by path, of the user's modules beside the current sweep file, as read during planning."""
     return _SWEEP_MODULES.sources
 
 
@@ -208,10 +208,10 @@ def digests(names: Iterable[str]) -> dict[str, str]:
 
 
 def stray_digests() -> dict[str, str]:
-    """Return the SHA-256 of each module in the sweep's folder that was imported without a visible import statement.
+    """Return the SHA-256, by module name, of the modules in the sweep file's folder that were imported indirectly.
 
-    Such a "stray" module was imported by a computed name, for example. There is no telling which code depends on it, so
-    it goes into the id of all the user's code.
+    Such a "stray" module is named by no import statement. It may have been loaded with `importlib`, for example. There
+    is no telling which code depends on it, so its digest goes into the id of every result that uses the user's code.
     """
     return {name: digest for name, (_, digest) in _strays(len(sys.modules)).items()}
 
@@ -223,9 +223,10 @@ def stray_files() -> dict[str, Path]:
 
 @cache
 def _strays(loaded_modules: int) -> dict[str, tuple[Path, str]]:
-    """Return the file and digest of each module imported straight from the sweep's folder, not from text in memory.
+    """Return the file and SHA-256, by module name, of each module that was imported from disk in the sweep's folder.
 
-    `loaded_modules` is only the cache's key, so that the scan is repeated when more modules have been imported.
+    Modules that import statements name are loaded from text in memory instead, so this finds only indirect imports. The
+    result is memoised. Pass `len(sys.modules)` as `loaded_modules`, so that any new import causes a new scan.
     """
     found = {}
     for name, module in sorted(sys.modules.copy().items()):

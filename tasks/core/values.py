@@ -13,7 +13,7 @@ DefenceSettings = dict[str, Any]
 
 
 class MetricValue(TypedDict):
-    """One metric's mean over `n` images, with its 95% confidence interval if each image is right or wrong."""
+    """One metric's mean over `n` images, with a 95% confidence interval if it is a rate, such as an accuracy."""
 
     metric: str
     value: float

@@ -51,7 +51,10 @@ class _PrivateTimm(threading.local):
         self._numpy.seed(seed)
 
     def policy(self, name: str, side: int, colour: tuple[int, ...]) -> ImageTransform:
-        """Build the timm policy with this name, for images with this shorter side. `colour` fills exposed areas."""
+        """Return the timm image transform (RandAugment, AugMix or AutoAugment) that the string `name` describes.
+
+        `side` is the images' shorter side in pixels. `colour` fills the areas that a rotation or shift leaves empty.
+        """
         makers = {"rand": self.policies.rand_augment_transform, "augmix": self.policies.augment_and_mix_transform}
         make = makers.get(name.partition("-")[0], self.policies.auto_augment_transform)
         return make(name, hparams={"translate_const": int(side * 0.45), "translate_pct": 0.3, "img_mean": colour})

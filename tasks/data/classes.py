@@ -36,11 +36,11 @@ def natural_order(names: Collection[str]) -> list[str]:
 
 
 def apply_class_order(classes: list[str], order: ClassOrder) -> tuple[list[str], list[int]]:
-    """Return the classes in the order that the `class_order` setting asks for, and each original class's new label.
+    """Reorder class names by the `class_order` setting, and return the new list and each old class's position in it.
 
-    Only `natural` and lists are applied here; a `Source` applies `alphabetical` and `numeric` itself. A list may name
-    more classes than the data has. It may also leave out numbered classes, such as the 0 of labels that start at 1,
-    whose new label is then -1.
+    `order` is "natural" (ignoring case, with 2 before 10) or a tuple of names. Any other value changes nothing here,
+    because the data set's reader has already applied it. A tuple may name more classes than the data has. If the
+    classes are numbers it may also leave some out, and those get the position -1.
     """
     if order == "natural":
         order = tuple(natural_order(classes))

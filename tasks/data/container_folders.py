@@ -18,7 +18,10 @@ def _has_a_containers_name(name: str) -> bool:
 
 
 def _inner_folders(keys: Sequence[str]) -> dict[str, set[str]]:
-    """Map each top-level folder in these image paths to its subfolders. An image directly inside it adds ""."""
+    """Return the names of the subfolders of each top-level folder in these image paths.
+
+    A folder that holds an image directly also gets the empty string among its names.
+    """
     inner: dict[str, set[str]] = {}
     for key in keys:
         outer, second, *rest = key.split("/", 2)

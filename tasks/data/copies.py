@@ -19,8 +19,8 @@ def are_copies(index: pa.Table, seen: np.ndarray) -> np.ndarray:
 
 
 def is_usual_copy_count(copies: int, images: int) -> bool:
-    """Return whether the test images that duplicate training images are as few as a published data set may have.
+    """Return whether at most 5% of the test images (or 3, if that is more) are copies of training images.
 
-    More than 5% of the images (or 3, if that is more) suggests a mistake in the user's copy of the data.
+    Published data sets have a few such copies. More than that suggests a mistake in the user's data.
     """
     return copies <= max(3, 0.05 * images)

@@ -45,7 +45,7 @@ def _splits_called(splits: Sequence[str], names: Sequence[str]) -> list[str]:
 
 
 def _eval_split(dataset: Dataset, source: Source) -> str:
-    """Return the split to evaluate on: the one that `split` names, or else the validation split, or else the test."""
+    """Return the split to evaluate on: `dataset.split` if it is set, or else the validation or else the test split."""
     splits = source.splits()
     if dataset.split is not None:
         chosen = _splits_called(splits, [dataset.split])
@@ -66,10 +66,13 @@ def _eval_split(dataset: Dataset, source: Source) -> str:
 def _handle_copies(
     selector: ImageSelector, test: Selection, seen: np.ndarray, what: str, same_dataset: bool = True
 ) -> Selection:
-    """Refuse, leave out or just count the evaluation images that are copies of images that the model has seen.
+    """Look for evaluation images that are copies of images the model has seen, and return the images to evaluate on.
 
-    `seen` holds the hashes of those images, and `what` describes them for messages. `same_dataset` says whether they
-    come from this data set. Returns the images to evaluate on.
+    With `on_copies: skip`, the copies are left out. Otherwise they raise `InputError`, except in a published data set's
+    own test split, where they are kept and reported to the user.
+
+    `seen` holds the hashes of the images that the model has seen, and `what` describes them for messages.
+    `same_dataset` says whether they come from this data set.
     """
     dataset = selector.dataset
     assert test.index is not None
@@ -96,9 +99,10 @@ def _handle_copies(
 
 
 def without_seen_images(dataset: Dataset, data: DataInfo, seen: np.ndarray, what: str) -> DataInfo:
-    """Return `data` after applying `on_copies` to the evaluation images that the given weights were trained on.
+    """Check `data` for evaluation images that a model's starting weights were trained on, and return it updated.
 
-    `seen` holds the hashes of the weights' training images, and `what` describes those images for messages.
+    Such images are left out if the data set has `on_copies: skip`, and otherwise usually raise `InputError`. `seen`
+    holds the hashes of the weights' training images, and `what` describes those images for messages.
     """
     selector = ImageSelector(dataset, dataset.source(download=False))
     evaluation = _handle_copies(selector, data.eval, seen, what, same_dataset=False)
@@ -106,10 +110,11 @@ def without_seen_images(dataset: Dataset, data: DataInfo, seen: np.ndarray, what
 
 
 def recovered_hashes(dataset: Dataset, fingerprint: str, index: pa.Table | None) -> np.ndarray | None:
-    """Recover the hashes of the images of an earlier training that did not store them.
+    """Return the hashes of the images that an earlier training used, for a training that did not store its hashes.
 
-    `fingerprint` is the digest of that training's images, and `index` is the table that lists them, if it is still
-    known. Returns None unless they are this data set's training images, or the table holds the digests of their files.
+    `fingerprint` is the digest of all those images, and `index` is the table that lists them, if it is still known. If
+    this data set's training images have that fingerprint, their hashes are returned. Otherwise the hashes come from the
+    file digests in `index`. Returns None if neither works.
     """
     selector = ImageSelector(dataset, dataset.source(download=False))
     splits = _splits_called(selector.source.splits(), (*TRAIN_NAMES, WHOLE))
@@ -140,8 +145,9 @@ def _check_evaluation(selector: ImageSelector, evaluation: Selection) -> None:
 def _is_tiny(selector: ImageSelector, evaluated: str) -> bool:
     """Return whether a data set's images are all at most 32 px.
 
-    The whole training split decides, so that the answer is the same for any holdout, limit and test split. A published
-    data set's splits are alike, so there the evaluated split is used, which avoids loading the training split.
+    The whole training split is examined, so that the answer does not depend on the holdout, limit or test split. The
+    split `evaluated` is examined instead if there are no readable training images, or if the data set is a published
+    one, whose splits are alike.
     """
     trains = [] if selector.dataset.is_published() else _splits_called(selector.source.splits(), TRAIN_NAMES)[:1]
     verdicts = (selector.is_tiny(split) for split in (*trains, evaluated))
@@ -176,9 +182,10 @@ def inspect_for_tuning(dataset: Dataset, download: bool) -> DataInfo:
 
 
 def with_test_split(dataset: Dataset, tuning_data: DataInfo, download: bool) -> DataInfo:
-    """Return the data for the winners of hyperparameter tuning: the same training images, but the test split.
+    """Return a copy of `tuning_data` that evaluates on the test split, for testing the winners of tuning.
 
-    `tuning_data` is the data on which the candidates were compared. Its holdout is kept as `tuned_on`.
+    `tuning_data` describes the training images and the held-out images on which tuning compared its candidates. The
+    result has the same training images, and keeps the held-out ones as `tuned_on`.
     """
     selector = ImageSelector(dataset, dataset.source(download))
     split = _test_split(dataset, selector.source)
@@ -194,7 +201,10 @@ def with_test_split(dataset: Dataset, tuning_data: DataInfo, download: bool) -> 
 
 
 def inspect_dataset(dataset: Dataset, download: bool = False, with_training: bool = True) -> DataInfo:
-    """List, check and fingerprint a data set's evaluation images and, `with_training`, any training images."""
+    """Select, check and hash a data set's evaluation images, and return a `DataInfo` that describes them.
+
+    If `with_training` is true, the same is done for its training images, if it has any.
+    """
     source = dataset.source(download)
     selector = ImageSelector(dataset, source)
     training_splits = _splits_called(source.splits(), TRAIN_NAMES)

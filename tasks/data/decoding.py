@@ -68,7 +68,10 @@ class Decoding(Settings):
         return image if turn is None else image.transpose(turn)
 
     def _in_eight_bits(self, image: Image.Image) -> Image.Image:
-        """Scale pixel values from 0 to `white` into 0 to 255. Pillow's own conversion would clip them at 255."""
+        """Convert a 16-bit or floating-point greyscale image to 8 bits, scaled so that the value `self.white` is 255.
+
+        Pillow's own conversion would clip the values at 255 instead of scaling them.
+        """
         if image.mode == "F" and self.white is None:
             raise ValueError("its pixels are floating-point numbers of unknown range, which white: must give")
         white = self.white or FULL_16_BITS

@@ -28,10 +28,10 @@ def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
 def files_under(
     folder: Path | str, endings: tuple[str, ...], above: tuple[str, ...] = (), others: bool = False
 ) -> Iterator[str]:
-    """Yield the relative paths of the files under `folder` that have these endings, or of all files with `others`.
+    """Yield the relative paths of the files at any depth under `folder` whose names have one of these `endings`.
 
-    Symbolic links are followed. `above` holds the real paths of the enclosing folders, so that a link back into one of
-    them does not cause an endless loop.
+    If `others` is true, files with other endings are yielded too. Symbolic links are followed. `above` holds the real
+    paths of the enclosing folders, so that a link back into one of them does not cause an endless loop.
     """
     real = os.path.realpath(folder)
     if real in above:

@@ -19,7 +19,10 @@ class FolderTree:
 
     @cached_property
     def split_folders(self) -> list[str]:
-        """The names of the top-level folders if any is named like a split, and otherwise only "", for the root."""
+        """The names of the folders that hold the data set's splits, or [""] if it has no such folders.
+
+        All the top-level folders count as splits if any of them has a name such as train, val or test.
+        """
         names = self._folders_in(WHOLE)
         return sorted(names) if any(name.lower() in TRAIN_NAMES + EVAL_NAMES for name in names) else [WHOLE]
 
@@ -29,7 +32,7 @@ class FolderTree:
         return [split for split in self.split_folders if split.lower() in (*TRAIN_NAMES, *EVAL_NAMES, WHOLE)]
 
     def folder_of(self, split: str) -> str:
-        """Return the folder that holds a split's images. Splits that only a labels file defines share the root."""
+        """Return the name of the folder that holds a split's images, or "" if the data set has no folder per split."""
         return WHOLE if self.split_folders == [WHOLE] else split
 
     def class_folders(self, split: str) -> list[str]:
@@ -41,7 +44,10 @@ class FolderTree:
         return [name for name in names if not self._exclusion.matches(split, name)]
 
     def files(self, split: str, others: bool = False) -> Iterator[str]:
-        """Yield the images under a split's folder, including excluded ones, and with `others` all other files too."""
+        """Yield the paths of the images under a split's folder, even those that the `exclude` setting leaves out.
+
+        If `others` is true, files that are not images are yielded too.
+        """
         above = (os.path.realpath(self.root),) if split else ()
         return files_under(self.root / split, IMAGE_ENDINGS, above, others)
 
@@ -57,7 +63,7 @@ class FolderTree:
         return [name for split in splits for name in self.class_folders(split)]
 
     def has_other_folders(self, split: str) -> bool:
-        """Return whether a split has folders, such as val/images, of which none is a class of the training split."""
+        """Return whether a split has subfolders, such as val/images, but none named like a training class."""
         training = {name.casefold() for name in self.training_classes}
         folders = {name.casefold() for name in self.class_folders(split)}
         return bool(training and folders) and training.isdisjoint(folders)

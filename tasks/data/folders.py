@@ -67,7 +67,11 @@ class FolderSource(Source):
 
     @cached_property
     def _file_labels(self) -> Labels:
-        """The labels from the file that `labels` names and, for the other splits, from files found in their folders."""
+        """The labels from all of the data set's labels files, merged.
+
+        The file that the `labels` setting names is read first. For each split that it does not cover, a file with a
+        standard name, such as metadata.csv, is read if there is one.
+        """
         # A flat split is one without class folders.
         flat = [
             split
@@ -93,10 +97,10 @@ class FolderSource(Source):
         return listed
 
     def _splits_labelled_by(self, file: Path, flat: list[str]) -> list[str]:
-        """Return the splits to which the user's labels file applies.
+        """Return the splits to which `file`, the labels file that the user named, applies.
 
-        A file with a standard name covers the split in whose folder it lies. Any other covers the `flat` splits, which
-        have no class folders, or all the splits if none is flat.
+        A file with a standard name, such as metadata.csv, in a split's folder applies to that split alone. Any other
+        file applies to the `flat` splits, which are those without class folders, or to all the splits if none is flat.
         """
         beside = [split for split in self._tree.known_splits if (self.root / split).resolve() == file.resolve().parent]
         if beside and file.name in LABEL_FILES:
@@ -160,7 +164,11 @@ class FolderSource(Source):
 
     @cached_property
     def _class_of_label(self) -> dict[str, str]:
-        """The class name for each label in the labels files, which is its class folder's name if there are any."""
+        """A map from each label in the labels files to the name of its class.
+
+        If the data set also has class folders, each label is mapped to a folder's name, and a label that matches no
+        folder raises `InputError`.
+        """
         labels = self._file_labels.spellings.keys()
         folders = {folded(name): name for name in self._folder_classes}
         if not folders:
@@ -226,13 +234,16 @@ class FolderSource(Source):
         return Index(keys, np.array([numbers[name] for name in names], np.int64))
 
     def _holdout_hint(self, split: str) -> str:
-        """Return a sentence that suggests `holdout` in place of an unlabelled test split, or "" if it cannot help."""
+        """Return a sentence for an error message, which suggests the `holdout` setting if `split` has no labels.
+
+        The result is "" unless `split` is a validation or test split and there is also a training split.
+        """
         if split.lower() in EVAL_NAMES and any(other.lower() in TRAIN_NAMES for other in self._tree.known_splits):
             return " If it has no labels, set holdout: 10% to evaluate on a part of the training split."
         return ""
 
     def _keys_in_class_folders(self, split: str) -> list[str]:
-        """Return the paths of a split's images, after checking that all of them lie in real class folders."""
+        """Return the paths of a split's images, after checking that each one lies in a folder that names a class."""
         keys = self._checked_keys(split)
         loose = [key for key in keys if "/" not in key]
         if keys and len(loose) == len(keys):
@@ -274,12 +285,15 @@ class FolderSource(Source):
 
 
 def _contradicts(split: str, folder: str) -> bool:
-    """Return whether a split column's value names another split than the image's folder. A fold number never does."""
+    """Return whether the split that a labels file gives an image differs from the split whose folder it lies in.
+
+    A value that does not mention train, val or test, such as a cross-validation fold's number, gives False.
+    """
     names_a_split = any(name in split for name in ("train", "val", "test"))
     return names_a_split and split[:3] != folder[:3]
 
 
 def _follows_the_folders(labels: dict[str, str]) -> bool:
-    """Return whether the labels correspond one to one with the images' folders, so that the file adds nothing."""
+    """Return whether `labels`, a label per image path, group the images exactly as their class folders already do."""
     pairs = {(key.partition("/")[0], label) for key, label in labels.items()}
     return all("/" in key for key in labels) and len(pairs) == len(dict(pairs)) == len(set(labels.values()))

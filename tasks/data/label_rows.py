@@ -86,9 +86,11 @@ def _images_per_column(rows: list[Row], names: Container[str]) -> Counter[int]:
 
 
 def _image_column(path: Path, rows: list[Row], tied: list[int]) -> int:
-    """Choose the image column among the columns that name equally many images, by file endings and then by header.
+    """Return the column of a labels file that holds the images' names, choosing among the `tied` columns.
 
-    Ties arise when the files are called 0.png, 1.png and so on, because row numbers and labels then look like names.
+    Those columns all match the same number of images. That happens when the files are called 0.png, 1.png and so on,
+    because row numbers and labels then look like names. A column whose values have file endings is preferred, and then
+    one with a header such as `image` or `path`. Raises `InputError` if neither settles it.
     """
     texts = {column: [row[column] for row in rows if len(row.fields) > column] for column in sorted(tied)}
     with_endings = [column for column in texts if re.search(r"\.[a-z]+$", texts[column][-1])]
@@ -118,7 +120,7 @@ class LabelRows:
     def read(cls, path: Path, names: Container[str]) -> "LabelRows | None":
         """Parse a labels file, or return None if none of its rows names one of the images in `names`.
 
-        The separator and the image column are those with which the most images are named.
+        The field separator and the column of image names are detected, by taking those that match the most `names`.
         """
         text = read_text(path)
         if path.suffix.lower() in (".jsonl", ".ndjson"):
@@ -177,7 +179,7 @@ class LabelRows:
     def headed_label_column(self) -> int | None:
         """Return the column whose header marks it as the labels, such as `label` or `class`, or None.
 
-        One-hot columns give None, because their headers are class names, and a class may be called "target".
+        A file with one-hot labels gives None, because its headers are class names, and a class may be called "target".
         """
         columns = self.filled_columns()
         one_hot = ["0"] * (len(columns) - 1) + ["1"]

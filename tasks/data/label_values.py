@@ -31,7 +31,7 @@ def refuse_several_labels(classes: Collection[str]) -> None:
     known = {_bare(name) for name in classes}
 
     def combining(separators: str, are_known: Callable[[list[str]], object]) -> list[str]:
-        """Return the class names that split into several parts for which `are_known` holds."""
+        """Return the class names that `separators` splits into a list of several parts that `are_known` accepts."""
         parts = {name: [_bare(part) for part in re.split(separators, name) if part.strip()] for name in classes}
         return [name for name in classes if len(parts[name]) > 1 and are_known(parts[name])]
 

@@ -46,9 +46,10 @@ class Labels:
 
 
 def names_of_images(keys_by_split: Keys) -> ImageNames:
-    """Map every name by which a labels file may refer to an image to that image's (split, key).
+    """Map every name by which a labels file may refer to an image to that image's (split, path within the split).
 
-    A name may have or lack the image's folders and its ending. A name that fits several images is mapped to None.
+    A name may be written with or without the image's folders and its file ending. A name that fits several images is
+    mapped to None.
     """
     names: ImageNames = {}
     for split, keys in keys_by_split.items():
@@ -60,7 +61,7 @@ def names_of_images(keys_by_split: Keys) -> ImageNames:
 
 
 def _one_hot_reader(path: Path, header: Row, columns: list[int]) -> Callable[[Row], str]:
-    """Return a function that gives a row's label, which is the header of the only one of `columns` that is set."""
+    """Return a function that reads a row's label from one-hot `columns`, as the header of the column that holds 1."""
 
     def label(row: Row) -> str:
         hot = [column for column in columns if re.fullmatch(_ONE, row[column])]
@@ -72,10 +73,10 @@ def _one_hot_reader(path: Path, header: Row, columns: list[int]) -> Callable[[Ro
 
 
 def _label_reader(path: Path, rows: LabelRows, columns: set[int], known: Collection[str]) -> Callable[[Row], str]:
-    """Return a function that gives a row's label, by working out which of the candidate `columns` holds the labels.
+    """Work out which of `columns` holds a labels file's labels, and return a function that reads a row's label.
 
-    That is the only candidate, or else the only one that holds ImageNet synsets or the `known` class names. Failing
-    that, the columns must be one-hot. Raises `InputError` if none of these fits.
+    If there are several columns, exactly one must consist of ImageNet synset ids or of `known` class names, or else
+    together they must be a one-hot encoding. Otherwise this raises `InputError`.
     """
     pattern = "|".join([r"n\d{8}", *(re.escape(folded(name)) for name in known if not name.isdecimal())])
     for candidates in (columns, {column for column in columns if rows.all_match(column, pattern)}):
@@ -87,7 +88,10 @@ def _label_reader(path: Path, rows: LabelRows, columns: set[int], known: Collect
 
 
 def _bare_label(label: str) -> str:
-    """Strip a label to its class: "3" for "3.0" or "03", and a Kaggle synset without its bounding boxes."""
+    """Normalise a label: "3.0" and "03" become "3", and an ImageNet synset id loses any bounding boxes after it.
+
+    Kaggle's ImageNet labels have such boxes. Any other label is returned unchanged.
+    """
     match = re.fullmatch(r"(n\d{8})(?: \d+ .*)?|0*(\d+)(?:[.,]0*)?", folded(label))
     if match is None:
         return label
@@ -97,8 +101,9 @@ def _bare_label(label: str) -> str:
 def read_labels(path: Path, keys_by_split: Keys, known: Collection[str] = (), optional: bool = False) -> Labels:
     """Read a labels file, and check that it gives one label to every image of each split that it mentions.
 
-    `known` holds the names of the class folders, if there are any. An `optional` file may be about something else,
-    such as captions. It is used only if it has a label header, and it may leave images out.
+    `keys_by_split` lists each split's image paths, and `known` holds the names of the class folders, if there are any.
+    Set `optional` for a file that may hold something else, such as captions. The result is then empty unless a column
+    has a header such as `label`, and images without a row are no error.
     """
     names = names_of_images(keys_by_split)
     rows = LabelRows.read(path, names)
@@ -168,11 +173,13 @@ def _labels_in_rows(
 
 
 def folders_of_indices(labels: Collection[str], folders: list[str], vouched: bool) -> tuple[dict[str, str], str] | None:
-    """Match the numbers in a labels file to named class folders, or return None if that would be a guess.
+    """Match the class numbers in a labels file to class folders that have names, or return None if that is a guess.
 
-    Returns each number's folder, and a description of how the numbers count. All the ways of counting that fit must
-    agree. The user must also have `vouched` that the numbers follow the sorted folders, unless the folders are ImageNet
-    synsets. Synsets counted from 1 need that too, because ImageNet's devkit uses those numbers in another order.
+    Returns each number's folder, and a phrase that says how the numbers count: through the sorted folders from 0 or
+    from 1, or through ImageNet's classes. If several of these ways fit, they must give the same result.
+
+    `vouched` says that the user has confirmed that the numbers follow the sorted folders. That is required unless the
+    folders are ImageNet synset ids and the numbers can count from 0.
     """
     if not are_indices(labels):
         return None

@@ -40,7 +40,8 @@ def _holds_parquet(root: Path) -> bool:
 def _packed_source(root: Path, exclusion: Exclusion) -> Source | None:
     """Return a reader for the Arrow, tar or npz files in a folder, or None if the folder should be read as images.
 
-    Image files take precedence, because an archive often stays beside the images that were unpacked from it.
+    A folder that holds both kinds of file is read as images, because an archive often stays beside the images that were
+    unpacked from it. A few loose images, such as a README's pictures, do not count.
     """
     images = list(islice(files_under(root, IMAGE_ENDINGS), _MAX_ILLUSTRATIONS + 1))
     if len(images) > _MAX_ILLUSTRATIONS or any("/" in key for key in images):

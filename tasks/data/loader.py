@@ -28,7 +28,7 @@ Drawn = dict[Hashable, np.ndarray]
 
 @dataclass(frozen=True)
 class Decoded:
-    """A batch of decoded images with their indices, keys and labels. Images that could not be read are left out.
+    """A batch of decoded images with their indices, names (`keys`) and labels. Unreadable images are left out.
 
     `pixels` [N, 3, H, W] are uint8, and have already been resized and cropped.
     """
@@ -41,7 +41,7 @@ class Decoded:
     """Random draws that the workers made while decoding, each with one row per image."""
 
     def only(self, rows: np.ndarray) -> "Decoded":
-        """Return a batch of only these images, without any random draws that were made for them during decoding."""
+        """Return a smaller batch that holds only these rows. Its `drawn` field is left empty."""
         return Decoded(self.indices[rows], [self.keys[row] for row in rows], self.labels[rows], self.pixels[rows])
 
 
@@ -97,7 +97,7 @@ class Images:
     def _pixels_of(self, visit: int, augment: Augmentation | None) -> torch.Tensor | None:
         """Return one image's pixels [3, H, W], or None if it is corrupt and may be skipped.
 
-        `visit` is `epoch * len(self) + index`.
+        `visit` encodes the image's index and the epoch, which `augment` needs, as `epoch * len(self) + index`.
         """
         epoch, index = divmod(visit, len(self))
         kept = None if augment else self._kept
@@ -138,7 +138,7 @@ class Images:
         return readable
 
     def _decoded(self, indices: np.ndarray, pixels: np.ndarray, readable: np.ndarray, drawn: Drawn) -> Decoded:
-        """Build a batch from freshly filled pixels, copying out only the images that were readable."""
+        """Return a `Decoded` batch of the images in `pixels` that `readable` flags, with a copy of their pixels."""
         mark_activity()
         indices = indices[readable] % len(self)
         keys = self.keys.take(indices).to_pylist()
@@ -157,11 +157,14 @@ class Images:
         draw: Callable[[list[str]], Drawn] = lambda keys: {},
         augment: Augmentation | None = None,
     ) -> Iterator[Decoded]:
-        """Yield each batch of indices as decoded images, with workers decoding `ahead` batches in advance.
+        """Decode batches of images in background workers, and yield each batch in order as a `Decoded`.
 
-        No batch may have more than `largest` indices. The workers also call `draw` with the images' keys, and its
-        result becomes `Decoded.drawn`. With `augment`, ask for image i in a given epoch by the index `epoch * len(self)
-        + i`.
+        `batches` gives each batch's image indices, at most `largest` of them, and the workers run `ahead` batches in
+        advance. With `augment`, pass `epoch * len(self) + i` for image i, so that its augmentation differs from epoch
+        to epoch.
+
+        `draw` lets the workers also prepare random data per image, such as occlusion patterns. It is called with the
+        images' names, and its result becomes `Decoded.drawn`.
         """
 
         def fill(indices: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, Drawn]:
@@ -174,7 +177,10 @@ class Images:
             yield self._decoded(indices, pixels, np.concatenate(flags), drawn)
 
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
-        """Return the images' indices in a random order for one epoch, with images that are stored together nearby."""
+        """Return the images' indices in a random order for one epoch.
+
+        If random access to the data is slow, images that are stored together stay close together in that order.
+        """
         order = rng.permutation(len(self))
         near = self.source.neighbourhoods(self.split, self.keys.to_numpy(zero_copy_only=False), rng)
         return order if near is None else order[np.argsort(near[order], kind="stable")]

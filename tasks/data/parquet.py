@@ -33,7 +33,10 @@ _LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "target", "category"
 
 @dataclass(frozen=True)
 class _RowGroup:
-    """One Parquet row group: its file, its number there, the split's row at which it starts, and its size in bytes."""
+    """The location and size in bytes of one Parquet row group.
+
+    `number` is its position in `file`, and `first_row` is the index of its first row within the whole split.
+    """
 
     file: str
     number: int
@@ -108,7 +111,7 @@ class ParquetSource(ShardedSource):
 
     @cached_property
     def _recorded_classes(self) -> list[str]:
-        """The class names in the metadata of all the splits, in the order of the split that records the most."""
+        """All the class names that the splits' Hugging Face metadata lists, in the order of the longest such list."""
         lists = [self._class_names(self._file(names[0])) for names in self._files.values()]
         longest = max(lists, key=len)
         return list(dict.fromkeys(name for names in (longest, *lists) for name in names))
@@ -135,7 +138,10 @@ class ParquetSource(ShardedSource):
         return map(str, range(sum(rows for name in self._files[split] for rows, _ in self._file(name).groups())))
 
     def digest(self, split: str, keys: Sequence[str]) -> str:
-        """Return a digest of the split's files, plus the image column's name unless it is the first byte column."""
+        """Return a digest of a split's files.
+
+        If the images are not in the first column that holds bytes, the digest also covers their column's name.
+        """
         digest = super().digest(split, keys)
         column = self._columns[0]
         return digest if column == byte_columns(self._first_file[1].schema)[0] else digest_of([digest, column])
@@ -201,7 +207,10 @@ class ParquetSource(ShardedSource):
         return f"row {key} of the split, in {self.root / self._group_of(split, key).file}"
 
     def neighbourhoods(self, split: str, keys: Sequence[str], rng: np.random.Generator) -> np.ndarray:
-        """Shuffle the row groups, cut them into runs of `WINDOW_BYTES`, and return the number of each image's run."""
+        """Return a group number per image [N], such that the images of one group are cheap to read together.
+
+        Each group is a random set of Parquet row groups that take about `WINDOW_BYTES` in all.
+        """
         groups, starts = self._row_groups(split)
         order = rng.permutation(len(groups))
         windows = np.empty(len(groups), int)

@@ -66,7 +66,10 @@ def notes_on_pixels(decoding: Decoding, traits: np.ndarray) -> Iterator[str]:
 
 
 def rules_that_apply(decoding: Decoding, traits: np.ndarray) -> Identity:
-    """Return the decoding settings that change the pixels of some of these images, and so go into their fingerprint."""
+    """Return those decoding settings (`exif`, `white`, `background`) that change the pixels of at least one image.
+
+    `traits` [N] are the images' measured properties, from `traits_of`. The result goes into the data's fingerprint.
+    """
     rules: Identity = {}
     if decoding.exif and traits["rotated"].any():
         rules["exif"] = True

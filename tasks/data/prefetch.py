@@ -74,10 +74,10 @@ def _start_process(work: Callable[..., Any], parent: int) -> None:
 
 
 def _end_when_terminated_by(parent: int) -> None:
-    """Wait for a SIGTERM from the parent process, and then exit.
+    """Wait for a SIGTERM from the parent process, and then exit this decoding process.
 
-    A SIGTERM from elsewhere, such as one to the whole job, is ignored. The training needs the images of its current
-    optimiser step before it can save a checkpoint.
+    A SIGTERM from elsewhere, such as one to the whole job, is ignored. That keeps images coming, so that the training
+    can finish its current optimiser step and save a checkpoint.
     """
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
         pass
@@ -95,13 +95,14 @@ def prefetch(
     workers: Workers,
     ahead: int,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, list[T]]]:
-    """Have workers call `fill(indices, pixels)` for each batch of indices, and yield the filled batches in order.
+    """Fill batches of pixels in background threads or processes, and yield the batches in order.
 
-    Each batch is split into pieces among all the workers. The result for a batch is its indices, its pixels, and what
-    `fill` returned for each piece. The pixels are valid only until the next batch is taken.
+    `batches` gives each batch's image indices. A batch is split into pieces among the workers, each of which calls
+    `fill(indices, pixels)` to write its piece into a shared uint8 buffer. `shape` is that buffer's shape for the
+    largest batch, and the workers run at most `ahead` batches in advance.
 
-    `shape` is the shape of the largest batch's pixels. At most `ahead` batches are taken from `batches` before their
-    turn.
+    Each item yielded is a batch's indices, its pixels, and a list of what `fill` returned for each piece. The buffer is
+    reused, so the pixels are valid only until the next batch is taken.
     """
     memory = mmap.mmap(-1, max((ahead + 1) * math.prod(shape), 1))
     slots: np.ndarray = np.ndarray((ahead + 1, *shape), np.uint8, memory)

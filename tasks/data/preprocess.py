@@ -99,8 +99,8 @@ class Preprocess(Settings):
     def to_timm(self) -> dict[str, Any]:
         """Return these settings under the keys of timm's `pretrained_cfg`.
 
-        timm has no key for the channel order, so a BGR model gets an extra key, `channels`. That makes timm refuse to
-        load the model, to which it would otherwise feed RGB.
+        timm has no key for the channel order, so a BGR model gets an extra key, `channels`. timm then refuses to load
+        the model. That is intended, since timm would otherwise give it RGB images.
         """
         return self._timm_arguments() | ({} if self.channels == "rgb" else {"channels": self.channels})
 
@@ -124,7 +124,7 @@ class Preprocess(Settings):
 
     @property
     def mean_colour(self) -> tuple[int, ...]:
-        """The mean as a (red, green, blue) colour, with each channel from 0 to 255."""
+        """The normalisation mean as a (red, green, blue) colour, with each channel from 0 to 255."""
         colour = tuple(round(255 * channel) for channel in self.mean)
         return colour[::-1] if self.channels == "bgr" else colour
 
@@ -161,6 +161,7 @@ class Preprocess(Settings):
         """Return the value [3, 1, 1] that a masked pixel has in the model's normalised input.
 
         Args:
-            fill: "mean", "black" or "drop". With "drop", masked pixels in tokens that remain get the mean.
+            fill: "mean", "black" or "drop". "drop" removes a ViT's fully masked tokens, and gives the mean colour to
+                the masked pixels of partly masked ones.
         """
         return self.normalise(torch.zeros(1, 3, 1, 1))[0] if fill == "black" else torch.zeros(3, 1, 1)

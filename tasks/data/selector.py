@@ -32,8 +32,8 @@ class Selection:
     """The images chosen from one split for training or for evaluation.
 
     `fingerprint` is a digest of their names, labels and content, and goes into the ids of stored results. `index` is a
-    table with a row per image, with the columns `image`, `label`, those of `HASH_COLUMNS` and, for images that are
-    files, `digest`.
+    table with a row per image. Its columns are `image` (the name), `label`, `file_hash`, `pixel_hash` and, for images
+    that are files, `digest`.
     """
 
     split: str
@@ -61,7 +61,7 @@ class ImageSelector:
 
     @cached_property
     def _order(self) -> tuple[list[str], list[int]]:
-        """The class names in the order that `class_order` asks for, and the new label of each source class."""
+        """The class names in the order that `class_order` asks for, and a list from each old label to its new one."""
         source_classes = self.source.classes()
         order = self.dataset.class_order
         if not isinstance(order, tuple) and not self.dataset.is_published():
@@ -74,7 +74,7 @@ class ImageSelector:
         return self._order[0]
 
     def _classes_in_fingerprint(self) -> list[str]:
-        """Return the class names in label order, spelled as the source spells them for the data's fingerprint."""
+        """Return the class names in label order, in the spelling that is hashed into the data's fingerprint."""
         classes, places = self._order
         spelled = dict(zip(places, self.source.classes_in_fingerprint(), strict=True))
         return [spelled.get(place, name) for place, name in enumerate(classes)]
@@ -131,7 +131,10 @@ class ImageSelector:
         return bool(sides.max() <= TINY_SIDE) if sides.any() else None
 
     def select(self, split: str, index: Index, role: str) -> Selection:
-        """Apply `limit` to the images that `index` lists, and return a `Selection`. `role` is "train" or "eval"."""
+        """Return a `Selection` of the images that `index` lists, cut down to the data set's `limit` setting.
+
+        `role` is "train" or "eval", and says which of the two limits applies.
+        """
         if not len(index.keys):
             place = f"split {split!r}" if split else self.dataset.path
             raise InputError(f"no images are left in {place}. Check path:, exclude: and holdout:.")
@@ -151,7 +154,10 @@ class ImageSelector:
             self._notes.append(f"limit.{role} is {limit}, so some of the {len(self.classes):,} classes have no image")
 
     def fingerprinted(self, split: str, index: Index, role: str, only_class: str | None) -> Selection:
-        """Return a `Selection` of exactly the images that `index` lists, with a digest of all and hashes of each."""
+        """Hash the images that `index` lists, and return them all as a `Selection`, without applying `limit`.
+
+        `role` is "train" or "eval". `only_class` is the images' class if they all have the same one.
+        """
         dataset = self.dataset
         source = self.source
         keys = index.keys

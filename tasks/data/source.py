@@ -78,9 +78,10 @@ class Source:
         raise NotImplementedError
 
     def classes_in_fingerprint(self) -> list[str]:
-        """Return the class names as the data's fingerprint hashes them.
+        """Return the class names in the form in which they are hashed into the data's fingerprint.
 
-        A reader may normalise them here, for example so that the letter case in a labels file does not matter.
+        By default that is `classes()`. A reader may normalise them here, for example so that the letter case in a
+        labels file does not matter.
         """
         return self.classes()
 
@@ -93,10 +94,10 @@ class Source:
         return self.index(split).keys
 
     def digest(self, split: str, keys: Sequence[str]) -> str:
-        """Return a string that changes whenever the content of these images changes.
+        """Return a string that changes whenever the content of any image in the split changes.
 
-        This is called only if `image_digests` returns None. Workers call it with no keys to check that they see the
-        same data as the plan did, so it must cover the whole split.
+        This is called only if `image_digests` returns None. The string must cover the whole split even if `keys` is
+        empty, because workers call it that way to check that the data has not changed since the sweep was planned.
         """
         raise NotImplementedError
 
@@ -108,9 +109,9 @@ class Source:
         return None
 
     def image_hashes(self, split: str, keys: Sequence[str]) -> np.ndarray | None:
-        """Return the `short_hash` [N] of each image's encoded bytes if those are cached, and otherwise None.
+        """Return a 64-bit hash [N] of each image's encoded bytes, or None if this reader does not provide them.
 
-        This is called only if `image_digests` returns None.
+        The hashes must be those of `short_hash`. This is called only if `image_digests` returns None.
         """
         return None
 

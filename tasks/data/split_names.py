@@ -31,10 +31,11 @@ def _split_part(path: str) -> tuple[str, str]:
 
 
 def splits_from_names(paths: Collection[str]) -> dict[str, str]:
-    """Return the split of each path: `test` for `pets-test-0003.tar`, and `test_ood` for `test_ood.parquet`.
+    """Work out each data file's split from its path, and return a map from path to split.
 
-    Extra words beside a split's name make a separate split, unless the training files have them too, as with the data
-    set's own name. If there are no training files, the words that all the files share are ignored instead.
+    `test-0003.tar` belongs to `test`. Further words in a name make a separate split, so `test_ood.parquet` belongs to
+    `test_ood`. Words that all the training files also have are ignored, so `pets-test.tar` beside `pets-train.tar`
+    belongs to `test`. Without training files, the words that all the files share are ignored.
     """
     parts = {path: _split_part(path) for path in paths}
     extra_words = {path: set(_words(part)) - {word} - _FILLERS for path, (word, part) in parts.items() if word}
@@ -120,9 +121,10 @@ def _check_count(about: str, names: Sequence[str], excluded: Sequence[str]) -> N
 
 
 def _check_numbers(about: str, names: Sequence[str], all_names: Sequence[str]) -> None:
-    """Check that the numbers at the end of shards' names have no gap.
+    """Raise `InputError` if there is a gap in the numbers at the end of a split's shard names, `names`.
 
-    If no number repeats among `all_names`, the shards of all the splits, then those are checked as one sequence.
+    `all_names` are the shards of all the splits. If no number repeats among them, the numbering is taken to run across
+    the splits, and they are all checked as one sequence.
     """
     written = list(filter(None, map(_last_number, names)))
     everywhere = list(filter(None, map(_last_number, all_names)))

@@ -12,7 +12,10 @@ from tasks.data.source import Index
 
 
 def _class_ranks(index: Index, purpose: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return a pseudo-random number for each image, hashed from its name, and its rank by that within its class."""
+    """Return a repeatable pseudo-random number per image [N], and each image's rank [N] in its class by that number.
+
+    The number is a hash of `purpose` and the image's name, so each purpose gives a different order.
+    """
     names = (f"{purpose}/{composed(key)}" for key in index.keys)
     hashes = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
     priorities = np.frombuffer(hashes, "<u8")
@@ -44,10 +47,10 @@ def _is_held(index: Index, share: float) -> np.ndarray:
 
 
 def hold_out(index: Index, share: float, hashes: np.ndarray) -> tuple[Index, Index]:
-    """Split a list of images into (the rest, the held-out share), keeping identical images on the same side.
+    """Split a list of images into (training images, held-out images), holding out about `share` of each class.
 
-    `hashes` [N] are equal for identical images, and 0 for unreadable ones. If an ordinary split would separate any
-    copies, the distinct images are split instead, and each takes its copies with it.
+    Identical images always end up on the same side. They are recognised by `hashes` [N], which are equal for identical
+    images and 0 for unreadable ones.
     """
     held = _is_held(index, share)
     groups = np.where(hashes == 0, np.arange(len(hashes)), hashes)

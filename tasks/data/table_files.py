@@ -90,10 +90,10 @@ def choose_image_column(path: Path, candidates: list[str]) -> str:
 
 
 def choose_label_column(path: Path, file: ParquetFile, candidates: list[str]) -> str:
-    """Choose the label column among the columns that are named like one, or raise `InputError` if that is ambiguous.
+    """Return the name of a Parquet or Arrow file's label column, given the `candidates` that are named like one.
 
-    The first candidate is taken if it is called `label` or `fine_label`, or if all the candidates group the images
-    alike.
+    The first candidate is taken if it is called `label` or `fine_label`, or if all the candidates divide the images
+    into the same classes. Otherwise this raises `InputError`.
     """
     if len(candidates) > 1 and candidates[0].lower() not in ("label", "fine_label"):
         columns = [list(map(str, file.column(name).to_pylist())) for name in candidates]

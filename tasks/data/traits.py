@@ -125,9 +125,9 @@ def _file_hashes(source: Source, split: str, keys: Sequence[str]) -> np.ndarray 
 
 
 def hash_only_traits(source: Source, split: str, keys: Sequence[str]) -> np.ndarray | None:
-    """Return the images' property records [N] with only the hashes filled in, which needs no image to be decoded.
+    """Return a structured array [N] of `TRAITS` (image properties) with only the hashes set, decoding no image.
 
-    The file's hash stands in for the pixels' hash. Returns None if the source cannot supply file hashes.
+    Each file's hash is also used as its pixel hash. Returns None if the source cannot supply file hashes.
     """
     if (hashes := _file_hashes(source, split, keys)) is None:
         return None
@@ -168,7 +168,10 @@ def traits_of(source: Source, split: str, keys: Sequence[str], cache_key: object
 
 
 def _read_cache(cache: CachedTable) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sorted ids of the images whose size, hashes and other properties are cached, and those properties."""
+    """Return the cached properties of images: their sorted ids [N], and a matching structured array [N] of `TRAITS`.
+
+    An image's id is a 64-bit hash that changes with its content. Both arrays are empty if there is no cache.
+    """
     table = cache.read()
     if table is None:
         return np.zeros(0, np.int64), np.zeros(0, TRAITS)

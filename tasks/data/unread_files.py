@@ -85,7 +85,10 @@ def count_unread_files(folder: Path, names: Sequence[str]) -> str:
 
 
 def count_beside_shards(names: Sequence[str]) -> str:
-    """Summarise by ending the other files beside a data set's shards, leaving out text files such as its metadata."""
+    """Summarise the files that lie beside a data set's shards as counts by file ending, for a message to the user.
+
+    Text files, such as the data set's metadata, are not counted.
+    """
     return _counts_by_ending(
         [name for name in names if not name.lower().endswith(_TEXT_ENDINGS) and not _is_clutter(name)]
     )

@@ -114,9 +114,9 @@ def _attention_layers(model: Any) -> list[Any]:
 def recorded_attention(model: Any, token: int = 0, last_only: bool = False) -> Iterator[list[torch.Tensor]]:
     """Record a ViT's attention maps while the context is open, into the list that it yields.
 
-    Each block that runs adds one map [N, heads, rows, columns]: how much the prefix token number `token` (0 is the
-    class token) attends to each patch. Fused attention never forms its weights, so that one row is computed again from
-    the layer's input.
+    Each block that runs, or only the last with `last_only`, adds one map [N, heads, rows, columns]. It says how much
+    the token at position `token` attends to each image token. Position 0 is the class token. The map is computed again
+    from the layer's input, because fused attention kernels do not return their weights.
     """
     maps: list[torch.Tensor] = []
 
@@ -164,7 +164,7 @@ class Anatomy:
         return self.local_share is not None
 
     def mask_unit(self, fill: MaskFill) -> MaskUnit:
-        """Return what masks are made of under this `fill` setting: pixels, or the tokens or windows that are dropped.
+        """Return the smallest area that a mask can hide: a pixel or, with `fill: drop`, one ViT token or window.
 
         Raises `NotApplicable` for `fill: drop` if the model cannot drop tokens.
         """

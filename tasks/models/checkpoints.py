@@ -122,7 +122,10 @@ class Checkpoint:
 
 
 def _holds_weights(value: object, depth: int = 3) -> bool:
-    """Return whether a value contains a layer's matrix or kernel, and not only settings or a running loss."""
+    """Return whether an entry of a checkpoint holds model weights, meaning a tensor of two or more dimensions.
+
+    Nested dicts, lists and tuples are searched down to `depth` levels.
+    """
     if isinstance(value, Mapping | list | tuple) and depth:
         items = value.values() if isinstance(value, Mapping) else value
         return any(_holds_weights(item, depth - 1) for item in items)

@@ -12,9 +12,10 @@ from tasks.models.model import ModelInfo
 
 @dataclass(frozen=True)
 class HeadSetup:
-    """A model and a data set, with the decisions made so far about the model's head.
+    """The result of matching a model's classification head to a data set's classes.
 
-    The fields mean the same as in `ModelSetup`, into which they are copied.
+    `outputs` is the number of logits, and `class_outputs` gives each class's output unless class k is output k. The
+    fields are copied into `ModelSetup`, which documents them all.
     """
 
     dataset: Dataset
@@ -35,10 +36,12 @@ def one_class_error(classes: list[str]) -> InputError:
 
 
 def set_up_head(dataset: Dataset, data: DataInfo, model: ModelInfo, trains: bool) -> HeadSetup:
-    """Match a model's outputs to a data set's classes: by name, by their count, or by a convention, in that order.
+    """Decide which of a model's outputs stands for each class of a data set, and return that as a `HeadSetup`.
 
-    If nothing matches, a model that will be trained gets a new head, and any other is refused. The exception is a
-    user's own model whose outputs may be features: it is returned with `outputs` 0.
+    Classes are matched by name if possible, else in order if there is one output per class, else by a convention such
+    as ImageNet's class order. If nothing matches, the model gets a new head if it will be trained (`trains`), and
+    otherwise this raises `InputError`. The exception is a user's own model with a fixed number of outputs, which may be
+    features: it is returned with `outputs` 0.
     """
     setup = _settle_class_names(HeadSetup(dataset, data, model))
     model = setup.model
@@ -78,7 +81,10 @@ def set_up_head(dataset: Dataset, data: DataInfo, model: ModelInfo, trains: bool
 
 
 def _apply_match(setup: HeadSetup, match: heads.ClassMatch) -> HeadSetup:
-    """Record which output each class has. With `only_own_classes`, also cut a larger head down to those outputs."""
+    """Return `setup` with the assignment of classes to head outputs that `match` gives.
+
+    If the data set sets `only_own_classes`, a larger head is also cut down to the outputs of the data's classes.
+    """
     model = setup.model
     outputs = match.outputs
     head_size = model.outputs or 0
@@ -100,9 +106,10 @@ def _apply_match(setup: HeadSetup, match: heads.ClassMatch) -> HeadSetup:
 
 
 def _settle_class_names(setup: HeadSetup) -> HeadSetup:
-    """Decide which class names to believe for a head that has one output per class.
+    """Return `setup` with the class names of the model's head corrected, if the head has one output per class.
 
-    The data set's `class_order` setting takes precedence over an order that was inferred from the checkpoint.
+    A head without names that timm's train.py trained gets the data set's classes in timm's order. If the data set has a
+    `class_order` setting, that instead replaces an order that was inferred from the checkpoint.
     """
     model = setup.model
     data = setup.data
@@ -128,10 +135,10 @@ def _settle_class_names(setup: HeadSetup) -> HeadSetup:
 
 
 def _match_in_order(setup: HeadSetup, trains: bool) -> HeadSetup:
-    """Take output k to be class k, for a head that has one output per class but no matching class names.
+    """Return `setup` with output k assigned to class k, for a head that could not be matched by class names.
 
-    For weights that are evaluated as they are, that is a guess: the user is told of it, or it is refused if it is
-    doubtful.
+    For saved weights that will be evaluated without training, this order is only a guess. The result then has a message
+    for the user, and `InputError` is raised if there are signs that the order may be wrong.
     """
     model = setup.model
     data = setup.data
@@ -160,10 +167,11 @@ def _match_in_order(setup: HeadSetup, trains: bool) -> HeadSetup:
 
 
 def _labels_are_outputs(setup: HeadSetup) -> bool:
-    """Return whether the data set's labels are numbers that the user gave for some of a larger head's outputs.
+    """Return whether a data set's numeric labels can be used directly as output indices of a head with more outputs.
 
-    A head of 1,001 outputs does not qualify, since the labels might not count its background class. Nor does
-    `only_own_classes`, since cutting a head down needs the names of all the classes.
+    The user must have supplied the numbers, through a labels file or `class_order: numeric`. The answer is False for a
+    head of 1,001 outputs, since the labels might not count its background class. It is also False with the setting
+    `only_own_classes`, which needs class names.
     """
     dataset = setup.dataset
     classes = setup.data.classes

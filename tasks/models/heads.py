@@ -44,7 +44,8 @@ def output_names(data: DataInfo, model: ModelInfo, outputs: int, class_outputs: 
 def _positions(classes: list[str], names: list[str]) -> list[int | None]:
     """Return each class's position among `names`, or None for a class that is absent or ambiguous.
 
-    A class matches by its exact name, else ignoring case and separators or, for an ImageNet synset, by its words.
+    An exact match is tried first, and then one that ignores letter case and separators. An ImageNet synset id, such as
+    n01440764, also matches its English name, such as "tench".
     """
     exact = {name: place for place, name in enumerate(names)} if len(set(names)) == len(names) else {}
     loose: dict[str, int | None] = {}
@@ -76,7 +77,7 @@ def match_by_name(data: DataInfo, model: ModelInfo) -> ClassMatch | None:
 def classes_in_timm_order(data: DataInfo) -> tuple[str, ...]:
     """Return a data set's classes in the order in which timm's folder reader would number them.
 
-    The result is empty if the data set has an order of its own, which does not follow from the names.
+    The result is empty if the data set defines its own class order, instead of sorting the classes by name or number.
     """
     is_from_names = data.classes == sorted(data.classes) or data.numbered_folders
     return tuple(sorted(data.classes, key=natural_key)) if is_from_names else ()
@@ -114,9 +115,10 @@ def match_by_convention(data: DataInfo, model: ModelInfo) -> ClassMatch | None:
 
 
 def refuse_conflicting_positions(data: DataInfo, model: ModelInfo, outputs: list[int]) -> None:
-    """Refuse an assignment of classes to `outputs` if the head's own class names mostly contradict it.
+    """Raise `InputError` if the head's own class names put most classes at other outputs than `outputs` does.
 
-    Names that are numbers are ignored, since they may be placeholders.
+    `outputs` gives the proposed output for each of the data set's classes. Only classes that the head names are
+    compared, and names that are numbers are ignored, since they may be placeholders.
     """
     names = head_class_names(model)
     pairs = zip(data.classes, _positions(data.classes, names), outputs, strict=True)
@@ -130,9 +132,9 @@ def refuse_conflicting_positions(data: DataInfo, model: ModelInfo, outputs: list
 
 
 def refuse_conflicting_names(data: DataInfo, model: ModelInfo) -> None:
-    """Refuse to take a head's outputs as the data set's classes in order if the head's names say otherwise.
+    """Raise `InputError` if the head's own class names show that output k is not the data set's class k.
 
-    Up to a tenth of the names may be worded differently, but none may stand at another position.
+    Up to a tenth of the data set's class names may be missing from the head, but none may be at another position.
     """
     names = head_class_names(model)
     if not names or are_indices(names) or are_indices(data.classes):

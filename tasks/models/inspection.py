@@ -35,10 +35,11 @@ _TEST_CLASS_COUNTS = (7, 11)
 def inspect_model(
     model: Model, base: Path, download: bool = False, given: tuple[Origin, dict[str, Any]] | None = None
 ) -> ModelInfo:
-    """Resolve a model's settings, hash its weights, and check that they fit the architecture.
+    """Return a `ModelInfo` for a model in a sweep file, after hashing its weights and checking that they fit it.
 
-    Paths are relative to `base`. `given` is a source of weights with its config.json, which replaces the weights that
-    the settings name. Weights that are not on this machine are reported in the result's `missing`.
+    Paths are relative to `base`. `given`, if set, is a pair of a weights location and the content of its config.json,
+    to use instead of the weights that `model` names. Weights that are not on this machine are reported in the result's
+    `missing`.
     """
     names = resolve_names(model, base, download, given)
     if names.origin is None:
@@ -64,9 +65,10 @@ def inspect_model(
 
 
 def _with_recorded_tag(model: Model, names: ResolvedNames, saved: Checkpoint) -> ResolvedNames:
-    """Take the default preprocessing from the pretrained tag that timm's train.py was given, as that script does.
+    """Return `names` with the timm configuration of the model name that a checkpoint from timm's train.py records.
 
-    This applies only if `arch` has no tag of its own.
+    That name may have a pretrained tag, like `a1_in1k` in `resnet50.a1_in1k`, which decides the default preprocessing.
+    Nothing changes if the sweep file's `arch` has a tag of its own or is another architecture.
     """
     has_own_tag = "." in str(model.arch)
     if saved.record.timm_model and not names.code and not names.uses_timm_weights and not has_own_tag:
@@ -91,9 +93,10 @@ def _stated_size(model: Model, names: ResolvedNames) -> Size | None:
 def _inspect_architecture(
     model: Model, names: ResolvedNames, saved: Checkpoint | None = None, trained_size: Size | None = None
 ) -> tuple[ModelInfo, nn.Module]:
-    """Return what can be learnt about a model without loading weights into it, and the model built without them.
+    """Build a model without its weights, and return a `ModelInfo` that describes it, together with that empty model.
 
-    `saved` supplies the options that the weights were trained with, and `trained_size` their input size.
+    `saved` is the checkpoint, if there is one, and supplies the architecture options that it was trained with.
+    `trained_size`, if given, replaces the default input size.
     """
     code = names.code
     config = names.timm_config | names.folder_config.get("pretrained_cfg", {})
@@ -194,9 +197,10 @@ def _check_runs(skeleton: nn.Module, architecture: Architecture) -> None:
 
 
 def _resampling_notes(saved: checkpoints.State, skeleton: nn.Module, origin: Origin, asked_for: bool) -> list[str]:
-    """Return a message for the user if timm resamples a ViT's embeddings to fit the model, which it does silently.
+    """Return messages that warn the user if a ViT's saved weights were made for another patch size or input size.
 
-    Resampling to another patch size is refused unless the user has `asked_for` it.
+    timm resamples the embeddings to fit without saying so. A different patch size raises `InputError` instead, unless
+    `asked_for` says that the user chose it.
     """
     patch_size = state_dicts.mismatched_patch_size(saved, skeleton)
     if patch_size:
@@ -236,7 +240,10 @@ def _with_head_size(info: ModelInfo, model: Model, weights: MatchedWeights, skel
 def _with_pinned_file(
     info: ModelInfo, model: Model, saved: Checkpoint, weights: MatchedWeights, path: Path
 ) -> ModelInfo:
-    """Return `info` with what a worker needs to load the same tensors: the file's digest, and which weights to take."""
+    """Return `info` with the details that let every worker load exactly the weights that were inspected.
+
+    These are the file's digest, a fixed revision of its source, and whether to use its EMA (moving average) weights.
+    """
     assert info.origin is not None
     notes = info.notes
     ema_under = saved.ema_under or weights.ema_under

@@ -194,9 +194,10 @@ class ModelInfo:
         return self.architecture.size
 
     def identity(self) -> Identity:
-        """Return the architecture and the weights' digest, as they enter the id of a stored training or evaluation.
+        """Return the values that identify this model in a stored result's id: its architecture and weights' digest.
 
-        A setting is left out at its usual value, so that results which were stored without it keep their ids.
+        Optional settings, such as `use_ema`, are included only if they differ from their usual values, so that results
+        that were stored before those settings existed keep their ids.
         """
         identity = {key: value for key, value in vars(self.architecture).items() if value is not None}
         if self.origin and not self.origin.use_ema:
@@ -219,7 +220,7 @@ class ModelInfo:
 
     @property
     def supports_channels_last(self) -> bool:
-        """Whether the model is known to work in PyTorch's channels-last memory format, as a user's own may not."""
+        """Whether PyTorch's channels-last memory format is safe to use: True for timm's models, False for a user's."""
         return self.architecture.code is None
 
     def build(self, outputs: int, seed: int = 0) -> nn.Module:

@@ -42,10 +42,10 @@ def _softmax_axis(args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class _ActivationRecorder(TorchFunctionMode):
-    """A context that records the input and the result of the latest softmax or sigmoid that runs inside it.
+    """A context that records the latest softmax or sigmoid that runs inside it, to recover a model's logits.
 
-    `result` follows the activation's output through reshaping. So if a model returns that very tensor, `logits` holds
-    the model's logits exactly.
+    `logits` is that function's input. `result` is its output, and is updated whenever that output is reshaped. So if a
+    model returns the very tensor `result`, then `logits` holds the model's exact logits.
     """
 
     def __init__(self) -> None:
@@ -93,9 +93,10 @@ def _lie_from_0_to_1(values: torch.Tensor) -> bool:
 
 
 def _are_probabilities(model: nn.Module, images: torch.Tensor, values: torch.Tensor) -> bool:
-    """Return whether a model's outputs are probabilities, though no final softmax or sigmoid was seen directly.
+    """Return whether `values`, a model's outputs for `images`, are probabilities, by testing the model on noise.
 
-    They are if a squashing function follows the head, and they stay between 0 and 1 even for extreme images.
+    They are if a function like softmax or sigmoid runs after the last layer with weights, and the outputs stay between
+    0 and 1 even for extreme inputs. This is for models in which no final softmax or sigmoid call was recorded.
     """
     if values.is_meta or not values.is_floating_point() or not _lie_from_0_to_1(values):
         return False
@@ -155,7 +156,10 @@ class WithLogits(nn.Module):
         return self._wrapped[0]
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        """Yield the wrapper, the wrapped model and its layers, so that checks see that model's hooks and state too."""
+        """Yield (name, module) for this wrapper, for the wrapped model itself and for each of its layers.
+
+        The wrapped model is included so that code that searches all modules for hooks or state finds that model's too.
+        """
         yield prefix, self
         yield from self.wrapped.named_modules(memo, prefix, remove_duplicate)
 
@@ -177,7 +181,8 @@ class WithLogits(nn.Module):
     def _invert_activation(self, values: torch.Tensor) -> torch.Tensor:
         """Recover logits from probabilities by inverting the sigmoid or softmax.
 
-        This is the fallback when the true logits were not recorded. Probabilities that had rounded to 0 or 1 stay tied.
+        This is the fallback when the true logits were not recorded. It loses precision: probabilities that were rounded
+        to 0 all give the same logit, as do those that were rounded to 1.
         """
         if self.returns == "sigmoid":
             # A value that is no probability after all becomes NaN, which the scorer refuses.

@@ -33,7 +33,7 @@ MIXES = "an image's logits depend on the other images of its batch. Take no stat
 
 @dataclass(frozen=True)
 class Purity:
-    """The result of checking whether a model's logits depend only on the one image."""
+    """The result of checking that a model's logits for an image depend on nothing but that image."""
 
     fault: str | None
     """Why the model is not a function of one image, with the remedy. None if it seems to be one."""
@@ -42,7 +42,7 @@ class Purity:
 
 
 def refusal(cause: str) -> InputError:
-    """Return the error for a model that cannot be certified because its logits depend on more than the one image."""
+    """Build the error for a model that cannot be certified, since an image's logits depend on more than that image."""
     return InputError(f"a certificate holds only for a model that is a function of one image, but {cause}.")
 
 
@@ -67,9 +67,10 @@ def _generators_used(work: Callable[[], object], device: torch.device) -> set[in
 
 
 def _model_draws_randomly(call: Callable[[], object], used: set[int], device: torch.device) -> bool:
-    """Return whether the model, and not another thread, is what draws from the random generators in `used`.
+    """Return whether the model, and not another thread, is what draws from some global random generators.
 
-    The model is called again, and then left idle. A generator that also advances during the pause is not counted.
+    `call` runs the model, and `used` holds the indices of the generators that advanced during an earlier run. The model
+    is run again, and then this thread sleeps. A generator that also advances during the sleep is not counted.
     """
     for _ in range(3):
         if not used:
@@ -139,9 +140,10 @@ class _Probes:
         return self.model(own).float().reshape(len(images), -1).clone()
 
     def differs_in(self, order: list[int], extra_image: torch.Tensor | None = None) -> bool:
-        """Return whether any test image gets different logits when the batch is arranged as `order`.
+        """Run the model on a rearranged batch of the test images, and return whether any of their logits changed.
 
-        In `order`, 0 to 2 are the test images and 3 is `extra_image`, whose own logits are not compared.
+        `order` lists the batch's images: 0 to 2 are the test images, and 3 is `extra_image`, whose own logits are not
+        compared.
         """
         pool = self.images if extra_image is None else torch.cat([self.images, extra_image])
         indices = np.array(order)
@@ -150,9 +152,9 @@ class _Probes:
         return differ(logits, self.expected[upload(indices[rows], pool.device)], self.spread)
 
     def differs_if_accepted(self, order: list[int], extra_image: torch.Tensor | None = None) -> bool:
-        """Return whether any test image gets different logits in this batch, or False if the model raises an error.
+        """Return whether the test images' logits change in a batch, as `differs_in` does, but False on any error.
 
-        A sound model may refuse an unusual batch, such as one with a NaN.
+        An error is no fault, because a sound model may refuse an unusual batch, such as one with a NaN.
         """
         with suppress(Exception):
             return self.differs_in(order, extra_image)
@@ -200,10 +202,11 @@ def _find_fault(probes: _Probes, own_code: bool, batch_size: int) -> str | None:
 
 
 def examine(model: nn.Module, image: torch.Tensor, own_code: bool = True, batch_size: int = 16) -> Purity:
-    """Check whether a model's logits depend only on the one image, starting from `image` [1, C, H, W] on its device.
+    """Test that a model's logits for an image depend on nothing else, such as randomness or the rest of the batch.
 
+    Returns a `Purity` with the first fault found, if any. `image` [1, C, H, W] is a sample input on the model's device.
     `own_code` says that the model contains the user's own layers. Libraries' layers keep no state and treat all batch
-    sizes alike, so a model made only of those needs fewer tests.
+    sizes alike, so a model made only of those gets fewer tests.
     """
     with evaluating(model), torch.no_grad(), true_float32(), half_precision(image.device, enabled=False):
         fault = _batch_norm_fault(model)

@@ -91,10 +91,10 @@ def with_recorded_classes(info: ModelInfo, record: TrainingRecord, folders: list
 
 
 def _has_own_crop(info: ModelInfo, record: TrainingRecord, folder_config: dict[str, Any]) -> bool:
-    """Return whether the weights record a crop that was chosen for their own training data.
+    """Return whether the weights come with a centre-crop ratio that was chosen for their own training data.
 
-    The crop of an ImageNet model, or of one without a head, was meant for large photographs and does not suit small
-    images, so it does not count.
+    The ratio of an ImageNet model, or of one without a head, does not count. It was meant for large photographs, and
+    does not suit small images.
     """
     if "defence" in folder_config:  # masksweep saved them
         return True
@@ -107,8 +107,9 @@ def with_recorded_preprocessing(
 ) -> ModelInfo:
     """Return `info` with the preprocessing that the checkpoint's training options state.
 
-    Settings that `folder_config` (the config.json beside the weights) gives are left alone. `wrapper_statistics` are
-    the mean and std of a normalising layer that was saved around the model, and take precedence.
+    An option is ignored if `folder_config`, the config.json beside the weights, also sets it. If the checkpoint has an
+    input normalisation layer in front of the model, `wrapper_statistics` are that layer's mean and std, and they
+    override both.
     """
     configured = folder_config.get("pretrained_cfg", {})
     stated = {key: value for key, value in record.preprocessing.items() if key not in configured} | wrapper_statistics

@@ -109,9 +109,10 @@ def _pretrained_origin(arch: str, timm_config: dict[str, Any]) -> Origin:
 def resolve_names(
     model: Model, base: Path, download: bool, given: tuple[Origin, dict[str, Any]] | None
 ) -> ResolvedNames:
-    """Work out which architecture and which weights a model's settings name. Paths are relative to `base`.
+    """Work out which architecture and which weights a model's settings name, and return them as `ResolvedNames`.
 
-    `given` is a source of weights with its config.json, which replaces the weights that the settings name.
+    Paths are relative to `base`. `given`, if set, is a pair of a weights location and the content of its config.json,
+    to use instead of the weights that `model` names.
     """
     assert model.arch is not None
     arch = model.arch

@@ -196,7 +196,11 @@ def set_up_model(
 
 
 def _preprocessing(data: DataInfo | None, model: ModelInfo, overrides: dict[str, Any]) -> Preprocess:
-    """Return the weights' own preprocessing, adapted to small or unlabelled images, with the sweep file's on top."""
+    """Return the preprocessing for a model on a data set: that of its weights, with the sweep file's `overrides`.
+
+    By default, images without class labels are resized whole, and images of at most 32 px are not cropped unless the
+    weights were trained with a crop of their own. A greyscale model gets the same mean and std in all channels.
+    """
     adapted: dict[str, Any] = {}
     if data and not data.labelled:
         adapted = {"crop": 1.0, "resize": "squash"}
@@ -216,9 +220,10 @@ def _preprocessing(data: DataInfo | None, model: ModelInfo, overrides: dict[str,
 
 
 def _check_wrapper_normalisation(model: ModelInfo, preprocess: Preprocess, overrides: dict[str, Any]) -> ModelInfo:
-    """Check that the preprocessing normalises as the checkpoint's own normalising layer did, since that is left out.
+    """Check that `preprocess` has the mean and std of the checkpoint's input normalisation layer, if it has one.
 
-    If the sweep file overrides the mean or the std, the model is returned with a message for the user instead.
+    That layer is not loaded, so the preprocessing must do its work. A difference raises `InputError`, unless the sweep
+    file's `overrides` asked for it. Returns `model`, with a message for the user about any such override.
     """
     for key, own in model.wrapper_statistics.items():
         if list(getattr(preprocess, key)) in (own, own * 3):

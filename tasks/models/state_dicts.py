@@ -24,7 +24,7 @@ _TRAINING_ONLY_KEY = re.compile(r"\w*(loss|criterion|metric|acc)\w*\.|(.*\.)?n_a
 
 @dataclass(frozen=True)
 class MatchedWeights:
-    """A checkpoint's tensors under the names that a model expects, with what was learnt while finding them."""
+    """A checkpoint's tensors under the names that a model expects, and any EMA key or normalisation found with them."""
 
     state: State
     as_saved: State
@@ -50,9 +50,10 @@ def _convert_layout(state: State, model: nn.Module, where: str) -> State:
 
 
 def _model_prefixes(state: State, model_keys: list[str]) -> list[str]:
-    """Return the key prefixes under which a checkpoint holds most of a model's keys.
+    """Return the prefixes, such as `backbone.`, under which a checkpoint holds more than half of a model's keys.
 
-    Weights in another layout match no key. For them, Lightning's usual prefix `model.` is returned if it is present.
+    Only those with the most matches are returned. If there is none, as when the layers have another library's names,
+    the result is Lightning's usual prefix `model.` if the checkpoint uses it, and is otherwise empty.
     """
     possible = {key.removesuffix(model_keys[0]) for key in state if key.endswith(f".{model_keys[0]}")}
     counts = {prefix: sum(prefix + key in state for key in model_keys) for prefix in possible}
@@ -117,11 +118,11 @@ def _with_pruning_applied(state: State) -> State:
 
 
 def _with_plain_head(state: State, model: Any, where: str) -> State:
-    """Rename the keys of a head that was saved as a Sequential around one Linear layer, or refuse it if unsafe.
+    """Return a state dict in which a head saved as a Sequential has a plain Linear head's keys, like `fc.weight`.
 
-    Layers without weights leave no trace in a checkpoint, so the Sequential may have held more. A ResNet's features
-    have just passed a ReLU, so none of the usual additions (dropout, ReLU, flattening) changes them. Other models'
-    features can be negative.
+    This is done only for a ResNet with ReLU whose saved head has one layer with weights. Any other Sequential head
+    raises `InputError`, because it may have held layers that a checkpoint does not show, such as a ReLU. Those usual
+    layers do not change a ResNet's features, which are never negative, but they could change another model's.
     """
     head = (getattr(model, "pretrained_cfg", None) or {}).get("classifier")
     if not isinstance(head, str) or f"{head}.weight" not in model.state_dict():

@@ -18,10 +18,10 @@ from tasks.models.modes import is_altered
 
 
 def token_unit(model: Any, image: Size, classes: tuple[type, ...] = ()) -> MaskUnit:
-    """Return the size of a ViT's tokens as the unit that masks are made of, after checking that they can be dropped.
+    """Check that masked tokens can be dropped from a ViT, and return a `MaskUnit` with one token's size in pixels.
 
-    Raises `NotApplicable` unless the model's forward pass is timm's own, on tokens that tile the image. `classes` lists
-    further model classes to accept beside timm's.
+    Raises `NotApplicable` unless the model is an unaltered timm ViT whose tokens tile an image of this size without
+    overlapping. `classes` lists further model classes to accept beside timm's.
     """
     if type(model) not in (VisionTransformer, VisionTransformerDistilled, *classes):
         raise NotApplicable("only a plain timm ViT has tokens to drop")
@@ -46,7 +46,10 @@ def _has_disjoint_patches(layer: Any) -> bool:
 
 
 def embed_tokens(model: Any, images: torch.Tensor) -> torch.Tensor:
-    """Return a ViT's input tokens [N, prefix + patches, D] for a batch of images, with position embeddings added."""
+    """Return a ViT's input tokens [N, tokens, width] for a batch of images, with position embeddings added.
+
+    Any class and register tokens come first, followed by the image's own tokens.
+    """
     return model._pos_embed(model.patch_embed(images))
 
 
@@ -77,10 +80,11 @@ def attention_for_any_shape() -> Iterator[None]:
 
 
 def logits_by_kept_count(kept: np.ndarray, logits_of: Callable[[np.ndarray, np.ndarray], torch.Tensor]) -> torch.Tensor:
-    """Compute the logits [V, classes] of masked images that keep different numbers of tokens or windows.
+    """Compute the logits [V, classes] of V masked images that keep different numbers of tokens or windows (units).
 
-    `logits_of(views, units)` is called with the indices of the images that keep equally many, and of what they keep.
-    The results are put back in the images' order. Padding all to one length would cost what dropping saves.
+    `kept` [V, units] flags the units that each image keeps. Images that keep the same number run as one batch, so no
+    padding is needed. For each batch, `logits_of` is called with the images' indices [B] and the indices of their kept
+    units [B, count]. The result is in the images' original order.
     """
     batches = list(group_by_kept_count(kept))
     with attention_for_any_shape():
@@ -96,9 +100,9 @@ def rows_of(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
 
 
 def logits_of_kept_tokens(model: Any, images: torch.Tensor, kept: np.ndarray) -> torch.Tensor:
-    """Run a ViT on images [V, C, H, W], using only the prefix tokens and the patch tokens flagged in `kept`.
+    """Run a ViT on images [V, C, H, W] with some tokens dropped, and return the logits [V, classes].
 
-    `kept` has the shape [V, tokens]. Returns logits [V, classes].
+    `kept` [V, tokens] flags the image tokens to keep. Class and register tokens are always kept.
     """
     tokens = embed_tokens(model, images)
     prefix = model.num_prefix_tokens

@@ -61,7 +61,8 @@ class TrainingRecord:
     def _merged_entries(self) -> dict[str, Any]:
         """All of a checkpoint's metadata in one dict.
 
-        Command-line options take precedence over Lightning's hyperparameters, and those over the outermost entries.
+        Where keys clash, command-line options win over Lightning's hyperparameters, which win over the checkpoint's
+        top-level entries.
         """
         return dict(self.entries) | _as_dict(self.entries.get("hyper_parameters")) | self.options
 
@@ -127,9 +128,10 @@ class TrainingRecord:
         return {key: value for key, value in (("global_pool", options.get("gp")), ("bn_eps", eps)) if value}
 
     def class_names(self, outputs: int, folders: list[Path]) -> tuple[str, ...]:
-        """Return the class names of a head with this many outputs, or an empty tuple if the checkpoint has none.
+        """Return the class names that the checkpoint records for a head with this many outputs, or an empty tuple.
 
-        A file of class names that timm's train.py was given is looked for in `folders`.
+        If the checkpoint only refers to a text file of names (timm's --class-map), that file is looked for in
+        `folders`.
         """
         found = [names_in_order(self._merged_entries.get(key)) for key in _NAME_KEYS]
         if self.class_map and self.class_map.lower().endswith(".txt"):

@@ -95,9 +95,9 @@ def _sides(size: int | list[int] | dict[str, int]) -> list[int]:
 
 
 def _geometry(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
-    """Translate an image processor's resizing and cropping into timm's settings.
+    """Translate the resizing and cropping in a transformers image processor's config into timm's settings.
 
-    Without a processor, only the model's input size is known.
+    If `processor` is empty, the result holds only the input size, which is taken from the model's `config`.
     """
     if not processor:
         return {"input_size": [3, *_sides(config["image_size"])]}

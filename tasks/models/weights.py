@@ -173,9 +173,10 @@ class Origin:
         return self.kind == "path" or all(same_commit._find_file(name, download) for name in shard_names(path))
 
     def pinned(self, path: Path, digest: str | None) -> "Origin":
-        """Return an origin that gives workers the very file now at `path`, whatever is published there later.
+        """Return an origin that keeps giving the weights file now at `path`, even if a newer one is published later.
 
-        A repository is fixed to the file's commit. A download from a URL is linked into the cache under `digest`.
+        A Hugging Face repository is fixed to that file's commit. For a URL, the origin is unchanged, but a link to the
+        download is put in the cache under the file's `digest`. A local path is returned as it is.
         """
         if self.kind == "hub":
             commit = re.search(r"/snapshots/([0-9a-f]{40})/", path.as_posix())

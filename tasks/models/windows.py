@@ -18,9 +18,10 @@ from tasks.models.tokenwise_layers import keeps_tokens_apart
 
 
 class WindowedViT(VisionTransformer):
-    """A ViT whose first blocks, the local ones, run on each window of tokens separately. `windowed` makes one.
+    """A ViT whose first ("local") blocks run separately on each window, a rectangular group of image tokens.
 
-    The layers are a timm ViT's, under their own names, so each of the two models can load the other's weights.
+    Create one with `windowed`. Its layers have the same names as in a plain timm ViT, so each of the two models can
+    load the other's weights.
     """
 
     window: Size
@@ -46,9 +47,9 @@ class WindowedViT(VisionTransformer):
         return grid.transpose(0, 2, 1, 3).reshape(-1, down * across)
 
     def windows(self, images: torch.Tensor) -> torch.Tensor:
-        """Embed images [N, C, H, W] and split their tokens into windows [N * windows, prefix + tokens, D].
+        """Embed images [N, C, H, W], and return one token sequence per window, as [N * windows, tokens, width].
 
-        Each window gets its own copy of the class and register tokens, without position embeddings.
+        Each sequence begins with its own copy of the class and register tokens, which get no position embeddings.
         """
         patches = embed_tokens(self, images)[:, self.num_prefix_tokens :]
         numbers = self.window_tokens(image_size(images))
@@ -69,7 +70,11 @@ class WindowedViT(VisionTransformer):
         return self.head(self.head_drop(self.fc_norm(self.norm(read)).mean(dim=1)))
 
     def joined(self, features: torch.Tensor) -> torch.Tensor:
-        """Combine the per-window results [B, windows, ...] of the unmasked windows into logits [B, classes]."""
+        """Finish the forward pass from the outputs of `local` for each image's unmasked windows, and return the logits.
+
+        `features` are [B, windows, ...], and the result is [B, classes]. If every block is per-window, the windows'
+        logits are averaged. Otherwise their tokens run together through the remaining blocks and the head.
+        """
         if self.all_local:
             return features.mean(dim=1)
         prefix = self.num_prefix_tokens
@@ -81,9 +86,8 @@ class WindowedViT(VisionTransformer):
     def logits_of_kept(self, features: torch.Tensor, kept: np.ndarray, rows: np.ndarray) -> torch.Tensor:
         """Return the logits [V, classes] of masked images, from the features that `local` computed for each window.
 
-        `kept` [V, windows] flags the windows that each image keeps, and `rows` [V, windows] says where in `features`
-        each window is. Masked windows' features are never read: subtracting them from a total would let them leak in
-        through its rounding.
+        `kept` [V, windows] flags the windows that each image keeps, and `rows` [V, windows] gives each window's index
+        in `features`. The features of masked windows are never read, so they cannot affect the logits even by rounding.
         """
 
         def logits_of(views: np.ndarray, windows: np.ndarray) -> torch.Tensor:
