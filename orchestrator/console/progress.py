@@ -19,6 +19,8 @@ class _Bar:
     task: TaskID
     start: tuple[float, float] | None = None
     """The time of the first progress report, and the work done by then."""
+    estimate: float | None = None
+    """The latest estimate of the seconds left."""
     last_printed: float = field(default_factory=time.monotonic)
 
     def seconds_left(self, done: float, left: float) -> float | None:
@@ -71,9 +73,9 @@ class ProgressBars:
         state = phase
         if share > 0:
             state += f", {share:.0%}"
-            seconds = bar.seconds_left(share, 1 - share)
-            if seconds is not None:
-                state += f", about {duration(seconds)} left"
+            bar.estimate = bar.seconds_left(share, 1 - share)
+            if bar.estimate is not None:
+                state += f", about {duration(bar.estimate)} left"
         self._show(bar, label, share, state)
 
     def update_sweep(self, done: float, left: float, may_shrink: bool) -> None:
@@ -87,6 +89,8 @@ class ProgressBars:
             self._sweep_bar = self._add_bar(SWEEP_LABEL)
         seconds = self._sweep_bar.seconds_left(done, left)
         if seconds is not None:
+            # Near the end, fewer cells run at once, and the sweep takes as long as the slowest of them.
+            seconds = max([seconds, *(bar.estimate or 0 for bar in self._bars.values())])
             qualifier = "at most" if may_shrink else "about"
             self._show(self._sweep_bar, SWEEP_LABEL, done / (done + left), f"{qualifier} {duration(seconds)} left")
 

@@ -26,11 +26,11 @@ from tasks.models.model import build_model
 from tasks.training.state import weights_bytes
 
 
-def given_weights(config: Config, given: GivenWeights, search: CodeLookup) -> bytes:
+def given_weights(config: Config, given: GivenWeights, lookup: CodeLookup) -> bytes:
     """Build the model of a cell that trains nothing, and return its weights as the content of model.safetensors."""
     architecture = architecture_of(config)
     outputs = config["num_classes"]
-    with building(config, search):
+    with building(config, lookup):
         model = build_model(
             architecture, outputs, given.seed, given.origin, given.digest, kept_outputs=given.kept_outputs
         )
@@ -40,7 +40,7 @@ def given_weights(config: Config, given: GivenWeights, search: CodeLookup) -> by
 def model_parts(
     opened: OpenedSweep,
     cell: str,
-    search: CodeLookup,
+    lookup: CodeLookup,
     patch: str | None = None,
     masks: int | None = None,
     evaluation: str | None = None,
@@ -53,13 +53,13 @@ def model_parts(
     if state.record.not_applicable:
         raise InputError(f"{state.record.label} has no model: {state.record.not_applicable}. Choose another cell.")
     saved = opened.sweep.models[state.record.model_key]
-    config = with_defence(saved["config"], certificates_of(opened.sweep, state, evaluation), patch, masks, search)
+    config = with_defence(saved["config"], certificates_of(opened.sweep, state, evaluation), patch, masks, lookup)
     if state.training is not None:
         return config, opened.store.read(state.training, layout.WEIGHTS)
     if state.record.training is not None:
         raise InputError(f"{state.record.label} has not finished training. Run the sweep first.")
     given = GivenWeights.of(saved, state.record.names["seed"])
-    return config, given_weights(config, given.found_in(str(opened.store)), search)
+    return config, given_weights(config, given.found_in(str(opened.store)), lookup)
 
 
 def _record_of_training(opened: OpenedSweep, state: CellState) -> dict[str, bytes]:
@@ -81,17 +81,18 @@ def write_model(
     """Save a cell's model to a new or empty folder, and return a message that says how to load it."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Choose a new or empty folder.")
-    search = CodeLookup(sweep_folders(opened.store, opened.sweep))
-    config, weights = model_parts(opened, cell, search, patch, masks, evaluation)
-    described = describe_defence(config, search)
+    lookup = CodeLookup(sweep_folders(opened.store, opened.sweep))
+    config, weights = model_parts(opened, cell, lookup, patch, masks, evaluation)
+    described = describe_defence(config, lookup)
     architecture = architecture_of(config)
     files = (
         {WEIGHTS_FILE: weights} | _record_of_training(opened, select_cell(opened.states, cell)) | config_files(config)
     )
     for name, data in files.items():
         Files(str(folder)).write(name, data)
-    loading = f"masksweep.load_model({str(folder)!r})"
+    message = f"Saved to {folder}, {described}\nLoad it with masksweep.load_model({str(folder)!r})."
     timm_can_load_it = not (architecture.windows or architecture.code or "channels" in config["pretrained_cfg"])
     if timm_can_load_it:
-        loading += f", or timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
-    return f"Saved to {folder}, {described}\nLoad it with {loading}."
+        timm_call = f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
+        message += f"\nFor the bare classifier, without the defence, use {timm_call}."
+    return message

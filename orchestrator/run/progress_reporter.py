@@ -1,5 +1,6 @@
 """Shows a run's progress in the terminal."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -166,7 +167,7 @@ def _activity(progress: TrialProgress, helpers: int) -> str:
         return f"waiting for {progress.waiting_for}"
     if progress.stage == Stage.TRAINING and progress.curve:
         point = progress.curve[-1]
-        text = f"training, epoch {int(point['epoch']) + 1}"
+        text = f"training, epoch {math.ceil(point['epoch'])}"
         if point["loss"]:
             text += f", loss {point['loss']:.3g}"
         return text

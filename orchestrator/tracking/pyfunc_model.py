@@ -61,13 +61,13 @@ class LoggedModel:
     def __init__(self, data: Path) -> None:
         config = json.loads((data / CONFIG_FILE).read_bytes())
         note = read_note(data)
-        search = CodeLookup(folder=data, trust_code=os.environ.get("MASKSWEEP_TRUST_CODE") == "1")
+        lookup = CodeLookup(folder=data, trust_code=os.environ.get("MASKSWEEP_TRUST_CODE") == "1")
         if isinstance(note, GivenWeights):
             given = note.found_in(os.environ.get("MASKSWEEP_STORE", ""))
-            weights = Files(str(data)).read(layout.WEIGHTS) or given_weights(config, given, search)
+            weights = Files(str(data)).read(layout.WEIGHTS) or given_weights(config, given, lookup)
         else:
             weights = _read_trained_weights(data, note)
-        self.saved = SavedModel.from_parts(config, weights, search)
+        self.saved = SavedModel.from_parts(config, weights, lookup)
         self.device = best_device()
         self.saved.defended.to(self.device)
 

@@ -109,17 +109,17 @@ class SavedCode:
     with the model is used, but only with `trust_code`. Other modules with the same names are not disturbed.
     """
 
-    def __init__(self, arch: str, record: CodeRecord, search: CodeLookup) -> None:
+    def __init__(self, arch: str, record: CodeRecord, lookup: CodeLookup) -> None:
         _check_installed(record, arch)
         self._modules: dict[str, ModuleType] = {}
         self._finder = user_code.SourceFinder(vars(builtins) | {"__import__": self._import})
         # For each file, the folder that holds the user's unchanged original, or None.
         homes = {
-            file: _folder_with(file, digest, [*search.near, *import_roots(top_of(file)), Path.cwd()])
+            file: _folder_with(file, digest, [*lookup.near, *import_roots(top_of(file)), Path.cwd()])
             for file, digest in record["files"].items()
         }
         self._unchanged = None not in homes.values()
-        copies = [search.folder / CODE_FOLDER] if search.folder else []
+        copies = [lookup.folder / CODE_FOLDER] if lookup.folder else []
         for file, home in homes.items():
             digest = record["files"][file]
             place = home or _folder_with(file, digest, copies)
@@ -131,7 +131,7 @@ class SavedCode:
                 )
             self._finder.sources[file] = text
             self._finder.base = self._finder.base or str(place or "")
-        if not self._unchanged and not search.trust_code:
+        if not self._unchanged and not lookup.trust_code:
             changed = some(file for file, home in homes.items() if home is None)
             where = f"in {copies[0]}" if copies else "in the store"
             raise InputError(

@@ -67,7 +67,7 @@ def _options(defence: DefenceSettings) -> DefenceOptions:
 
 
 def with_defence(
-    config: Config, claims: list[Claim], patch: str | None, masks: int | None, search: CodeLookup
+    config: Config, claims: list[Claim], patch: str | None, masks: int | None, lookup: CodeLookup
 ) -> Config:
     """Return a saved model's config with the best certified defence that has the requested patch and masks.
 
@@ -85,23 +85,23 @@ def with_defence(
             return with_claim(config, claim)
     defence = as_requested(claims[0].defence if claims else config["defence"])
     config = with_claim(config | {"defence": defence}, None)
-    _options(defence).build(size, _mask_unit(config, search))  # refuses a defence that cannot work
+    _options(defence).build(size, _mask_unit(config, lookup))  # refuses a defence that cannot work
     return config
 
 
-def _mask_unit(config: Config, search: CodeLookup) -> MaskUnit:
+def _mask_unit(config: Config, lookup: CodeLookup) -> MaskUnit:
     """Return what a saved model's masks are made of: pixels, or the tokens or windows that it drops."""
     if config["defence"]["fill"] != "drop":
         return PIXELS
     architecture = architecture_of(config)
-    with building(config, search):
+    with building(config, lookup):
         return dropped_unit(architecture.skeleton(config["num_classes"]), architecture.size)
 
 
-def describe_defence(config: Config, search: CodeLookup) -> str:
+def describe_defence(config: Config, lookup: CodeLookup) -> str:
     """Describe a saved model's defence in words, with its certified accuracy and the conditions of that figure."""
     options = _options(config["defence"])
-    unit = _mask_unit(config, search)
+    unit = _mask_unit(config, lookup)
     method = options.describe_method(architecture_of(config).size, unit)
     if unit != PIXELS:
         method += ", dropping tokens"
@@ -120,7 +120,7 @@ def architecture_of(config: Config) -> Architecture:
 
 
 @contextmanager
-def building(config: Config, search: CodeLookup) -> Iterator[None]:
+def building(config: Config, lookup: CodeLookup) -> Iterator[None]:
     """Provide a context in which to build a saved model, one thread at a time.
 
     Inside it, a user's own architecture is imported from the very code that the sweep ran. PyTorch's random state is
@@ -128,7 +128,7 @@ def building(config: Config, search: CodeLookup) -> Iterator[None]:
     """
     code = None
     if "code" in config:
-        code = SavedCode(config["architecture"], config["code"], search)
+        code = SavedCode(config["architecture"], config["code"], lookup)
     with _BUILDING, code.imported() if code else nullcontext(), torch.random.fork_rng(devices=[]):
         yield
 
@@ -175,20 +175,20 @@ class SavedModel:
     config: Config
 
     @classmethod
-    def from_parts(cls, config: Config, weights: bytes, search: CodeLookup) -> "SavedModel":
+    def from_parts(cls, config: Config, weights: bytes, lookup: CodeLookup) -> "SavedModel":
         """Build a saved model from its config and weights. Most callers want `masksweep.load_model` instead.
 
         Args:
             config: The contents of config.json.
             weights: The contents of model.safetensors.
-            search: Where to look for the code of a model from `arch: module:function`.
+            lookup: Where to look for the code of a model from `arch: module:function`.
 
         Raises:
             InputError: The model's own code is missing, or has changed since it was certified.
         """
         config = _without_unverifiable_certificate(config)
         architecture = architecture_of(config)
-        with building(config, search):
+        with building(config, lookup):
             model = architecture.create(config["num_classes"]).eval()
         model.load_state_dict(safetensors.torch.load(weights))
         _check_probe(model, config)

@@ -210,9 +210,19 @@ def test_progress_shows_the_epoch_the_loss_and_the_sweeps_time_left(here, monkey
         with mock.patch.object(bars.time, "monotonic", return_value=1e9 + seconds):
             slots.coordinator.report(number, TrialProgress(Stage.TRAINING, share=share, curve=curve))
     assert capsys.readouterr().out.splitlines()[-2:] == [
-        "  digits tiny rand seed=0: training, epoch 3, loss 0.432, 30%, about 70 s left",
+        "  digits tiny rand seed=0: training, epoch 2, loss 0.432, 30%, about 70 s left",
         "  the whole sweep: about 3 min left",
     ]
+
+
+def test_the_sweep_has_no_less_time_left_than_its_slowest_cell(monkeypatch, capsys):
+    monkeypatch.setattr(bars, "LINE_SECONDS", -1)
+    shown = bars.ProgressBars(Terminal())
+    for seconds, share, passes_done in [(0, 0.1, 100), (10, 0.2, 1100)]:  # other cells did most of those passes
+        with mock.patch.object(bars.time, "monotonic", return_value=1e9 + seconds):
+            shown.update("slow", "training", share)
+            shown.update_sweep(passes_done, left=800, may_shrink=False)
+    assert capsys.readouterr().out.splitlines()[-1] == "  the whole sweep: about 80 s left"
 
 
 @pytest.mark.slow
