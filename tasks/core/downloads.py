@@ -22,9 +22,9 @@ GCS_RETRY_SECONDS = 5  # about what Arrow allows for S3. By default it retries G
 
 
 def filesystem_at(uri: str) -> tuple["fs.FileSystem", str]:
-    """Open the object store that a URI names, and return its file system and the URI's path within it.
+    """Return the Arrow file system for a URI such as `s3://bucket/key`, and the URI's path within that file system.
 
-    Arrow's own retries are kept short, so that the caller hears of a failure soon.
+    For Google Cloud Storage, Arrow's own retries are kept short, so that the caller hears of a failure soon.
     """
     from pyarrow import fs
 

@@ -102,7 +102,10 @@ def _comes_from(base: str, top: str) -> bool:
 
 
 def gather(base: str, names: Iterable[str], known: Sources) -> Sources:
-    """Read the modules in the folder `base` that importing `names` can reach. Files in `known` are not read again."""
+    """Follow the imports from the modules `names`, and return the text, by path, of each file reached in `base`.
+
+    `base` is a folder. `known` holds the text of files that were read earlier, which are not read again.
+    """
 
     def read(file: str) -> str | None:
         path = Path(base, file)

@@ -30,10 +30,10 @@ def _inner_folders(keys: Sequence[str]) -> dict[str, set[str]]:
 
 
 def refuse_containers(folder: Path, keys: Sequence[str]) -> None:
-    """Raise `InputError` if the subfolders of `folder` look like containers of classes, and not like classes.
+    """Raise `InputError` if the subfolders of `folder` seem not to be classes, as when the path is too high up.
 
-    The signs are names such as `images`, or the same inner folders in every subfolder. `keys` are the images' paths
-    under `folder`. The message suggests the path that was probably meant.
+    The signs are that they all have names such as `images`, or that they all hold the same inner folders. `keys` are
+    the images' paths under `folder`. The message suggests a remedy, such as the path that was probably meant.
     """
     inner = _inner_folders(keys)
     if not inner:

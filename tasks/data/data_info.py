@@ -110,11 +110,13 @@ def without_seen_images(dataset: Dataset, data: DataInfo, seen: np.ndarray, what
 
 
 def recovered_hashes(dataset: Dataset, fingerprint: str, index: pa.Table | None) -> np.ndarray | None:
-    """Return the hashes of the images that an earlier training used, for a training that did not store its hashes.
+    """Work out the hashes of the images that an earlier training used, for a training that did not store them.
 
-    `fingerprint` is the digest of all those images, and `index` is the table that lists them, if it is still known. If
-    this data set's training images have that fingerprint, their hashes are returned. Otherwise the hashes come from the
-    file digests in `index`. Returns None if neither works.
+    `fingerprint` is one digest of all the images that it used. `index` is a table that lists them, or None if they are
+    no longer known.
+
+    The training images of `dataset` are hashed first, and are the answer if they have the same fingerprint. Failing
+    that, the hashes are derived from the file digests in `index`. Returns None if neither way works.
     """
     selector = ImageSelector(dataset, dataset.source(download=False))
     splits = _splits_called(selector.source.splits(), (*TRAIN_NAMES, WHOLE))
@@ -173,9 +175,10 @@ def _test_split(dataset: Dataset, source: Source) -> str:
 
 
 def inspect_for_tuning(dataset: Dataset, download: bool) -> DataInfo:
-    """Inspect a data set for hyperparameter tuning, in which candidates are evaluated on held-out training images.
+    """Select, check and hash the images for hyperparameter tuning, and return a `DataInfo` that describes them.
 
-    The test split must exist, but is not read.
+    Its evaluation images are held out from the training images. The data set must also have a test split, on which the
+    winners are tested later, but no test image is read here.
     """
     _test_split(dataset, dataset.source(download))
     return inspect_dataset(dataset.model_copy(update={"split": None}), download)

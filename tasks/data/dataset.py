@@ -91,7 +91,10 @@ class Dataset(Component):
         return order
 
     def is_published(self) -> bool:
-        """Return whether this is a standard data set, such as CIFAR-10, which is read as for its published results."""
+        """Return whether this is a standard benchmark data set, such as CIFAR-10, rather than the user's own images.
+
+        A benchmark is read in the usual way, so that results on it can be compared with those in papers.
+        """
         return False
 
     def decoding(self) -> Decoding:

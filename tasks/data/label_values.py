@@ -31,7 +31,11 @@ def refuse_several_labels(classes: Collection[str]) -> None:
     known = {_bare(name) for name in classes}
 
     def combining(separators: str, are_known: Callable[[list[str]], object]) -> list[str]:
-        """Return the class names that `separators` splits into a list of several parts that `are_known` accepts."""
+        """Return the class names that seem to be lists of several labels.
+
+        Each name is split at the regular expression `separators`. It counts as a list if that gives several parts, and
+        `are_known(parts)` is true.
+        """
         parts = {name: [_bare(part) for part in re.split(separators, name) if part.strip()] for name in classes}
         return [name for name in classes if len(parts[name]) > 1 and are_known(parts[name])]
 

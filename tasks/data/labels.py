@@ -173,10 +173,11 @@ def _labels_in_rows(
 
 
 def folders_of_indices(labels: Collection[str], folders: list[str], vouched: bool) -> tuple[dict[str, str], str] | None:
-    """Match the class numbers in a labels file to class folders that have names, or return None if that is a guess.
+    """Work out which class folder each class number in a labels file stands for, or return None if that is unclear.
 
-    Returns each number's folder, and a phrase that says how the numbers count: through the sorted folders from 0 or
-    from 1, or through ImageNet's classes. If several of these ways fit, they must give the same result.
+    The numbers may count through the sorted folders from 0, count through them from 1, or be ImageNet's class indices.
+    If several of these readings fit the numbers, they must agree. Returns a map from each number to its folder, and a
+    phrase that names the reading.
 
     `vouched` says that the user has confirmed that the numbers follow the sorted folders. That is required unless the
     folders are ImageNet synset ids and the numbers can count from 0.

@@ -104,9 +104,10 @@ class ShardedSource(Source):
             raise changed(path)
 
     def _cached_scan(self, name: str, scan_key: object, scan: Callable[[str], pa.Table]) -> pa.Table:
-        """Return `scan(name)` for a shard, from this machine's cache if the shard has not changed.
+        """Return the table that the function `scan` makes from the shard file `name`, such as a list of its images.
 
-        `scan_key` is a JSON value that distinguishes this scan from other scans of the same file.
+        The table is cached on this machine until the file changes. `scan_key` is a JSON value that tells this table
+        from other tables made from the same file.
         """
         path = self.root / name
         try:

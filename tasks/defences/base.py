@@ -65,9 +65,9 @@ class Defence(Generic[V]):
         raise NotImplementedError
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[V]:
-        """Predict and certify one image with a known true label.
+        """Predict one image's class, check if that is certified given the true `label`, and return both as a `Verdict`.
 
-        `exhaustive` goes on through all the masks, even after a wrong prediction has ruled out a certificate.
+        With `exhaustive`, all the masks are tried, even after a wrong prediction has ruled out a certificate.
         """
         raise NotImplementedError
 
@@ -166,11 +166,14 @@ class MaskingDefence(Defence[V]):
     def count_covering_masks(
         self, weak_masks: list[int], attempt: int, patch_index: int, image: Size, patch: Size
     ) -> np.ndarray:
-        """Count the boxes that would hide a patch with its corner at each [top, left], to rate how hard an attack is.
+        """Rate how hard an attack is with its patch at each position, by counting the boxes that would hide the patch.
 
-        `weak_masks` are masks under which certification failed, and their boxes are not counted. `attempt` and
-        `patch_index` pick one of those boxes as a target. Positions that it does not cover get a penalty above any
-        count.
+        Returns an array that is indexed by the patch's corner, as [top, left]. Lower values are easier to attack.
+
+        `weak_masks` lists the masks under which the image failed certification. If there are any, the rating changes in
+        two ways. First, their boxes are left out of the count. Second, the attack is steered under one box of one weak
+        mask: every position outside that box gets a penalty larger than any count. `attempt` selects the weak mask,
+        cycling through the list, and `patch_index` selects the box within it.
         """
         covers = covers_patch(self.views.boxes, image, patch)
         if not weak_masks:

@@ -72,9 +72,11 @@ class Detector(MaskingDefence[Detection]):
         return ALERT if self._raises_alert(inquiry, unmasked).any() else unmasked
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[Detection]:
-        """Certify an image if its unmasked prediction is correct, and a wrong one would raise an alert at each mask.
+        """Return one image's `Detection`: the defence's label or alert, and whether the image is certified.
 
-        That is enough because some mask covers the patch, and the patch cannot change the prediction under that mask.
+        Two things must hold for a certificate. The unmasked prediction must be correct. And the prediction under each
+        mask must be one that would raise an alert if a patch made the unmasked prediction wrong. That is enough because
+        some mask covers the patch, and the patch cannot change the prediction under that mask.
         """
         defended = yield from self.answer(inquiry)
         undefended = int(inquiry.answers.top[UNMASKED])

@@ -128,9 +128,12 @@ class DoubleMasking(MaskingDefence[Certificate]):
         return (yield from self._by_majority(inquiry, one_mask))
 
     def _by_majority(self, inquiry: Inquiry, one_mask: np.ndarray) -> Rule[int]:
-        """Predict by the majority of the one-mask predictions, unless a dissenting mask overrules it.
+        """Return one image's defended label by PatchCleanser's two rounds of masking.
 
-        The first dissenting mask that keeps its label when paired with every other mask wins.
+        `one_mask` [masks] is the first round: the prediction under each mask alone. In the second round, each mask that
+        disagrees with the majority is applied together with every other mask in turn. If all of its pairs still give
+        that mask's label, this label is returned at once. If no mask passes that test, the majority's label is
+        returned.
         """
         labels, counts = np.unique(one_mask, return_counts=True)
         majority = int(labels[counts == counts.max()].max())

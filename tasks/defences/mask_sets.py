@@ -131,10 +131,10 @@ def boxes_for_any_shape(image: Size, area: int, masks_per_side: int, unit: MaskU
 
 
 def nested_sets(image: Size, patch: Size, unit: MaskUnit = PIXELS) -> tuple[MaskSet, MaskSet, np.ndarray]:
-    """Return the 3x3 covering set, the 6x6 set, and the indices [9, 4] of four 6x6 masks for each 3x3 mask.
+    """Return a coarse (3x3) and a fine (6x6) grid of masks that cover the patch, and a table that links the two.
 
-    Those four are the 2x2 block at the same place in the finer grid. At some patch sizes, they leave a few pixels of
-    the 3x3 mask uncovered.
+    Row i of the table [9, 4] holds the indices of the 2x2 block of fine masks that lies at the place of coarse mask i.
+    At some patch sizes, that block leaves a few pixels of the coarse mask uncovered.
     """
     coarse = covering_set(image, patch, 3, unit)
     fine = covering_set(image, patch, 6, unit)

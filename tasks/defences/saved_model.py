@@ -35,7 +35,10 @@ _BUILDING = threading.RLock()  # building a model seeds PyTorch's global generat
 
 
 def model_config(setup: ModelSetup) -> Config:
-    """Return the part of a saved model's config.json that is known before the sweep has run."""
+    """Build a saved model's config.json, with its architecture, preprocessing, class names and a default defence.
+
+    It holds only what is known before the sweep has run, so it states no certified accuracy.
+    """
     architecture = setup.model.architecture
     args = dict(architecture.args)
     if architecture.windows:

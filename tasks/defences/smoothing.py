@@ -55,7 +55,11 @@ class Smoothing(Defence[Vote]):
         return int(np.bincount(votes).argmax())
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[Vote]:
-        """Certify an image if its true class still wins when all the bands under a patch vote for any one rival."""
+        """Return one image's `Vote`: the class that most bands of columns vote for, and whether it is certified.
+
+        A patch can change the vote of every band that it touches. So the image is certified if, at every patch
+        position, the true class still wins when all the touched bands vote for the same wrong class.
+        """
         defended = yield from self.answer(inquiry)
         votes = inquiry.answers.top[self.first_views]
         # Of the classes without a vote, the lowest is the strongest rival, since it wins the most ties.

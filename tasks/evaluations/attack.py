@@ -188,9 +188,11 @@ class Attack(InferenceSettings, CertifyingEvaluation):
     def _place(
         self, verdict: Verdict, image: Size, patch: Size, saliency: np.ndarray, rng: np.random.Generator, attempt: int
     ) -> list[tuple[int, int]]:
-        """Choose the top left corner of each patch for one image, among the positions where the defence is weakest.
+        """Choose where to put each patch in one attempt to attack an image, and return their (top, left) corners.
 
-        The first attempts take the most salient of those positions, and later attempts take random ones.
+        Only the positions that the defence rates as easiest to attack are considered. The first one or two attempts
+        take the position with the highest `saliency`, where the model is most sensitive. Later attempts choose at
+        random.
         """
         salient_attempts = 1 if verdict.certified else 2
         position_score = saliency.copy() if attempt < salient_attempts else rng.random(saliency.shape)

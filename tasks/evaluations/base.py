@@ -87,7 +87,10 @@ class Evaluation(Component):
     """fp32 runs the model in float32. mixed runs it in half precision, and repeats close calls in float32."""
 
     def resolve(self, setup: ModelSetup) -> list[Self]:
-        """Settle every setting that depends on the model or the data set, while the sweep is planned.
+        """Return copies of this evaluation with the settings that depend on the model or the data set filled in.
+
+        In the built-in evaluations, for example, a patch of "3%" becomes a size in pixels. This is called while the
+        sweep is planned. The default changes nothing.
 
         Returns:
             The evaluations to run in place of this one. There are several if a default stands for several values.
@@ -267,5 +270,5 @@ class PatchEvaluation(Evaluation):
 
     @property
     def patch_size(self) -> Size:
-        """The patch's height and width in pixels, once `resolve` has settled them for a model."""
+        """The patch's height and width in pixels. Use it only after `resolve` has converted `patch` to pixels."""
         return size_of(self.patch)

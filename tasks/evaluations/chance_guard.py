@@ -82,7 +82,10 @@ class _Sample:
             done += size
 
     def grow(self, at_least: int) -> "_Sample":
-        """Add images until there are `at_least` of them and the model beats chance, or until none are left."""
+        """Classify more evaluation images, add them to the sample, and return the sample.
+
+        It stops once the sample has `at_least` images and the model beats chance on them, or when no images are left.
+        """
         batch_size = self.loaded.batch_size("inference")
         for decoded in self._batches():
             parts = batch_size.over(len(decoded.keys), partial(self._predict, decoded.pixels))

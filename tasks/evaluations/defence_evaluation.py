@@ -68,7 +68,7 @@ class DefenceEvaluation(PatchEvaluation):
     _cost: PassCost = PrivateAttr(PassCost())
 
     def defence_name(self) -> DefenceName:
-        """Return which defence the model is behind."""
+        """Return the name of the defence that is evaluated: "certify" (double masking), "detect" or "smooth"."""
         return "certify"
 
     def options(self) -> DefenceOptions:
@@ -79,7 +79,12 @@ class DefenceEvaluation(PatchEvaluation):
         return DefenceOptions.checked(defence=name, **given)
 
     def resolve(self, setup: ModelSetup) -> list[Self]:
-        """Settle the patch and the fill for this model, and check that the model can be certified with these masks."""
+        """Return a list of one copy of this evaluation, with the patch size and mask fill that apply to this model.
+
+        The patch defaults to the sweep's, and is converted to pixels unless it may have any shape. A windowed ViT
+        always gets the fill "drop". Raises `InputError` or `NotApplicable` if the model cannot be certified with these
+        masks.
+        """
         if setup.model.impurity is not None:
             raise purity.refusal(setup.model.impurity)
         fill: MaskFill = "drop" if setup.model.anatomy.windowed else self.fill

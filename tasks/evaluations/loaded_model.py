@@ -123,7 +123,7 @@ class LoadedModel:
 
     @cached_property
     def open_model(self) -> nn.Module:
-        """A faster copy of the model that keeps all its modules in place, for evaluations that look inside it."""
+        """A copy of the model with faster layers but the same module tree, for evaluations that look inside it."""
         return with_fast_layers(self.model)
 
 

@@ -35,9 +35,9 @@ Regions = Literal["foreground", "background"]
 
 
 def tiles_holding(attention: np.ndarray, share: float, highest: bool = True) -> np.ndarray:
-    """Flag tiles in each attention map [..., h, w], from the highest down, until they hold `share` of its total.
+    """Return flags [..., h, w] for the most attended tiles that together hold `share` of an attention map's total.
 
-    If `highest` is false, start from the lowest tile instead.
+    `attention` [..., h, w] holds the maps. If `highest` is false, the least attended tiles are taken instead.
     """
     flat = attention.reshape(*attention.shape[:-2], -1).astype(np.float64)
     order = np.argsort(-flat if highest else flat, axis=-1, kind="stable")

@@ -63,7 +63,10 @@ class Validator:
     metric: str = ""
 
     def measure(self, loaded: LoadedModel) -> Validation:
-        """Run the certification and the tuning evaluation on all of `loaded.images`, and return their scores."""
+        """Evaluate a model on all of `loaded.images`, and return its clean and certified accuracy and its tuning score.
+
+        The accuracies are left out if this validator has no `certificate` evaluation, and the score if it has no `by`.
+        """
         evaluations = [evaluation for evaluation in (self.certificate, self.by) if evaluation is not None]
         results = _run_together(evaluations, loaded)
         means = [{metric["metric"]: metric["value"] for metric in result.metrics} for result in results]

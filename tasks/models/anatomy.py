@@ -181,7 +181,10 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 def anatomy_of(model: nn.Module, image: Size) -> Anatomy:
-    """Examine a model's structure for inputs of the given size. The model is not run, so it needs no weights."""
+    """Return a model's `Anatomy`: its parameter count, attention heads, whether it can drop tokens, and so on.
+
+    `image` is the input's (height, width). The model is not run, so it needs no weights.
+    """
     stages = stages_of(model)
     attentions = _attention_layers(model)
     try:

@@ -106,10 +106,11 @@ def _apply_match(setup: HeadSetup, match: heads.ClassMatch) -> HeadSetup:
 
 
 def _settle_class_names(setup: HeadSetup) -> HeadSetup:
-    """Return `setup` with the class names of the model's head corrected, if the head has one output per class.
+    """Return `setup` with the class name of each of the head's outputs filled in or replaced, in two special cases.
 
-    A head without names that timm's train.py trained gets the data set's classes in timm's order. If the data set has a
-    `class_order` setting, that instead replaces an order that was inferred from the checkpoint.
+    In the first, timm's train.py trained the weights but recorded no names. The outputs then get the data set's class
+    names, in the order in which timm numbers them. In the second, the data set's `class_order` setting contradicts the
+    names that came with the weights, and usually overrules them. Both cases need a head with one output per class.
     """
     model = setup.model
     data = setup.data

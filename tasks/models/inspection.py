@@ -65,10 +65,11 @@ def inspect_model(
 
 
 def _with_recorded_tag(model: Model, names: ResolvedNames, saved: Checkpoint) -> ResolvedNames:
-    """Return `names` with the timm configuration of the model name that a checkpoint from timm's train.py records.
+    """Return `names` with timm's default settings for the pretrained variant that a checkpoint says it was made from.
 
-    That name may have a pretrained tag, like `a1_in1k` in `resnet50.a1_in1k`, which decides the default preprocessing.
-    Nothing changes if the sweep file's `arch` has a tag of its own or is another architecture.
+    timm's train.py records the model's name in its checkpoints. That name may end in a tag, like `a1_in1k` in
+    `resnet50.a1_in1k`, which decides the default preprocessing. Nothing changes if the sweep file's `arch` has a tag of
+    its own or is another architecture.
     """
     has_own_tag = "." in str(model.arch)
     if saved.record.timm_model and not names.code and not names.uses_timm_weights and not has_own_tag:

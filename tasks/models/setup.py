@@ -22,10 +22,10 @@ from tasks.models.model import ModelInfo
 
 @dataclass(frozen=True)
 class ModelSetup:
-    """Everything that is known, before anything runs, about one model on one data set.
+    """A model paired with a data set: its input size, its preprocessing, and which output stands for each class.
 
-    A plug-in evaluation receives a setup in `resolve`, and finds it again as `LoadedModel.setup`. Most need only
-    `size`, `patch`, `outputs` and `preprocess`. A setup holds no weights and no pixels.
+    It is made while the sweep is planned, and holds no weights and no pixels. A plug-in evaluation receives one in
+    `resolve`, and finds it again as `LoadedModel.setup`. Most need only `size`, `patch`, `outputs` and `preprocess`.
     """
 
     dataset: Dataset
@@ -115,17 +115,17 @@ class ModelSetup:
     def images(
         self, source: Source, selection: Selection, index: pa.Table, workers: Workers | None = None, keep: bool = False
     ) -> Images:
-        """Open some of the data set's images, to be decoded and resized for this model.
+        """Return an `Images` reader that decodes some of the data set's images and resizes them for this model.
 
         Args:
-            source: The opened data set.
+            source: The data set's reader, from `Dataset.source`.
             selection: The images' split, with the fingerprint that its content had when the sweep was planned.
             index: A table with one row per image to read.
             workers: The threads or processes that decode the images.
             keep: Whether decoded images may be kept for another pass over them.
 
         Returns:
-            The images, whose labels are already the model's outputs.
+            The reader. Each of its labels is the index of the model's output for the image's class.
 
         Raises:
             InputError: If the data has changed since the sweep was planned. A source of separate files is checked
@@ -158,10 +158,11 @@ def set_up_model(
     patch: str | None,
     trains: bool,
 ) -> ModelSetup:
-    """Settle a model's preprocessing and head for a data set, or raise `InputError` if the two do not go together.
+    """Choose a model's preprocessing for a data set, match its outputs to the classes, and return a `ModelSetup`.
 
     `overrides` are the sweep file's validated `preprocess` settings, and `trains` says whether the model will be
-    trained. `data` is None while the data is not on this machine.
+    trained. `data` is None while the data is not on this machine. Raises `InputError` if the model and the data set do
+    not go together.
     """
     if model.preprocess is None and model.origin is not None and not {"mean", "std"} <= overrides.keys():
         raise InputError("the model does not say how to normalise its input. Give preprocess: {mean: ..., std: ...}.")

@@ -118,11 +118,11 @@ def _with_pruning_applied(state: State) -> State:
 
 
 def _with_plain_head(state: State, model: Any, where: str) -> State:
-    """Return a state dict in which a head saved as a Sequential has a plain Linear head's keys, like `fc.weight`.
+    """Rename the keys of a head that was saved as a Sequential, like `fc.1.weight`, to a Linear's, like `fc.weight`.
 
-    This is done only for a ResNet with ReLU whose saved head has one layer with weights. Any other Sequential head
-    raises `InputError`, because it may have held layers that a checkpoint does not show, such as a ReLU. Those usual
-    layers do not change a ResNet's features, which are never negative, but they could change another model's.
+    Returns the new state dict. A Sequential may have held layers without weights, such as a ReLU, which a checkpoint
+    does not show. Leaving them out is harmless in a ResNet with ReLU, whose features are never negative. So
+    `InputError` is raised for any other model, and for a head that has several layers with weights.
     """
     head = (getattr(model, "pretrained_cfg", None) or {}).get("classifier")
     if not isinstance(head, str) or f"{head}.weight" not in model.state_dict():

@@ -43,7 +43,7 @@ class Audit:
 
     @property
     def is_due(self) -> bool:
-        """Have enough masked images been collected to be worth a check?"""
+        """Return whether enough masked images have been collected to be worth running through the unmodified model."""
         return sum(map(len, self._logits)) >= VIEWS_PER_CHECK
 
     def restart(self) -> None:

@@ -23,16 +23,19 @@ class PurityGuard:
 
     @property
     def is_pure(self) -> bool:
-        """Did the model show no randomness, no state, and no mixing of the images in a batch?"""
+        """Whether the model passed the tests that its logits for an image depend on that image alone."""
         return self._verdict.fault is None
 
     @property
     def spread(self) -> torch.Tensor | None:
-        """The range [classes] of each class's logit over the images that `examine` tried, or None if it is unknown."""
+        """Each class's largest minus its smallest logit [classes] on the images used to test the model, or None."""
         return self._verdict.spread
 
     def examine(self, image: torch.Tensor, batch_size: int) -> None:
-        """Test the model for randomness, state and mixing of images, starting from one image [1, C, H, W]."""
+        """Test whether the model is random, keeps state between calls, or lets a batch's images affect each other.
+
+        `image` [1, C, H, W] is a sample input. The outcome is kept for `is_pure` and `required`.
+        """
         self._has_own_code = not is_stock(self._model)
         self._verdict = purity.examine(self._model, image, self._has_own_code, batch_size)
 

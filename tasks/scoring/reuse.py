@@ -25,9 +25,10 @@ _MAPS_ALIVE = 5  # a layer's input, a shortcut, its output, and a block of windo
 
 
 class Reuser:
-    """A traced CNN prepared for reusing activations between masked copies of an image, at one input size.
+    """Holds a traced CNN and the buffers (pools) that cache its activations between masked copies of an image.
 
-    It owns the buffers (pools) that store the activations, which serve one batch of images at a time.
+    It knows each feature map's receptive fields at one input size, and so which positions a mask can change. The
+    buffers serve one batch of images at a time.
     """
 
     def __init__(self, graph: fx.GraphModule, image: torch.Tensor) -> None:
@@ -140,9 +141,10 @@ class ReusedViews:
         return logits
 
     def worth_keeping(self, image: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Return rows of (image, mask) for the one-mask images that are worth caching before these mask pairs are run.
+        """Return the (image, mask) rows whose activations under that single mask are worth computing and caching first.
 
-        Those are the ones that are not cached yet, and that several of the pairs would take activations from.
+        The arguments describe the masked images that are about to run: `image[v]` under the masks `first[v]` and
+        `second[v]`. An (image, mask) is returned if it occurs in several of them and is not cached yet.
         """
         uses = np.zeros(self.known.shape, int)
         pairs = first != second

@@ -40,7 +40,7 @@ class ReuseEngine:
         self.reuser = fast_paths.reuser_for(self._engine.twin, image)
 
     def release_pools(self) -> None:
-        """Free the memory that holds the kept activations."""
+        """Free the buffers in which the CNN's activations are cached."""
         with device_lock(self._device):
             if self.reuser is not None:
                 self.reuser.release()
@@ -77,7 +77,7 @@ class ReuseEngine:
             done = members.stop
 
     def _score_function(self, reuser: Reuser, images: torch.Tensor, boxes: np.ndarray, batch: BatchSize) -> Compute:
-        """Compute the unmasked images' activations, and return a function that builds masked logits from them."""
+        """Return a function that computes these images' logits under given masks, by reusing cached activations."""
         engine = self._engine
         with float32_inference(self._device):
             views = ReusedViews(reuser, images, boxes, engine.views.fill, batch.size)

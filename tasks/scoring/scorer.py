@@ -234,9 +234,10 @@ class ViewScorer:
             self._engine.refresh_weights()
 
     def prepare(self, images: torch.Tensor) -> None:
-        """Choose and check the optimisations for images of this size, unless that has been done.
+        """Choose the optimisations for images of this size, and test that they give the logits of the unmodified model.
 
-        Scoring calls this by itself. Call it directly only to choose the images that the checks use.
+        Nothing is done if they are already chosen for this size. The methods that compute logits call this by
+        themselves, so call it directly only to choose the images that the tests use.
 
         Args:
             images: Model inputs [N, C, H, W], of which the first four are used.
@@ -257,7 +258,10 @@ class ViewScorer:
         self._reuse.reset()
 
     def _choose_fast_paths(self, images: torch.Tensor) -> None:
-        """Examine the model on a sample of the images, and set up each optimisation that is correct for it."""
+        """Switch on the optimisations that give the unmodified model's logits on a few of the images.
+
+        A model gets none if it has hooks, or if its logits for an image depend on anything but that image.
+        """
         engine = self._engine
         engine.take_sample(images)
         self.audit.restart()

@@ -48,7 +48,7 @@ class Backward:
         bucket_values: int = BUCKET_VALUES,
         smoothing: float = 0.0,
     ) -> None:
-        """Prepare to train `scorer.model`, on at most `max_images` images per call on this replica.
+        """Allocate the gradient buffer for `scorer.model`. Each call on this replica takes at most `max_images` images.
 
         `mixed` asks for bfloat16, and `smoothing` is the loss's label smoothing. Gradients are sent to the other
         replicas in buckets of about `bucket_values` numbers.

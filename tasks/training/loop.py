@@ -191,7 +191,11 @@ class Training:
         return decoded.pixels.numpy(), self._choose(self.strategy, decoded, images, epoch=0).boxes
 
     def _run_phase(self, phase: Phase, first: int, last: int, hooks: TrainingHooks) -> Iterator[bool]:
-        """Run the rest of a phase, which spans batches `first` to `last`. After each, yield whether to stop."""
+        """Run the remaining batches of one part of the training: the unmasked epochs, mask search or masked epochs.
+
+        That part spans the batches from `first` up to `last`, counted over the whole training. After each batch, this
+        yields whether any replica has asked to stop.
+        """
         state = self.state
         if state.step >= last:
             return
@@ -292,9 +296,10 @@ class Training:
         return choice.boxes
 
     def _step(self, phase: Phase, decoded: Decoded, images: torch.Tensor, stop: bool) -> StepTotals:
-        """Choose one batch's masks, compute its gradients, and return its totals over all the replicas.
+        """Choose one batch's masks and compute its gradients. Return its loss and counts, summed over all the replicas.
 
-        In the search phase of `search: frozen`, the masks are stored for later epochs and no gradients are computed.
+        With `search: frozen`, one pass over the images only searches for masks. In that pass, the masks are stored for
+        later epochs and no gradients are computed.
         """
         state = self.state
         passes_before = self.scorer.passes

@@ -14,7 +14,10 @@ _TRAINING_COST = 3  # of training on one view: a forward pass, and a backward pa
 
 @dataclass(frozen=True)
 class Phase:
-    """One part of a training, with an optimiser and a learning-rate schedule of its own."""
+    """One part of a training: its epochs without masks, its one-off search for masks, or its epochs with masks.
+
+    Each part that updates the weights has its own optimiser and learning-rate schedule.
+    """
 
     name: str
     """`UNMASKED`, `SEARCH` or `MASKED`."""

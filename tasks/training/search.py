@@ -123,7 +123,10 @@ def grid_pair(losses: Losses, masks: MaskSet) -> np.ndarray:
 
 
 def greedy_pair(losses: Losses, masks: MaskSet) -> np.ndarray:
-    """Return each image's mask with the highest loss and the second mask that raises it most, as indices [G, 2]."""
+    """Greedily choose two masks that give each image a high loss, and return their indices [G, 2].
+
+    The first is the mask with the highest loss on its own. The second has the highest loss together with the first.
+    """
     all_masks = np.arange(len(masks))
     first = losses.worst(all_masks)
     return np.stack([first, losses.worst(all_masks, on_top_of=first)], axis=1)
@@ -132,8 +135,11 @@ def greedy_pair(losses: Losses, masks: MaskSet) -> np.ndarray:
 def multi_size_pairs(losses: Losses, children: np.ndarray) -> np.ndarray:
     """Run Multi-size Greedy Cutout's search, and return each image's coarse and fine pair of masks [G, 2, 2].
 
-    The indices count the 9 coarse masks and then the 36 fine ones. `children` [9, 4] lists the fine masks that make up
-    each coarse one, counted within the fine set.
+    The search finds the coarse mask with the highest loss, and then the worst fine mask within it. With that fine mask
+    applied, it repeats both steps to find the second coarse and the second fine mask.
+
+    In the result, the indices 0 to 8 are the coarse masks and 9 to 44 the fine ones. `children` [9, 4] lists the fine
+    masks that make up each coarse one, numbered from 0 to 35.
     """
     coarse = np.arange(len(children))
     fine = children + len(children)
