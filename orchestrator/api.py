@@ -49,7 +49,7 @@ def _store_location(store: StrPath | None) -> str:
 
 
 def _open_sweep(file: StrPath, store: StrPath | None) -> OpenedSweep:
-    """Open a sweep's stored results, and issue a Python warning for each reason to doubt them."""
+    """Read a sweep's state from the store, and issue a Python warning if its results may be outdated or wrong."""
     opened = OpenedSweep.open(_path_text(file), [], _store_location(store))
     for note in opened.notes:
         warnings.warn(note, stacklevel=3)

@@ -46,10 +46,11 @@ def make_plan(grid: Grid, download: bool = False, announce: Callable[[str], None
 
 
 def ready_plan(grid: Grid, announce: Callable[[str], None], may_be_elsewhere: bool = False) -> Plan:
-    """Make a plan that is ready to run, downloading data and weights only after all other checks have passed.
+    """Plan a sweep and download the data and weights that it lacks, and return the completed plan.
 
-    With `may_be_elsewhere`, a local path that does not exist is no error, because a cluster's workers may have it. The
-    plan is then returned unfinished, with that path in its `missing`.
+    The sweep is checked first, so that a mistake in it shows before any download. With `may_be_elsewhere`, a local path
+    that does not exist is no error, because a cluster's workers may have it. The plan is then returned unfinished, with
+    that path in its `missing`.
     """
     plan = make_plan(grid)
     absent = [missing for missing in plan.missing if not missing.fetchable]
@@ -78,7 +79,9 @@ class SweepPlanner:
         self._first_plan: Plan | None = None
 
     def plan(self) -> PackedPlan:
-        """Return the plan as the store's contents now determine it. Data and models are inspected only once.
+        """Plan the sweep's cells, taking account of the tuning decisions stored so far, and return a `PackedPlan`.
+
+        The first call reads the data sets and models, downloading them if need be. Later calls reuse what it found.
 
         Raises:
             InputsElsewhere: `may_be_elsewhere` was set, and some data or weights are not on this machine.

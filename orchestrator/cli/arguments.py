@@ -49,7 +49,10 @@ DEFAULT_FIGURES = 24
 
 
 def open_sweep(file: str, overrides: list[str] | None, store: str) -> "OpenedSweep":
-    """Open a sweep's stored results, and print a warning for each way in which they may differ from the file."""
+    """Read a sweep's state from the store, and print warnings if its results may be outdated or wrong.
+
+    There is also a warning if the latest run had `key=value` overrides that this command does not repeat.
+    """
     from orchestrator.results.opened_sweep import OpenedSweep
 
     opened = OpenedSweep.open(file, overrides or [], store)

@@ -36,7 +36,10 @@ class Growth:
     """Why a KubeRay cluster's configuration could not be read, if it could not."""
 
     def best(self, worth: Callable[[Node], Any]) -> list[Node]:
-        """Return the head node and as many workers as the autoscaler may start, preferring those of highest `worth`."""
+        """Return the nodes of the fully grown cluster: its head, and as many workers as the autoscaler may start.
+
+        If not all possible workers can be started, those to which the function `worth` gives the most are chosen.
+        """
         return self.head + sorted(self.workers, key=worth, reverse=True)[: self.most_workers]
 
 

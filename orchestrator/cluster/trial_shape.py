@@ -83,7 +83,10 @@ def choose_shape(wanted: Resources, nodes: list[Node], demand: Demand, single_de
 
 
 def _default_replicas(rooms: list[int], demand: Demand, gpus: float) -> int:
-    """Return the most replicas per trial that still let every cell run at once, given each node's room for replicas."""
+    """Return how many replicas a trial gets by default: the most that still let every cell run at once.
+
+    `rooms` has the number of replicas that each node can hold. The result is at least 1.
+    """
     if 0 < gpus < 1:  # replicas of one cell would only take turns on the card
         return 1
     if demand.batch is None:  # replicas that only evaluate hardly talk to each other, so they may be on any nodes

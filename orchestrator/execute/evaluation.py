@@ -36,10 +36,11 @@ CHUNKS_AHEAD = 3
 
 
 class CellEvaluations:
-    """Runs one cell's evaluations on a replica, in three stages that each return the evaluations that failed.
+    """Runs one cell's evaluations on a replica, and saves their results to the store.
 
-    Of the replicas that work on the cell, the first calls `prepare`, then all call `evaluate`, and then the first calls
-    `finish`.
+    There are three stages. The cell's first replica calls `prepare`, for any computation that is needed only once. Then
+    all its replicas call `evaluate`, which runs on chunks of the images. Last, the first replica calls `finish`, which
+    joins the chunks' results. Each stage returns the evaluations that failed.
     """
 
     def __init__(self, cell: OpenCell) -> None:
@@ -67,7 +68,7 @@ class CellEvaluations:
         return trained
 
     def _weights(self) -> str | None:
-        """Return the trained weights' digest, under which partial results are filed, or None without a training."""
+        """Return the hash of the cell's trained weights, or None if the cell has no finished training."""
         trained = self._trained()
         return trained.weights if trained else None
 
@@ -156,10 +157,10 @@ class CellEvaluations:
         return prepared
 
     def prepare(self, ids: list[str]) -> Failures:
-        """Do and save the work that each evaluation needs once before its first image, and return the failures by id.
+        """Run each evaluation's one-off computation, such as optimising a patch, and save the resulting arrays.
 
-        If the cell has no training and an evaluation needs labels, the model is first tried on a sample of images.
-        `InputError` is raised if it does no better than chance.
+        Returns the failures by evaluation id. If the cell has no training and an evaluation needs labels, the model is
+        first tried on a sample of images. `InputError` is raised if it does no better than chance.
         """
         failures: Failures = {}
         self.cell.share = 0.0
@@ -177,10 +178,10 @@ class CellEvaluations:
         return part
 
     def _chunks_ahead(self, contested: bool) -> int:
-        """Return how many chunks of images to decode ahead of the model.
+        """Return how many chunks of images to decode in advance, while the model works on the current chunk.
 
-        The number is lower if other replicas compete for chunks (`contested`), since they cannot have a chunk that was
-        taken early. On a CPU, where decoding ahead saves no time, it is then 0.
+        `contested` says that other replicas are evaluating the same images. A chunk must be reserved before it is
+        decoded, which keeps it from them, so the number is then only 1 on a GPU and 0 on a CPU.
         """
         if not contested:
             return CHUNKS_AHEAD

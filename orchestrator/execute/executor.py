@@ -26,7 +26,10 @@ class WorkSource(Protocol):
     """Hands out the work for each trial (an `Assignment`, known by its number), and is told how each trial goes."""
 
     def take(self, slot_is_free: bool) -> Assignment | None:
-        """Return the best work to start now, or None. `slot_is_free` says whether a trial could start at once."""
+        """Hand out the work for the next trial, or return None if there is nothing to start now.
+
+        `slot_is_free` says whether the machine or cluster has room to start a trial at once.
+        """
 
     def is_over(self) -> bool:
         """Return whether every cell has ended, so that the executor can stop."""
@@ -45,7 +48,10 @@ class Executor(Protocol):
     """Runs a sweep's trials. `RayExecutor` runs many at once on Ray, and `InProcessExecutor` one at a time here."""
 
     def warm_up(self, resources: Resources) -> None:
-        """Start whatever is slow to start, while the sweep is still being planned. A run may skip this call."""
+        """Start worker processes while the sweep is still being planned, so that the first trial begins sooner.
+
+        An executor may do nothing here, and a run may skip this call.
+        """
 
     def remote_planner(self, document: Document) -> MakePlan:
         """Return a planner that works on another machine, for a sweep whose data or weights are not on this one."""

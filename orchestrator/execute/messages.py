@@ -60,7 +60,7 @@ class Assignment:
 
     @property
     def inherited_passes(self) -> float:
-        """The forward passes that are saved because another cell trains the shared first phase, without masks."""
+        """The forward passes that this trial skips by reusing another cell's first epochs, which use no masks."""
         return self.cell.passes[self.unmasked] if self.inherits_unmasked and self.unmasked else 0
 
     @property
@@ -127,7 +127,10 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        """Describe an exception, without credentials. An unexpected one gets its traceback as evidence."""
+        """Build a `Failure` from an exception, removing any credentials from its text.
+
+        If the exception is not one of masksweep's own, its traceback is attached as the file traceback.txt.
+        """
         if isinstance(error, MasksweepError):
             return cls(redact(error), getattr(error, "files", {}), isinstance(error, Diverged))
         headline = redact(f"{type(error).__name__}: {error}").splitlines()[0][:500]

@@ -71,7 +71,10 @@ class OpenCell:
         return self.store.files.outlast(lambda: self.setup.model.build(self.setup.outputs, self.planned.seed))
 
     def images(self, selection: Selection, keep: bool = False, rows: np.ndarray | None = None) -> Images:
-        """Open a selection of the cell's data set, or only the given `rows` of it. `keep` caches decoded images."""
+        """Return an `Images` reader for some of the cell's data set, such as its training or evaluation images.
+
+        `selection` says which images, and `rows` can narrow it to some positions. `keep` caches decoded images.
+        """
         key = self.setup.dataset.kind + self.setup.dataset.model_dump_json()
         if key not in self.resources.sources:
             self.resources.sources = {key: self.setup.dataset.source(download=True)}
@@ -96,7 +99,10 @@ class OpenCell:
         )
 
     def missing_steps(self) -> list[str]:
-        """Return the ids of the cell's unfinished training and evaluations, or all if its weights are damaged."""
+        """Return the ids of the cell's training and evaluations that have not finished.
+
+        If work remains and the stored trained weights are damaged, the ids of the finished ones are returned too.
+        """
         record = self.planned.record()
         done = finished_steps(record, self.store.manifests(set(record.step_ids)))
         missing = [step for step in record.step_ids if step not in done]
@@ -109,7 +115,10 @@ class OpenCell:
         return missing
 
     def check_in(self) -> None:
-        """Show that the replica is alive between batches, and raise `StopRequested` if the run is stopping."""
+        """Record that the replica is making progress, and raise `StopRequested` if the run is stopping.
+
+        Call this between batches, so that the replica is not reported as stalled. It also samples hardware use.
+        """
         mark_activity()
         self.meter.tick()
         if self.stopping:

@@ -102,7 +102,10 @@ class Replica:
         return self.evaluations.cell
 
     def open(self, packed: PackedCell) -> None:
-        """Start work on this cell, closing the last. The first call also loads the user's code and opens the store."""
+        """Make this the cell that later requests refer to, and free the previous cell's model.
+
+        The first call also loads the user's code and connects to the store.
+        """
         from orchestrator.execute.evaluation import CellEvaluations
         from orchestrator.execute.open_cell import OpenCell
         from orchestrator.plan.packer import unpack

@@ -23,7 +23,7 @@ def _show_only(gpus: list[str]) -> None:
 
 @dataclass(frozen=True)
 class TakeDevice:
-    """Asks a new replica to take its GPU or CPU threads, and to return the name of its device."""
+    """Asks a new replica to set PyTorch's device and number of CPU threads, and to return the device's name."""
 
     settings: ReplicaSettings
     rank: int
@@ -88,7 +88,7 @@ class JoinTeam:
 
 @dataclass(frozen=True)
 class Begin:
-    """Asks a replica to close its previous cell and open this one, to which the later requests then refer."""
+    """Asks a replica to make this the cell that later requests refer to, and to free the previous cell's model."""
 
     cell: PackedCell
 
@@ -122,7 +122,7 @@ class Train:
 
 @dataclass(frozen=True)
 class Prepare:
-    """Asks a replica to do and save the work that each of these evaluations needs once, before its first image."""
+    """Asks a replica to run and save these evaluations' one-off computations, such as optimising a patch."""
 
     steps: list[str]
 
@@ -146,7 +146,10 @@ class Evaluate:
 
 @dataclass(frozen=True)
 class Finish:
-    """Asks a replica to join and store each evaluation's results, redoing any chunk of images that was lost."""
+    """Asks a replica to join each evaluation's results over all chunks of images, and to store it as finished.
+
+    A chunk whose results were lost is evaluated again.
+    """
 
     steps: list[str]
 

@@ -87,7 +87,10 @@ class CellPlanner:
         )
 
     def setup(self, cell: GridCell, on_test_split: bool = False) -> ModelSetup | None:
-        """Return the cell's model as set up for its data set, or None if the model's configuration is not here yet."""
+        """Return the cell's `ModelSetup`: its model, its images, and the preprocessing and head chosen for the two.
+
+        The result is cached. It is None if the model's configuration has not been downloaded or cannot be found.
+        """
         return self._once(_pairing(cell, on_test_split), lambda: self.inputs.setup(cell, on_test_split))
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -96,7 +99,10 @@ class CellPlanner:
         return self._known[key]
 
     def _training(self, cell: GridCell, setup: ModelSetup | None) -> TrainingStep:
-        """Plan a cell's training as far as the data and weights on this machine allow. It has no seed or id yet."""
+        """Return a cell's `TrainingStep`: its hyperparameters with defaults filled in, its patch size and its cost.
+
+        Anything that needs data or weights which are not on this machine is left unset. The id is added later.
+        """
         strategy = cell.strategy.settings
         with located(cell.strategy.at, cell.strategy.name):
             cell.recipe.check(strategy)
@@ -148,7 +154,10 @@ class CellPlanner:
     def _evaluations(
         self, cell: GridCell, setup: ModelSetup | None, wanted: list[WrittenEvaluation]
     ) -> list[EvaluationStep]:
-        """Plan evaluations for a model and data set, in running order. They have no weights, seed or id yet."""
+        """Return an `EvaluationStep`, with defaults filled in, for each evaluation that `wanted` asks of a model.
+
+        They are in the order in which they will run. Their ids, which depend on the weights and seed, are added later.
+        """
         steps: dict[str, EvaluationStep] = {}
         all_need_labels = all(evaluation.needs_labels for evaluation, _ in wanted)
         for written, at in wanted:
@@ -209,7 +218,10 @@ def _resolve(evaluation: Evaluation, setup: ModelSetup | None, all_need_labels: 
 
 
 def _pairing(cell: GridCell, on_test_split: bool) -> tuple[Hashable, ...]:
-    """Return a key that is equal for cells which have the same model, set up for the same images."""
+    """Return the key under which a cell's `ModelSetup` (its model, images and preprocessing) is cached.
+
+    Cells have the same key if they agree in data set, model, evaluated split, and whether they train.
+    """
     return cell.dataset, cell.model, cell.strategy.settings.trains, on_test_split
 
 

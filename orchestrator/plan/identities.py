@@ -109,7 +109,11 @@ def with_seed(step: TrainingStep, seed: int) -> TrainingStep:
 
 
 def weights_identity(setup: ModelSetup | None, training: TrainingStep | None, seed: int) -> Identity | None:
-    """Identify the weights that a cell evaluates, or return None while its data or weights are not on this machine."""
+    """Return the values that stand for a cell's evaluated weights in the hash that gives an evaluation its id.
+
+    For a cell that trains, that is the training's id. Otherwise the values identify the given model, and include the
+    seed if its weights are random. Returns None if data or weights that are needed are not on this machine.
+    """
     if training is not None:
         return {"training": training.id} if training.id else None
     if setup is None:

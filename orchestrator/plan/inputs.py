@@ -35,10 +35,11 @@ def _data_line(name: str, data: DataInfo, holds_out: bool) -> str:
 
 
 class Inputs:
-    """Inspects the data sets and models that a sweep file names, and remembers what it finds.
+    """Looks up and caches what planning needs to know about a sweep's data sets and models.
 
-    An input that is not on this machine is added to `missing`, and its method returns None, so that the rest of the
-    sweep can still be checked.
+    For a data set, that is its classes and lists of images. For a model, it is the architecture, the source of the
+    weights and the preprocessing. An input that is not on this machine is added to `missing`, and its method returns
+    None, so that the rest of the sweep can still be checked.
     """
 
     def __init__(self, grid: Grid, download: bool, announce: Callable[[str], None]) -> None:
@@ -74,7 +75,10 @@ class Inputs:
         return info
 
     def data(self, entry: Entry[Dataset]) -> DataInfo | None:
-        """Return a data set's classes and chosen images. For a tuned sweep, this does not read the test split."""
+        """Return a data set's classes and its lists of training and evaluation images, or None if it is missing.
+
+        For a tuned sweep, this does not read the test split.
+        """
         if entry not in self._data:
             inspect = partial(inspect_dataset, entry.settings, self._download, entry in self._training_sets)
             if self._is_tuned:
@@ -111,9 +115,10 @@ class Inputs:
         return self._models[key]
 
     def setup(self, cell: GridCell, on_test_split: bool = False) -> ModelSetup | None:
-        """Fit a cell's model to its data set, or return None if the model's configuration is not on this machine.
+        """Choose the preprocessing and classification head for a cell's model and data set, and return a `ModelSetup`.
 
-        Images that the model's starting weights are known to have been trained on are kept out of the evaluation.
+        Returns None if the model's configuration is not on this machine. Images that the model's starting weights are
+        known to have been trained on are kept out of the evaluation.
         """
         data = self.test_data(cell.dataset) if on_test_split else self.data(cell.dataset)
         model = self.model(cell.model)

@@ -32,7 +32,7 @@ class PackedCell:
 
 @dataclass(frozen=True)
 class PackedPlan:
-    """All that a run needs to know about a planned sweep."""
+    """A planned sweep as plain values and pickled cells, which a process can hold without importing PyTorch."""
 
     sweep: SweepMap
     cells: list[PackedCell]

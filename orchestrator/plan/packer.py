@@ -75,7 +75,10 @@ def _index_files(setups: list[ModelSetup]) -> dict[str, bytes]:
 
 
 def _seen_files(plan: Plan) -> dict[str, bytes]:
-    """Return a file of image hashes for each image set that the plan's models train on, or were trained on before."""
+    """Return a Parquet file of image hashes for each set of training images, by the set's fingerprint.
+
+    The sets are those that the plan's cells train on, and those that their starting weights were trained on.
+    """
     indexes = {}
     for cell in plan.cells:
         if cell.training and cell.setup and cell.setup.data and cell.setup.data.train:

@@ -60,7 +60,7 @@ class TrainingStep:
 
 @dataclass(frozen=True)
 class EvaluationStep:
-    """One of a cell's planned evaluations: its settings with every default settled, its title, id and cost."""
+    """One of a cell's planned evaluations: its settings with defaults filled in, its title, id and cost."""
 
     evaluation: Evaluation
     title: str
@@ -114,7 +114,11 @@ class Cell:
 
     @property
     def model_key(self) -> str:
-        """A key that is equal for cells which have the same model, set up for the same images."""
+        """The key under which the sweep's stored record keeps the configuration and classes of this cell's model.
+
+        Cells have the same key if they agree in data set, model, whether they train, and whether they are tuning
+        candidates.
+        """
         key = [self.names["dataset"], self.names["model"], self.training is not None]
         if self.candidate is not None:
             key.append("holdout")
@@ -157,7 +161,10 @@ class Cell:
         return facts
 
     def notes(self) -> list[str]:
-        """Return what planning noted about the cell's data set and model, as sentences that name their subject."""
+        """Return remarks for the user on the cell's data set and model, such as how many images were left out.
+
+        Each is a sentence that begins with what it is about, as in "Dataset digits: ...".
+        """
         setup = self.setup
         if setup is None:
             return []

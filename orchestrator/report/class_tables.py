@@ -96,8 +96,8 @@ def _class_table(headline: Headline, results: list[PooledResult]) -> Table | Non
 def class_tables(headline: Headline) -> tuple[list[Table], list[str]]:
     """Return tables of the main metric by class for each dataset, and a note if some evaluations were left out.
 
-    At most two evaluations of a dataset get a table. If it has more than three, such as a range of patch sizes, those
-    are the one halfway through the list and the last one.
+    At most two evaluations of a dataset get a table: normally the first and the last. If there are more than three, as
+    with a range of patch sizes, the middle one takes the place of the first.
     """
     tables: list[Table] = []
     total = 0

@@ -72,7 +72,11 @@ class EvaluationTables:
         self.rankings = {metric: list(self._rank(metric)) for metric in self.metrics}
 
     def tables(self) -> Iterator[Table]:
-        """Yield the table of any metrics that are shown side by side, then one per metric, then the paired tests."""
+        """Yield every report table for this kind of evaluation.
+
+        First comes a table of the main metrics side by side, if the evaluation declares any. Then comes one table per
+        metric, and last a table of significance tests between the results, if there are any tests.
+        """
         main = {metric: heading for metric, heading in self.declared.side_by_side.items() if metric in self.metrics}
         if main:
             yield self._side_by_side_table(main)

@@ -54,10 +54,10 @@ def _draw_gallery(groups: list[_Examples]) -> Figure:
 
 
 def _pair_to_show(ranking: Ranking, palette: Palette) -> PairedTest:
-    """Choose the two results of a ranking that a gallery compares, and return the test between them.
+    """Choose two results to compare in a figure of example images, and return the significance test between them.
 
-    One is the best result. The other is the best that the report draws in a different hue, which usually means another
-    strategy, or the runner-up if all have the same hue.
+    One is the ranking's best result. The other is the best result that the report draws in a different hue, which
+    usually means another strategy. If all have the same hue, it is the runner-up.
     """
     other_hues = (test for test in ranking.tests if palette.hue(test.other.config) != palette.hue(test.best.config))
     return next(other_hues, ranking.tests[0])

@@ -34,9 +34,10 @@ def _saved_arrays(result: PooledResult) -> Arrays:
 
 
 def _saved_mask_map(result: PooledResult, declared: Declarations) -> MaskMap | None:
-    """Return the first heat map over mask positions that an evaluation declares and this result has the data for.
+    """Return the description (`MaskMap`) of a heat map over mask positions that can be drawn for this result.
 
-    Returns None if the result saved none of the arrays that those heat maps are drawn from.
+    An evaluation declares such heat maps, each drawn from a named array. This returns the first one whose array the
+    result saved, or None if there is none.
     """
     saved = _saved_arrays(result)
     return next((mask_map for mask_map in declared.mask_maps if mask_map.array in saved), None)

@@ -45,9 +45,10 @@ def model_parts(
     masks: int | None = None,
     evaluation: str | None = None,
 ) -> tuple[Config, bytes]:
-    """Return the config.json and model.safetensors of the cell that the selector `cell` matches.
+    """Return the contents of config.json and model.safetensors with which to save one cell's model.
 
-    The defence is that of the cell's best certificate, unless `patch`, `masks` or `evaluation` asks for another.
+    `cell` selects the cell by words such as "greedy,seed=1". The config names one of the defences that the model was
+    certified with, chosen by `best_first`, unless `patch`, `masks` or `evaluation` asks for another.
     """
     state = select_cell(opened.states, cell)
     if state.record.not_applicable:

@@ -37,13 +37,15 @@ class OpenedSweep:
 
     @classmethod
     def named(cls, store: Store, name: str) -> "OpenedSweep":
-        """Open the latest run of the sweep with this name, without comparing it with any sweep file."""
+        """Read the named sweep's latest run and its cells' states from the store, without looking at a sweep file."""
         sweep = SweepMap.load(store, name)
         return cls(store, sweep, read_states(store, sweep.cells))
 
     @classmethod
     def open(cls, file: str | Path, overrides: Sequence[str], location: str) -> "OpenedSweep":
-        """Open a sweep by its file or its name, with warnings if the results may be outdated or wrong.
+        """Read a sweep's latest run and its cells' states from the store at `location`, given its file or its name.
+
+        The result's `notes` hold warnings if the results may be outdated or wrong, as when the file has been edited.
 
         Raises:
             InputError: The sweep has not run, or its latest run was of another file or lacks these overrides.
@@ -61,7 +63,7 @@ class OpenedSweep:
 
     @classmethod
     def all_in(cls, location: str) -> list["OpenedSweep"]:
-        """Open every sweep in the store at this path or URI."""
+        """Read the latest run and the cells' states of every sweep in the store at this path or URI."""
         store = existing_store(location)
         return [cls.named(store, name) for name in store.sweep_names()]
 

@@ -92,7 +92,10 @@ def write_results(store: Store, sweep: SweepMap, states: list[CellState]) -> Non
 
 
 def _chosen_kind(states: list[CellState], asked: str | None) -> str:
-    """Resolve the kind of evaluation that a user asked for. It may be left out if the sweep has only one."""
+    """Return the kind of evaluation, such as "certify", that the user named in `asked`, in its standard spelling.
+
+    `asked` may be None if the cells have only one kind. A kind that they do not have raises `InputError`.
+    """
     kinds = list(dict.fromkeys(step.kind for state in states for step in state.record.evaluations))
     if asked is None and len(kinds) == 1:
         return kinds[0]

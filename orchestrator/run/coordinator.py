@@ -122,7 +122,10 @@ class Coordinator:
         self.queue.drain()
 
     def _look_for_unmasked(self, trial: RunningTrial) -> None:
-        """Tell the queue if this trial has stored a first training phase, without masks, that other cells await."""
+        """Check whether a trial has stored its first epochs, trained without masks, and tell the queue if it has.
+
+        The store is read only if other cells are waiting to continue from those epochs.
+        """
         phase = self.queue.awaited_unmasked(trial)
         if phase is None:
             return

@@ -39,7 +39,10 @@ def _probe_file(files: Files) -> Iterator[str]:
 
 
 def examine(store: str, address: str | None, terminal: Terminal) -> int:
-    """Check this machine, or every node of the cluster at `address`, with small real jobs. Return the exit code."""
+    """Run the checks of `masksweep doctor` and print their results. Return 1 if any failed, and otherwise 0.
+
+    The checks are small real jobs. They run on this machine, or on every node of the cluster at `address`.
+    """
     files = Files(store)
     totals = Counter[str]()
     log = cache_folder() / "doctor.log"

@@ -39,10 +39,10 @@ def claim_sweep(store: Store, name: str, terminal: Terminal) -> Iterator[Claim]:
 
 
 def prepare_store(store: Store, sweep: SweepMap, redo: set[str], terminal: Terminal) -> list[CellState]:
-    """Make the store ready for a run, and return what it holds for each cell.
+    """Save a planned sweep's record to the store, delete the work that must run again, and return the cells' states.
 
-    This saves the description of the planned sweep. It deletes the trainings and evaluations whose ids are in `redo`,
-    any that are damaged, and the failures that earlier runs recorded.
+    The trainings and evaluations that must run again are those whose ids are in `redo`, and any that are damaged.
+    Failures that earlier runs recorded are deleted too.
     """
     for note in replace_sweep_map(store, sweep):
         terminal.say(f"Note: {note}")

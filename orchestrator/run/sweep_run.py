@@ -59,7 +59,7 @@ class SweepRun:
         self._mirror: BackgroundMirror | None = None
 
     def run(self, planner_process: PlannerProcess | None, make_executor: ExecutorFactory | None) -> int:
-        """Take the sweep through every stage, and return the command's exit code."""
+        """Plan the sweep, run its unfinished cells, write and print the results, and return the command's exit code."""
         make_executor = make_executor or partial(RayExecutor, self._address, self._document.name, self._interruption)
         with ExitStack() as held_to_the_end:
             with closing(make_executor(self._store)) as executor:
@@ -90,7 +90,10 @@ class SweepRun:
         return self._interruption.exit_code or (0 if is_complete else 1)
 
     def _plan(self, planner_process: PlannerProcess | None, executor: Executor) -> tuple[MakePlan, PackedPlan]:
-        """Make the first plan, and return it with the planner that can make later ones."""
+        """Plan the sweep, and return a function that plans it again after a tuning decision, and the plan itself.
+
+        If the data or weights are not on this machine, planning is done on one of the cluster's workers.
+        """
         planner: MakePlan
         if planner_process is not None:
             self._warm_up(executor)
@@ -107,7 +110,10 @@ class SweepRun:
         return planner, planner()
 
     def _warm_up(self, executor: Executor) -> None:
-        """Warm up the executor during planning, or only import MLflow if the sweep looks finished."""
+        """Have the executor start its worker processes early, while another process plans the sweep.
+
+        If the sweep seems to have nothing left to run, the time is used to import MLflow instead, if tracking is on.
+        """
         if self._redo or not looks_finished(self._document, self._store):
             executor.warm_up(self._resources)
         elif self._tracking is not None:
@@ -150,7 +156,10 @@ class SweepRun:
         return [results, MlflowListener(self._mirror, self._store), self._reporter]
 
     def _execute(self, executor: Executor, coordinator: Coordinator, states: list[CellState], claim: Claim) -> None:
-        """Run trials until all have ended, or the run is interrupted or loses its store or its lock on the sweep."""
+        """Have the executor run the sweep's trials, and show progress bars until all have ended.
+
+        It stops early after a signal, if the store stays unreachable, or if this run's lock on the sweep expires.
+        """
         plan = coordinator.queue.plan
         save_indexes(self._store, plan)
         write_results(self._store, plan.sweep, states)
@@ -180,5 +189,5 @@ class SweepRun:
         return is_complete
 
     def _is_ending(self) -> bool:
-        """Return whether the run has been interrupted or has given up on the store, and so must wait for nothing."""
+        """Return whether the run must end: a signal asked it to stop, or the store stayed unreachable for too long."""
         return self._interruption.requested() or self._patience.gave_up is not None

@@ -40,9 +40,10 @@ def assignments_for(plan: PackedPlan, states: list[CellState], stored_unmasked: 
 
 
 def demand_of(assignments: list[Assignment], plan: PackedPlan) -> Demand:
-    """Summarise the work ahead, from which an executor chooses how many replicas each trial gets.
+    """Return the number of cells left to run, their smallest training batch and their most chunks of images.
 
-    The executor chooses once for the whole run, so cells whose hyperparameters tuning has yet to choose count too.
+    From these an executor chooses how many replicas each trial gets. It chooses once for the whole run, so cells whose
+    hyperparameters tuning has yet to choose count too.
     """
     pending = plan.pending_cells
     cells = [assignment.cell for assignment in assignments] + pending

@@ -87,9 +87,10 @@ class TrialQueue:
         return self._undrawn is not None or not self.waiting
 
     def take(self, slot_is_free: bool) -> Assignment | None:
-        """Hand out the best work to start now, or None.
+        """Hand out the work for the next trial, or return None if there is nothing to start now.
 
-        Part of a running evaluation is handed out only if `slot_is_free`, which means that a trial could start at once.
+        The work is the first waiting cell that is ready. If there is none, it may be a share of a running evaluation,
+        but only if `slot_is_free`, which means that a trial could start at once.
         """
         ready = self._first_ready()
         if ready is not None:
@@ -101,7 +102,7 @@ class TrialQueue:
         return None
 
     def report(self, number: int, progress: TrialProgress) -> None:
-        """Take in the progress of the trial whose work was handed out under this number."""
+        """Record the latest progress of the trial with this number, and pass it on to the listeners."""
         helpers = 0
         if number in self.running:
             self.running[number].update(progress)
@@ -131,7 +132,10 @@ class TrialQueue:
         self._refresh_waiting()
 
     def awaited_unmasked(self, trial: RunningTrial) -> str | None:
-        """Return the id of the trial's first training phase, without masks, if a waiting cell needs it stored."""
+        """Return the id under which a trial will store its first epochs, trained without masks, for others to reuse.
+
+        Returns None if the trial has no such epochs, if they are stored already, or if no waiting cell needs them.
+        """
         phase = trial.assignment.unmasked
         if phase is None or phase in self._stored_unmasked:
             return None

@@ -25,7 +25,7 @@ class RunningTrial:
     """False once a helper has returned, which means that no chunk is left or that helping does not work."""
 
     def update(self, progress: TrialProgress) -> None:
-        """Take in the trial's latest progress report."""
+        """Keep the trial's latest progress report, and note the time if it has just begun evaluating."""
         self.progress = progress
         if not progress.open_steps:
             self.evaluating_since = None
@@ -50,8 +50,9 @@ class RunningTrial:
 def most_in_need(trials: Iterable[RunningTrial], replicas_are_warm: bool) -> RunningTrial | None:
     """Choose the running trial whose evaluations a new trial should help with, or None if help would speed up none.
 
-    The choice is the trial with the most forward passes left per trial already working on them. `replicas_are_warm`
-    says that idle replicas are still running, so that the new trial would lose no time in starting.
+    Each running trial's remaining forward passes are divided by the number of trials already sharing that work, and the
+    highest result wins. `replicas_are_warm` says that idle replicas are still running, so that the new trial would lose
+    no time in starting.
     """
     worth_helping = [trial for trial in trials if _is_worth_helping(trial, replicas_are_warm)]
     return max(worth_helping, key=_passes_left_per_worker, default=None)

@@ -131,10 +131,10 @@ class Files:
         return self.patience.call(attempt)
 
     def _do(self, action: str, name: str, operation: Callable[..., T], *arguments: object) -> T:
-        """Run one operation on the file `name`, with retries if the store is temporarily unavailable.
+        """Run one operation on the file `name` and return its result, retrying if the store is temporarily unavailable.
 
-        A local store is also checked for still being there, since a folder can vanish with its mount. An object
-        store's "not found" can be believed.
+        A local folder can vanish with its mount, which would make its files seem to be missing. So a local store's
+        marker file is checked before and after the operation. An object store needs no such check.
         """
         patiently = self.outlast if self.local else self.patience.call
         return patiently(lambda: self._once(f"{action} {self}/{name}", operation, name, *arguments))

@@ -64,7 +64,11 @@ def _union(old: list[KeptCell], new: list[KeptCell]) -> list[KeptCell]:
 
 
 def _updated_list(kept: KeptList, cells: list[KeptCell], source: SweepSource, is_undecided: bool) -> KeptList:
-    """Return a sweep file's list of the cells protected from pruning, as it is after a run with these cells."""
+    """Add a new run's `cells` to `kept`, a sweep file's list of the cells protected from pruning, and return the list.
+
+    If the run has no overrides and no tuning study is undecided, its cells replace the list instead. A run with
+    overrides adds only cells that the file itself names, if those are known. `kept` itself is not changed.
+    """
     file_digest = digest_of(source.written)
     if not source.overridden:
         # Until a tuning study is decided, any cell that ran before may turn out to be a winner.
@@ -78,7 +82,10 @@ def _updated_list(kept: KeptList, cells: list[KeptCell], source: SweepSource, is
 
 
 def _note_on_absent_cells(store: Store, absent: list[KeptCell]) -> list[str]:
-    """Return a message that lists the finished cells among those which the new run leaves out, if there are any."""
+    """Return a message that names the finished cells in `absent`, as a list of one, or [] if none has finished.
+
+    `absent` holds the cells that were in earlier runs of the sweep and are not in the new run.
+    """
     done = store.manifests({step for cell in absent for step in cell.steps})
     labels = {cell.id: cell.label for cell in absent if cell.steps and done.keys() >= set(cell.steps)}
     if not labels:

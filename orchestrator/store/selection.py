@@ -85,7 +85,10 @@ def select_certification(steps: list[EvaluationRecord], selector: str) -> Evalua
 
 
 def _redoable_steps(cell: CellRecord) -> list[tuple[str, set[str], list[str]]]:
-    """List a cell's training and evaluations, each as its id, the words that select it, and the ids redone with it."""
+    """List the things that `--redo` can select in a cell: its training and each of its evaluations.
+
+    Each item is a tuple of its id, the selector words that match it, and the ids to discard if it is selected.
+    """
     shared = {"all", *_cell_words(cell)}
     steps = []
     if cell.training:

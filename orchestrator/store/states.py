@@ -68,7 +68,7 @@ class CellState:
 
     @property
     def flaw(self) -> str:
-        """Why this cell was disqualified or marked down as a tuning candidate, or an empty string if it was not."""
+        """Why this tuning candidate may not win, or ranks lower than its score suggests. Empty if neither applies."""
         return self.record.candidate.flaw if self.record.candidate else ""
 
     @property

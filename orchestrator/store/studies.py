@@ -122,7 +122,10 @@ class Candidate:
 
     @property
     def flaw(self) -> str:
-        """Why the candidate was disqualified or marked down, such as for always predicting one class, or "" if not."""
+        """Why the candidate may not win, or ranks lower than its score suggests. Empty if neither applies.
+
+        One such reason is that it always predicts one class.
+        """
         return self.merit["flaw"] if self.merit else ""
 
     @property

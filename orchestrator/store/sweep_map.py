@@ -203,7 +203,7 @@ class SweepMap:
         return {step for cell in self.cells for step in cell.step_ids}
 
     def class_names(self, cell: CellRecord) -> dict[int, str]:
-        """Return the class name of each output of a cell's model that has one."""
+        """Return the class names of a cell's model, by output index. An output without a name is left out."""
         return self.classes.get(cell.model_key, {})
 
     @property

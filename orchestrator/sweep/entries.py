@@ -78,7 +78,10 @@ def _respelled(name: str, kind: str) -> str:
 
 
 def read_dataset(at: Value, base: Path) -> Entry[Dataset]:
-    """Read one entry of a sweep file's `datasets:`, resolving its paths against the folder `base`."""
+    """Validate one entry of a sweep file's `datasets:`, and return its name and settings as an `Entry`.
+
+    Relative paths in it are taken to start from the folder `base`.
+    """
     pairs = at.mapping("name")
     name = _take_name(pairs, at, "kind")
     overrides = _take_overrides(pairs)

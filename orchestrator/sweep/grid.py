@@ -80,7 +80,10 @@ class Grid:
 
 
 def _read_exclusion(rule: Value, axes: dict[str, list[Any]]) -> Exclusion:
-    """Read one rule of a sweep file's `exclude:`, refusing any name that is not among the sweep's own."""
+    """Return the datasets, models, strategies or seeds that one rule of a sweep file's `exclude:` names, by key.
+
+    `axes` holds the sweep's own names under the same keys. Any other name raises `InputError`.
+    """
     matched: Exclusion = {}
     for key, values in rule.mapping().items():
         if key not in axes:

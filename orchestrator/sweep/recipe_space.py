@@ -74,7 +74,10 @@ class RecipeSpace:
         return self._recipe({key: chosen(key, value) for key, value in self._train.items()})
 
     def refuse_ranges(self, why: str) -> None:
-        """Raise an error at the first range, if there is any. `why` completes "lr is a range, which ..."."""
+        """Raise `InputError` if any hyperparameter is given as a range to tune.
+
+        `why` completes the message "lr is a range, which ...".
+        """
         for key in self.ranges:
             self._train[key].refuse(f"{key} is a range, which {why}")
 

@@ -115,7 +115,7 @@ def _series_points(sweep: SweepMap, state: CellState, kind: str, progression: Pr
 
 
 def series_codes(state: CellState) -> dict[str, str]:
-    """Return a digest of the code behind each kind of evaluation that a cell has finished."""
+    """Return a hash of the code that ran a cell's finished evaluations, for each kind of evaluation."""
     return {step.kind: code_digest_of(manifest) for step, manifest in state.finished_evaluations()}
 
 

@@ -282,7 +282,7 @@ class Mirror:
 
 
 def _logged_codes(run: "Run") -> dict[str, str]:
-    """Return the digest of the code behind each kind of evaluation that an MLflow run shows."""
+    """Read from an MLflow run's tags the hash of the code that ran its evaluations, for each kind of evaluation."""
     return json.loads(run.data.tags.get(CODES_TAG, "{}"))
 
 

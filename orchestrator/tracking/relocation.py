@@ -77,7 +77,10 @@ def _model_notes(store: Store) -> list[Path]:
 
 
 def tidy_models(store: Store, client: "MlflowClient") -> int:
-    """Link each model in the store's own MLflow to its training's weights, or delete its copy if those are gone.
+    """Update the weights files of the models logged in the store's own MLflow database, to match the store.
+
+    If a model's trained weights are still in the store, they are hard-linked into the model's folder. If not, the
+    folder's copy is deleted, unless the model is in MLflow's registry.
 
     Returns:
         The bytes of weights that are kept only because their models are in MLflow's registry.

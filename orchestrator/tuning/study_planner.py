@@ -43,7 +43,10 @@ class TunedSweepPlanner:
         self.records = {study.key: study.record for study in self._studies.values()}
 
     def cells(self) -> list[Cell]:
-        """Return the sweep's cells, as far as the decisions in the store determine them."""
+        """Return a cell for every tuning candidate, followed by the cells that are evaluated on the test split.
+
+        The test cells use the winning hyperparameters, and are placeholders until every study has a winner.
+        """
         cells: list[Cell] = []
         winners: dict[RecipeSpace, PatchedRecipe] = {}
         for space, study in self._studies.items():
@@ -112,7 +115,10 @@ class _StudyPlanner:
         self.key = digest_of([*meaning, self.record.rungs])[:16]
 
     def plan(self) -> tuple[list[Cell], PatchedRecipe | None]:
-        """Return a cell for each candidate, sampled yet or not, and the winning hyperparameters if there are any."""
+        """Return a cell for each of the study's candidates, and the winner's hyperparameters or None if undecided.
+
+        A candidate whose hyperparameters have not been sampled yet gets a placeholder cell.
+        """
         study = Study(self.record, self.key, self._planner.grid.name, self._store)
         entrants = self._entrants(study)
         states = self._read_states(entrants)
@@ -249,7 +255,10 @@ def _with_recipe(cell: GridCell, chosen: PatchedRecipe) -> GridCell:
 
 
 def _as_pending(cell: Cell, *label_words: str) -> Cell:
-    """Turn a planned cell into a placeholder that awaits tuning: it keeps its cost, but its work has no ids."""
+    """Return a copy of a planned cell to stand in for one whose hyperparameters tuning has not chosen yet.
+
+    The copy keeps the cell's cost estimates, but its training and evaluations have no ids.
+    """
     training = cell.training and replace(cell.training, identity=None, id=None, unmasked=None)
     evaluations = [replace(step, identity=None, id=None) for step in cell.evaluations]
     label = " ".join([cell.names["dataset"], cell.names["model"], cell.names["strategy"], *label_words])
