@@ -109,7 +109,10 @@ class Files:
             raise StoreAway(f"cannot reach the store {self}: {error.strerror}") from None
 
     def wait_until_there(self) -> None:
-        """Wait until the store can be seen. Call this before anything that would create its folder if missing."""
+        """Wait until the store is reachable again, if its mount or server has gone away.
+
+        Call this before using a library that creates missing folders, or it would write beneath a lost mount.
+        """
         self.patience.call(self._require_store)
 
     def outlast(self, work: Callable[[], T]) -> T:

@@ -115,7 +115,7 @@ class DoubleMasking(MaskingDefence[Certificate]):
         return int(self.views.numbers(self.unions[list(pair)].ravel()))
 
     def _pair_of(self, view: int) -> Pair:
-        """Return a pair of masks that together hide the same boxes as the masked view with this number."""
+        """Return the numbers of two masks that make up a masked image, given its index in the defence's `views`."""
         boxes = np.unique(self.views.members[view])
         halves = boxes[: self.patches], boxes[-self.patches :]
         first, second = (int(np.argmax(self.one_mask_views == self.views.numbers(half))) for half in halves)

@@ -96,9 +96,10 @@ class Reuser:
 
 
 class ReusedViews:
-    """Computes a CNN's logits for some images under masks, recomputing only the activations that are not cached.
+    """Computes a CNN's logits for some images under masks, recomputing only the activations that the masks change.
 
-    Only one instance at a time has its activations in a `Reuser`'s buffers.
+    The others are copied from earlier passes over the same images. The buffers that hold them belong to the `Reuser`,
+    and serve one instance of this class at a time.
     """
 
     def __init__(self, reuser: Reuser, images: torch.Tensor, boxes: np.ndarray, fill: torch.Tensor, batch: int) -> None:

@@ -169,7 +169,7 @@ def _leaks_between_windows(model: WindowedViT, image: torch.Tensor, window: Mask
 
 
 def _window_rows(image_index: np.ndarray, windows: int) -> np.ndarray:
-    """Return the positions [V, windows] of the given images' windows in a flat list of all images' windows."""
+    """Return the row numbers [V, windows] of V images' attention windows, in a tensor with one row per window."""
     return image_index[:, None] * windows + np.arange(windows)
 
 
