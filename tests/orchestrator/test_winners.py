@@ -32,6 +32,14 @@ SCRIPTED_SEARCH = {
     "train": {"epochs": 2, "batch_size": 16, "momentum": 0, "weight_decay": [100, 2]},
     "tune": {"by": "scripted"},
 }
+# A huge learning rate switches off every unit of the narrow layer, so the model ends up constant on any seed and CPU.
+NARROW = """
+from torch import nn
+
+def net(num_classes):
+    hidden = [nn.Linear(3 * 32 * 32, 32), nn.ReLU(), nn.Linear(32, 8), nn.ReLU()]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(8, num_classes))
+"""
 
 
 @pytest.fixture
@@ -48,11 +56,13 @@ def winning(opened, setting):
 
 def test_a_model_that_certifies_one_class_loses_to_one_that_certifies_less(here):
     data = [{"name": "digits", "holdout": "10%", "limit": {"train": 400, "eval": 40}}]
-    train = {"unmasked_epochs": 8, "unmasked_lr": 0.01, "epochs": 1, "batch_size": 32, "optimizer": "adamw"}
-    opened = run_here(datasets=data, patch="12px", train=train | {"lr": [1e-3, 3]}, tune={})
+    train = {"unmasked_epochs": 4, "unmasked_lr": 0.001, "epochs": 1, "batch_size": 8, "optimizer": "adamw"}
+    Path("narrow.py").write_text(NARROW)
+    models = [CNN | {"arch": "narrow:net"}]
+    opened = run_here(datasets=data, models=models, patch="12px", train=train | {"lr": [1e-4, 3]}, tune={})
     scores = {s.record.train["lr"]: s.metric("certified_accuracy") for s in opened.states if s.record.candidate}
-    assert scores[3] > scores[1e-3]
-    assert winning(opened, "lr") == [1e-3]
+    assert scores[3] > scores[1e-4]
+    assert winning(opened, "lr") == [1e-4]
 
 
 def test_a_constant_model_leads_no_rung_and_does_not_win(scripted):
