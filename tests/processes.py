@@ -143,20 +143,22 @@ cluster.shutdown()
 
 
 @contextlib.contextmanager
-def three_nodes(**more):
+def three_nodes(cold=False, **more):
     """Run a Ray cluster: a head without resources, and two nodes of one CPU each.
 
     `replace_node(id)` kills a node and adds another. A launcher needs `variables` in its environment to join.
+    Pass `cold` with a variable that a library reads as it is imported, such as PyTorch's `CXX`.
     """
+    python, launcher = (sys.executable, sys.executable) if cold else (warm_python(), warm_python(LAUNCHER))
     with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp", ignore_cleanup_errors=True) as folder:
         port, variables = free_port(), {"HOME": str(private_home(Path(folder, "home"))), "RAY_TMPDIR": folder}
         variables |= {
-            "PATH": f"{Path(warm_python(LAUNCHER)).parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{Path(launcher).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_AUTH_MODE": "disabled",
             "RAY_OVERRIDE_RESOURCES": "{}",
         } | more
         variables |= {"RAY_health_check_period_ms": "200", "RAY_health_check_initial_delay_ms": "1000"}
-        command = warm_python(), "-c", _CLUSTER, port, free_port()
+        command = python, "-c", _CLUSTER, port, free_port()
         with Launched(*command, cwd=folder, stdin=subprocess.PIPE, **variables) as cluster:
             cluster.until(lambda: "ADDRESS" in cluster.text)
             cluster.address, cluster.dashboard = cluster.text.split("ADDRESS")[1].split()[0], f"http://127.0.0.1:{port}"

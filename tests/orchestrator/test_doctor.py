@@ -42,7 +42,7 @@ def test_a_gpu_that_torch_cannot_use_and_a_store_that_cannot_be_written_fail(her
 
 @pytest.mark.slow
 def test_every_node_of_a_cluster_passes_and_no_compiler_is_only_a_warning(here):
-    with three_nodes(CXX="no-such-compiler") as cluster:
+    with three_nodes(cold=True, CXX="no-such-compiler") as cluster:
         text = run("doctor", "--address", cluster.dashboard, **cluster.variables)
     assert checks(text, "warning") == ["torch.compile, float32"] * 2
     assert "Install g++" in text
