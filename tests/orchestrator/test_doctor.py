@@ -52,7 +52,7 @@ def test_every_node_of_a_cluster_passes_and_no_compiler_is_only_a_warning(here):
 
 @pytest.mark.slow
 def test_a_broken_network_and_a_store_that_nodes_do_not_share_are_named(here):
-    with three_nodes(CXX="no-such-compiler", GLOO_SOCKET_IFNAME="nowhere0") as cluster:
+    with three_nodes(cold=True, CXX="no-such-compiler", GLOO_SOCKET_IFNAME="nowhere0") as cluster:
         options = ("--address", cluster.address, "--store", "/proc/self/cwd/results")
         text = run("doctor", *options, code=1, **cluster.variables)
     assert checks(text, "FAILED") == ["store", "store", "collective"]
