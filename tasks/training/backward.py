@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def place_for_training(model: nn.Module, device: torch.device, channels_last: bool = True) -> nn.Module:
     """Move a model to its device and, if `channels_last` is set, into that faster memory format. Return the model.
 
-    Channels-last is skipped on Apple's MPS, where it makes batch norm's gradients wrong (PyTorch issue 175189).
+    Channels-last is skipped on Apple's MPS, where it makes batch norm's gradients wrong.
     """
     model = model.to(device)
     if channels_last and device.type != "mps":

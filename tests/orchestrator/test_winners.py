@@ -32,7 +32,7 @@ SCRIPTED_SEARCH = {
     "train": {"epochs": 2, "batch_size": 16, "momentum": 0, "weight_decay": [100, 2]},
     "tune": {"by": "scripted"},
 }
-# A huge learning rate switches off every unit of the narrow layer, so the model ends up constant on any seed and CPU.
+# At a huge learning rate this network ends up constant, whereas a tiny ViT does so only on some seeds and CPUs.
 NARROW = """
 from torch import nn
 
