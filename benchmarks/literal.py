@@ -4,12 +4,14 @@ They use eager float32, the default memory layout, and one forward call for each
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+
+from tasks.core.sizes import Size
 
 
 @torch.no_grad()
@@ -53,6 +55,38 @@ def defended(table: np.ndarray) -> int:
         if row[i] != majority and len(set(row.tolist())) == 1:
             return int(row[i])
     return majority
+
+
+def cascade_label(
+    logits: Callable[[list[Any]], torch.Tensor], grid: np.ndarray, masks: Iterable[int], threshold: float
+) -> int:
+    """Return the cascade's label for one set of masks of a grid [rows, columns, 4], numbered row by row.
+
+    `logits` gives the model's logits [classes] for the image with a list of boxes hidden.
+    """
+    sides = [1]  # how many of the finest masks a box spans, at each level
+    while min(-(-count // sides[-1]) for count in grid.shape[:2]) >= 5:
+        sides.append(2 * sides[-1])
+    for side in reversed(sides):
+        boxes = []
+        for mask in masks:
+            row, column = (place // side * side for place in divmod(mask, grid.shape[1]))
+            group = grid[row : row + side, column : column + side].reshape(-1, 4)
+            boxes.append((*group[:, :2].min(axis=0), *group[:, 2:].max(axis=0)))
+        scores = logits(boxes).softmax(dim=0)
+        if float(scores.max()) >= threshold:
+            break
+    return int(scores.argmax())
+
+
+def safe_positions(table: np.ndarray, label: int, boxes: np.ndarray, image: Size, patch: Size) -> np.ndarray:
+    """Flag the patch corners [top, left] under some mask whose whole row of the table [M, M] is the true label."""
+    safe = np.zeros((image[0] - patch[0] + 1, image[1] - patch[1] + 1), bool)
+    for y, x in np.ndindex(safe.shape):
+        for row, (top, left, bottom, right) in zip(table, boxes, strict=True):
+            if top <= y and left <= x and y + patch[0] <= bottom and x + patch[1] <= right and (row == label).all():
+                safe[y, x] = True
+    return safe
 
 
 def _tokens(model: Any, image: torch.Tensor, boxes: Iterable[Any], fill: float) -> tuple[torch.Tensor, torch.Tensor]:

@@ -29,13 +29,16 @@ if TYPE_CHECKING:
     from tasks.data.preprocess import Preprocess as Preprocess
     from tasks.data.source import ArraySource as ArraySource
     from tasks.data.source import Source as Source
-    from tasks.defences.base import ALERT as ALERT
+    from tasks.defences.base import Defence as Defence
+    from tasks.defences.certifier import ALERT as ALERT
+    from tasks.defences.certifier import Verdict as Verdict
     from tasks.defences.defended_model import DefendedModel as DefendedModel
     from tasks.defences.detection import Detection as Detection
     from tasks.defences.double_masking import Certificate as Certificate
     from tasks.defences.mask_sets import MaskSet as MaskSet
     from tasks.defences.saved_model import SavedModel as SavedModel
     from tasks.defences.smoothing import Vote as Vote
+    from tasks.defences.views import Views as Views
     from tasks.evaluations.base import Evaluation as Evaluation
     from tasks.evaluations.base import Outcome as Outcome
     from tasks.evaluations.declarations import Axis as Axis
@@ -64,13 +67,15 @@ _EXPORTS = {
     "tasks.data.dataset": ("Dataset",),
     "tasks.data.preprocess": ("Preprocess",),
     "tasks.data.source": ("ArraySource", "Source"),
-    "tasks.defences.base": ("ALERT",),
+    "tasks.defences.base": ("Defence",),
+    "tasks.defences.certifier": ("ALERT", "Verdict"),
     "tasks.defences.defended_model": ("DefendedModel",),
     "tasks.defences.detection": ("Detection",),
     "tasks.defences.double_masking": ("Certificate",),
     "tasks.defences.mask_sets": ("MaskSet",),
     "tasks.defences.saved_model": ("SavedModel",),
     "tasks.defences.smoothing": ("Vote",),
+    "tasks.defences.views": ("Views",),
     "tasks.evaluations.base": ("Evaluation", "Outcome"),
     "tasks.evaluations.declarations": ("Axis", "Declarations", "Metric"),
     "tasks.evaluations.loaded_model": ("Chunk", "LoadedModel"),

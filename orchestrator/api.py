@@ -182,8 +182,8 @@ def load_model(
         evaluation: Words from the title of the evaluation whose defence to use, such as "detect,rule=hicert".
             Default: the cell's finest finished certificate. A saved folder has only one defence, and refuses this.
         store: Where results are kept. The default is the same as for `run`.
-        trust_code: A model from `arch: module:function` normally loads only if your files are those that the sweep
-            ran. If they are not, True runs the copy of the code that was saved with the model.
+        trust_code: A model with your own architecture or defence normally loads only if your files are those that the
+            sweep ran. If they are not, True runs the copy of the code that was saved with the model.
 
     Returns:
         The classifier, the classifier behind its defence, the transform from a PIL image, and their configuration.

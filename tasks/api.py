@@ -16,21 +16,17 @@ from tasks.core.devices import upload
 from tasks.core.errors import InputError
 from tasks.core.locks import device_lock, device_of
 from tasks.core.registry import STRATEGIES
-from tasks.core.settings import patch_size, spelling
+from tasks.core.settings import patch_size
 from tasks.core.sizes import image_size
 from tasks.defences.arguments import checked_images, checked_labels, labelled_batches
-from tasks.defences.base import Verdict
+from tasks.defences.base import Defence
+from tasks.defences.built_in import DefenceKeywords
+from tasks.defences.claims import DEFAULT_DEFENCE
 from tasks.defences.defended_model import DefendedModel, GivenFill, scorer_for_user_model
-from tasks.defences.detection import Detection
-from tasks.defences.double_masking import Certificate
-from tasks.defences.options import DefenceKeywords, DefenceName
-from tasks.defences.smoothing import Vote
 from tasks.evaluations.verdicts import verdict_columns
 from tasks.scoring.scorer import ViewScorer
 from tasks.scoring.token_scorers import TokenScorer
 from tasks.training.base import Batch, Strategy
-
-_VERDICTS: dict[str, type[Verdict]] = {"certify": Certificate, "detect": Detection, "smooth": Vote}
 
 
 def certify(
@@ -39,11 +35,11 @@ def certify(
     labels: Any = None,
     *,
     patch: str,
-    masks: int = 6,
+    masks: int | None = None,
     fill: GivenFill = 0.0,
     exhaustive: bool = False,
     drop_tokens: bool = False,
-    defence: DefenceName = "certify",
+    defence: str | Defence = DEFAULT_DEFENCE,
     **settings: Unpack[DefenceKeywords],
 ) -> pd.DataFrame:
     """Certify a model against adversarial patches on labelled images.
@@ -53,17 +49,18 @@ def certify(
         images: The model's own preprocessed input [N, C, H, W], or a loader of (images, labels) pairs.
         labels: The true class numbers [N]. Leave them out with a loader.
         patch: The largest patch to certify against, as a share of the input ("3%") or in pixels ("39px", "16x64px").
-        masks: The number of masks per side, so 6 gives a grid of 36.
+        masks: The number of masks per side, so 6 (the default) gives a grid of 36.
         fill: A masked pixel's value in the model's input, or "drop". See `DefendedModel`.
         exhaustive: Whether double masking scores every pair of masks, instead of stopping at a wrong prediction.
         drop_tokens: Whether to remove a timm ViT's fully masked tokens, instead of only filling them.
         defence: "certify" for double masking, "detect" for a defence that may raise an alert instead of giving a
-            label, or "smooth" for a vote among the model's predictions on vertical bands of the image.
-        **settings: The defence's other settings, as for `DefendedModel`.
+            label, "smooth" for a vote among the model's predictions on vertical bands of the image, or your own
+            `Defence` or its kind.
+        **settings: The defence's other settings, such as `cascade` and `positions`, as for `DefendedModel`.
 
     Returns:
         A table with one row per image. It always has the columns `label`, `certified` and `passes` (the number of
-        forward passes). The others are attributes of the defence's verdict: a `Certificate`, a `Detection` or a `Vote`.
+        forward passes). The others are attributes of the defence's verdict, such as a `Certificate`.
 
     Raises:
         InputError: The images, labels or settings are invalid, or the model cannot be certified, as when it is random.
@@ -72,7 +69,7 @@ def certify(
     tables = []
     for batch, true_labels in labelled_batches(images, labels):
         verdicts = defended.certify(batch, true_labels, exhaustive)
-        columns = verdict_columns(verdicts, _VERDICTS[spelling(defence)].COLUMNS)
+        columns = verdict_columns(verdicts, defended.defence.result_columns())
         tables.append(pa.table({"label": checked_labels(true_labels, len(verdicts)), **columns}))
     if not tables:
         raise InputError("the loader gave no images.")

@@ -14,14 +14,15 @@ def cases_in(shared, name):
     return [json.loads(line) for line in (shared / f"expected/{name}.jsonl").read_text().splitlines()]
 
 
-def on_known_views(defence, top, label=None, margins=0, confidence=None, exhaustive=False):
+def on_known_views(defence, top, label=None, margins=0, confidence=0, exhaustive=False):
     """Run a defence on one image whose prediction for each view is given in `top`.
 
     Return the verdict (or, without a label, the defended prediction), and the views that were requested, in order.
     """
     answers = Answers(defence.views)
-    answers.margin[1:] = margins
-    answers.confidence = confidence
+    answers.margin[1 : 1 + np.size(margins)] = margins
+    confidence = np.broadcast_to(confidence, top.shape)
+    answers.confidence = np.ones(len(top))  # a rule must not read a confidence before it has asked for the view
     asked = []
     inquiry = Inquiry(answers, defence.views)
     rule = defence.answer(inquiry) if label is None else defence.verdict(inquiry, label, exhaustive)
@@ -31,6 +32,7 @@ def on_known_views(defence, top, label=None, margins=0, confidence=None, exhaust
             assert (answers.top[views] == UNKNOWN).all(), "a view was scored twice"
             assert len(set(views)) == len(views), "a view was scored twice"
             answers.top[views] = top[views]
+            answers.confidence[views] = confidence[views]
             asked += views.tolist()
     except StopIteration as end:
         return end.value, asked

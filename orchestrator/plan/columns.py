@@ -31,7 +31,7 @@ def column_types() -> dict[str, str]:
     """
     types = dict.fromkeys(_DERIVED, "int64")
     for prefix, owner in _classes_with_settings():
-        for setting, field in owner.model_fields.items():
+        for setting, field in owner.setting_fields().items():
             if setting == "patch":
                 continue
             column = prefix + setting

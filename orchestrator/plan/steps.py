@@ -19,9 +19,12 @@ from orchestrator.sweep.grid import Grid
 from orchestrator.sweep.parents import Parent
 from orchestrator.sweep.source import source_of
 from tasks.core.errors import MissingInput
+from tasks.core.registry import DEFENCES
+from tasks.core.saved_code import record_class
 from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import Columns, Identity
 from tasks.data.classes import synset_words
+from tasks.defences.claims import kind_of
 from tasks.defences.saved_model import model_config
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.declarations import TitlePart
@@ -222,9 +225,12 @@ class Plan:
         classes = {key: setup.output_names() for key, setup in setups.items()}
         parents = {cell.model_key: cell.parent for cell in self.cells}
         inherited = {key: inherited_by(setup.model, parents[key]) for key, setup in setups.items()}
+        records = [cell.record() for cell in self.cells]
+        certified = (step.defence for record in records for step in record.evaluations)
+        defences = map(DEFENCES.find, sorted({kind_of(defence.settings) for defence in certified if defence}))
         return SweepMap(
             name=grid.name,
-            cells=[cell.record() for cell in self.cells],
+            cells=records,
             excluded=grid.excluded,
             column_types=column_types(),
             published=grid.published,
@@ -236,6 +242,7 @@ class Plan:
             synsets=synset_words({name for names in classes.values() for name in names.values()}),
             notes={cell.model_key: cell.notes() for cell in self.cells},
             inherited={key: fingerprints for key, fingerprints in inherited.items() if fingerprints},
+            defence_code={cls.kind: record_class(cls) for cls in defences if not cls.is_built_in()},
         )
 
 

@@ -55,6 +55,8 @@ class Point:
     y: float
     low: float
     high: float
+    level: float | None = None
+    """A setting's value to print beside the point. Such points of one colour and shape are joined by a line."""
 
 
 class HeatMap(NamedTuple):
@@ -193,6 +195,21 @@ def line_chart(
     return figure
 
 
+def _join_levels(axis: Any, points: list[Point], point_styles: dict[str, Style]) -> None:
+    """Join the points that differ only in their `level`, and print the levels beside one line of each shape."""
+    lines: dict[tuple[str, str], list[Point]] = {}
+    for point in sorted((point for point in points if point.level is not None), key=lambda point: point.level or 0):
+        lines.setdefault((point.name, point.marker), []).append(point)
+    labelled = {shape: line for (_, shape), line in sorted(lines.items(), key=lambda item: item[1][-1].y)}
+    for (name, _), line in lines.items():
+        axis.plot([point.x for point in line], [point.y for point in line], color=point_styles[name].colour, lw=1)
+    for line in labelled.values():
+        for number, point in enumerate(line):
+            offset = (-2, 4) if number % 2 == 0 else (2, -9)  # alternately above and below, since points can be close
+            side = "right" if number % 2 == 0 else "left"
+            axis.annotate(f"{point.level:g}", (point.x, point.y), offset, textcoords="offset points", size=6, ha=side)
+
+
 @matplotlib.rc_context(STYLE)
 def scatter_chart(panels: dict[str, list[Point]], x_label: str, y_label: str) -> Figure:
     """Draw a scatter chart of percentages against a logarithmic x axis, with a legend of colours and of shapes."""
@@ -211,6 +228,7 @@ def scatter_chart(panels: dict[str, list[Point]], x_label: str, y_label: str) ->
         axis.vlines(xs, lows, highs, colors=colours, lw=0.8, alpha=0.6)
         for point, colour in zip(points, colours, strict=True):
             axis.plot(point.x, point.y, clip_on=False, **marker_options(colour, point.marker))
+        _join_levels(axis, points, point_styles)
         axis.grid(alpha=0.25, lw=0.5)
     left = min(point.x for point in all_points) / 1.6
     right = max(point.x for point in all_points) * 1.6

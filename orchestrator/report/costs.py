@@ -11,7 +11,7 @@ from orchestrator.report.estimates import Configuration, PooledResult, describe_
 from orchestrator.report.headline import Headline
 from orchestrator.report.palette import Palette, best_of_each_hue
 from orchestrator.report.plots import MOST_NAMES, Plot, best_only_note, chart_plots, evenly_spaced, split_panels
-from orchestrator.report.wording import join_sentences, slug, subset_note, upper_first
+from orchestrator.report.wording import join_sentences, join_with_and, slug, subset_note, upper_first
 from orchestrator.store import layout
 from orchestrator.store.steps import Manifest, Store
 from tasks.core.arrays import from_npz
@@ -88,9 +88,18 @@ def training_cost_plots(headline: Headline) -> Iterator[Plot]:
     yield from _cost_plots(headline, "cost", scaled, f"Training time ({unit})", "measured training time")
 
 
+def _cost_setting(result: PooledResult) -> str | None:
+    return result.evaluation.defence.cost_setting if result.evaluation.defence else None
+
+
 def _defence_name(result: PooledResult) -> str:
-    """Return a legend's name for the defence that a result certifies, leaving out the settings of the attack."""
-    return ", ".join([result.evaluation.kind, *result.setting_words(without=("patch", "patches", "shape", "asked"))])
+    """Return a legend's name for the defence that a result certifies, leaving out the settings of the attack.
+
+    A setting that trades accuracy for cost is named without its value, which is printed beside the point.
+    """
+    parts = [part for part in result.evaluation.parts if part.setting not in ("patch", "patches", "shape", "asked")]
+    words = [part.setting if part.setting == _cost_setting(result) else part.text for part in parts]
+    return ", ".join([result.evaluation.kind, *words])
 
 
 def _guarantee(result: PooledResult) -> str:
@@ -116,7 +125,8 @@ def _draw_defences(panels: dict[str, list[PooledResult]], names: dict[Configurat
             if defence and percents:
                 passes = defence.cost.of(result.views_per_image())
                 hue = palette.hue(result.config)
-                points[title].append(Point(names[result.config], hue, _defence_name(result), passes, *percents))
+                level = defence.settings[defence.cost_setting] if defence.cost_setting else None
+                points[title].append(Point(names[result.config], hue, _defence_name(result), passes, *percents, level))
     return scatter_chart(points, "Forward passes per image", "Certified accuracy (%)")
 
 
@@ -143,6 +153,9 @@ def defence_plots(results: list[PooledResult], palette: Palette) -> Iterator[Plo
             "view that drops tokens or reuses blocks counts as a fraction of a pass. Double masking stops at the "
             "first misclassified view, so a model that certifies fewer images also costs less."
         )
+        settings = sorted(set(filter(None, map(_cost_setting, on_dataset))))
+        if settings:
+            caption += f" The numbers along a line are values of {join_with_and(settings)}."
         kept = [result for result in on_dataset if result.config in configs and _defence_name(result) in defences]
         for panels in split_panels(grouped(kept, _guarantee)):
             draw = partial(_draw_defences, panels, short_names(configs), palette)

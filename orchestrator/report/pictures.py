@@ -24,6 +24,7 @@ from tasks.evaluations.declarations import (
     EXAMPLE_ROWS,
     EXAMPLES_FILE,
     Declarations,
+    ImageMaps,
     MaskMap,
 )
 
@@ -81,6 +82,10 @@ def mask_map_plots(
         yield Plot(slug(f"failures {settings_label}"), caption, draw, "failures", left_out)
 
 
+def _image_name(image: str) -> str:
+    return f"image {image}" if image.isdecimal() else image.rpartition("/")[2]
+
+
 def _example_labels(result: PooledResult, declared: Declarations, count: int) -> list[str]:
     """Return a label for each of an evaluation's example pictures: the image's name, true class and prediction.
 
@@ -96,13 +101,28 @@ def _example_labels(result: PooledResult, declared: Declarations, count: int) ->
     answers = arrays.get(EXAMPLE_ANSWERS, rows.get(declared.answer, [None] * len(rows)))
     labels = []
     for image, label, answer in zip(rows["image"], rows["label"], answers, strict=True):
-        lines = [f"image {image}" if image.isdecimal() else image.rpartition("/")[2]]
+        lines = [_image_name(image)]
         if label is not None:
             lines.append(f"true: {result.class_name(label)}")
         if answer is not None:
             lines.append("alert" if answer < 0 else f"\u2192 {result.class_name(answer)}")
         labels.append("\n".join(lines))
     return labels if len(labels) == count else []
+
+
+def _image_maps(declared: Declarations, name: str) -> ImageMaps | None:
+    return next((maps for maps in declared.image_maps if maps.file == name), None)
+
+
+def _map_labels(result: PooledResult, declared: Declarations, maps: ImageMaps) -> list[str]:
+    """Return a label for each image that has a map: the image's name, its true class, and the metric's value for it."""
+    rows = result.store.table(result.first_manifest, layout.ROWS).take(_saved_arrays(result)[maps.rows])
+    about = declared.metric(maps.metric)
+    labels = []
+    for row in rows.to_pylist():
+        value = f"{format_value(row[maps.metric], about)}{about.unit}"
+        labels.append(f"{_image_name(row['image'])}\ntrue: {result.class_name(row['label'])}\n{value}")
+    return labels
 
 
 def _picture_heading(result: PooledResult, declared: Declarations) -> str:
@@ -125,6 +145,9 @@ def _draw_picture(result: PooledResult, declared: Declarations, name: str) -> Fi
     if tiles is not None and name == EXAMPLES_FILE and len(tiles) == 1:
         above = _example_labels(result, declared, tiles.shape[1])
         return sheet([Strip(heading, list(tiles), above)], widest_tile=1.2)
+    maps = _image_maps(declared, name)
+    if tiles is not None and maps:
+        return sheet([Strip(heading, list(tiles), _map_labels(result, declared, maps))], widest_tile=1.2)
     if tiles is not None and name in declared.sheets:
         above = ["image", *(f"{declared.sheets[name]} {number}" for number in range(tiles.shape[1] - 1))]
         return sheet([Strip(heading, list(tiles), above, _example_labels(result, declared, len(tiles)))])
@@ -134,6 +157,12 @@ def _draw_picture(result: PooledResult, declared: Declarations, name: str) -> Fi
 
 def _picture_caption(result: PooledResult, declared: Declarations, name: str) -> str:
     subject = "Inputs as the model saw them" if name == EXAMPLES_FILE else f"The {name.removesuffix('.png')}"
+    maps = _image_maps(declared, name)
+    if maps:
+        return (
+            f"{maps.caption}: {result.config}, {result.evaluation.shown}, first seed. Above each image is its value "
+            f"of {declared.metric(maps.metric).label}."
+        )
     caption = f"{subject}: {result.config}, {result.evaluation.shown}, first seed."
     if name == EXAMPLES_FILE or name in declared.sheets:
         answer = "prediction" if declared.answer in (None, "prediction") else f"{declared.answer} label"

@@ -6,10 +6,11 @@ from orchestrator.store.selection import select_certification
 from orchestrator.store.states import CellState
 from orchestrator.store.steps import Manifest
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
-from tasks.defences.claims import Claim, best_first, with_claim
+from tasks.defences.claims import BROKEN_CERTIFICATE, Claim, best_first, kind_of, with_claim
 from tasks.evaluations.declarations import PERCENT
 
 HALF_PRECISION = "That is empirical: it was measured in mixed precision, and the saved model runs in float32."
+OWN_RULE = "The defence is a plug-in, so the certificates are only as sound as its own rule."
 CHOSEN_ON_THEM = "Tuning chose among its candidates on those very images, so the figure may be too high."
 NOT_CHECKED_AGAIN = "An earlier release measured it, and the sweep has not been run since to check that it holds."
 
@@ -18,18 +19,28 @@ def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = 
     """Return the certified defences of a cell's model, each with a statement of its certified accuracy.
 
     If the selector `evaluation` is given, only the defence that it matches is returned. Certificates that an earlier
-    masksweep release may have got wrong are left out.
+    masksweep release may have got wrong are left out, and so are those of a kind of defence that an attack has broken.
     """
     finished = [] if sweep.may_be_falsely_certified(state.record) else state.finished_evaluations()
+    broken = _broken_defences(state)
     steps = []
     certificates = {}
     for step, manifest in finished:
-        if step.defence and step.defence.metric in manifest.metrics:
+        if step.defence and step.defence.metric in manifest.metrics and kind_of(step.defence.settings) not in broken:
             steps.append(step)
             certificates[step.id] = _certificate(sweep, state, step, manifest)
     if evaluation is not None:
         steps = [select_certification(steps, evaluation)]
     return [certificates[step.id] for step in steps]
+
+
+def _broken_defences(state: CellState) -> set[str]:
+    """Return the kinds of defence of which an attack on this cell's model has broken a certificate."""
+    return {
+        kind_of(step.defence.settings)
+        for step in state.record.evaluations
+        if step.defence and BROKEN_CERTIFICATE in state.failures.get(step.id or "", "")
+    }
 
 
 def config_with_best_certificate(sweep: SweepMap, state: CellState) -> dict[str, Any]:
@@ -65,6 +76,9 @@ def _certificate(sweep: SweepMap, state: CellState, step: EvaluationRecord, mani
     is_empirical = step.columns.get("precision") == "mixed"
     if is_empirical:
         sentences.append(HALF_PRECISION)
+    code = sweep.defence_code.get(kind_of(defence.settings))
+    if code:
+        sentences.append(OWN_RULE)
     if state.record.candidate:
         sentences.append(CHOSEN_ON_THEM)
     if manifest.result["skipped"]:
@@ -72,4 +86,5 @@ def _certificate(sweep: SweepMap, state: CellState, step: EvaluationRecord, mani
     if sweep.doubts:
         sentences.append(NOT_CHECKED_AGAIN)
     sentences += sweep.notes_on(state.record)
-    return Claim(defence.settings, headline["value"], sentences, is_empirical, manifest.result.get("probe"))
+    probe = manifest.result.get("probe")
+    return Claim(defence.settings, headline["value"], sentences, is_empirical, probe, defence.preference, code)

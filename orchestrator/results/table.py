@@ -118,8 +118,13 @@ def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str
     if not finished:
         raise InputError(f"no {kind} evaluation of '{sweep.name}' has finished. See masksweep status.")
     constants = _schema(_KEYS | _STEP_ID | sweep.column_types | _ORIGINS)
+    # Some columns exist only with certain settings, so one table is read for each title to find them all.
+    by_title = {step.title: manifest for _, step, manifest in finished}
+    own = {field.name: field for manifest in by_title.values() for field in store.table(manifest, layout.ROWS).schema}
     for cell, step, manifest in finished:
-        rows = store.table(manifest, layout.ROWS)
+        stored = store.table(manifest, layout.ROWS)
+        padding = {name: pa.nulls(len(stored), field.type) for name, field in own.items()}
+        rows = pa.table(padding | dict(zip(stored.column_names, stored.columns, strict=True)))
         values = _step_columns(cell, step)
         # An evaluation chooses the names of its own columns, so those take precedence over any that are added here.
         columns = {

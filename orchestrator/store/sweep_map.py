@@ -16,7 +16,7 @@ from orchestrator.store import layout, upgrade
 from orchestrator.store.steps import Store
 from orchestrator.store.studies import Candidate, Stop, StudyRecord
 from tasks.core.errors import InputError, suggest
-from tasks.core.values import Columns, Identity
+from tasks.core.values import CodeRecord, Columns, Identity
 from tasks.evaluations.declarations import CertifiedDefence, Declarations, TitlePart
 from tasks.models.weights import Origin
 
@@ -196,6 +196,8 @@ class SweepMap:
     """For each model key, what planning noted about the data and the model."""
     inherited: dict[str, list[str]] = field(default_factory=dict)
     """For each model key, the fingerprints of all data that the initial weights are known to have been trained on."""
+    defence_code: dict[str, CodeRecord] = field(default_factory=dict)
+    """The code of each plug-in defence that the sweep uses, by its kind, for saved models to carry."""
 
     @property
     def step_ids(self) -> set[str]:

@@ -6,7 +6,7 @@ a sweep's map is replaced when the sweep next runs. The conversions work on pars
 - The first release's maps have no source, declarations, title parts, defences or class names, and its manifests have
   no cell label and no readings of the device's use.
 - In both earlier releases, a plug-in could take the name of a built-in evaluation or column, and a user's own model
-  had no record of its code.
+  had no record of its code. A certified defence had no `preference`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ from typing import Any
 from tasks.core.registry import EVALUATIONS
 from tasks.core.settings import pixels
 from tasks.core.values import Columns, Identity
-from tasks.defences.claims import describe_promise
+from tasks.defences.claims import RIGHT, RIGHT_OR_ALERT, Preference, Promise, describe_promise, kind_of
 from tasks.evaluations.declarations import Declarations
 
 Json = dict[str, Any]
@@ -34,6 +34,11 @@ WINNER_MAY_BE_CONSTANT = (
 )
 
 _CERTIFYING_KINDS = {"certify", "attack", "detect", "smooth"}
+_EARLIER_DEFENCES: dict[str, tuple[Preference, Promise]] = {
+    "certify": (Preference.DOUBLE_MASKING, RIGHT),
+    "detect": (Preference.DETECTION, RIGHT_OR_ALERT),
+    "smooth": (Preference.SMOOTHING, RIGHT),
+}
 _KINDS_THAT_PLUG_INS_COULD_TAKE = {"detect", "smooth"}
 _BUILT_IN_SUFFIX = "_builtin"  # marked our column when a plug-in's setting had its name
 _PLUG_IN_SUFFIX = "_plugin"  # marks the plug-in's column instead, after the upgrade
@@ -56,7 +61,7 @@ def upgrade_map(sweep: Json, read_identities: ReadIdentities) -> None:
             step["defence"] = _double_masking(step["columns"])
     _rename_searches(sweep)
     _remove_plug_in_defences(_evaluations(sweep), read_identities)
-    _reword_promises(_evaluations(sweep))
+    _complete_defences(_evaluations(sweep))
     _rename_clashing_columns(sweep)
     classes = sweep.setdefault("classes", {})
     for key, model in sweep["models"].items():
@@ -152,7 +157,7 @@ def _remove_plug_in_defences(steps: list[Json], read_identities: ReadIdentities)
     Earlier releases recorded double masking for any plug-in with the settings `masks`, `patch` and `fill`, whatever it
     measured. A plug-in that has a built-in evaluation's name is recognised from its manifest, by `read_identities`.
     """
-    defended = [step for step in steps if step.get("defence")]
+    defended = [step for step in steps if step.get("defence") and "preference" not in step["defence"]]
     ambiguous = {step["id"] for step in defended if step["id"] and step["kind"] in _KINDS_THAT_PLUG_INS_COULD_TAKE}
     identities = read_identities(ambiguous)
     for step in defended:
@@ -160,14 +165,16 @@ def _remove_plug_in_defences(steps: list[Json], read_identities: ReadIdentities)
             step["defence"] = None
 
 
-def _reword_promises(steps: list[Json]) -> None:
-    """Rewrite each defence's stored guarantee, such as "certified against a 5 px patch", in the current wording.
+def _complete_defences(steps: list[Json]) -> None:
+    """Give each defence that an earlier release recorded its preference, and its guarantee in the current wording.
 
-    A report compares two defences only if this text is the same for both.
+    A report compares two defences only if that text is the same for both.
     """
     for step in steps:
-        if step.get("defence"):
-            step["defence"]["promise"] = describe_promise(step["defence"]["settings"])
+        defence = step.get("defence")
+        if defence and "preference" not in defence:
+            defence["preference"], promise = _EARLIER_DEFENCES[kind_of(defence["settings"])]
+            defence["promise"] = describe_promise(defence["settings"], promise)
 
 
 # Columns

@@ -16,7 +16,7 @@ from tasks.training.recipe import Recipe
 
 def _describe_setting(cls: type[Settings], key: str) -> str:
     """Return one line of help for a setting: its name, its default, any choices, and its description."""
-    field = cls.model_fields[key]
+    field = cls.setting_fields()[key]
     default_levels = getattr(cls, "levels", {}).get(key)
     text = key
     if default_levels:
@@ -31,7 +31,7 @@ def _describe_setting(cls: type[Settings], key: str) -> str:
 
 
 def _show_settings(terminal: Terminal, cls: type[Settings], skip: Collection[str] = ()) -> None:
-    for key in cls.model_fields:
+    for key in cls.setting_fields():
         if key not in skip:
             terminal.say(f"      {_describe_setting(cls, key)}")
 

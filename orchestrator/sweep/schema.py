@@ -3,13 +3,15 @@
 The schema is generated from the settings classes, so it always matches what masksweep accepts.
 """
 
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, WithJsonSchema, create_model
 
 from orchestrator.sweep.parents import ParentCell
 from orchestrator.sweep.recipe_space import RANGES, numeric_settings
 from orchestrator.sweep.resources import Resources
 from orchestrator.sweep.tune_section import Tune
-from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES, Registry
+from tasks.core.registry import DATASETS, DEFENCES, EVALUATIONS, STRATEGIES, Registry
 from tasks.core.settings import Settings
 from tasks.data.dataset import Dataset
 from tasks.data.preprocess import Preprocess
@@ -47,7 +49,15 @@ def _names(registry: Registry) -> Schema:
 
 def _fields(cls: type[Settings], definitions: Schema, allow_lists: bool = False) -> Schema:
     """Return the schema of each field of a settings class, and add the types that they refer to to `definitions`."""
-    schema = cls.model_json_schema()
+    keys: dict[str, Any] = {key: (field.annotation, field) for key, field in cls.setting_fields().items()}
+    if "defence" in keys:
+        with_settings = Annotated[dict[str, Any], WithJsonSchema({"type": "object", "required": ["kind"]})]
+        named = Annotated[str, WithJsonSchema(_names(DEFENCES))]
+        keys["defence"] = (
+            named | with_settings,
+            Field(keys["defence"][1].default, description=keys["defence"][1].description),
+        )
+    schema = create_model(cls.__name__, **keys).model_json_schema()
     definitions.update(schema.get("$defs", {}))
     fields = {}
     for key, field in schema["properties"].items():

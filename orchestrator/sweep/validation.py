@@ -13,6 +13,7 @@ from tasks.core.errors import InputError, suggest
 from tasks.core.registry import EVALUATIONS
 from tasks.core.settings import Count, Patch, Settings
 from tasks.evaluations.base import Evaluation
+from tasks.evaluations.defence_settings import WithDefence
 
 MAX_CELLS = 100_000
 MAX_EVALUATIONS = 2_000
@@ -50,7 +51,8 @@ def validated(cls: type[S], pairs: Pairs, at: Value, also: tuple[str, ...] = ())
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
         culprit = pairs.get(str(error["loc"][0]), at) if error["loc"] else at
         if error["type"] == "extra_forbidden" and len(error["loc"]) == 1:
-            culprit.refuse(f"unknown key '{error['loc'][0]}'. {suggest(error['loc'][0], [*cls.model_fields, *also])}")
+            known = [*cls.setting_fields(), *also]
+            culprit.refuse(f"unknown key '{error['loc'][0]}'. {suggest(error['loc'][0], known)}")
         culprit.refuse(cls.explain(error))
 
 
@@ -69,6 +71,19 @@ def take_patch(pairs: Pairs) -> str | None:
     return validated(Scalars, {"patch": value}, value).patch if value else None
 
 
+def _each_defence(defences: Value) -> Value:
+    """Expand the lists among the settings under an evaluation's key `defence`, into a list of single defences."""
+    expanded = []
+    for defence in defences.each():
+        if isinstance(defence.content, dict):
+            expanded += [
+                Value(pairs, defence.where) for pairs in combinations(defence.content, defence, MAX_EVALUATIONS)
+            ]
+        else:
+            expanded.append(defence)
+    return Value(expanded, defences.where)
+
+
 def read_evaluations(values: Value) -> list[tuple[Evaluation, Value]]:
     """Read a sweep file's `evaluations:`, and return each evaluation with the entry that it came from.
 
@@ -85,6 +100,8 @@ def read_evaluations(values: Value) -> list[tuple[Evaluation, Value]]:
         default_lists = {
             key: Value([Value(level, at.where) for level in levels], at.where) for key, levels in cls.levels.items()
         }
+        if issubclass(cls, WithDefence) and "defence" in pairs:
+            pairs["defence"] = _each_defence(pairs["defence"])
         for combination in combinations(default_lists | pairs, at, MAX_EVALUATIONS):
             found.append((validated(cls, combination, at), at))
         if len(found) > MAX_EVALUATIONS:

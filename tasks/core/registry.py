@@ -1,11 +1,15 @@
-"""Looking up strategies, evaluations and data sets by name, both the built-in ones and those from users' plug-ins."""
+"""Looking up strategies, evaluations, defences and data sets by name, both built-in ones and users' plug-ins."""
 
 import hashlib
 import importlib
 import linecache
+import pkgutil
 import sys
 import traceback
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -19,6 +23,9 @@ from tasks.core.values import Identity
 _PLUGIN_PREFIX = "masksweep_plugin_"
 _OUTSIDE_DIGESTS: dict[str, dict[str, str]] = {}
 """For each plug-in's module, the digests of the user's files that it imports from outside the sweep file's folder."""
+PLUGIN_FILES: dict[str, tuple[str, str]] = {}
+"""For each plug-in's module, its path as the sweep file gives it, and its text."""
+_KEEPS_TAKEN_KINDS = ContextVar("keeps_taken_kinds", default=False)
 
 
 class Registry:
@@ -55,13 +62,41 @@ class Registry:
         if not cls.is_built_in():
             self.all()  # import the built-in classes, so that a clash with one is seen
         taken = self._classes.get(spelling(cls.kind))
+        if taken is not None and _KEEPS_TAKEN_KINDS.get():
+            return
         if taken is not None and taken.is_built_in():
             raise InputError(f"'{cls.kind}' is a built-in {self.noun}. Give yours another kind.")
+        self._put(cls)
+
+    def _put(self, cls: Any) -> None:
         self._classes[spelling(cls.kind)] = cls
+
+
+class _DefenceRegistry(Registry):
+    """The table of defences. Each plug-in defence is also registered as the evaluation that certifies it."""
+
+    def _put(self, cls: Any) -> None:
+        if not cls.is_built_in():  # the built-in ones get theirs in certify.py, so that the API need not import it
+            EVALUATIONS.add(pkgutil.resolve_name("tasks.evaluations.certification:certification_class")(cls))
+        super()._put(cls)
+
+
+@contextmanager
+def keeping_taken_kinds() -> Iterator[None]:
+    """Provide a context in which registering a class under a kind that is taken does nothing, and is no error.
+
+    A saved model's copy of a plug-in runs in it, so that loading the model replaces none of the user's current classes.
+    """
+    token = _KEEPS_TAKEN_KINDS.set(True)
+    try:
+        yield
+    finally:
+        _KEEPS_TAKEN_KINDS.reset(token)
 
 
 STRATEGIES = Registry("strategy", "tasks.training.strategies", "tasks.training.gutout")
 DATASETS = Registry("dataset", "tasks.data.named_datasets")
+DEFENCES = _DefenceRegistry("defence", "tasks.defences.built_in")
 EVALUATIONS = Registry(
     "evaluation",
     "tasks.evaluations.certify",
@@ -72,13 +107,11 @@ EVALUATIONS = Registry(
     "tasks.evaluations.attention",
     "tasks.evaluations.segment",
     "tasks.evaluations.adversarial_patch",
-    "tasks.evaluations.detect",
-    "tasks.evaluations.smooth",
 )
 
 
 class Component(Settings):
-    """The base class of strategies, evaluations and data sets, each of which holds its settings and its behaviour.
+    """The base class of strategies, evaluations, defences and data sets, each with its settings and its behaviour.
 
     `kind` is the class's name in sweep files. Increase `version` whenever a change alters what the class computes, so
     that stored results are not reused.
@@ -92,6 +125,10 @@ class Component(Settings):
     def is_built_in(cls) -> bool:
         """Return whether this class is part of masksweep, and not from a plug-in."""
         return cls.__module__.startswith("tasks.")
+
+    @classmethod
+    def check_class(cls) -> None:
+        """Raise `InputError` if the class cannot be registered as it is written. By default, any class can."""
 
     @classmethod
     def code(cls) -> Identity:
@@ -117,10 +154,10 @@ C = TypeVar("C", bound=type[Component])
 
 
 def register(cls: C) -> C:
-    """Make a strategy, evaluation or data set available to sweep files under its `kind`. Use it as a class decorator.
+    """Make a class available to sweep files under its `kind`. Use it as a class decorator.
 
     Args:
-        cls: A subclass of `Strategy`, `Evaluation` or `Dataset` that sets its own `kind`.
+        cls: A subclass of `Strategy`, `Evaluation`, `Defence` or `Dataset` that sets its own `kind`.
 
     Returns:
         The same class.
@@ -129,7 +166,10 @@ def register(cls: C) -> C:
         InputError: If the class extends none of those, sets no `kind`, or takes the kind of a built-in class.
     """
     if not issubclass(cls, Component) or not isinstance(cls.__dict__.get("kind"), str):
-        raise InputError(f"{cls.__name__} must extend Strategy, Evaluation or Dataset and set kind = 'its_name'.")
+        raise InputError(
+            f"{cls.__name__} must extend Strategy, Evaluation, Defence or Dataset and set kind = 'its_name'."
+        )
+    cls.check_class()
     cls.registry.add(cls)
     return cls
 
@@ -161,6 +201,7 @@ def load_plugin(filename: str, source: str) -> None:
     imported = user_code.digests(user_code.imported_by(source))
     name = _PLUGIN_PREFIX + (digest_of([digest, imported]) if imported else digest)
     _OUTSIDE_DIGESTS[name] = outside_digests(user_code.imported_by(source))
+    PLUGIN_FILES[name] = filename, source
     module = sys.modules[name] = types.ModuleType(name)
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     try:

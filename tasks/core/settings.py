@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic.fields import FieldInfo
 
 from tasks.core.errors import InputError, suggest
 from tasks.core.sizes import MAX_MASKS_PER_SIDE, SIZE_PATTERN, Size, check_patch, compact, patch_side, size_of
@@ -191,9 +192,14 @@ class Settings(BaseModel):
         return {key: value for key, value in values.items() if key not in old or value != old[key]}
 
     @classmethod
+    def setting_fields(cls) -> dict[str, FieldInfo]:
+        """Return pydantic's description of each key that a sweep file can give to this class."""
+        return cls.model_fields
+
+    @classmethod
     def later_settings(cls) -> dict[str, Any]:
         """Return the settings declared with `added_later`, each with the value that keeps it out of results' ids."""
-        extras = {key: field.json_schema_extra for key, field in cls.model_fields.items()}
+        extras = {key: field.json_schema_extra for key, field in cls.setting_fields().items()}
         return {key: extra["old"] for key, extra in extras.items() if isinstance(extra, dict) and "old" in extra}
 
     @classmethod
@@ -201,11 +207,11 @@ class Settings(BaseModel):
         """Turn one of pydantic's validation errors for this class into a message with the cause and a remedy."""
         key = error["loc"][0] if error["loc"] else ""
         if error["type"] == "extra_forbidden":
-            return f"unknown key '{error['loc'][-1]}'. {suggest(error['loc'][-1], cls.model_fields)}"
+            return f"unknown key '{error['loc'][-1]}'. {suggest(error['loc'][-1], cls.setting_fields())}"
         if error["type"] == "missing":
             return f"'{key}' is required."
         if error["type"] == "literal_error":
-            choices = choices_of(cls.model_fields[key].annotation)
+            choices = choices_of(cls.setting_fields()[key].annotation)
             return f"{key} cannot be '{error['input']}'. {suggest(error['input'], choices)}"
         where = ".".join(str(part) for part in error["loc"]) + ": " if key else ""
         if error["type"] == "value_error":

@@ -10,6 +10,10 @@ Identity = dict[str, Any]
 """Everything that affects a step's result, as JSON values. The step's id is the digest of this."""
 DefenceSettings = dict[str, Any]
 """The arguments of a `DefendedModel`, in the form in which a saved model keeps them."""
+CodeRecord = dict[str, dict[str, str]]
+"""The digests and text of the user's code behind a model or a defence. saved_code.py gives the format."""
+DEFENCE_CODE = "defence_code"
+"""The key in a saved model's config.json under which the code of a plug-in defence is recorded."""
 
 
 class MetricValue(TypedDict):

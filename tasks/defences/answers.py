@@ -5,7 +5,8 @@ and returns its result. One image's logic therefore reads straight through, whil
 rule asks for depends on its image alone: never on the batch size, on other images, or on what is already cached.
 """
 
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from tasks.core.devices import upload
 from tasks.core.errors import InputError
-from tasks.defences.views import UNMASKED, Views
+from tasks.defences.view_lists import UNMASKED, ViewList
 from tasks.scoring.group import Group
 from tasks.scoring.scorer import ViewScorer
 
@@ -27,36 +28,57 @@ Rule = Generator[np.ndarray, None, T]
 class Answers:
     """The model's predicted class and confidence for each masked view of one image, filled in as they are computed.
 
-    The arrays are indexed by the number that `Views` gives each combination of masks.
+    The arrays are indexed by the number that `ViewList` gives each combination of masks.
     """
 
-    def __init__(self, views: Views) -> None:
+    def __init__(self, views: ViewList) -> None:
         self.top = np.full(views.count, UNKNOWN, np.int32)
         """The predicted class."""
         self.confidence = np.zeros(views.count, np.float32)
         """The top softmax value."""
-        self.margin = np.zeros(1 + views.singles, np.float32)
-        """The true label's margin. It is kept only for the unmasked image and the views that hide least."""
+        self.margin = np.zeros(views.count, np.float32)
+        """How far the true label's logit leads the others. It may decide the order of the views, but never a result."""
 
-    def make_room(self, views: Views) -> None:
-        """Grow the arrays of predicted classes and confidences, if needed, to one entry per masked view in `views`."""
+    def make_room(self, views: ViewList) -> None:
+        """Grow the arrays, if needed, to one entry per masked view in `views`."""
         extra = views.count - len(self.top)
         if extra > 0:
             self.top = np.pad(self.top, (0, extra), constant_values=UNKNOWN)
             self.confidence = np.pad(self.confidence, (0, extra))
+            self.margin = np.pad(self.margin, (0, extra))
+
+    def copy_from(self, other: "Answers", theirs: slice, ours: slice) -> None:
+        """Copy the predictions for the views `theirs` in `other` to the views `ours` here."""
+        self.top[ours] = other.top[theirs]
+        self.confidence[ours] = other.confidence[theirs]
+        self.margin[ours] = other.margin[theirs]
 
 
 class SharedAnswers:
     """A cache of the model's predictions for masked images, shared by several defences so that none is run twice.
 
-    All its users must have the same model, precision and labelled images.
+    It holds only real outputs of the model, never a label that a defence has derived. All its users must have the same
+    model, precision and labelled images.
     """
 
     def __init__(self, images: int) -> None:
         self._images = images
         self._cache: dict[Hashable, list[Answers]] = {}
 
-    def for_views(self, scorer: ViewScorer, views: Views) -> list[Answers]:
+    @contextmanager
+    def lent(self, scorer: ViewScorer, views: ViewList, images: slice) -> Iterator[list[Answers]]:
+        """Provide what is known of some images under `views`, and keep what is added to it inside the `with` block."""
+        parts = [(self._cached(scorer, part)[images], slice(part.count), numbers) for part, numbers in views.parts]
+        lent = [Answers(views) for _ in range(self._images)[images]]
+        for cached, own_numbers, numbers in parts:
+            for answers, known in zip(lent, cached, strict=True):
+                answers.copy_from(known, own_numbers, numbers)
+        yield lent
+        for cached, own_numbers, numbers in parts:
+            for answers, known in zip(lent, cached, strict=True):
+                known.copy_from(answers, numbers, own_numbers)
+
+    def _cached(self, scorer: ViewScorer, views: ViewList) -> list[Answers]:
         """Return each image's cached predictions and confidences under the combinations of masks in `views`.
 
         Each `scorer`, which runs the model with its own way of masking, has a separate cache. The prediction for the
@@ -74,7 +96,7 @@ class SharedAnswers:
 class Inquiry:
     """Gives a defence the model's predictions for masked views of one image, and records which views it asked for."""
 
-    def __init__(self, answers: Answers, views: Views) -> None:
+    def __init__(self, answers: Answers, views: ViewList) -> None:
         self.answers = answers
         self.asked = np.zeros(views.count, bool)
 
@@ -135,7 +157,7 @@ def label_margin(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 
 def _score(
-    group: Group, views: Views, requests: dict[int, np.ndarray], labels: np.ndarray, answers: list[Answers]
+    group: Group, views: ViewList, requests: dict[int, np.ndarray], labels: np.ndarray, answers: list[Answers]
 ) -> None:
     """Run the model on the masked views requested for each image, and store the predictions in `answers`.
 
@@ -154,10 +176,9 @@ def _score(
     by_image = np.split(scores, np.cumsum(counts)[:-1])
     for (image, wanted), image_scores in zip(requests.items(), by_image, strict=True):
         top, confidence, margin = image_scores.T
-        keeps_margin = wanted <= views.singles
         answers[image].top[wanted] = top
         answers[image].confidence[wanted] = confidence
-        answers[image].margin[wanted[keeps_margin]] = margin[keeps_margin]
+        answers[image].margin[wanted] = margin
 
 
 def run_rules(
@@ -165,7 +186,7 @@ def run_rules(
     scorer: ViewScorer,
     images: torch.Tensor,
     labels: np.ndarray,
-    views: Views,
+    views: ViewList,
     answers: list[Answers],
 ) -> list[T]:
     """Run a defence's logic for many images at once, batching their forward passes, and return each image's result.

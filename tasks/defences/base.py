@@ -1,185 +1,165 @@
-"""The base classes of defences, which predict and certify from the model's answers to masked views of an image."""
+"""`Defence`, the base class of the built-in defences and of users' own."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
-import torch
+from pydantic import ValidationError
 
-from tasks.core.boxes import covers_patch
 from tasks.core.errors import InputError
-from tasks.core.sizes import Size
-from tasks.defences.answers import Answers, Inquiry, Rule, SharedAnswers, run_rules
-from tasks.defences.views import MaskUnions, Views
-from tasks.scoring.scorer import ViewScorer
+from tasks.core.registry import DEFENCES, Component
+from tasks.core.settings import Fill, MaskFill, patch_size, pixels
+from tasks.core.sizes import MaskUnit, Size
+from tasks.core.values import DefenceSettings
+from tasks.defences.certifier import Certifier
+from tasks.defences.claims import DEFAULT_DEFENCE, RIGHT_OR_ALERT, Preference, Promise, describe_rule
+from tasks.defences.plugin_certifier import PluginCertifier
+from tasks.defences.views import Views
 
-ALERT = -1
-"""Returned in place of a label when a defence detects an attack."""
-MOST_OPEN_VIEWS = 1 << 23
-"""The limit on the views of all the images whose rules run together, which bounds the memory of their answers."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """A defence's prediction for one labelled image, and whether that prediction is certified."""
-
-    COLUMNS: ClassVar[tuple[str, ...]]
-    """The attributes that become columns of the per-image results."""
-
-    defended: int
-    """The defence's prediction, or `ALERT`."""
-    certified: bool
-    """Whether the defence's guarantee holds for this image, wherever the patch is and whatever it shows."""
-    passes: int
-    """The number of masked views that the verdict needed."""
-    rival: int | None
-    """The wrong label that an attack should aim at, or None if any wrong label will do."""
+_RESERVED = ("patch", "fill", "precision", "defence", "name", "metric", "drop_tokens", "exhaustive", "images", "labels")
+"""Keys that stand beside a defence's settings in a sweep file, a saved model or a call of the API."""
+_THREATS = ("patches", "shape")
+"""Settings that widen what a certificate is said to cover, which only the built-in defences can have."""
 
 
-V = TypeVar("V", bound=Verdict)
-T = TypeVar("T")
+class Defence(Component):
+    """Base class of certified defences: rules that predict and certify from the model's logits for masked images.
 
+    To write one, subclass this, set `kind` and `promise`, write `predict` and `certify`, and decorate the class with
+    `masksweep.register`. Annotated attributes become its settings. Its kind is then an evaluation, and a value of
+    `defence` in the attacks and in `DefendedModel`.
 
-class Defence(Generic[V]):
-    """Base class of defences against a patch, each built for one size of input.
-
-    A subclass writes `answer` and `verdict` for a single image, as generators that ask an `Inquiry` for the model's
-    predictions under masks. `predict` and `certify` run those on a batch.
+    masksweep cannot prove that your rule keeps its promise. Test it with the `attack` evaluation.
     """
 
-    views: Views
-    """All the views that the defence may request."""
-    first_views: np.ndarray
-    """The views that every prediction reads, and that an attack must therefore mislead."""
-    most_views: int
-    """The most masked views that one verdict can need."""
-    scores_unmasked: ClassVar[bool] = True
-    """Whether a verdict also needs the prediction for the unmasked image."""
-    exits_early: ClassVar[bool] = False
-    """Whether a verdict stops at the first wrong view."""
+    registry = DEFENCES
+    promise: ClassVar[Promise]
+    """What a certificate guarantees under any patch: "right" (the correct label) or "right or an alert"."""
+    fills: ClassVar[tuple[MaskFill, ...]] = ("mean", "black", "drop")
+    """The values that a sweep's `fill` may have. The first is the default, and the colour that goes with "drop"."""
+    levels: ClassVar[dict[str, list[Any]]] = {}
+    """The values that its evaluation sweeps over, for each setting that the sweep file leaves out."""
+    report_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that only add to its evaluation's results, and change no prediction or certificate."""
 
-    def answer(self, inquiry: Inquiry) -> Rule[int]:
-        """Return the defence's label for one image, or `ALERT`, from the masked predictions that `inquiry` gives."""
-        raise NotImplementedError
+    def predict(self, views: Views) -> Any:
+        """Return the label [N] of each image, or `masksweep.ALERT`, as an array or tensor of whole numbers.
 
-    def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[V]:
-        """Predict one image's class, check if that is certified given the true `label`, and return both as a `Verdict`.
-
-        With `exhaustive`, all the masks are tried, even after a wrong prediction has ruled out a certificate.
+        An image's label must depend only on that image's own logits, and never on chance.
         """
         raise NotImplementedError
 
-    def position_difficulty(self, verdict: V, image: Size, patch: Size, attempt: int, patch_index: int) -> np.ndarray:
-        """Rate how hard it is for an attack to succeed with its patch at each position. Lower values are easier.
+    def certify(self, views: Views, labels: np.ndarray) -> Any:
+        """Flag the images [N] for which `predict` keeps the `promise`, wherever the patch is and whatever it shows.
 
-        The result is indexed by the patch's top left corner, as [top, left]. It may vary with `attempt`, the number of
-        the attack's try on this image, and with `patch_index`, which counts the patches placed in one try.
+        Args:
+            views: The same images as `predict` got. Views that it asked for are not scored again.
+            labels: The true class numbers [N].
         """
         raise NotImplementedError
 
-    def predict(self, scorer: ViewScorer, images: torch.Tensor) -> np.ndarray:
-        """Return the defended labels [N] of images [N, C, H, W]."""
-        unused_labels = np.zeros(len(images), np.int64)
-        answers = self._apply(lambda inquiry, _: self.answer(inquiry), scorer, images, unused_labels, None)
-        return np.array(answers, np.int64)
+    # Checks
 
-    def certify(
-        self,
-        scorer: ViewScorer,
-        images: torch.Tensor,
-        labels: np.ndarray,
-        exhaustive: bool = False,
-        shared: SharedAnswers | None = None,
-    ) -> list[V]:
-        """Return the defence's prediction for each image [N, C, H, W] and whether it is certified, given labels [N].
+    @classmethod
+    def check_class(cls) -> None:
+        """Raise `InputError` if the class lacks its promise or a method, or has a setting with a reserved name."""
+        if getattr(cls, "promise", None) not in get_args(Promise):
+            raise InputError(f"{cls.__name__} must set promise = {' or '.join(map(repr, get_args(Promise)))}.")
+        for method in ("predict", "certify"):
+            if getattr(cls, method) is getattr(Defence, method) and cls.build is Defence.build:
+                raise InputError(f"{cls.__name__} must define {method}.")
+        for key in _RESERVED if cls.is_built_in() else _RESERVED + _THREATS:
+            if key in cls.model_fields:
+                hint = " The patch's size is views.patch." if key == "patch" else ""
+                raise InputError(f"{cls.__name__} cannot have a setting called '{key}'. Give it another name.{hint}")
 
-        `shared` lets several defences reuse each other's predictions for masked images.
+    @classmethod
+    def others_with(cls, key: str) -> list[str]:
+        """List the kinds of the other defences that have a setting of this name."""
+        return [kind for kind, other in DEFENCES.all().items() if key in other.model_fields and other is not cls]
+
+    @classmethod
+    def explain(cls, error: Any) -> str:
+        """Turn a validation error into a message, which names the right defence for a setting that is another's."""
+        if error["type"] == "extra_forbidden":
+            key = error["loc"][-1]
+            owners = cls.others_with(key)
+            if owners:
+                return f"{key} is a setting of defence: {' or '.join(owners)}, not of {cls.kind}. Remove it."
+        return super().explain(error)
+
+    @classmethod
+    def checked(cls, **settings: Any) -> Self:
+        """Create the defence, raising `InputError` instead of pydantic's error if a setting is invalid."""
+        try:
+            return cls(**settings)
+        except ValidationError as error:
+            raise InputError(cls.explain(error.errors()[0])) from None
+
+    # What masksweep needs to know of a defence. The defaults suit any rule that `predict` and `certify` give.
+
+    def build(self, patch: str, image: Size, unit: MaskUnit) -> Certifier[Any]:
+        """Set the defence up for a patch such as "3%", and for inputs of this height and width.
+
+        `unit` says whether masks are made of pixels, or of whole tokens or windows.
+
+        Raises:
+            InputError: The settings cannot work at this size, or would need too many masked views of each image.
         """
+        return PluginCertifier(self, self.kind, self.promise == RIGHT_OR_ALERT, image, patch_size(patch, image), unit)
 
-        def rule(inquiry: Inquiry, label: int) -> Rule[V]:
-            return self.verdict(inquiry, label, exhaustive)
+    def colour(self, fill: MaskFill) -> Fill:
+        """Return the colour of masked pixels for a sweep's `fill`. With "drop", partly masked tokens still need one."""
+        if fill != "drop":
+            return fill
+        return "black" if self.fills[0] == "black" else "mean"
 
-        return self._apply(rule, scorer, images, labels.astype(np.int64), shared)
+    def result_columns(self) -> dict[str, type]:
+        """Return the attributes of its verdicts that become columns of the per-image results, with their types."""
+        alert: dict[str, type] = {"alert": bool} if self.promise == RIGHT_OR_ALERT else {}
+        return {"undefended": int, "defended": int, **alert, "certified": bool, "passes": int}
 
-    def _apply(
-        self,
-        rule: Callable[[Inquiry, int], Rule[T]],
-        scorer: ViewScorer,
-        images: torch.Tensor,
-        labels: np.ndarray,
-        shared: SharedAnswers | None,
-    ) -> list[T]:
-        """Run `rule`, the defence's logic for one image, on all the images, and return its results.
+    def needs_only_top_class(self) -> bool:
+        """Tell whether the defence reads only each view's top class. Only then can it run in mixed precision."""
+        return False
 
-        Raise `InputError` if a label is out of range, or if the model's logits depend on more than its input image.
+    def preference(self) -> Preference:
+        """Return how readily `save-model` chooses this defence, if the model was certified with several."""
+        return Preference.PLUG_IN
+
+    def cost_setting(self) -> str | None:
+        """Name the setting, if any, that trades accuracy for forward passes. Reports join its values into a curve."""
+        return None
+
+    def settled_patch(self, patch: str, image: Size) -> str:
+        """Return a patch setting in the form that results and saved models keep, which is usually in pixels."""
+        return pixels(patch_size(patch, image))
+
+    def patch_count(self) -> int:
+        """Return how many patches the defence withstands at once."""
+        return 1
+
+    def patch_shapes(self, patch: str, image: Size) -> list[Size]:
+        """List the patch shapes that an attack should try, the squarest first."""
+        return [patch_size(patch, image)]
+
+    def mask_grid(self, patch: str, image: Size, unit: MaskUnit) -> Size | None:
+        """Return the rows and columns of masks that its setting `masks` really gives, or None if that is not known."""
+        return None
+
+    def describe(self, patch: str, image: Size, unit: MaskUnit) -> str:
+        """Describe how the defence works, as in "6x6 masks and the challenger game"."""
+        return describe_rule(self.saved(patch))
+
+    def for_tuning(self) -> Iterator["Defence"]:
+        """Yield defences by whose certified accuracy tuning can rank models for this one, the quickest first."""
+        yield self
+
+    def saved(self, patch: str) -> DefenceSettings:
+        """Return the defence's kind and settings, with the patch, as a saved model stores them.
+
+        Settings are stored even at their defaults, so that changing a default cannot change a saved defence.
         """
-        views = self.views
-        images_at_once = max(MOST_OPEN_VIEWS // views.count, 1)
-        results = []
-        with scorer.requiring_purity(images):
-            if labels.min() < 0 or labels.max() >= scorer.classes:
-                raise InputError(f"labels must be from 0 to {scorer.classes - 1}, to match the model's outputs.")
-            for start in range(0, len(images), images_at_once):
-                part = slice(start, start + images_at_once)
-                answers = shared.for_views(scorer, views)[part] if shared else [Answers(views) for _ in labels[part]]
-                rules = [
-                    rule(Inquiry(image_answers, views), int(label))
-                    for image_answers, label in zip(answers, labels[part], strict=True)
-                ]
-                results += run_rules(rules, scorer, images[part], labels[part], views, answers)
-        return results
-
-
-class MaskingDefence(Defence[V]):
-    """Base class of defences built on a covering set: boxes of which one hides the patch, wherever the patch is.
-
-    Against one patch, each box is a mask. Against several, a mask is a union of up to that many boxes.
-    """
-
-    views: MaskUnions
-
-    def __init__(self, boxes: np.ndarray, patches: int, masks_per_view: int) -> None:
-        self.patches = patches
-        self.views = MaskUnions(boxes, patches * masks_per_view)
-        self.most_views = self.views.count - 1
-
-    @cached_property
-    def unions(self) -> np.ndarray:
-        """The indices [masks, patches] of the boxes that make up each mask."""
-        return self.views.sets(self.patches)
-
-    @cached_property
-    def one_mask_views(self) -> np.ndarray:
-        """The numbers [masks] that identify an image's masked views with each mask applied alone."""
-        return self.views.numbers(self.unions)
-
-    def one_mask_predictions(self, inquiry: Inquiry) -> Rule[np.ndarray]:
-        """Return the model's predicted class [masks] for one image under each mask alone.
-
-        This is a generator. It first yields the numbers of the masked views that the caller must compute.
-        """
-        yield from inquiry.top(np.arange(1, self.views.singles + 1))
-        return (yield from inquiry.top(self.one_mask_views))
-
-    def count_covering_masks(
-        self, weak_masks: list[int], attempt: int, patch_index: int, image: Size, patch: Size
-    ) -> np.ndarray:
-        """Rate how hard an attack is with its patch at each position, by counting the boxes that would hide the patch.
-
-        Returns an array that is indexed by the patch's corner, as [top, left]. Lower values are easier to attack.
-
-        `weak_masks` lists the masks under which the image failed certification. If there are any, the rating changes in
-        two ways. First, their boxes are left out of the count. Second, the attack is steered under one box of one weak
-        mask: every position outside that box gets a penalty larger than any count. `attempt` selects the weak mask,
-        cycling through the list, and `patch_index` selects the box within it.
-        """
-        covers = covers_patch(self.views.boxes, image, patch)
-        if not weak_masks:
-            return covers.sum(axis=0)
-        is_strong = np.ones(self.views.singles, bool)
-        is_strong[self.unions[weak_masks]] = False
-        target_box = self.unions[weak_masks[attempt % len(weak_masks)], patch_index]
-        penalty = np.where(covers[target_box], 0, len(covers))
-        return covers[is_strong].sum(axis=0) + penalty
+        kind = {} if self.kind == DEFAULT_DEFENCE else {"defence": self.kind}
+        settings = {key: value for key, value in self.identity().items() if key not in self.report_settings}
+        return kind | {"patch": patch} | settings

@@ -9,10 +9,12 @@ from torch import nn
 from tasks.core.devices import upload
 from tasks.core.errors import InputError
 from tasks.core.locks import device_lock, device_of
+from tasks.core.registry import DEFENCES
 from tasks.core.sizes import Size, image_size
 from tasks.defences.arguments import checked_images, checked_labels
 from tasks.defences.base import Defence
-from tasks.defences.options import DefenceOptions
+from tasks.defences.certifier import Certifier
+from tasks.defences.claims import DEFAULT_DEFENCE
 from tasks.models.outputs import WithLogits, detect_output_kind
 from tasks.scoring.scorer import ViewScorer
 from tasks.scoring.token_scorers import TokenScorer, scorer_for
@@ -42,41 +44,55 @@ def scorer_for_user_model(model: nn.Module, fill: GivenFill, drop_tokens: bool, 
     return scorer_for(WithLogits(model, returns), fill)
 
 
+def _chosen_defence(defence: str | Defence, settings: dict[str, Any]) -> Defence:
+    """Return the defence that the API's arguments name, with these settings in place of its own."""
+    if not isinstance(defence, Defence):
+        chosen: Defence = DEFENCES.find(defence).checked(**settings)
+        return chosen
+    defence.check_class()
+    return defence.checked(**dict(defence) | settings) if settings else defence
+
+
 class DefendedModel(nn.Module):
     """A classifier behind a certified defence against adversarial patches. Calling it returns labels, not logits.
 
-    Threads may share one instance: calls on the same device take turns. The settings are checked at the first call,
-    since the masks depend on the size of the input.
+    Threads may share one instance: calls on the same device take turns. Whether the masks fit is checked at the first
+    call, since they depend on the size of the input.
 
     Args:
         model: Maps images [N, C, H, W] to logits or probabilities [N, classes], each image independently of the others.
         patch: The largest patch to defend against, as a share of the input ("3%") or in pixels ("39px", "16x64px").
-        masks: The number of masks per side, so 6 gives a grid of 36.
+        masks: The number of masks per side, so 6 (the default) gives a grid of 36.
         fill: A masked pixel's value in the model's input, as a number or a tensor [C, 1, 1]. After normalisation, 0 is
             the mean colour. "drop" is short for `fill=0, drop_tokens=True`.
         drop_tokens: Whether to remove a timm ViT's fully masked tokens, instead of only filling them.
-        defence: "certify" (double masking), "detect" (the label or an alert) or "smooth" (bands of columns vote).
+        defence: "certify" (double masking), "detect" (the label or an alert), "smooth" (bands of columns vote), the
+            kind of a registered `Defence`, or a `Defence` with its settings.
         **settings: The defence's other settings, as for the evaluation of the same name in a sweep file: `patches`,
-            `shape`, `inference`, `rule`, `threshold`, `band` and `stride`.
+            `shape`, `inference`, `cascade`, `positions`, `rule`, `threshold`, `band`, `stride`, or a plug-in's own.
+
+    Raises:
+        InputError: The defence is unknown, or one of its settings is invalid.
     """
 
     def __init__(
         self,
         model: nn.Module,
         patch: str,
-        masks: int = 6,
+        masks: int | None = None,
         fill: GivenFill = 0.0,
         *,
         drop_tokens: bool = False,
-        defence: str = "certify",
+        defence: str | Defence = DEFAULT_DEFENCE,
         **settings: Any,
     ) -> None:
         super().__init__()
         self.model = model
         self.patch = patch
-        self.masks = masks
         self.fill = fill
-        self.settings = {"defence": defence, **settings}
+        if masks is not None:
+            settings["masks"] = masks
+        self.defence = _chosen_defence(defence, settings)
         self.image_size: Size | None = None
         """The only input size that is accepted, if set. A model from a sweep has the size that was certified."""
         self._drop_tokens = drop_tokens
@@ -100,8 +116,8 @@ class DefendedModel(nn.Module):
         """
         images = checked_images(images)
         with device_lock(device_of(self.model)):
-            scorer, defence = self._ready(images)
-            labels = defence.predict(scorer, images) if len(images) else np.zeros(0, np.int64)
+            scorer, certifier = self._ready(images)
+            labels = certifier.predict(scorer, images) if len(images) else np.zeros(0, np.int64)
         return torch.from_numpy(labels).to(images.device)
 
     def certify(self, images: torch.Tensor, labels: Any, exhaustive: bool = False) -> list[Any]:
@@ -113,7 +129,8 @@ class DefendedModel(nn.Module):
             exhaustive: Whether double masking scores every pair of masks, instead of stopping at the first wrong one.
 
         Returns:
-            One verdict per image: a `Certificate` for "certify", a `Detection` for "detect", or a `Vote` for "smooth".
+            One verdict per image: a `Certificate` for "certify", a `Detection` for "detect", a `Vote` for "smooth", or
+            a `Verdict` for a plug-in.
 
         Raises:
             InputError: The images, labels or settings are invalid, or the model cannot be certified.
@@ -121,10 +138,10 @@ class DefendedModel(nn.Module):
         images = checked_images(images)
         true_labels = checked_labels(labels, len(images))
         with device_lock(device_of(self.model)):
-            scorer, defence = self._ready(images)
-            return defence.certify(scorer, images, true_labels, exhaustive) if len(images) else []
+            scorer, certifier = self._ready(images)
+            return certifier.certify(scorer, images, true_labels, exhaustive) if len(images) else []
 
-    def _ready(self, images: torch.Tensor) -> tuple[ViewScorer, Defence[Any]]:
+    def _ready(self, images: torch.Tensor) -> tuple[ViewScorer, Certifier[Any]]:
         """Return an up-to-date `ViewScorer` to run the model on masked images, and the defence for the images' size.
 
         The caller must hold the device's lock.
@@ -135,14 +152,13 @@ class DefendedModel(nn.Module):
                 f"this model is defended for inputs of {self.image_size[0]}x{self.image_size[1]} px, and these are "
                 f"{size[0]}x{size[1]}. Make them with the saved model's transform."
             )
-        options = DefenceOptions.checked(patch=self.patch, masks=self.masks, **self.settings)
         signature = self._model_signature()
         if self._scorer is None or signature != self._scorer_made_for:
             self._scorer = scorer_for_user_model(self.model, self.fill, self._drop_tokens, images)
             # An empty batch cannot show what the model returns, so the next call makes the scorer again.
             self._scorer_made_for = signature if len(images) else ()
         self._scorer.refresh(images)
-        return self._scorer, options.build(size, self._scorer.unit(size))
+        return self._scorer, self.defence.build(self.patch, size, self._scorer.unit(size))
 
     def _model_signature(self) -> tuple[Any, ...]:
         """Return a value that changes if the fill changes, or the model moves to another device or gets new layers."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from tasks.core.sizes import Size
 from tasks.defences.answers import Inquiry, Rule
-from tasks.defences.base import ALERT, MaskingDefence, Verdict
-from tasks.defences.views import UNMASKED
+from tasks.defences.certifier import ALERT, MaskingCertifier, Verdict
+from tasks.defences.view_lists import UNMASKED
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,11 @@ class Detection(Verdict):
         weak_masks: The masks that keep the image from being certified, those with a wrong prediction first.
     """
 
-    COLUMNS = ("undefended", "alert", "certified", "passes")
-
     undefended: int
     weak_masks: list[int]
 
-    @property
-    def alert(self) -> bool:
-        """Whether the defence raised an alert instead of giving a label."""
-        return self.defended == ALERT
 
-
-class Detector(MaskingDefence[Detection]):
+class Detector(MaskingCertifier[Detection]):
     """A defence that detects patches by comparing the unmasked prediction with the prediction under each mask.
 
     The rule "minority_reports" raises an alert if a masked prediction disagrees with a confidence above the threshold.
@@ -68,7 +61,8 @@ class Detector(MaskingDefence[Detection]):
 
     def answer(self, inquiry: Inquiry) -> Rule[int]:
         unmasked = yield from inquiry.top_of(UNMASKED)
-        yield from self.one_mask_predictions(inquiry)
+        yield from inquiry.top(np.arange(1, self.masked.singles + 1))  # first, so that a CNN can reuse them
+        yield from inquiry.top(self.one_mask_views)
         return ALERT if self._raises_alert(inquiry, unmasked).any() else unmasked
 
     def verdict(self, inquiry: Inquiry, label: int, exhaustive: bool) -> Rule[Detection]:

@@ -15,14 +15,25 @@ from PIL import Image
 from torch import nn
 
 from tasks.core.errors import InputError
+from tasks.core.registry import DEFENCES
 from tasks.core.saved_code import CONFIG_FILE, CodeLookup, SavedCode, record_code
+from tasks.core.settings import patch_size, pixels
 from tasks.core.sizes import PIXELS, MaskUnit, Size
-from tasks.core.values import DefenceSettings
+from tasks.core.values import DEFENCE_CODE, CodeRecord, DefenceSettings
 from tasks.data.decoding import Decoding
 from tasks.data.preprocess import Preprocess
-from tasks.defences.claims import Claim, best_first, describe_threat, with_claim
+from tasks.defences.base import Defence
+from tasks.defences.claims import (
+    Claim,
+    best_first,
+    describe_rule,
+    describe_threat,
+    kind_of,
+    own_settings,
+    with_claim,
+    with_rule,
+)
 from tasks.defences.defended_model import DefendedModel
-from tasks.defences.options import DefenceOptions
 from tasks.models.model import SAVED_WINDOWS, Architecture
 from tasks.models.probe import matches_probe
 from tasks.models.setup import ModelSetup
@@ -65,8 +76,15 @@ def model_config(setup: ModelSetup) -> Config:
     return config
 
 
-def _options(defence: DefenceSettings) -> DefenceOptions:
-    return DefenceOptions.checked(**{key: value for key, value in defence.items() if key != "fill"})
+def _defence_of(config: Config, lookup: CodeLookup) -> Defence:
+    """Return a saved model's defence. A plug-in's class comes from the very code that the sweep ran."""
+    kind = kind_of(config["defence"])
+    if DEFENCE_CODE in config:
+        cls = SavedCode(f"the defence {kind}", config[DEFENCE_CODE], lookup).saved_class()
+    else:
+        cls = DEFENCES.find(kind)
+    defence: Defence = cls.checked(**own_settings(config["defence"]))
+    return defence
 
 
 def with_defence(
@@ -79,16 +97,24 @@ def with_defence(
     size = architecture_of(config).size
     requested: Config = {key: value for key, value in {"masks": masks, "patch": patch}.items() if value is not None}
 
-    def as_requested(defence: DefenceSettings) -> DefenceSettings:
-        return _options(defence | requested).in_pixels(size).saved() | {"fill": defence["fill"]}
+    def as_requested(given: DefenceSettings, code: CodeRecord | None) -> DefenceSettings:
+        wanted = given | requested
+        if code:  # saving runs none of a plug-in's code, so only its patch can be checked
+            return wanted | {"patch": pixels(patch_size(wanted["patch"], size))}
+        defence = _defence_of({"defence": wanted}, lookup)
+        return defence.saved(defence.settled_patch(wanted["patch"], size)) | {"fill": given["fill"]}
 
     claims = best_first(claims)
     for claim in claims:
-        if requested.keys() <= claim.defence.keys() and as_requested(claim.defence) == claim.defence:
-            return with_claim(config, claim)
-    defence = as_requested(claims[0].defence if claims else config["defence"])
-    config = with_claim(config | {"defence": defence}, None)
-    _options(defence).build(size, _mask_unit(config, lookup))  # refuses a defence that cannot work
+        with suppress(InputError):  # the request may not suit this defence, and still suit a later one
+            if requested.keys() <= claim.defence.keys() and as_requested(claim.defence, claim.code) == claim.defence:
+                return with_claim(config, claim)
+    given, code = (claims[0].defence, claims[0].code) if claims else (config["defence"], None)
+    if code and masks is not None:
+        raise InputError(f"the sweep has not certified {describe_rule(given)} with --masks {masks}. Leave that out.")
+    config = with_claim(with_rule(config, as_requested(given, code), code), None)
+    if not code:  # refuse a defence that cannot work
+        _defence_of(config, lookup).build(config["defence"]["patch"], size, _mask_unit(config, lookup))
     return config
 
 
@@ -103,13 +129,16 @@ def _mask_unit(config: Config, lookup: CodeLookup) -> MaskUnit:
 
 def describe_defence(config: Config, lookup: CodeLookup) -> str:
     """Describe a saved model's defence in words, with its certified accuracy and the conditions of that figure."""
-    options = _options(config["defence"])
+    saved = config["defence"]
     unit = _mask_unit(config, lookup)
-    method = options.describe_method(architecture_of(config).size, unit)
+    if DEFENCE_CODE in config:
+        method = describe_rule(saved)
+    else:
+        method = _defence_of(config, lookup).describe(saved["patch"], architecture_of(config).size, unit)
     if unit != PIXELS:
         method += ", dropping tokens"
     finding, *conditions = config.get("certificate") or ["The sweep has NOT certified this defence."]
-    return "\n".join([f"defended against {describe_threat(options.saved())} with {method}. {finding}", *conditions])
+    return "\n".join([f"defended against {describe_threat(saved)} with {method}. {finding}", *conditions])
 
 
 def architecture_of(config: Config) -> Architecture:
@@ -184,7 +213,7 @@ class SavedModel:
         Args:
             config: The contents of config.json.
             weights: The contents of model.safetensors.
-            lookup: Where to look for the code of a model from `arch: module:function`.
+            lookup: Where to look for the code of a plug-in defence, or of a model from `arch: module:function`.
 
         Raises:
             InputError: The model's own code is missing, or has changed since it was certified.
@@ -196,9 +225,11 @@ class SavedModel:
         model.load_state_dict(safetensors.torch.load(weights))
         _check_probe(model, config)
         preprocess = Preprocess.from_timm(config["pretrained_cfg"])
-        defence = config["defence"]
-        colour = preprocess.fill_value("black" if defence.get("defence") == "smooth" else defence["fill"])
-        defended = DefendedModel(model, **defence | {"fill": colour}, drop_tokens=defence["fill"] == "drop")
+        defence = _defence_of(config, lookup)
+        fill = config["defence"]["fill"]
+        colour = preprocess.fill_value(defence.colour(fill))
+        patch = config["defence"]["patch"]
+        defended = DefendedModel(model, patch, fill=colour, drop_tokens=fill == "drop", defence=defence)
         defended.image_size = architecture.size
         transform = _Transform(Decoding(**config.get("decoding", {})), preprocess, architecture.size)
         return cls(model, defended.eval(), transform, config)
@@ -209,8 +240,8 @@ class SavedModel:
 
         Args:
             folder: The folder with config.json and model.safetensors.
-            trust_code: Whether to run the copy of the model's own code in the folder, if no unchanged original is
-                found. That code runs as you.
+            trust_code: Whether to run the copy of the user's model or defence in the folder, if no unchanged original
+                is found. That code runs as you.
 
         Raises:
             InputError: The folder is not a saved model, or the model's own code is missing or has changed.

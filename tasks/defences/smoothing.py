@@ -7,8 +7,8 @@ import numpy as np
 from tasks.core.boxes import check_band
 from tasks.core.sizes import Size
 from tasks.defences.answers import Inquiry, Rule
-from tasks.defences.base import Defence, Verdict
-from tasks.defences.views import Bands
+from tasks.defences.certifier import AdaptiveCertifier, Verdict
+from tasks.defences.view_lists import Bands
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,11 @@ class Vote(Verdict):
         leads: The true class's worst-case lead in votes, for each left edge of the patch. It wins if this is above 0.
     """
 
-    COLUMNS = ("defended", "certified", "certified_by_margin", "passes")
-
     certified_by_margin: bool
     leads: np.ndarray
 
 
-class Smoothing(Defence[Vote]):
+class Smoothing(AdaptiveCertifier[Vote]):
     """A defence that shows the model one narrow band of columns at a time, and predicts the class with most votes."""
 
     scores_unmasked = False
@@ -42,7 +40,7 @@ class Smoothing(Defence[Vote]):
         starts = np.arange(0, width, stride)
         self.views = Bands(image, band)
         self.first_views = 1 + starts
-        self.most_views = len(starts)
+        self.verdict_views = self.first_views
 
         lefts = np.arange(width - patch_width + 1)[:, None]
         patch_starts_in_band = (lefts - starts) % width < band

@@ -1,133 +1,137 @@
-"""Numbers every view (an image with masks applied) that a defence may ask for, so that each is scored only once."""
+"""`Views`, through which a plug-in defence gets the model's logits for masked images."""
 
-import itertools
-import math
-from collections.abc import Hashable
-from functools import cached_property
+import copy
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
+import torch
 
-from tasks.core.boxes import NO_MASK, band_boxes, boxes_of_views, remaining_units
+from tasks.core.boxes import NO_MASK
 from tasks.core.errors import InputError
 from tasks.core.sizes import MaskUnit, Size
+from tasks.defences.mask_sets import MaskSet, covering_set
+from tasks.defences.view_lists import MOST_VIEWS
 
-UNMASKED = 0
-"""The number of the view without any mask."""
-MOST_VIEWS = 600_000
-"""The limit on views per image. Double masking with 32x32 masks has 524,800."""
+Box = tuple[int, ...]
+View = tuple[Box, ...]
+"""The boxes that one view hides, sorted and without repeats or empty boxes, so that equal views compare equal."""
+Request = tuple[int, View]
+"""An image's index in its batch, and a view of it."""
+Score = Callable[[list[Request], list[MaskSet]], torch.Tensor]
+"""Computes the logits [V, classes] of V requests. It is also given the mask sets that their boxes may come from."""
 
 
-class NothingRemains(InputError):
-    """Raised when masks could hide the whole image from a model that needs at least one token or window."""
+def padded_boxes(views: list[View]) -> np.ndarray:
+    """Return the boxes [V, K, 4] of some views, padded with empty boxes to at least two per view."""
+    boxes = np.zeros((len(views), max([2, *map(len, views)]), 4), int)
+    for row, view in enumerate(views):
+        if view:
+            boxes[row, : len(view)] = view
+    return boxes
+
+
+def mask_indices(views: list[View], table: list[Box]) -> np.ndarray:
+    """Return the indices [V, K] into `table` of each view's boxes. The last is repeated, up to at least two."""
+    index_of = {box: index for index, box in enumerate(table)}
+    width = max([2, *map(len, views)])
+    rows = ([index_of[box] for box in view] or [NO_MASK] for view in views)
+    return np.array([row + row[-1:] * (width - len(row)) for row in rows])
 
 
 class Views:
-    """A numbered list of the ways in which a defence masks an image. Each is a view, and view 0 has no mask."""
+    """A batch of N images, which a defence can see only through the model's logits under masks. `len()` gives N.
 
-    boxes: np.ndarray
-    """The boxes [M, 4] that the views are made of."""
-    singles: int
-    """Views 1 to `singles` are those that hide least: one box each, or all but one band."""
-    count: int
-    """The number of views, including the unmasked image."""
-    members: np.ndarray
-    """The indices [count, K] of each view's boxes, in rising order. The last is repeated to fill the row."""
-    overlap = False
-    """Whether the views have most of their pixels in common, so that a CNN can reuse activations between them."""
+    Each view of an image is scored once, however often it is asked for, and counts as one of that image's `passes`.
+    `views[rows]` selects some of the images, by their indices or by flags [N], so that a rule can go on with only
+    those that are still undecided.
 
-    @property
-    def key(self) -> Hashable:
-        """A cache key. Two lists of masked views with equal keys give the same number to the same masks."""
-        return type(self).__name__, self.boxes.tobytes()
-
-    def masks_of(self, views: np.ndarray) -> np.ndarray:
-        """Return the indices [V, K] of the boxes that each masked view hides, given the views' numbers [V].
-
-        K is as small as those views allow, but at least two.
-        """
-        members = self.members[views]
-        most_boxes = 1 + int((np.diff(members, axis=1) != 0).sum(axis=1).max(initial=0))
-        return members[:, : max(most_boxes, 2)]
-
-    def boxes_of(self, views: np.ndarray) -> np.ndarray:
-        """Return the boxes [V, K, 4] that each masked view of an image hides, given the views' numbers [V]."""
-        return boxes_of_views(self.boxes, *self.masks_of(views).T)
-
-
-class MaskUnions(Views):
-    """A numbered list of an image's masked views, with one view for every possible set of at most `most` boxes.
-
-    Smaller sets get lower numbers, so a view has the same number whatever `most` is.
+    Attributes:
+        size: The height and width of the model's input.
+        patch: The height and width of the patch to defend against, in pixels.
+        classes: The number of classes that the model scores.
     """
 
-    overlap = True
+    def __init__(self, score: Score, images: int, size: Size, patch: Size, unit: MaskUnit, classes: int) -> None:
+        self.size = size
+        self.patch = patch
+        self.classes = classes
+        self._score = score
+        self._unit = unit
+        self._images = np.arange(images)
+        # A selection of the images shares these with the batch that it came from.
+        self._mask_sets: list[MaskSet] = []
+        self._logits: list[dict[View, torch.Tensor]] = [{} for _ in range(images)]
 
-    def __init__(self, boxes: np.ndarray, most: int) -> None:
-        self.boxes = boxes
-        self.singles = len(boxes)
-        self.most = most
-        sizes = range(most + 1)
-        starts = list(itertools.accumulate((math.comb(len(boxes), size) for size in sizes), initial=0))
-        self.count = starts[-1]
-        if self.count - 1 > MOST_VIEWS:
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, rows: Any) -> Self:
+        selected = copy.copy(self)
+        selected._images = np.atleast_1d(self._images[rows.cpu().numpy() if torch.is_tensor(rows) else rows])
+        return selected
+
+    def mask_set(self, side: int) -> MaskSet:
+        """Return a grid of at most `side` x `side` masks, of which some mask hides the whole patch wherever it is.
+
+        If the model drops masked tokens or windows, the masks are made of whole ones.
+        """
+        masks = covering_set(self.size, self.patch, side, self._unit)
+        if masks not in self._mask_sets:
+            self._mask_sets.append(masks)
+        return masks
+
+    def logits(self, boxes: Any = None) -> torch.Tensor:
+        """Return the model's logits for each image under each of V views.
+
+        Args:
+            boxes: The K masks that each view hides, as whole numbers (top, left, bottom, right) with the last two
+                exclusive. Give [V, K, 4] for the same views of every image, or [N, V, K, 4] for each image's own. An
+                empty box hides nothing. None gives one view, of the unmasked image.
+
+        Returns:
+            Float32 logits [N, V, classes] on the model's device.
+
+        Raises:
+            InputError: The boxes are invalid or too many, or the model gave NaN or infinite logits.
+        """
+        given = self._checked(np.zeros((1, 1, 4), int) if boxes is None else boxes)
+        by_image = [_views_of(given)] * len(self) if given.ndim == 3 else list(map(_views_of, given))
+        requests = [(int(image), view) for image, views in zip(self._images, by_image, strict=True) for view in views]
+        missing = [(image, view) for image, view in dict.fromkeys(requests) if view not in self._logits[image]]
+        if missing:
+            for (image, view), logits in zip(missing, self._score(missing, self._mask_sets), strict=True):
+                self._logits[image][view] = logits
+        if not requests:
+            return torch.zeros(len(self), given.shape[-3], self.classes)
+        return torch.stack([self._logits[image][view] for image, view in requests]).unflatten(0, (len(self), -1))
+
+    def asked(self) -> list[list[View]]:
+        """List the views that have been asked for so far, for each image. A view is a tuple of the boxes it hides."""
+        return [list(self._logits[image]) for image in self._images]
+
+    def _checked(self, given: Any) -> np.ndarray:
+        """Return a defence's boxes as whole numbers that are clipped to the image, or raise `InputError`."""
+        boxes = given.cpu().numpy() if torch.is_tensor(given) else np.asarray(given)
+        if boxes.ndim not in (3, 4) or boxes.shape[-1] != 4 or boxes.shape[:-3] not in ((), (len(self),)):
             raise InputError(
-                f"{len(boxes):,} masks, up to {most} at a time, make {self.count - 1:,} views of each image, over the "
-                f"limit of {MOST_VIEWS:,}. Use fewer masks or patches."
+                f"views.logits needs boxes [views, masks, 4] or [{len(self)} images, views, masks, 4], not "
+                f"{list(boxes.shape)}. For one mask per view, pass boxes[:, None]."
             )
-        self._first_number_by_size = np.array(starts)
-        self._binomials = np.array([[math.comb(mask, size) for size in sizes] for mask in range(len(boxes))])
-
-    def numbers(self, masks: np.ndarray) -> np.ndarray:
-        """Return the number [...] of the masked view that hides each set of boxes, given as indices [..., K].
-
-        The indices may be unordered and repeated. Sets of one size are numbered by the combinatorial number system.
-        """
-        masks = np.sort(masks, axis=-1)
-        is_new = np.diff(masks, axis=-1, prepend=NO_MASK) != 0
-        place = is_new.cumsum(axis=-1)
-        size = place[..., -1]
-        rank_within_size = (is_new * self._binomials[masks, place]).sum(axis=-1)
-        return self._first_number_by_size[size] + rank_within_size
-
-    def sets(self, most: int) -> np.ndarray:
-        """Return the box indices [sets, most] of every set of 1 to `most` boxes, in lexicographic order.
-
-        A smaller set repeats its last index to fill its row.
-        """
-        by_size = (itertools.combinations(range(self.singles), size) for size in range(1, most + 1))
-        ordered = sorted(itertools.chain.from_iterable(by_size))
-        return np.array([indices + indices[-1:] * (most - len(indices)) for indices in ordered], np.int32)
-
-    @cached_property
-    def members(self) -> np.ndarray:  # type: ignore[override]
-        sets = self.sets(self.most)
-        members = np.full((self.count, max(self.most, 2)), NO_MASK, np.int32)
-        members[self.numbers(sets)] = sets
-        return members
-
-    def check_something_remains(self, image: Size, unit: MaskUnit) -> None:
-        """Raise `NothingRemains` if the model needs a token or window to remain, and masks could hide them all."""
-        largest_area = int((self.boxes[:, 2:] - self.boxes[:, :2]).prod(axis=1).max())
-        if not unit.one_must_remain or self.most * largest_area < image[0] * image[1]:
-            return
-        kept_by_box = np.packbits(remaining_units(self.boxes[:, None], image, MaskUnit(unit.size))[0], axis=1)
-        kept_by_view = np.bitwise_and.reduce(kept_by_box[self.members[1:]], axis=1)
-        if not kept_by_view.any(axis=1).all():
-            raise NothingRemains(
-                f"{self.most} of these masks can hide the whole image, and the model needs a token or window to "
-                "remain. Use more masks per side, a smaller patch, or smaller windows."
+        if boxes.size and boxes.dtype.kind not in "iu":
+            raise InputError(f"views.logits needs boxes in whole pixels, not {boxes.dtype}. Round them to integers.")
+        if boxes.shape[-3] > MOST_VIEWS:
+            raise InputError(
+                f"{boxes.shape[-3]:,} views of each image are over the limit of {MOST_VIEWS:,}. Use fewer."
             )
+        return boxes.astype(int).clip(0, self.size * 2)
 
 
-class Bands(Views):
-    """A numbered list of an image's masked views that each keep one band of columns and hide the rest.
-
-    View 1 + s keeps the band that starts at column s.
-    """
-
-    def __init__(self, image: Size, band: int) -> None:
-        width = image[1]
-        self.singles = width
-        self.count = width + 1
-        self.boxes = band_boxes(image, np.arange(width), band).reshape(-1, 4)
-        self.members = np.vstack([[NO_MASK] * 2, np.arange(len(self.boxes)).reshape(-1, 2)])
+def _views_of(boxes: np.ndarray) -> list[View]:
+    """Turn boxes [V, K, 4] into a list of V views."""
+    return [
+        tuple(
+            sorted({(top, left, bottom, right) for top, left, bottom, right in view if top < bottom and left < right})
+        )
+        for view in boxes.tolist()
+    ]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from tasks.data.loader import Decoded
 from tasks.defences.answers import predictions
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.declarations import ACCURACY, Declarations
-from tasks.evaluations.defence_evaluation import MaskSettings
+from tasks.evaluations.defence_evaluation import DefenceEvaluation
 from tasks.evaluations.loaded_model import Chunk, LoadedModel
 from tasks.evaluations.patches import paste
 from tasks.models.setup import ModelSetup
@@ -28,8 +29,8 @@ BATCH = 16
 
 
 @register
-class AdversarialPatch(MaskSettings):
-    """Optimise one patch for all images; report accuracy with it, with a random patch, and behind double masking."""
+class AdversarialPatch(DefenceEvaluation):
+    """Optimise one patch for all images; report accuracy with it, with a random patch, and behind a defence."""
 
     kind = "adversarial_patch"
     learns = True
@@ -38,6 +39,11 @@ class AdversarialPatch(MaskSettings):
     """The number of optimiser steps, with 16 images in each."""
     fit_images: Positive = 512
     """How many training images to optimise the patch on. With none, up to half the evaluation images are set aside."""
+
+    def resolve(self, setup: ModelSetup) -> list[Self]:
+        if self.defence.patch_count() > 1 or self.columns().get("shape") == "any":
+            raise InputError("adversarial_patch makes one patch of a given shape. Remove patches and shape.")
+        return super().resolve(setup)
 
     def passes(self, setup: ModelSetup) -> float:
         images = setup.data.eval.count if setup.data else 1
@@ -107,7 +113,7 @@ class AdversarialPatch(MaskSettings):
         columns = {
             "prediction": predictions(scorer.logits(attacked)),
             "random_patch": predictions(scorer.logits(control)),
-            "defended": self.build_defence().predict(scorer, attacked),
+            "defended": self.certifier().predict(scorer, attacked),
             "patch_top": corners[:, 0],
             "patch_left": corners[:, 1],
         }

@@ -7,28 +7,27 @@ prediction reads. Then the real defence predicts. The accuracy that remains is a
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 import torch.nn.functional as F
-from pydantic import model_validator
 
 from tasks.core.arrays import Arrays, npz
 from tasks.core.devices import true_float32, upload
 from tasks.core.pictures import contact_sheet
 from tasks.core.registry import register
-from tasks.core.settings import Pixels, Positive, Share, added_later
+from tasks.core.settings import Positive
 from tasks.core.sizes import Size
-from tasks.core.values import Columns
 from tasks.defences.answers import label_margin
-from tasks.defences.base import ALERT, Verdict
-from tasks.defences.double_masking import Certificate
-from tasks.defences.options import SETTINGS_OF, AlertRule, DefenceName, refuse_foreign_settings
+from tasks.defences.built_in import DoubleMaskingDefence
+from tasks.defences.certifier import ALERT, Verdict
+from tasks.defences.claims import BROKEN_CERTIFICATE, RIGHT_OR_ALERT
 from tasks.evaluations.base import EvidencedFailure, Outcome
 from tasks.evaluations.declarations import ACCURACY, EXAMPLE_ANSWERS, EXAMPLE_ROWS, Declarations
-from tasks.evaluations.defence_evaluation import CertifyingEvaluation, InferenceSettings
+from tasks.evaluations.defence_evaluation import CertifyingEvaluation
 from tasks.evaluations.loaded_model import EXAMPLES, Chunk
 from tasks.evaluations.patches import paste
 from tasks.evaluations.verdicts import verdict_columns
@@ -36,85 +35,30 @@ from tasks.models.setup import ModelSetup
 
 CONFIDENT_MARGIN = 6
 """A margin between logits at which a prediction is confident enough for any usual threshold of a detector."""
+_CLEAN_COLUMNS = DoubleMaskingDefence().result_columns()
+"""The columns for the image without a patch. They are the same for every defence, and null where it has no value."""
 
 
-def _setting_of(defence: str, meaning: str) -> Any:
-    """Declare an optional setting that applies only when the named defence is attacked."""
-    description = f"{meaning} Only for defence: {defence}, with that evaluation's default."
-    return added_later(None, old=None, description=description)
-
-
-def _survives(answers: Any, labels: Any, undefended: Any) -> Any:
-    """Flag the images that withstood the attack: those whose defended label is correct, or is now an alert.
-
-    An alert counts only if the undefended prediction for the clean image was correct.
-    """
-    return (answers == labels) | ((answers == ALERT) & (undefended == labels))
-
-
-def _audit_failure(chunk: Chunk, row: int, image: torch.Tensor, answer: int, corners: np.ndarray) -> EvidencedFailure:
-    """Make the error for a certified image [3, H, W] that the attack broke, with the patched image as evidence."""
-    return EvidencedFailure(
-        f"AUDIT FAILED: certified image {chunk.keys[row]} (label {chunk.labels[row]}) is classified as {answer} with "
-        f"a patch at {', '.join(map(str, corners.tolist()))}. This is a bug in masksweep: do not trust this cell's "
-        "certificates, and report it with the saved files.",
-        {
-            "broken.png": contact_sheet(chunk.examples(image[None])["examples"]),
-            "broken.npz": npz({"input": image.cpu().numpy(), "corner": corners.squeeze()}),
-        },
-    )
+def _survives(answers: Any, labels: Any, counts_alert: Any) -> Any:
+    """Flag the images that withstood the attack: those whose defended label is correct, or is an alert that counts."""
+    return (answers == labels) | ((answers == ALERT) & counts_alert)
 
 
 @register
-class Attack(InferenceSettings, CertifyingEvaluation):
+class Attack(CertifyingEvaluation):
     """Attack each image behind a defence with its own patch. Breaking a certified image is reported as a failure."""
 
     kind = "attack"
 
     precision: Literal["fp32"] = "fp32"
     """Only fp32, since the attack audits certificates and half precision could give a false alarm."""
-    defence: DefenceName = added_later(
-        "certify", old="certify", description="The defence to attack, named after the evaluation that certifies it."
-    )
-    rule: AlertRule | None = _setting_of("detect", "The rule that raises an alert.")
-    threshold: Share | None = _setting_of("detect", "The alert rule's confidence threshold.")
-    band: Pixels | None = _setting_of("smooth", "The width of a band in pixels.")
-    stride: Pixels | None = _setting_of("smooth", "The pixels from the start of one band to the next.")
     steps: Positive = 40
     """The number of optimiser steps at each position that is tried."""
     tries: Positive = 4
     """The number of patch positions to try on an uncertified image. A certified image gets half as many."""
 
-    @model_validator(mode="after")
-    def _check_settings_belong(self) -> Self:
-        refuse_foreign_settings(self.defence, self.model_fields_set)
-        if self.defence == "smooth" and self.fill == "mean" and "fill" in self.model_fields_set:
-            raise ValueError("with defence: smooth, fill cannot be mean. Choose black or drop.")
-        return self
-
-    def defence_name(self) -> DefenceName:
-        return self.defence
-
     def needs_only_top_class(self) -> bool:
         return False
-
-    def resolve(self, setup: ModelSetup) -> list[Self]:
-        (resolved,) = super().resolve(setup)
-        settled = {key: getattr(resolved.options(), key) for key in SETTINGS_OF[self.defence]}
-        if self.defence == "smooth" and resolved.fill == "mean":
-            settled["fill"] = "black"
-        return [resolved.model_copy(update=settled)]
-
-    def _without_unused(self, settings: Columns) -> Columns:
-        """Return `settings` without those that belong to double masking but not to the defence under attack."""
-        unused = set(SETTINGS_OF["certify"]) - set(SETTINGS_OF[self.defence])
-        return {key: value for key, value in settings.items() if key not in unused}
-
-    def title_settings(self) -> Columns:
-        return self._without_unused(super().title_settings())
-
-    def columns(self) -> Columns:
-        return self._without_unused(super().columns())
 
     @classmethod
     def declarations(cls) -> Declarations:
@@ -128,31 +72,61 @@ class Attack(InferenceSettings, CertifyingEvaluation):
         )
 
     def passes(self, setup: ModelSetup) -> float:
-        return super().passes(setup) + self.tries * 3 * self.steps * len(self.build_defence().first_views)
+        return super().passes(setup) + self.tries * 3 * self.steps * len(self.workload().first)
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
         verdicts = self.verdicts(chunk)
         certified = np.array([verdict.certified for verdict in verdicts])
-        undefended = [getattr(verdict, "undefended", None) for verdict in verdicts]
-        survives = partial(_survives, labels=chunk.labels, undefended=undefended)
+        clean = verdict_columns(verdicts, _CLEAN_COLUMNS)
+        counts_alert = self._counts_alert(pa.table(clean | {"label": chunk.labels}).to_pandas())
+        survives = partial(_survives, labels=chunk.labels, counts_alert=counts_alert)
         images, answers, corners = self._attack(chunk, verdicts, survives)
 
         survived = survives(answers)
         broken_certificates = np.flatnonzero(certified & ~survived)
         if len(broken_certificates):
             row = int(broken_certificates[0])
-            raise _audit_failure(chunk, row, images[row], answers[row], corners[row])
+            raise self._audit_failure(chunk, row, images[row], answers[row], corners[row])
 
         columns = {"attacked": answers, "patch_top": corners[:, 0, 0], "patch_left": corners[:, 0, 1]}
         never_patched = corners[:, 0, 0] < 0
         broken_first = np.argsort(survived | never_patched, kind="stable")
         examples = chunk.examples(images[upload(broken_first, images.device)])
         examples |= {EXAMPLE_ROWS: broken_first[:EXAMPLES], EXAMPLE_ANSWERS: answers[broken_first[:EXAMPLES]]}
-        return Outcome(verdict_columns(verdicts, Certificate.COLUMNS) | columns, examples)
+        return Outcome(clean | columns, examples)
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:
-        survived = _survives(rows["attacked"], rows["label"], rows["undefended"])
+        survived = _survives(rows["attacked"], rows["label"], self._counts_alert(rows))
         return super().metrics(rows) | {"attacked_accuracy": survived}
+
+    def _counts_alert(self, rows: pd.DataFrame) -> np.ndarray:
+        """Flag the images for which an alert under attack counts as withstanding it.
+
+        The defence must promise no more than that. And the image must be certified, or be classified correctly without
+        a patch, with the defence or without it.
+        """
+        is_correct = (rows["undefended"] == rows["label"]) | (rows["defended"] == rows["label"])
+        return np.asarray((is_correct | rows["certified"]) & (self.defence.promise == RIGHT_OR_ALERT))
+
+    def _audit_failure(
+        self, chunk: Chunk, row: int, image: torch.Tensor, answer: int, corners: np.ndarray
+    ) -> EvidencedFailure:
+        """Make the error for a certified image [3, H, W] that the attack broke, with the patched image as evidence."""
+        outcome = "raises an alert" if answer == ALERT else f"is classified as {answer}"
+        if self.defence.is_built_in():
+            cause = (
+                "This is a bug in masksweep: do not trust this cell's certificates, and report it with the saved files."
+            )
+        else:
+            cause = f"The defence {self.defence.kind} is unsound: its certify accepts an image that a patch can break."
+        return EvidencedFailure(
+            f"{BROKEN_CERTIFICATE} {chunk.keys[row]} (label {chunk.labels[row]}) {outcome} with a patch at "
+            f"{', '.join(map(str, corners.tolist()))}. {cause}",
+            {
+                "broken.png": contact_sheet(chunk.examples(image[None])["examples"]),
+                "broken.npz": npz({"input": image.cpu().numpy(), "corner": corners.squeeze()}),
+            },
+        )
 
     def _attack(
         self, chunk: Chunk, verdicts: list[Verdict], survives: Callable[[np.ndarray], np.ndarray]
@@ -164,12 +138,12 @@ class Attack(InferenceSettings, CertifyingEvaluation):
             left corners [N, patches, 2]. An image that was wrong from the start is not patched, and its corners are -1.
         """
         scorer = self.scorer(chunk)
-        shapes = self.options().patch_shapes(chunk.size)
+        shapes = self.defence.patch_shapes(str(self.patch), chunk.size)
         certified = np.array([verdict.certified for verdict in verdicts])
         images = chunk.images.clone()
         answers = np.array([verdict.defended for verdict in verdicts])
-        corners = np.full((len(chunk), self.patches, 2), -1)
-        rngs = chunk.rngs(self.kind, self.patch, self.masks)
+        corners = np.full((len(chunk), self.defence.patch_count(), 2), -1)
+        rngs = chunk.rngs(self.kind, self.patch, self.identity().get("masks"))
         saliency = _saliency_by_position(chunk, shapes[: self.tries])
         for attempt in range(self.tries):
             has_tries_left = ~certified | (2 * attempt < self.tries)
@@ -179,9 +153,9 @@ class Attack(InferenceSettings, CertifyingEvaluation):
             patch = shapes[attempt % len(shapes)]
             for row in rows:
                 corners[row] = self._place(verdicts[row], chunk.size, patch, saliency[patch][row], rngs[row], attempt)
-            noise = np.array([rngs[row].random((self.patches, 3, *patch), np.float32) for row in rows])
-            patched = self._optimise(chunk, rows, [verdicts[row].rival for row in rows], corners[rows], noise)
-            answers[rows] = self.build_defence().predict(scorer, patched)
+            noise = np.array([rngs[row].random((self.defence.patch_count(), 3, *patch), np.float32) for row in rows])
+            patched = self._optimise(chunk, rows, [verdicts[row] for row in rows], corners[rows], noise)
+            answers[rows] = self.certifier().predict(scorer, patched)
             images[upload(rows, scorer.device)] = patched
         return images, answers, corners
 
@@ -198,8 +172,8 @@ class Attack(InferenceSettings, CertifyingEvaluation):
         position_score = saliency.copy() if attempt < salient_attempts else rng.random(saliency.shape)
         height, width = patch
         corners = []
-        for patch_index in range(self.patches):
-            difficulty = self.build_defence().position_difficulty(verdict, image, patch, attempt, patch_index)
+        for patch_index in range(self.defence.patch_count()):
+            difficulty = self.certifier().position_difficulty(verdict, image, patch, attempt, patch_index)
             among_easiest = np.where(difficulty == difficulty.min(), position_score, -1)
             top, left = np.unravel_index(among_easiest.argmax(), saliency.shape)
             # Steer the next patches away from positions that overlap this one.
@@ -208,34 +182,36 @@ class Attack(InferenceSettings, CertifyingEvaluation):
         return corners
 
     def _optimise(
-        self, chunk: Chunk, rows: np.ndarray, rivals: list[int | None], corners: np.ndarray, start: np.ndarray
+        self, chunk: Chunk, rows: np.ndarray, verdicts: list[Verdict], corners: np.ndarray, start: np.ndarray
     ) -> torch.Tensor:
         """Optimise patches by signed gradient steps, and return the batch's images at `rows` with them applied.
 
-        The patches begin as `start` [N, patches, 3, h, w]. An image with a target class in `rivals` is pushed towards
-        that class, and any other image away from its true label.
+        The patches begin as `start` [N, patches, 3, h, w]. An image whose verdict names a rival class is pushed
+        towards that class, and any other image away from its true label.
         """
         loaded = chunk.loaded
         scorer = self.scorer(chunk)
-        defence = self.build_defence()
+        rivals = [verdict.rival for verdict in verdicts]
         clean = chunk.images[upload(rows, loaded.device)]
         patches = upload(start, loaded.device)
         is_targeted = np.array([rival is not None and rival < scorer.classes for rival in rivals])
         labels = np.where(is_targeted, [rival or 0 for rival in rivals], chunk.labels[rows])
-        boxes = defence.views.boxes_of(defence.first_views)
         # The loss has one term for each view of each image.
-        image_of_term, view_of_term = np.divmod(np.arange(len(rows) * len(boxes)), len(boxes))
+        views = list(map(self.certifier().views_to_mislead, verdicts))
+        most_boxes = max(own.shape[1] for own in views)
+        boxes = np.concatenate([np.pad(own, ((0, 0), (0, most_boxes - own.shape[1]), (0, 0))) for own in views])
+        image_of_term = np.repeat(np.arange(len(rows)), list(map(len, views)))
 
         def patched(patches: torch.Tensor) -> torch.Tensor:
             images = clean
-            for patch_index in range(self.patches):
+            for patch_index in range(self.defence.patch_count()):
                 images = paste(images, chunk.preprocess.normalise(patches[:, patch_index]), corners[:, patch_index])
             return images
 
         def gradient_of(images: torch.Tensor, terms: slice) -> torch.Tensor:
             inputs = images.detach().requires_grad_()
             image = image_of_term[terms]
-            logits = scorer.with_gradients(inputs, image, boxes[view_of_term[terms]])
+            logits = scorer.with_gradients(inputs, image, boxes[terms])
             margins = label_margin(logits, upload(labels[image], loaded.device))
             targeted = upload(is_targeted[image], loaded.device)
             loss = torch.where(targeted, -margins.clamp(max=CONFIDENT_MARGIN), margins.clamp(min=-1))

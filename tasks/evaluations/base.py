@@ -252,7 +252,7 @@ class Evaluation(Component):
 
     def _is_in_title(self, key: str, value: Any) -> bool:
         """Tell whether the evaluation's title shows a setting. Most are left out while they are at their default."""
-        field = type(self).model_fields.get(key)
+        field = self.setting_fields().get(key)
         if field is None or value != field.default:
             return True
         return value is not None and key in (*self.levels, "masks", "grid")

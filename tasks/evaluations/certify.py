@@ -1,4 +1,7 @@
-"""The `certify` evaluation: accuracy and certified accuracy behind PatchCleanser's double masking."""
+"""The `certify` evaluation, which adds maps and pictures to the certification of PatchCleanser's double masking.
+
+The other built-in defences need nothing beyond `Certification`, and get their evaluations at the end of this module.
+"""
 
 from dataclasses import replace
 
@@ -6,14 +9,33 @@ import numpy as np
 import pyarrow as pa
 
 from tasks.core.arrays import Arrays
-from tasks.core.registry import register
+from tasks.core.pictures import contact_sheet
+from tasks.core.registry import DEFENCES, EVALUATIONS
+from tasks.defences.built_in import DoubleMaskingDefence
 from tasks.defences.double_masking import Certificate
 from tasks.evaluations.base import Outcome
-from tasks.evaluations.declarations import Declarations, MaskMap
-from tasks.evaluations.defence_evaluation import CertifyingEvaluation, InferenceSettings
+from tasks.evaluations.certification import Certification, certification_class
+from tasks.evaluations.declarations import PERCENT, Axis, Declarations, ImageMaps, MaskMap, Metric
 from tasks.evaluations.loaded_model import EXAMPLES, Chunk
 from tasks.evaluations.misses import MOST_MISSES_PER_CHUNK, Miss
+from tasks.evaluations.position_maps import most_telling, tinted
 from tasks.evaluations.verdicts import verdict_columns
+
+POSITION_MAPS = ImageMaps(
+    "positions.png",
+    "position_rows",
+    "certified_positions",
+    "Where the centre of a patch can be without changing the label (blue), and where that is not proved (orange)",
+)
+_POSITION_PICTURES = "position_pictures"
+
+
+def _shown_boxes(certificate: Certificate) -> np.ndarray:
+    """Return the masks [K, 4] to draw on an image: those that failed, or else the first and the last."""
+    if certificate.failing_boxes is not None:
+        return certificate.failing_boxes
+    defence = certificate.defence
+    return np.asarray(defence.masked.boxes_of(np.array([defence.view_of((0, -1))]))[0])
 
 
 def _nearest_misses(certificates: list[Certificate], chunk: Chunk) -> list[Miss]:
@@ -29,16 +51,13 @@ def _nearest_misses(certificates: list[Certificate], chunk: Chunk) -> list[Miss]
         certificate = certificates[row]
         view = certificate.defence.view_of(failing_pair)
         prediction = int(certificate.answers[certificate.needed == view][0])
-        boxes = certificate.defence.views.boxes_of(np.array([view]))[0]
+        boxes = _shown_boxes(certificate)
         misses.append(Miss.of(chunk.keys[row], nearness, prediction, boxes, chunk.decoded.pixels[row].numpy()))
     return misses
 
 
-@register
-class Certify(InferenceSettings, CertifyingEvaluation):
-    """Certify against a patch by double masking; report undefended, defended and certified accuracy."""
-
-    kind = "certify"
+class Certify(Certification):
+    """Certifies double masking, and records where its certificates fail."""
 
     exhaustive: bool = False
     """Score every pair of masks instead of stopping at the first wrong one, for maps of where certificates fail."""
@@ -54,10 +73,18 @@ class Certify(InferenceSettings, CertifyingEvaluation):
         maps = (
             MaskMap(array, "Where certificates fail", text, "Wrong predictions") for array, text in captions.items()
         )
-        return replace(super().declarations(), mask_maps=tuple(maps), keeps_misses=True)
+        declared = super().declarations()
+        return replace(
+            declared,
+            metrics=declared.metrics | {"certified_positions": Metric("certified positions", PERCENT, "higher")},
+            axes={"cascade": Axis("Cascade threshold")},
+            mask_maps=tuple(maps),
+            keeps_misses=True,
+            image_maps=(POSITION_MAPS,),
+        )
 
-    def is_random(self) -> bool:
-        return False
+    def stops_early(self) -> bool:
+        return not self.exhaustive
 
     def run(self, chunk: Chunk, prepared: Arrays) -> Outcome:
         certificates: list[Certificate] = self.verdicts(chunk, self.exhaustive)
@@ -65,22 +92,36 @@ class Certify(InferenceSettings, CertifyingEvaluation):
         if self.exhaustive:
             labelled = zip(certificates, chunk.labels, strict=True)
             wrong_views = pa.array([(certificate.answers != label).sum() for certificate, label in labelled])
-        first_and_last_masks = (0, -1)  # shown on a certified image, which has no failing pair
-        example_views = [
-            certificate.defence.view_of(certificate.failing_pair or first_and_last_masks)
-            for certificate in certificates[:EXAMPLES]
-        ]
+        shown = [_shown_boxes(certificate) for certificate in certificates[:EXAMPLES]]
+        most_boxes = max(map(len, shown))
+        boxes = np.array([np.resize(own, (most_boxes, 4)) for own in shown])
         return Outcome(
-            verdict_columns(certificates, Certificate.COLUMNS) | {"wrong_views": wrong_views},
-            chunk.examples(self.masked_images(chunk, np.array(example_views))),
+            verdict_columns(certificates, self.defence.result_columns()) | {"wrong_views": wrong_views},
+            chunk.examples(self.masked_images(chunk, boxes)) | self._position_maps(certificates, chunk),
             self._failure_maps(certificates, chunk.labels),
             misses=_nearest_misses(certificates, chunk),
         )
 
+    def files(self, arrays: Arrays) -> dict[str, bytes]:
+        files = super().files({name: array for name, array in arrays.items() if name != _POSITION_PICTURES})
+        if _POSITION_PICTURES in arrays:
+            files[POSITION_MAPS.file] = contact_sheet(arrays[_POSITION_PICTURES])
+        return files
+
+    def _position_maps(self, certificates: list[Certificate], chunk: Chunk) -> Arrays:
+        """Draw a few of a batch's images, with their safe patch positions under them, if `positions` is set."""
+        if certificates[0].safe_masks is None:
+            return {}
+        rows = most_telling(np.array([certificate.certified_positions for certificate in certificates]))
+        images = chunk.decoded.pixels.numpy()[rows]
+        safe = [np.asarray(certificates[row].position_map) for row in rows]
+        maps = [tinted(image, flags, self.patch_size) for image, flags in zip(images, safe, strict=True)]
+        return {POSITION_MAPS.rows: rows, _POSITION_PICTURES: np.array([images, maps])}
+
     def _failure_maps(self, certificates: list[Certificate], labels: np.ndarray) -> Arrays:
         """Count the images that are misclassified under each mask and, if `exhaustive`, under each pair of masks."""
         grid = self.grid()
-        if grid is None or self.patches > 1:
+        if grid is None or self.defence.patch_count() > 1:
             return {}
         labelled = list(zip(certificates, labels, strict=True))
         wrong_masks = sum(certificate.one_mask != label for certificate, label in labelled)
@@ -89,3 +130,8 @@ class Certify(InferenceSettings, CertifyingEvaluation):
             wrong_pairs = sum(certificate.table != label for certificate, label in labelled)
             maps["wrong_pairs"] = np.reshape(wrong_pairs, (*grid, *grid))
         return maps
+
+
+for _defence in DEFENCES.all().values():
+    if _defence.is_built_in():
+        EVALUATIONS.add(certification_class(_defence, Certify if _defence is DoubleMaskingDefence else Certification))

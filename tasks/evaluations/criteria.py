@@ -1,20 +1,15 @@
 """Chooses the metric by which hyperparameter tuning ranks its candidates, when the sweep file names none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tasks.core.errors import InputError, NotApplicable
+from tasks.defences.built_in import QUICK_MASKS, DoubleMaskingDefence
 from tasks.evaluations.base import Evaluation
-from tasks.evaluations.certify import Certify
+from tasks.evaluations.certification import certification_of
 from tasks.evaluations.defence_evaluation import DefenceEvaluation
-from tasks.evaluations.detect import Detect
-from tasks.evaluations.smooth import Smooth
 from tasks.models.setup import ModelSetup
-
-QUICK_MASKS = 3
-_CERTIFIED_BY: dict[str, type[Evaluation]] = {"certify": Certify, "detect": Detect, "smooth": Smooth}
-_NOT_PART_OF_CERTIFICATE = {"precision", "inference", "exhaustive"}
 
 
 @dataclass(frozen=True)
@@ -28,19 +23,6 @@ class Criterion:
     def higher_wins(self) -> bool:
         """Whether a higher value of the metric is better."""
         return type(self.evaluation).declarations().metric(self.metric).better == "higher"
-
-
-def _certifications_of(evaluation: DefenceEvaluation) -> Iterator[Evaluation]:
-    """Yield evaluations that certify the same defence as `evaluation` uses, as options for ranking tuning candidates.
-
-    For double masking against one patch, a quicker version with 3x3 masks comes first.
-    """
-    cls = _CERTIFIED_BY[evaluation.defence_name()]
-    shared = cls.model_fields.keys() - _NOT_PART_OF_CERTIFICATE
-    settings = evaluation.model_dump(include=shared, exclude_unset=True, exclude_none=True)
-    if cls is Certify and settings.get("patches", 1) == 1:  # against more patches, so few masks certify nothing
-        yield cls.model_validate(settings | {"masks": QUICK_MASKS})
-    yield cls.model_validate(settings)
 
 
 def _ranking_metric(evaluation: Evaluation) -> str | None:
@@ -70,16 +52,19 @@ def default_criteria(evaluations: Sequence[Evaluation]) -> list[Criterion]:
     defences = []
     others_by_kind: dict[str, list[Criterion]] = {}
     for evaluation in evaluations:
-        if isinstance(evaluation, DefenceEvaluation) and evaluation.is_built_in():
-            defences += [Criterion(found, "certified_accuracy") for found in _certifications_of(evaluation)]
-            continue
         metric = _ranking_metric(evaluation)
-        if metric and isinstance(evaluation, DefenceEvaluation):
-            defences.append(Criterion(evaluation, metric))
+        if isinstance(evaluation, DefenceEvaluation):
+            for defence in evaluation.defence.for_tuning():
+                certification = certification_of(defence, patch=evaluation.patch, fill=evaluation.fill)
+                defences.append(Criterion(certification, "certified_accuracy"))
         elif metric:
             others_by_kind.setdefault(evaluation.kind, []).append(Criterion(evaluation, metric))
     middles = [levels[len(levels) // 2] for levels in others_by_kind.values()]
-    return [*defences, *middles, Criterion(Certify(masks=QUICK_MASKS), "certified_accuracy")]
+    return [
+        *defences,
+        *middles,
+        Criterion(certification_of(DoubleMaskingDefence(masks=QUICK_MASKS)), "certified_accuracy"),
+    ]
 
 
 def first_that_applies(criteria: Sequence[Criterion], setup: ModelSetup) -> Criterion:

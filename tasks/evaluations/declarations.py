@@ -86,6 +86,18 @@ class MaskMap:
 
 
 @dataclass(frozen=True)
+class ImageMaps:
+    """A picture that an evaluation saves of a few images in one row, with a map over each in a second row."""
+
+    file: str
+    rows: str
+    """The name of a saved array that gives each image's row in the results."""
+    metric: str
+    """The metric, and result column, whose value for each image is printed above it."""
+    caption: str
+
+
+@dataclass(frozen=True)
 class Declarations:
     """How the summary and the report show the results of one kind of evaluation. Most need only `metrics` and `axes`.
 
@@ -106,6 +118,7 @@ class Declarations:
             rows, so give it only if the examples show the first images.
         sheets: Saved pictures that have a row per example, with the image and then panels. Each file's name maps to
             what a panel shows, such as "head".
+        image_maps: Saved pictures of maps over a few images.
     """
 
     metrics: dict[str, Metric] = field(default_factory=dict)
@@ -119,6 +132,7 @@ class Declarations:
     keeps_misses: bool = False
     answer: str | None = None
     sheets: dict[str, str] = field(default_factory=dict)
+    image_maps: tuple[ImageMaps, ...] = ()
 
     def metric(self, name: str) -> Metric:
         """Return how to show the metric with this key, whether or not it was declared. The result has a label."""
@@ -181,3 +195,7 @@ class CertifiedDefence:
     promise: str = ""
     """What the certificate guarantees, in words. Only defences with the same promise are compared."""
     cost: PassCost = field(default_factory=PassCost)
+    preference: int = 0
+    """How readily `save-model` chooses it, the lowest first."""
+    cost_setting: str | None = None
+    """The setting, if any, that trades accuracy for forward passes. Reports join its values into a curve."""

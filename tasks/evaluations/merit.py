@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tasks.core.values import Merit
-from tasks.defences.base import ALERT
+from tasks.defences.certifier import ALERT
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.defence_evaluation import CertifyingEvaluation
 

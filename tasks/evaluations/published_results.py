@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from tasks.core.values import Columns
 
-_AS_IN_THE_PAPER = dict(patches=1, shape="given", fill="mean", train_fill="mean", train_holes=2, train_size=None)
+_AS_IN_THE_PAPER = dict(
+    patches=1, shape="given", fill="mean", cascade=None, train_fill="mean", train_holes=2, train_size=None
+)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from torch import nn
 
 from tasks.core.errors import InputError, NotApplicable, suggest
 from tasks.core.values import Validation
+from tasks.defences.built_in import DoubleMaskingDefence
 from tasks.evaluations.base import Evaluation
+from tasks.evaluations.certification import certification_of
 from tasks.evaluations.certify import Certify
 from tasks.evaluations.loaded_model import Chunk, LoadedModel
 from tasks.evaluations.merit import merit_of
@@ -34,10 +36,11 @@ def cheap_certificate(evaluations: Sequence[Evaluation], setup: ModelSetup) -> E
 
     It has the patch, fill and precision of the sweep's first `certify`, with 3x3 masks if those can work and else 6x6.
     """
-    first = next((evaluation for evaluation in evaluations if isinstance(evaluation, Certify)), Certify())
+    first = next((evaluation for evaluation in evaluations if isinstance(evaluation, Certify)), None)
+    settings = {"patch": first.patch, "fill": first.fill, "precision": first.precision} if first else {}
     for masks in (3, 6):
         with suppress(InputError, NotApplicable):
-            return Certify(masks=masks, patch=first.patch, fill=first.fill, precision=first.precision).resolve(setup)[0]
+            return certification_of(DoubleMaskingDefence(masks=masks), **settings).resolve(setup)[0]
     return None
 
 

@@ -12,7 +12,7 @@ from tasks.core.errors import InputError
 from tasks.core.registry import STRATEGIES, Component
 from tasks.core.sizes import MaskUnit, Size
 from tasks.defences.mask_sets import MaskSet, covering_set
-from tasks.defences.views import MaskUnions
+from tasks.defences.view_lists import MaskUnions
 from tasks.models.anatomy import Anatomy
 from tasks.scoring.scorer import ViewScorer
 from tasks.training.search import Losses, search

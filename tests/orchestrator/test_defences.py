@@ -134,6 +134,33 @@ def test_each_saved_defence_gives_the_sweeps_rows(here, model):
         pd.testing.assert_frame_equal(again[["one_mask", "defended"]], first[["one_mask", "defended"]])
 
 
+@pytest.mark.heavy
+def test_a_cascade_is_saved_only_if_chosen_and_is_drawn_as_a_curve(here):
+    train = {"unmasked_epochs": 6, "epochs": 1, "optimizer": "adamw", "lr": 5e-3}
+    sweep = dict(datasets=[{"name": "digits", "limit": {"eval": 8}}], train=train, patch="3px")
+    cascades = {"kind": "certify", "cascade": [0.3, "40%", 0.6]}
+    run_here(**sweep, evaluations=[cascades, {"kind": "certify", "masks": 3, "positions": True}])
+    assert masksweep.load_model("s").config["defence"] == {"patch": "3px", "masks": 3, "fill": "mean"}
+    said = command("save-model", "s", "--evaluation", "cascade=0.4", "-o", "m").text
+    assert "6x6 masks in a cascade at a confidence of 0.4" in " ".join(said.split())
+    saved = masksweep.load_model("m")
+    assert saved.config["defence"] == {"patch": "3px", "masks": 6, "cascade": 0.4, "fill": "mean"}
+    loaded = load_untrained(plan_of(file="other.yaml", **sweep).cells[0], torch.device("cpu"))
+    chunk = Chunk(loaded, loaded.images.decode(np.arange(8)))
+    every_row = masksweep.rows("s")
+    rows = every_row.query("title == 'certify/3px/6x6/cascade 0.4'")
+    found = [[one.defended, one.certified, one.passes] for one in saved.defended.certify(chunk.images, chunk.labels)]
+    assert found == rows[["defended", "certified", "passes"]].values.tolist()
+    assert every_row["certified_positions"].notna().equals(every_row["positions"])
+    assert command("export", "s", "--evaluation", "certify", "-o", "rows.parquet").code == 0
+
+    write_quick_report("out")
+    figure = (here / "out/figures/defences-digits.pdf").read_text()
+    assert all(text in figure for text in ("'certify, 6x6, cascade'", "'certify, 3x3", "'0.3'", "'0.4'", "'0.6'"))
+    (maps,) = (here / "out/figures").glob("*-positions.pdf")
+    assert f"{every_row['certified_positions'].dropna()[:4].max():.1%}" in maps.read_text()
+
+
 def test_plan_counts_a_view_as_its_share_of_a_pass(here):
     models = [WINDOWED, WINDOWED | {"name": "half", "local_blocks": 1}, WINDOWED | {"name": "same", "local_blocks": 2}]
     plan = plan_of(models=models, strategies=None, evaluations=[{"kind": "certify", "masks": 7}])
@@ -163,6 +190,17 @@ def test_plan_counts_a_view_as_its_share_of_a_pass(here):
         ({"evaluations": [{"kind": "attack", "rule": "hicert"}]}, "rule is a setting of defence: detect"),
         ({"evaluations": [{"kind": "attack", "defence": "smooth", "masks": 3}]}, "not of smooth"),
         ({"evaluations": [{"kind": "detect", "precision": "mixed"}]}, "precision cannot be 'mixed'"),
+        ({"evaluations": [{"kind": "attack", "defence": "smooth", "fill": "mean"}]}, "Choose black or drop"),
+        ({"evaluations": [{"kind": "certify", "cascade": 0.9, "precision": "mixed"}]}, "precision cannot be 'mixed'"),
+        ({"evaluations": [{"kind": "certify", "cascade": 0.9, "masks": 4}]}, "4x4 has no coarser level"),
+        ({"evaluations": [{"kind": "certify", "cascade": 0.9, "fill": "drop"}]}, "only 3x3 fit this model"),
+        ({"evaluations": [{"kind": "certify", "cascade": 0.9, "shape": "any"}]}, "needs one grid of masks"),
+        ({"evaluations": [{"kind": "certify", "cascade": 0}]}, "cascade must be above 0"),
+        ({"evaluations": [{"kind": "certify", "cascade": 95}]}, "95 is not a share"),
+        ({"evaluations": [{"kind": "certify", "cascade": True}]}, "is not a share"),
+        ({"evaluations": [{"kind": "certify", "positions": True, "patches": 2}]}, "defined for one patch"),
+        ({"evaluations": [{"kind": "attack", "positions": True}]}, "positions belongs to the evaluation certify"),
+        ({"evaluations": [{"kind": "detect", "cascade": 0.9}]}, "unknown key 'cascade'"),
     ],
 )
 def test_refusals(here, changes, message):

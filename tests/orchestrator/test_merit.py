@@ -5,12 +5,12 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tasks.core.registry import EVALUATIONS
 from tasks.evaluations.base import Evaluation
-from tasks.evaluations.certify import Certify
-from tasks.evaluations.detect import Detect
 from tasks.evaluations.merit import merit_of
 from tasks.evaluations.occlusion import PatchDrop
-from tasks.evaluations.smooth import Smooth
+
+Certify, Detect, Smooth = map(EVALUATIONS.find, ("certify", "detect", "smooth"))
 
 
 def rows_of(labels, answers, certified=None, **more):

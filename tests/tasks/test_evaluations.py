@@ -13,7 +13,7 @@ from PIL import Image
 
 import masksweep
 from orchestrator.plan.loaded_cells import load_untrained
-from tasks.defences import options
+from tasks.defences import built_in
 from tasks.evaluations import salient_drop
 from tasks.evaluations.draws import random_tiles
 from tasks.evaluations.feature_drop import drop_features
@@ -212,6 +212,7 @@ FEW_IMAGES = {"datasets": [{"name": "digits", "limit": {"eval": 12}}]}
 ATTACKS = {
     "majority": {"masks": 3},
     "challenger, dropping": {"masks": 3, "inference": "challenger", "fill": "drop"},
+    "cascade": {"masks": 6, "cascade": 0.6},
     "two patches": {"masks": 3, "patches": 2, "patch": "2px"},
     "any shape": {"masks": 2, "shape": "any", "patch": "2px"},
     "minority reports": {"defence": "detect", "masks": 3, "rule": "minority_reports", "threshold": 0.3},
@@ -236,18 +237,20 @@ def test_the_attack_leaves_each_defences_certificates_standing(trained):
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ATTACKS)
 def test_the_audit_catches_a_defence_that_covers_too_little(trained, monkeypatch, name):
-    build = options._build_defence.__wrapped__
+    build_masks, build_bands = built_in._built.__wrapped__, built_in.SmoothingDefence.build
 
-    def too_small(self, image, unit):
-        if self.defence == "smooth":
-            defence = build(self, image, unit)
-            defence.touched[:] = False
-        else:
-            defence = build(self.model_copy(update={"patch": "1px"}), image, unit)
-            defence.views.boxes = np.minimum(defence.views.boxes, 2)
-        return defence
+    def small_masks(defence, patch, image, unit):
+        certifier = build_masks(defence, "1px", image, unit)
+        certifier.views.boxes = np.minimum(certifier.views.boxes, 2)
+        return certifier
 
-    monkeypatch.setattr(options, "_build_defence", cache(too_small))
+    def untouched_bands(*arguments):
+        certifier = build_bands(*arguments)
+        certifier.touched[:] = False
+        return certifier
+
+    monkeypatch.setattr(built_in, "_built", cache(small_masks))
+    monkeypatch.setattr(built_in.SmoothingDefence, "build", untouched_bands)
     attack = {"kind": "attack", "steps": 12, "tries": 1} | ATTACKS[name] | {"patch": "20px"}
     (state,) = run_here(**trained | FEW_IMAGES, evaluations=[attack]).states
     assert state.status == "failed"

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from tasks.core.boxes import covers_patch, remaining_units
 from tasks.core.errors import InputError
 from tasks.core.sizes import PIXELS, MaskUnit
-from tasks.defences.base import ALERT
+from tasks.defences.built_in import DoubleMaskingDefence
+from tasks.defences.certifier import ALERT
 from tasks.defences.detection import Detector
 from tasks.defences.double_masking import DoubleMasking
 from tasks.defences.mask_sets import bounding_shapes, boxes_for_any_shape, covering_set
-from tasks.defences.options import DefenceOptions
 from tasks.defences.smoothing import Smoothing
-from tasks.defences.views import Bands, MaskUnions
+from tasks.defences.view_lists import Bands, MaskUnions
 from tasks.scoring.scorer import ViewScorer
 from tests.defences import ERRATIC, STUBBORN, Puppet, on_known_views
 
@@ -142,8 +142,8 @@ def test_the_stated_sets_at_224_px():
     tokens = covering_set(image, (32, 32), 3, MaskUnit((16, 16)))
     assert (tokens.mask, tokens.tops) == ((96, 96), (0, 64, 128))
     assert covering_set(image, (32, 32), 6, MaskUnit((224, 32))).pairs == 21
-    assert DefenceOptions(patch="2%", masks=5, patches=2).build(image, PIXELS).most_views == 15_275
-    boxes = DefenceOptions(patch="1%", shape="any").build(image, PIXELS).views.boxes
+    assert DoubleMaskingDefence(masks=5, patches=2).build("2%", image, PIXELS).most_views == 15_275
+    boxes = DoubleMaskingDefence(shape="any").build("1%", image, PIXELS).views.boxes
     assert len(boxes) <= 168
     assert len(bounding_shapes(image, 501, 6)) <= 6
     assert all(covers_patch(boxes, image, shape).any(axis=0).all() for shape in rectangles(image, 501))
@@ -162,12 +162,12 @@ def test_each_set_of_masks_has_one_number_whatever_the_most(masks, most):
 def test_too_many_views_are_refused_before_any_is_listed(settings, monkeypatch):
     monkeypatch.delattr(MaskUnions, "sets")
     with pytest.raises(InputError, match="over the limit of 600,000"):
-        DefenceOptions(patch="1%", **settings).build((224, 224), PIXELS)
+        DoubleMaskingDefence(**settings).build("1%", (224, 224), PIXELS)
 
 
 def test_masks_must_leave_a_window():
     unit = MaskUnit((224, 32), one_must_remain=True)
-    assert DefenceOptions(patch="32px", masks=3).build((224, 224), unit).most_views == 6
+    assert DoubleMaskingDefence(masks=3).build("32px", (224, 224), unit).most_views == 6
     for too_few in ({"masks": 2}, {"masks": 6, "patches": 2}):
         with pytest.raises(InputError, match="can hide the whole image"):
-            DefenceOptions(patch="32px", **too_few).build((224, 224), unit)
+            DoubleMaskingDefence(**too_few).build("32px", (224, 224), unit)
