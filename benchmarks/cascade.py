@@ -52,7 +52,9 @@ SUBJECTS = {
 }
 
 
-def sweep_of(subject: Subject, folder: Path, half: int, limit: int, thresholds: list[float | None]) -> dict[str, Any]:
+def sweep_of(
+    subject: Subject, folder: Path, half: int, limits: list[int], thresholds: list[float | None]
+) -> dict[str, Any]:
     """Return a sweep that certifies one half of the images: every second class folder, linked from under `folder`."""
     links = folder / f"half-{half}"
     links.mkdir(parents=True, exist_ok=True)
@@ -61,7 +63,7 @@ def sweep_of(subject: Subject, folder: Path, half: int, limit: int, thresholds: 
             (links / synset.name).symlink_to(synset)
     certify = {"kind": "certify", "patch": f"{PATCH}px", "masks": MASKS, "fill": subject.fill, "cascade": thresholds}
     return {
-        "datasets": [{"name": "imagenet", "path": str(links), "limit": limit}],
+        "datasets": [{"name": "imagenet", "path": str(links), "limit": limits[half]}],
         "models": [subject.entry],
         "evaluations": [certify],
         "resources": {"gpus_per_replica": 0},
@@ -158,12 +160,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=SUBJECTS)
     parser.add_argument("folder", type=Path, help="where to keep the store, so that a second run only times")
-    parser.add_argument("--images", type=int, default=100, help="how many to take from each half")
+    parser.add_argument("--images", type=int, nargs=2, default=[100, 100], help="how many to take from each half")
     parser.add_argument("--time", nargs="*", choices=["loop", "commands"], default=["loop", "commands"])
     given = parser.parse_args()
     subject = SUBJECTS[given.model]
     folder = given.folder.absolute()
-    sweep = partial(sweep_of, subject, folder, limit=given.images)
+    sweep = partial(sweep_of, subject, folder, limits=given.images)
     print(f"{device_name(torch.device('cpu'))}, {torch.get_num_threads()} threads, torch {torch.__version__}.")
 
     tried = rows_by_threshold(sweep(half=0, thresholds=[None, *THRESHOLDS]), folder / f"{given.model}-choose.yaml")

@@ -120,7 +120,7 @@ def _map_labels(result: PooledResult, declared: Declarations, maps: ImageMaps) -
     about = declared.metric(maps.metric)
     labels = []
     for row in rows.to_pylist():
-        value = f"{format_value(row[maps.metric], about)}{about.unit}"
+        value = f"{format_value(row[maps.metric], about)}{about.unit} {maps.word}"
         labels.append(f"{_image_name(row['image'])}\ntrue: {result.class_name(row['label'])}\n{value}")
     return labels
 

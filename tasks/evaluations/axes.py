@@ -13,6 +13,7 @@ DROP_AXIS = Axis("Information lost", PERCENT)
 _DEFAULT_AXES = {
     "patch": Axis("Patch side", "px"),
     "masks": Axis("Masks a side"),
+    "cascade": Axis("Cascade threshold"),
     "grid": Axis("Cells a side"),
     "band": Axis("Band", "px"),
     "mass": Axis("Attention mass", PERCENT),

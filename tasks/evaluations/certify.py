@@ -15,7 +15,7 @@ from tasks.defences.built_in import DoubleMaskingDefence
 from tasks.defences.double_masking import Certificate
 from tasks.evaluations.base import Outcome
 from tasks.evaluations.certification import Certification, certification_class
-from tasks.evaluations.declarations import PERCENT, Axis, Declarations, ImageMaps, MaskMap, Metric
+from tasks.evaluations.declarations import PERCENT, Declarations, ImageMaps, MaskMap, Metric
 from tasks.evaluations.loaded_model import EXAMPLES, Chunk
 from tasks.evaluations.misses import MOST_MISSES_PER_CHUNK, Miss
 from tasks.evaluations.position_maps import most_telling, tinted
@@ -25,6 +25,7 @@ POSITION_MAPS = ImageMaps(
     "positions.png",
     "position_rows",
     "certified_positions",
+    "safe",
     "Where the centre of a patch can be without changing the label (blue), and where that is not proved (orange)",
 )
 _POSITION_PICTURES = "position_pictures"
@@ -77,7 +78,6 @@ class Certify(Certification):
         return replace(
             declared,
             metrics=declared.metrics | {"certified_positions": Metric("certified positions", PERCENT, "higher")},
-            axes={"cascade": Axis("Cascade threshold")},
             mask_maps=tuple(maps),
             keeps_misses=True,
             image_maps=(POSITION_MAPS,),

@@ -94,6 +94,8 @@ class ImageMaps:
     """The name of a saved array that gives each image's row in the results."""
     metric: str
     """The metric, and result column, whose value for each image is printed above it."""
+    word: str
+    """A word that follows each value, to say what it measures."""
     caption: str
 
 

@@ -186,6 +186,17 @@ def test_evaluations_that_drop(here, model, kind):
     assert card.waits.total() <= waits, card.waits
 
 
+@MODELS
+def test_the_cascade_and_positions(here, reuse_always_pays, model):
+    settings = {"kind": "certify", "masks": 5, "cascade": 0.12, "positions": True}
+    (cell,) = plan_of(models=[model], strategies=None, evaluations=[settings]).cells
+    expected = evaluated(cell, "cpu")[1]
+    with StandIn() as card:
+        part = evaluated(cell, card.device, card)[1]
+    assert part.rows.equals(expected.rows)
+    assert card.waits.total() <= 40, card.waits
+
+
 def test_mps_trains_in_the_default_layout():
     for kind, channels_last in (("cuda", True), ("mps", False)):
         with StandIn(kind) as card:
