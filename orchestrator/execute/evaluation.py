@@ -22,6 +22,7 @@ from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 from tasks.core.memory import free_unused_memory
 from tasks.data.skip_limit import check_skipped
+from tasks.evaluations.base import EvidencedFailure
 from tasks.evaluations.chance_guard import refuse_chance
 from tasks.evaluations.draws import draw_ahead, draws_to_make_ahead
 from tasks.evaluations.loaded_model import Chunk, LoadedModel
@@ -131,6 +132,8 @@ class CellEvaluations:
             log.exception("%s failed", self._steps[step].title)
             failure = Failure.of(error)
             failures[step] = replace(failure, cause=f"{self._steps[step].title}: {failure.cause}")
+            if isinstance(error, EvidencedFailure) and error.unsound_rule:
+                self.store.files.write(layout.unsound_rule(error.unsound_rule), failures[step].cause.encode())
             if not isinstance(error, AuditFailed):
                 return
             # The chunks that passed their own audit are suspect too, and so are those made from the same views.

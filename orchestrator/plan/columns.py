@@ -4,7 +4,8 @@ A column has one name and one type in every sweep, whichever evaluations and plu
 different sweeps can therefore be concatenated.
 """
 
-from typing import Any, get_args
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from tasks.core.errors import InputError
 from tasks.core.registry import EVALUATIONS, STRATEGIES
@@ -55,16 +56,22 @@ def _classes_with_settings() -> list[tuple[str, type[Settings]]]:
     return trainings + [("", owner) for owner in EVALUATIONS.all().values()]
 
 
-def _arrow_type(annotation: Any) -> str:
-    """Return the Arrow type for a setting's results column, given the setting's type annotation.
+def _value_types(annotation: Any) -> set[Any]:
+    """Return the Python types that a setting's value can have, apart from None, given its type annotation."""
+    origin = get_origin(annotation)
+    parts = get_args(annotation)
+    if origin is Annotated:
+        return _value_types(parts[0])
+    if origin is Literal:
+        return set(map(type, parts)) - {NoneType}
+    if origin in (Union, UnionType):
+        return set().union(*map(_value_types, parts))
+    return {origin or annotation} - {NoneType}
 
-    The first `bool`, `int` or `float` within the annotation decides. Without one, the type is "string".
-    """
-    for python_type, arrow_type in _ARROW_TYPES.items():
-        if annotation is python_type:
-            return arrow_type
-    for part in get_args(annotation):
-        arrow_type = _arrow_type(part)
-        if arrow_type != "string":
-            return arrow_type
-    return "string"
+
+def _arrow_type(annotation: Any) -> str:
+    """Return the Arrow type for a setting's results column. Any setting but a number or a bool is kept as text."""
+    types = _value_types(annotation)
+    if types == {int, float}:
+        return "double"
+    return _ARROW_TYPES.get(types.pop(), "string") if len(types) == 1 else "string"

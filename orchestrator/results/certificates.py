@@ -6,6 +6,7 @@ from orchestrator.store.selection import select_certification
 from orchestrator.store.states import CellState
 from orchestrator.store.steps import Manifest
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
+from tasks.core.errors import InputError
 from tasks.defences.claims import BROKEN_CERTIFICATE, Claim, best_first, kind_of, with_claim
 from tasks.evaluations.declarations import PERCENT
 
@@ -30,6 +31,8 @@ def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = 
             steps.append(step)
             certificates[step.id] = _certificate(sweep, state, step, manifest)
     if evaluation is not None:
+        if broken and not steps:
+            raise InputError(f"{state.record.label} has no certificate to save. {state.cause}")
         steps = [select_certification(steps, evaluation)]
     return [certificates[step.id] for step in steps]
 

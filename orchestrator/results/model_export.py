@@ -86,9 +86,10 @@ def write_model(
     config, weights = model_parts(opened, cell, lookup, patch, masks, evaluation)
     described = describe_defence(config, lookup)
     architecture = architecture_of(config)
-    files = (
-        {WEIGHTS_FILE: weights} | _record_of_training(opened, select_cell(opened.states, cell)) | config_files(config)
-    )
+    state = select_cell(opened.states, cell)
+    if state.cause and config["certified_accuracy"] is None:
+        described += f"\nThe cell has failed: {state.cause}"
+    files = {WEIGHTS_FILE: weights} | _record_of_training(opened, state) | config_files(config)
     for name, data in files.items():
         Files(str(folder)).write(name, data)
     message = f"Saved to {folder}, {described}\nLoad it with masksweep.load_model({str(folder)!r})."

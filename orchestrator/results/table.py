@@ -1,5 +1,6 @@
 """Builds a sweep's results table, with one row per metric, and its tables of per-image rows."""
 
+import json
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -38,14 +39,22 @@ def _schema(types: dict[str, str]) -> pa.Schema:
     return pa.schema([(name, pa.type_for_alias(kind)) for name, kind in types.items()])
 
 
-def _step_columns(cell: CellRecord, step: EvaluationRecord) -> Columns:
+def _settings(sweep: SweepMap, cell: CellRecord, step: EvaluationRecord) -> Columns:
+    """Return the settings of a cell and one of its evaluations. In a column of text, any other value becomes JSON."""
+    settings = cell.columns | step.columns
+    for name, value in settings.items():
+        if sweep.column_types.get(name) == "string" and not isinstance(value, str | None):
+            settings[name] = json.dumps(value)
+    return settings
+
+
+def _step_columns(sweep: SweepMap, cell: CellRecord, step: EvaluationRecord) -> Columns:
     """Return the values in a row of the results table that say which cell and evaluation the row belongs to.
 
     These include the names and settings of both, and the ids of the evaluation and of the cell's training.
     """
     return {
-        **cell.columns,
-        **step.columns,
+        **_settings(sweep, cell, step),
         "evaluation": step.kind,
         "step_id": step.id,
         "split": cell.facts.get("split"),
@@ -70,7 +79,7 @@ def result_rows(sweep: SweepMap, states: list[CellState]) -> Iterator[Columns]:
         for step in state.record.evaluations:
             status = state.status_of(step)
             manifest = state.manifest_of(step)
-            row = training_cost | _step_columns(state.record, step) | {"status": status}
+            row = training_cost | _step_columns(sweep, state.record, step) | {"status": status}
             if status in (NOT_APPLICABLE, STOPPED):
                 yield row | {"note": step.not_applicable or state.cause}
             elif manifest:
@@ -125,7 +134,7 @@ def image_rows(store: Store, sweep: SweepMap, states: list[CellState], kind: str
         stored = store.table(manifest, layout.ROWS)
         padding = {name: pa.nulls(len(stored), field.type) for name, field in own.items()}
         rows = pa.table(padding | dict(zip(stored.column_names, stored.columns, strict=True)))
-        values = _step_columns(cell, step)
+        values = _step_columns(sweep, cell, step)
         # An evaluation chooses the names of its own columns, so those take precedence over any that are added here.
         columns = {
             field.name: pa.repeat(pa.scalar(values.get(field.name), field.type), len(rows))

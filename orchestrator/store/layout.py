@@ -12,6 +12,7 @@ SWEEPS = "sweeps"
 INDEXES = "indexes"
 SHARED = "shared"
 SEEN = "seen"
+UNSOUND = "unsound"
 
 # In a step's folder. An evaluation adds files of its own.
 MANIFEST = "manifest.json"
@@ -68,6 +69,11 @@ def chunk(step: str, weights: str | None, number: int) -> str:
 def prepared(step: str, weights: str | None) -> str:
     """Return the path of the arrays that an unfinished evaluation computed once, before its first image."""
     return f"{chunk_folder(step, weights)}/prepared"
+
+
+def unsound_rule(digest: str) -> str:
+    """Return the path of the file which says how an attack broke the plug-in defence whose code has this digest."""
+    return f"{UNSOUND}/{digest}"
 
 
 def failure_folder(step: str) -> str:

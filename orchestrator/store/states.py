@@ -106,6 +106,21 @@ def finished_steps(record: CellRecord, manifests: dict[str, Manifest]) -> dict[s
     return {step: manifest for step, manifest in found.items() if weights and manifest.weights == weights}
 
 
+def _unsound_rules(store: Store, records: list[CellRecord]) -> dict[str, str]:
+    """Return the cause of failure, by step id, for each evaluation whose plug-in defence an attack has ever broken.
+
+    That is a fault of the defence's code, so it holds for every model and sweep until the code changes.
+    """
+    steps = (step for record in records for step in record.evaluations)
+    rules = {step.id: step.defence.plugin_digest for step in steps if step.id and step.defence}
+    causes = {rule: store.files.read(layout.unsound_rule(rule)) for rule in set(rules.values()) if rule}
+    return {
+        step: f"no certificate of this defence counts until its code is changed, after {cause.decode()}"
+        for step, rule in rules.items()
+        if rule and (cause := causes[rule])
+    }
+
+
 def read_states(store: Store, records: list[CellRecord]) -> list[CellState]:
     """Read the current state of each of these cells from the store."""
     manifests = store.manifests({step for record in records for step in record.step_ids})
@@ -114,12 +129,15 @@ def read_states(store: Store, records: list[CellRecord]) -> list[CellState]:
     stalls = {key: stall for holder, stall in stalls_of(store.files, holders) for key in holder.keys}
     failed = set(store.files.names(layout.FAILURES))
     begun = set(store.files.names(layout.WORK))
+    unsound = _unsound_rules(store, records)
+    manifests = {step: manifest for step, manifest in manifests.items() if step not in unsound}
     states = []
     for record in records:
         state = CellState(record, finished_steps(record, manifests))
         missing = state.missing
         causes = {step: store.failure(step) for step in missing if step in failed}
         state.failures = {step: cause for step, cause in causes.items() if cause}
+        state.failures |= {step: unsound[step] for step in missing if step in unsound and step not in state.failures}
         state.claimed = not claimed.isdisjoint(missing)
         state.stall = next((stalls[step] for step in missing if step in stalls), None)
         has_saved_work = not begun.isdisjoint(missing)

@@ -17,7 +17,8 @@ NO_MASK = -1
 
 def grid_boxes(size: Size, tops: Sequence[int], lefts: Sequence[int]) -> np.ndarray:
     """Return boxes [len(tops) * len(lefts), 4] of one size, for every pair of a top and a left edge, row by row."""
-    return np.array([(top, left, top + size[0], left + size[1]) for top in tops for left in lefts])
+    corners = np.stack([np.repeat(tops, len(lefts)), np.tile(lefts, len(tops))], axis=1)
+    return np.hstack([corners, corners + size])
 
 
 def boxes_of_views(boxes: np.ndarray, *masks: np.ndarray) -> np.ndarray:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from tasks.core.errors import InputError
+from tasks.core.hashing import digest_of
 from tasks.core.registry import DEFENCES, Component
 from tasks.core.settings import Fill, MaskFill, patch_size, pixels
 from tasks.core.sizes import MaskUnit, Size
@@ -20,6 +21,7 @@ _RESERVED = ("patch", "fill", "precision", "defence", "name", "metric", "drop_to
 """Keys that stand beside a defence's settings in a sweep file, a saved model or a call of the API."""
 _THREATS = ("patches", "shape")
 """Settings that widen what a certificate is said to cover, which only the built-in defences can have."""
+_WRITTEN_BY_USERS = {"kind", "promise", "version", "predict", "certify"}
 
 
 class Defence(Component):
@@ -62,16 +64,28 @@ class Defence(Component):
 
     @classmethod
     def check_class(cls) -> None:
-        """Raise `InputError` if the class lacks its promise or a method, or has a setting with a reserved name."""
+        """Raise `InputError` if the class lacks its promise or a method, or uses a reserved name."""
         if getattr(cls, "promise", None) not in get_args(Promise):
             raise InputError(f"{cls.__name__} must set promise = {' or '.join(map(repr, get_args(Promise)))}.")
         for method in ("predict", "certify"):
             if getattr(cls, method) is getattr(Defence, method) and cls.build is Defence.build:
                 raise InputError(f"{cls.__name__} must define {method}.")
-        for key in _RESERVED if cls.is_built_in() else _RESERVED + _THREATS:
-            if key in cls.model_fields:
+        for key, field in cls.model_fields.items():
+            if key in _RESERVED or (key in _THREATS and not cls.is_built_in()):
                 hint = " The patch's size is views.patch." if key == "patch" else ""
                 raise InputError(f"{cls.__name__} cannot have a setting called '{key}'. Give it another name.{hint}")
+            if field.alias or field.validation_alias:
+                raise InputError(f"the setting '{key}' of {cls.__name__} cannot have an alias. Remove the alias.")
+        if not cls.is_built_in():
+            cls._check_own_names()
+
+    @classmethod
+    def _check_own_names(cls) -> None:
+        """Raise `InputError` if a plug-in's setting or helper would replace a member that masksweep relies on."""
+        own = {name for base in cls.__mro__ if base not in Defence.__mro__ for name in vars(base)}
+        taken = {name for name in set(dir(Defence)) - set(dir(BaseModel)) if not name.startswith("_")}
+        for name in sorted((own | cls.model_fields.keys()) & taken - _WRITTEN_BY_USERS):
+            raise InputError(f"{cls.__name__} cannot define '{name}', which masksweep uses. Give it another name.")
 
     @classmethod
     def others_with(cls, key: str) -> list[str]:
@@ -96,7 +110,12 @@ class Defence(Component):
         except ValidationError as error:
             raise InputError(cls.explain(error.errors()[0])) from None
 
-    # What masksweep needs to know of a defence. The defaults suit any rule that `predict` and `certify` give.
+    @classmethod
+    def plugin_digest(cls) -> str | None:
+        """Return a digest of a plug-in defence's kind and code, or None for a built-in defence."""
+        return None if cls.is_built_in() else digest_of(cls.code())
+
+    # What masksweep needs to know of a defence. Only the built-in defences override these.
 
     def build(self, patch: str, image: Size, unit: MaskUnit) -> Certifier[Any]:
         """Set the defence up for a patch such as "3%", and for inputs of this height and width.

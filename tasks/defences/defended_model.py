@@ -46,11 +46,13 @@ def scorer_for_user_model(model: nn.Module, fill: GivenFill, drop_tokens: bool, 
 
 def _chosen_defence(defence: str | Defence, settings: dict[str, Any]) -> Defence:
     """Return the defence that the API's arguments name, with these settings in place of its own."""
-    if not isinstance(defence, Defence):
-        chosen: Defence = DEFENCES.find(defence).checked(**settings)
-        return chosen
-    defence.check_class()
-    return defence.checked(**dict(defence) | settings) if settings else defence
+    if isinstance(defence, Defence):
+        defence.check_class()
+        return defence.checked(**dict(defence) | settings) if settings else defence
+    if isinstance(defence, type):
+        raise InputError(f"defence must be a kind or a defence, not a class. Pass {defence.__name__}() instead.")
+    chosen: Defence = DEFENCES.find(defence).checked(**settings)
+    return chosen
 
 
 class DefendedModel(nn.Module):
@@ -158,7 +160,7 @@ class DefendedModel(nn.Module):
             # An empty batch cannot show what the model returns, so the next call makes the scorer again.
             self._scorer_made_for = signature if len(images) else ()
         self._scorer.refresh(images)
-        return self._scorer, self.defence.build(self.patch, size, self._scorer.unit(size))
+        return self._scorer, self.defence.build(str(self.patch), size, self._scorer.unit(size))
 
     def _model_signature(self) -> tuple[Any, ...]:
         """Return a value that changes if the fill changes, or the model moves to another device or gets new layers."""

@@ -6,7 +6,7 @@ Every certificate from masking rests on that property.
 import bisect
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
@@ -46,9 +46,12 @@ class MaskSet:
         """The number of unordered pairs of masks, counting each mask paired with itself."""
         return len(self) * (len(self) + 1) // 2
 
-    @cached_property
+    @property
     def boxes(self) -> np.ndarray:
-        """The masks as boxes [masks, 4], each (top, left, bottom, right) with the last two exclusive."""
+        """The masks as boxes [masks, 4], each (top, left, bottom, right) with the last two exclusive.
+
+        Each use makes a new array. Mask sets are cached, so a plug-in that changed a shared one would change them all.
+        """
         return grid_boxes(self.mask, self.tops, self.lefts)
 
 

@@ -157,6 +157,8 @@ class PluginCertifier(Certifier[PluginVerdict]):
             )
         passes = [sum(map(bool, asked)) for asked in views.asked()]
         undefended = predictions(views.logits()[:, 0])
+        # As for the built-in detectors, an alert earns no certificate on an image that the model gets wrong anyway.
+        certified = certified & ((defended == labels) | (undefended == labels))
         return [
             PluginVerdict(
                 defended=int(defended[row]),

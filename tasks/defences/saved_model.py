@@ -25,6 +25,7 @@ from tasks.data.preprocess import Preprocess
 from tasks.defences.base import Defence
 from tasks.defences.claims import (
     Claim,
+    Preference,
     best_first,
     describe_rule,
     describe_threat,
@@ -109,7 +110,9 @@ def with_defence(
         with suppress(InputError):  # the request may not suit this defence, and still suit a later one
             if requested.keys() <= claim.defence.keys() and as_requested(claim.defence, claim.code) == claim.defence:
                 return with_claim(config, claim)
-    given, code = (claims[0].defence, claims[0].code) if claims else (config["defence"], None)
+    # A cascade's threshold was chosen for its own patch and masks, so it is not carried over to others.
+    others = [claim for claim in claims if claim.preference != Preference.CASCADE]
+    given, code = (others[0].defence, others[0].code) if others else (config["defence"], None)
     if code and masks is not None:
         raise InputError(f"the sweep has not certified {describe_rule(given)} with --masks {masks}. Leave that out.")
     config = with_claim(with_rule(config, as_requested(given, code), code), None)

@@ -9,7 +9,7 @@ import torch
 
 from tasks.core.boxes import NO_MASK
 from tasks.core.errors import InputError
-from tasks.core.sizes import MaskUnit, Size
+from tasks.core.sizes import MAX_MASKS_PER_SIDE, MaskUnit, Size
 from tasks.defences.mask_sets import MaskSet, covering_set
 from tasks.defences.view_lists import MOST_VIEWS
 
@@ -76,6 +76,8 @@ class Views:
 
         If the model drops masked tokens or windows, the masks are made of whole ones.
         """
+        if not 1 <= side <= MAX_MASKS_PER_SIDE:
+            raise InputError(f"views.mask_set needs from 1 to {MAX_MASKS_PER_SIDE} masks per side, not {side}.")
         masks = covering_set(self.size, self.patch, side, self._unit)
         if masks not in self._mask_sets:
             self._mask_sets.append(masks)

@@ -102,11 +102,11 @@ class Attack(CertifyingEvaluation):
     def _counts_alert(self, rows: pd.DataFrame) -> np.ndarray:
         """Flag the images for which an alert under attack counts as withstanding it.
 
-        The defence must promise no more than that. And the image must be certified, or be classified correctly without
-        a patch, with the defence or without it.
+        The defence must promise no more than that. And without a patch the image must be classified correctly, with the
+        defence or without it.
         """
         is_correct = (rows["undefended"] == rows["label"]) | (rows["defended"] == rows["label"])
-        return np.asarray((is_correct | rows["certified"]) & (self.defence.promise == RIGHT_OR_ALERT))
+        return np.asarray(is_correct & (self.defence.promise == RIGHT_OR_ALERT))
 
     def _audit_failure(
         self, chunk: Chunk, row: int, image: torch.Tensor, answer: int, corners: np.ndarray
@@ -126,6 +126,7 @@ class Attack(CertifyingEvaluation):
                 "broken.png": contact_sheet(chunk.examples(image[None])["examples"]),
                 "broken.npz": npz({"input": image.cpu().numpy(), "corner": corners.squeeze()}),
             },
+            unsound_rule=self.defence.plugin_digest(),
         )
 
     def _attack(

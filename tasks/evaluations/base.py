@@ -36,10 +36,14 @@ from tasks.scoring.fast_paths import seconds
 
 
 class EvidencedFailure(InputError):
-    """An evaluation's failure that comes with files as evidence, which are saved beside its error message."""
+    """An evaluation's failure that comes with files as evidence, which are saved beside its error message.
 
-    def __init__(self, message: str, files: dict[str, bytes] | None = None) -> None:
+    `unsound_rule` is the digest of a plug-in defence's code, if the failure proves that its certificates are false.
+    """
+
+    def __init__(self, message: str, files: dict[str, bytes] | None = None, unsound_rule: str | None = None) -> None:
         super().__init__(message)
+        self.unsound_rule = unsound_rule
         self.files = files or {}
 
 

@@ -201,3 +201,5 @@ class CertifiedDefence:
     """How readily `save-model` chooses it, the lowest first."""
     cost_setting: str | None = None
     """The setting, if any, that trades accuracy for forward passes. Reports join its values into a curve."""
+    plugin_digest: str | None = None
+    """For a plug-in defence: the digest of its code, by which the store remembers if an attack has broken it."""

@@ -235,7 +235,13 @@ class CertifyingEvaluation(DefenceEvaluation):
         settings = defence.saved(self.patch) | {"fill": self.fill}
         promise = describe_promise(settings, defence.promise)
         return CertifiedDefence(
-            settings, "certified_accuracy", promise, self._cost, int(defence.preference()), defence.cost_setting()
+            settings,
+            "certified_accuracy",
+            promise,
+            self._cost,
+            preference=int(defence.preference()),
+            cost_setting=defence.cost_setting(),
+            plugin_digest=defence.plugin_digest(),
         )
 
     def metrics(self, rows: pd.DataFrame) -> dict[str, pd.Series]:

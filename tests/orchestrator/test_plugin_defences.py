@@ -17,8 +17,9 @@ from orchestrator.plan.loaded_cells import load_untrained
 from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.mirror import sync_sweep
 from tasks.core.registry import DEFENCES, EVALUATIONS
+from tasks.defences.mask_sets import covering_set
 from tasks.evaluations.loaded_model import Chunk
-from tests.helpers import ROOT, command, plan_of, run_here, step_ids, write_sweep
+from tests.helpers import ROOT, command, plan_of, run_here, step_ids, without_ray, write_sweep
 from tests.quick_report import write_quick_report
 
 PAGE = (ROOT / "docs/writing-a-defence.md").read_text()
@@ -79,7 +80,7 @@ def test_the_documented_defence_is_certified_attacked_and_reported(finished, her
     write_quick_report("out")
     figure = (here / "out/figures/defences-digits.pdf").read_text()
     assert figure.count("Certified against") == 1, "one panel, since the promises are the same"
-    assert all(name in figure for name in ("agree, side 4", "detect, 3x3", "correct label or alert"))
+    assert all(name in figure for name in ("agree, side 4", "detect, 3x3", "(correct label or"))
 
 
 @pytest.mark.heavy
@@ -127,7 +128,7 @@ def test_the_audit_breaks_an_unsound_rule_and_its_certificate_is_withheld(finish
     (state,) = run_here(**SWEEP | {"plugins": ["vote.py"], "evaluations": ["vote", attack]}).states
     assert state.status == "failed"
     assert re.search(r"AUDIT FAILED: certified image .* with a patch at .* vote is unsound", state.cause)
-    evidence = np.load(here / f"results/failures/{state.missing[0]}/broken.npz")
+    evidence = np.load(next(here.glob("results/failures/*/broken.npz")))
     saved = masksweep.load_model("s")
     assert saved.config["certified_accuracy"] is None
 
@@ -140,6 +141,15 @@ def test_the_audit_breaks_an_unsound_rule_and_its_certificate_is_withheld(finish
     top, left = evidence["corner"]
     broken[..., top : top + 8, left : left + 8] = clean[..., top : top + 8, left : left + 8]
     assert torch.equal(broken, clean)
+
+    without_attack = SWEEP | {"plugins": ["vote.py"], "evaluations": ["vote"]}
+    with without_ray():
+        again = command("run", write_sweep(**without_attack))
+    assert (again.code, "until its code is changed" in " ".join(again.text.split())) == (1, True)
+    assert not len(masksweep.results("s"))
+    assert "AUDIT FAILED" in command("save-model", "s", "--evaluation", "vote", "-o", "m").text
+    (here / "vote.py").write_text(VOTE.replace(".all(1)", ".all(1) & False"))
+    assert run_here(**without_attack).states[0].status == "done"
 
 
 @pytest.mark.heavy
@@ -174,6 +184,26 @@ def test_ids_follow_the_defences_code_and_settings_however_they_are_written(here
     assert [old == new for old, new in zip(nested, edited, strict=True)] == [False, False, False, True]
 
 
+def test_a_rule_that_changes_its_boxes_changes_nobody_elses(here):
+    before = covering_set((32, 32), (5, 5), 3).boxes.copy()
+    in_place = "boxes[:, None]; boxes[..., 2:] -= 1"
+    (here / "agree.py").write_text(AGREE.replace("boxes[:, None]", in_place))
+    plan_of(plugins=["agree.py"], evaluations=["agree"])
+    assert (covering_set((32, 32), (5, 5), 3).boxes == before).all()
+
+
+def test_settings_of_any_type_reach_the_results_unchanged(here):
+    settings = "side: Literal[2, 3] = 3\n    weight: int | float = 0.5\n    sides: list[int] = [3, 5]"
+    (here / "agree.py").write_text("from typing import Literal\n" + AGREE.replace("side: int = 3", settings))
+    evaluations = [{"kind": "agree", "side": 2, "sides": [[1, 2], [4]]}, {"kind": "attack", "defence": "agree"}]
+    evaluations[1] |= {"steps": 1, "tries": 1}
+    run_here(plugins=["agree.py"], strategies=None, evaluations=evaluations)
+    found = masksweep.results("s")[["side", "weight", "sides"]].drop_duplicates().values.tolist()
+    assert found == [[2, 0.5, "[1, 2]"], [2, 0.5, "[4]"], [3, 0.5, "[3, 5]"]]
+    assert set(masksweep.rows("s", "agree")["sides"]) == {"[1, 2]", "[4]"}
+    write_quick_report("out")
+
+
 def test_it_is_planned_previewed_and_tuned_by(here):
     (here / "agree.py").write_text(AGREE)
     sweep = {"plugins": ["agree.py"], "evaluations": [{"kind": "attack", "defence": "agree", "side": 4}, "agree"]}
@@ -192,6 +222,10 @@ def test_it_is_planned_previewed_and_tuned_by(here):
         ("def certify", "def verify", "agree", "Agree must define certify"),
         ("side: int = 3", "patch: int = 3", "agree", "views.patch"),
         ("side: int = 3", "side: int = 3\n    patches: int = 2", "agree", "cannot have a setting called 'patches'"),
+        ("side: int = 3", "side: int = 3\n    levels: int = 2", "agree", "cannot define 'levels'"),
+        ("side: int = 3", "side: int = 3\n    colour: str = 'red'", "agree", "cannot define 'colour'"),
+        ("def labels", "def build", "agree", "cannot define 'build'"),
+        ("side: int = 3", "side: int = 0", "agree", "views.mask_set needs from 1 to 32"),
         ('kind = "agree"', 'kind = "shuffle"', "shuffle", "'shuffle' is a built-in evaluation"),
         ('kind = "agree"', 'kind = "detect"', "detect", "'detect' is a built-in defence"),
         (".boxes[:, None]", ".boxes", "agree", "For one mask per view, pass boxes[:, None]"),

@@ -115,6 +115,23 @@ def test_a_certificate_that_is_wrong_without_a_patch_is_refused():
         masksweep.certify(model, images, labels, patch="3px", defence=Generous())
 
 
+def test_an_alert_earns_no_certificate_on_an_image_that_the_model_gets_wrong():
+    class Alarm(masksweep.Defence):
+        kind = "alarm"
+        promise = "right or an alert"
+
+        def predict(self, views):
+            return np.full(len(views), masksweep.ALERT)
+
+        def certify(self, views, labels):
+            return np.ones(len(views), bool)
+
+    model, images, labels = varied("test_resnet")
+    rows = masksweep.certify(model, images, labels, patch="3px", defence=Alarm())
+    assert rows["certified"].equals(rows["undefended"] == rows["label"])
+    assert not rows["certified"].all()
+
+
 def test_a_random_model_and_nan_logits_are_refused():
     class Noisy(nn.Linear):
         def forward(self, x):
