@@ -3,6 +3,7 @@
 import numpy as np
 
 from tasks.core.sizes import Size
+from tasks.defences.certifier import evenly_spaced
 
 MOST_MAPS = 6
 SAFE_COLOUR = (0, 114, 178)
@@ -11,9 +12,10 @@ UNSAFE_COLOUR = (230, 110, 0)
 
 def most_telling(shares: np.ndarray) -> np.ndarray:
     """Choose the images to draw from their shares of safe positions [N], spread from the safest to the least safe."""
-    _, distinct = np.unique(-shares, return_index=True)
-    places = np.linspace(0, len(distinct) - 1, min(len(distinct), MOST_MAPS)).round().astype(int)
-    return distinct[places]
+    _, distinct = np.unique(shares, return_index=True)
+    repeats = np.setdiff1d(np.arange(len(shares)), distinct)
+    chosen = np.concatenate([evenly_spaced(distinct, MOST_MAPS), repeats])[:MOST_MAPS]
+    return chosen[np.argsort(-shares[chosen], kind="stable")]
 
 
 def tinted(pixels: np.ndarray, safe: np.ndarray, patch: Size) -> np.ndarray:
