@@ -15,6 +15,7 @@ from tasks.core.registry import DATASETS, DEFENCES, EVALUATIONS, STRATEGIES, Reg
 from tasks.core.settings import Settings
 from tasks.data.dataset import Dataset
 from tasks.data.preprocess import Preprocess
+from tasks.evaluations.defence_settings import WithDefence
 from tasks.evaluations.published_results import PUBLISHED
 from tasks.models.model import Model
 from tasks.training.recipe import Recipe
@@ -50,13 +51,10 @@ def _names(registry: Registry) -> Schema:
 def _fields(cls: type[Settings], definitions: Schema, allow_lists: bool = False) -> Schema:
     """Return the schema of each field of a settings class, and add the types that they refer to to `definitions`."""
     keys: dict[str, Any] = {key: (field.annotation, field) for key, field in cls.setting_fields().items()}
-    if "defence" in keys:
-        with_settings = Annotated[dict[str, Any], WithJsonSchema({"type": "object", "required": ["kind"]})]
-        named = Annotated[str, WithJsonSchema(_names(DEFENCES))]
-        keys["defence"] = (
-            named | with_settings,
-            Field(keys["defence"][1].default, description=keys["defence"][1].description),
-        )
+    if issubclass(cls, WithDefence) and "defence" in keys:
+        written = {"anyOf": [_names(DEFENCES), {"type": "object", "required": ["kind"]}]}
+        own = cls.model_fields["defence"]
+        keys["defence"] = Annotated[Any, WithJsonSchema(written)], Field(own.default, description=own.description)
     schema = create_model(cls.__name__, **keys).model_json_schema()
     definitions.update(schema.get("$defs", {}))
     fields = {}

@@ -84,8 +84,11 @@ class Defence(Component):
         """Raise `InputError` if a plug-in's setting or helper would replace a member that masksweep relies on."""
         own = {name for base in cls.__mro__ if base not in Defence.__mro__ for name in vars(base)}
         taken = {name for name in set(dir(Defence)) - set(dir(BaseModel)) if not name.startswith("_")}
-        for name in sorted((own | cls.model_fields.keys()) & taken - _WRITTEN_BY_USERS):
-            raise InputError(f"{cls.__name__} cannot define '{name}', which masksweep uses. Give it another name.")
+        clashes = (own | cls.model_fields.keys()) & (taken - _WRITTEN_BY_USERS)
+        if clashes:
+            raise InputError(
+                f"{cls.__name__} cannot define '{min(clashes)}', which masksweep uses. Give it another name."
+            )
 
     @classmethod
     def others_with(cls, key: str) -> list[str]:

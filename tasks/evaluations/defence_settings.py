@@ -14,6 +14,9 @@ from tasks.defences.base import Defence
 from tasks.defences.claims import DEFAULT_DEFENCE
 from tasks.evaluations.base import PatchEvaluation
 
+_LEADING_KEYS = ("precision", "patch", "masks", "fill", "patches", "shape", "inference", "defence")
+"""The first keys in the title of an evaluation that names its defence. Stored titles rest on this order."""
+
 
 class _DefenceError(ValueError):
     """A fault in a defence's settings that has already been put into words."""
@@ -44,35 +47,25 @@ class WithDefence(PatchEvaluation):
 
     @classmethod
     def setting_fields(cls) -> dict[str, FieldInfo]:
-        defences = [cls.defence_class] if cls.defence_class else [d for d in DEFENCES.all().values() if d.is_built_in()]
-        fields = {key: field for defence in defences for key, field in defence.model_fields.items()}
-        if not cls.defence_class:
-            fields = {
-                key: field for key, field in fields.items() if not any(key in d.report_settings for d in defences)
-            }
-        return cls._in_title_order(cls.model_fields, fields)
+        if cls.defence_class:
+            return cls._in_title_order(cls.model_fields, cls.defence_class.model_fields)
+        of_built_in_defences = {
+            key: field
+            for defence in DEFENCES.all().values()
+            for key, field in defence.model_fields.items()
+            if defence.is_built_in() and key not in defence.report_settings
+        }
+        return cls._in_title_order(cls.model_fields, of_built_in_defences)
 
     @classmethod
     def _in_title_order(cls, own: dict[str, Any], of_defence: dict[str, Any]) -> dict[str, Any]:
         """Merge the evaluation's keys with its defence's, in the order in which titles show them."""
-        if cls.defence_class:
-            fill_place = ["masks", "fill"] if "masks" in of_defence else [*of_defence, "fill"]
-            order = ["precision", "patch", *fill_place, *of_defence, *own.keys() - {"defence"}]
-        else:
-            order = [
-                "precision",
-                "patch",
-                "masks",
-                "fill",
-                "patches",
-                "shape",
-                "inference",
-                "defence",
-                *of_defence,
-                *own,
-            ]
         merged = of_defence | own
-        return {key: merged[key] for key in order if key in merged}
+        leading: tuple[str, ...] = _LEADING_KEYS
+        if cls.defence_class:
+            del merged["defence"]
+            leading = ("precision", "patch", *(["masks"] if "masks" in of_defence else of_defence), "fill")
+        return {key: merged[key] for key in leading if key in merged} | merged
 
     @model_validator(mode="before")
     @classmethod
@@ -97,10 +90,11 @@ class WithDefence(PatchEvaluation):
         kind = nested.pop("kind", None) or nested.pop("name", None)
         if kind is None:
             raise _refusal("defence", f"a defence needs a kind:. Choose from: {', '.join(DEFENCES.all())}.")
-        for key in sorted(nested.keys() & flat.keys()):
-            raise _refusal(key, f"{key} is given both under defence and beside it. Remove one.")
-        for key in sorted(nested.keys() & {"patch", "fill", "precision"}):
-            raise _refusal("defence", f"{key} is a setting of the evaluation. Write it beside defence, not under it.")
+        for key in nested:
+            if key in flat:
+                raise _refusal(key, f"{key} is given both under defence and beside it. Remove one.")
+            if key in ("patch", "fill", "precision"):
+                raise _refusal("defence", f"{key} belongs to the evaluation. Write it beside defence, not under it.")
         try:
             defence_class = cls.defence_class or DEFENCES.find(kind)
         except InputError as error:
@@ -108,15 +102,21 @@ class WithDefence(PatchEvaluation):
         try:
             defence: Defence = defence_class(**nested, **flat)
         except ValidationError as failure:
-            # An unknown key is reported first, since a typo may also be why another key is missing.
-            first = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-            key = str(first["loc"][0]) if first["loc"] else "defence"
-            is_unknown_here = first["type"] == "extra_forbidden" and key in flat
-            if is_unknown_here and (cls.defence_class or not defence_class.others_with(key)):
-                known = [*defence_class.model_fields, *cls.model_fields.keys() - {"defence"}]
-                raise _refusal(key, f"unknown key '{key}'. {suggest(key, known)}") from None
-            raise _refusal(key if key in flat else "defence", defence_class.explain(first)) from None
+            raise cls._located(failure, defence_class, flat) from None
         return defence
+
+    @classmethod
+    def _located(cls, failure: ValidationError, defence: type[Defence], flat: dict[str, Any]) -> ValidationError:
+        """Put a fault in a defence's settings into words, at the evaluation's key under which it was written."""
+        # An unknown key is reported first, since a typo may also be why another key is missing.
+        first = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        key = str(first["loc"][0]) if first["loc"] else ""
+        if key not in flat:
+            return _refusal("defence", defence.explain(first))
+        may_mean_another_defence = not cls.defence_class and defence.others_with(key)
+        if first["type"] == "extra_forbidden" and not may_mean_another_defence:
+            return _refusal(key, f"unknown key '{key}'. {suggest(key, [*defence.model_fields, *cls.setting_fields()])}")
+        return _refusal(key, defence.explain(first))
 
     @model_validator(mode="after")
     def _check_against_defence(self) -> Self:
@@ -130,12 +130,12 @@ class WithDefence(PatchEvaluation):
                 "precision cannot be 'mixed' for a defence that may read confidences, since half precision could move "
                 "one across a threshold unnoticed. Choose fp32.",
             )
-        for key in sorted(type(defence).model_fields.keys() & type(self).model_fields.keys()):
-            raise _refusal(
-                "defence", f"{key} is a setting of both {defence.kind} and {self.kind}. Rename the defence's."
-            )
-        for key in () if self.defence_class else defence.model_fields_set.intersection(defence.report_settings):
-            raise _refusal(key, f"{key} belongs to the evaluation {defence.kind}, not to {self.kind}. Remove it.")
+        for key in type(defence).model_fields:
+            if key in type(self).model_fields:
+                message = f"{key} is a setting of both {defence.kind} and {self.kind}. Rename the defence's."
+                raise _refusal("defence", message)
+            if not self.defence_class and key in defence.report_settings and key in defence.model_fields_set:
+                raise _refusal(key, f"{key} belongs to the evaluation {defence.kind}, not to {self.kind}. Remove it.")
         return self
 
     @classmethod
@@ -151,10 +151,9 @@ class WithDefence(PatchEvaluation):
         return self._in_title_order(dump_own(self) | {"defence": self.defence.kind}, of_defence)
 
     def identity(self) -> Identity:
-        later = self.defence.later_settings()
-        settings = {
-            key: value for key, value in super().identity().items() if key not in later
-        } | self.defence.identity()
+        of_defence = type(self.defence).model_fields
+        settings = {key: value for key, value in super().identity().items() if key not in of_defence}
+        settings |= self.defence.identity()
         if self.defence_class:
             return settings
         code = self.defence.code()
@@ -166,7 +165,6 @@ class WithDefence(PatchEvaluation):
         field = type(self.defence).model_fields.get(key)
         if field is None:
             return super()._is_in_title(key, value)
-        is_default = not field.is_required() and getattr(self.defence, key) == field.get_default(
-            call_default_factory=True
-        )
-        return not is_default or (value is not None and key in (*self.defence.levels, "masks"))
+        default = field.get_default(call_default_factory=True)
+        is_always_shown = value is not None and key in (*self.defence.levels, "masks")
+        return is_always_shown or bool(getattr(self.defence, key) != default)
