@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from orchestrator.report.estimates import grouped
 from orchestrator.report.palette import MARKERS, Style, styles
 
 SHAPES = [(marker, fill) for fill in ("full", "none") for marker in MARKERS]
@@ -197,9 +198,8 @@ def line_chart(
 
 def _join_levels(axis: Any, points: list[Point], point_styles: dict[str, Style]) -> None:
     """Join the points that differ only in their `level`, and print the levels beside one line of each shape."""
-    lines: dict[tuple[str, str], list[Point]] = {}
-    for point in sorted((point for point in points if point.level is not None), key=lambda point: point.level or 0):
-        lines.setdefault((point.name, point.marker), []).append(point)
+    with_levels = sorted((point for point in points if point.level is not None), key=lambda point: point.level or 0)
+    lines = grouped(with_levels, lambda point: (point.name, point.marker))
     labelled = {shape: line for (_, shape), line in sorted(lines.items(), key=lambda item: item[1][-1].y)}
     for (name, _), line in lines.items():
         axis.plot([point.x for point in line], [point.y for point in line], color=point_styles[name].colour, lw=1)

@@ -30,6 +30,12 @@ def boxes_of_views(boxes: np.ndarray, *masks: np.ndarray) -> np.ndarray:
     return np.vstack([boxes, np.zeros(4, int)])[np.stack(masks, axis=1)]
 
 
+def joined_views(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenate the boxes [V, K, 4] of several lists of views, padding them with empty boxes to the largest K."""
+    most_boxes = max(boxes.shape[1] for boxes in parts)
+    return np.concatenate([np.pad(boxes, ((0, 0), (0, most_boxes - boxes.shape[1]), (0, 0))) for boxes in parts])
+
+
 def lies_inside(boxes: np.ndarray) -> np.ndarray:
     """Return flags [M, M] for boxes [M, 4], in which entry (i, j) says whether box i lies wholly inside box j."""
     return np.asarray(((boxes[:, None, :2] >= boxes[:, :2]) & (boxes[:, None, 2:] <= boxes[:, 2:])).all(axis=2))

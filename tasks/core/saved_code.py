@@ -32,7 +32,6 @@ from tasks.core.text import read_text
 from tasks.core.user_files import import_roots, outside_sources, source_digest, top_of
 from tasks.core.values import DEFENCE_CODE, CodeRecord
 
-ARCHITECTURE_CODE = "code"
 CONFIG_FILE = "config.json"
 CODE_FOLDER = "code"
 _STABLE_LIBRARIES = ("timm", "torchvision")  # their models stay the same when they are upgraded
@@ -101,7 +100,7 @@ def _checked_path(file: str) -> str:
 def config_files(config: dict[str, Any]) -> dict[str, bytes]:
     """Return the bytes of config.json and of the user's source files, by their paths in a saved model's folder."""
     files = {}
-    for key in (ARCHITECTURE_CODE, DEFENCE_CODE):
+    for key in ("code", DEFENCE_CODE):
         record = config.get(key)
         if record:
             for file, text in record.get("sources", {}).items():

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from tasks.core.arrays import Arrays, npz
+from tasks.core.boxes import joined_views
 from tasks.core.devices import true_float32, upload
 from tasks.core.pictures import contact_sheet
 from tasks.core.registry import register
@@ -199,8 +200,7 @@ class Attack(CertifyingEvaluation):
         labels = np.where(is_targeted, [rival or 0 for rival in rivals], chunk.labels[rows])
         # The loss has one term for each view of each image.
         views = list(map(self.certifier().views_to_mislead, verdicts))
-        most_boxes = max(own.shape[1] for own in views)
-        boxes = np.concatenate([np.pad(own, ((0, 0), (0, most_boxes - own.shape[1]), (0, 0))) for own in views])
+        boxes = joined_views(views)
         image_of_term = np.repeat(np.arange(len(rows)), list(map(len, views)))
 
         def patched(patches: torch.Tensor) -> torch.Tensor:

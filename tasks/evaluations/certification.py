@@ -1,7 +1,7 @@
 """The evaluation that every registered defence gets under its own kind, which certifies each image."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import pandas as pd
 from pydantic import Field, create_model
@@ -66,10 +66,7 @@ def _blank(kind: str) -> Any:
     return object.__new__(EVALUATIONS.find(kind))
 
 
-C = TypeVar("C", bound=Certification)
-
-
-def certification_class(defence: type[Defence], base: type[C] = Certification) -> type[C]:  # type: ignore[assignment]
+def certification_class(defence: type[Defence], base: type[Certification] = Certification) -> type[Certification]:
     """Make the class of the evaluation that certifies a defence. It has the defence's kind, version and settings."""
     fill = Field(defence.fills[0], description=base.model_fields["fill"].description)
     fields: dict[str, Any] = {"fill": (Literal[defence.fills], fill)}

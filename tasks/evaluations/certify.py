@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tasks.core.arrays import Arrays
+from tasks.core.boxes import joined_views
 from tasks.core.pictures import contact_sheet
 from tasks.core.registry import DEFENCES, EVALUATIONS
 from tasks.defences.built_in import DoubleMaskingDefence
@@ -92,9 +93,7 @@ class Certify(Certification):
         if self.exhaustive:
             labelled = zip(certificates, chunk.labels, strict=True)
             wrong_views = pa.array([(certificate.answers != label).sum() for certificate, label in labelled])
-        shown = [_shown_boxes(certificate) for certificate in certificates[:EXAMPLES]]
-        most_boxes = max(map(len, shown))
-        boxes = np.array([np.resize(own, (most_boxes, 4)) for own in shown])
+        boxes = joined_views([_shown_boxes(certificate)[None] for certificate in certificates[:EXAMPLES]])
         return Outcome(
             verdict_columns(certificates, self.defence.result_columns()) | {"wrong_views": wrong_views},
             chunk.examples(self.masked_images(chunk, boxes)) | self._position_maps(certificates, chunk),

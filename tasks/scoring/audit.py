@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from tasks.core.boxes import joined_views
 from tasks.core.devices import half_precision, upload
 from tasks.core.errors import InputError
 from tasks.core.rounding import allowed_error
@@ -97,9 +98,7 @@ class Audit:
 
     def _take_sample(self) -> tuple[torch.Tensor, np.ndarray, torch.Tensor]:
         """Remove and return the collected masked images, their boxes (padded with empty ones) and their logits."""
-        most_boxes = max(boxes.shape[1] for boxes in self._boxes)
-        padded = [np.pad(boxes, ((0, 0), (0, most_boxes - boxes.shape[1]), (0, 0))) for boxes in self._boxes]
-        sample = torch.cat(self._views), np.concatenate(padded), torch.cat(self._logits)
+        sample = torch.cat(self._views), joined_views(self._boxes), torch.cat(self._logits)
         self._discard_sample()
         return sample
 
