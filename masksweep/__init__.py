@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from orchestrator.store.errors import StoreError as StoreError
     from tasks.api import Masker as Masker
     from tasks.api import certify as certify
+    from tasks.attacks.base import AttackMethod as AttackMethod
+    from tasks.attacks.batch import AttackBatch as AttackBatch
     from tasks.core.arrays import Arrays as Arrays
     from tasks.core.errors import InputError as InputError
     from tasks.core.errors import MasksweepError as MasksweepError
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from tasks.defences.detection import Detection as Detection
     from tasks.defences.double_masking import Certificate as Certificate
     from tasks.defences.mask_sets import MaskSet as MaskSet
+    from tasks.defences.purifiers import Purifier as Purifier
     from tasks.defences.saved_model import SavedModel as SavedModel
     from tasks.defences.smoothing import Vote as Vote
     from tasks.defences.views import Views as Views
@@ -60,6 +63,8 @@ _EXPORTS = {
     "orchestrator.api": ("SweepFailed", "load_model", "results", "rows", "run"),
     "orchestrator.store.errors": ("StoreError",),
     "tasks.api": ("Masker", "certify"),
+    "tasks.attacks.base": ("AttackMethod",),
+    "tasks.attacks.batch": ("AttackBatch",),
     "tasks.core.arrays": ("Arrays",),
     "tasks.core.errors": ("InputError", "MasksweepError", "NotApplicable"),
     "tasks.core.registry": ("register",),
@@ -73,6 +78,7 @@ _EXPORTS = {
     "tasks.defences.detection": ("Detection",),
     "tasks.defences.double_masking": ("Certificate",),
     "tasks.defences.mask_sets": ("MaskSet",),
+    "tasks.defences.purifiers": ("Purifier",),
     "tasks.defences.saved_model": ("SavedModel",),
     "tasks.defences.smoothing": ("Vote",),
     "tasks.defences.views": ("Views",),

@@ -107,6 +107,8 @@ class Masker:
         **settings: Any,
     ) -> None:
         cls = STRATEGIES.find(strategy)
+        if cls.alters_images:
+            raise InputError(f"the strategy {cls.kind} changes pixels instead of masking them. Use it in a sweep.")
         try:
             self.strategy: Strategy = cls(**settings)
         except ValidationError as error:

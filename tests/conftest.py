@@ -89,9 +89,9 @@ def frozen_objects():
 @pytest.fixture(autouse=True)
 def own_registries(monkeypatch):
     """Give the test copies of the registries, so that its plug-ins end with it."""
-    from tasks.core.registry import DATASETS, DEFENCES, EVALUATIONS, STRATEGIES
+    from tasks.core.registry import ATTACK_METHODS, DATASETS, DEFENCES, EVALUATIONS, STRATEGIES
 
-    for registry in (DATASETS, DEFENCES, EVALUATIONS, STRATEGIES):
+    for registry in (ATTACK_METHODS, DATASETS, DEFENCES, EVALUATIONS, STRATEGIES):
         registry.all()
         monkeypatch.setattr(registry, "_classes", dict(registry._classes))
 

@@ -8,8 +8,9 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from tasks.core.errors import InputError
-from tasks.core.registry import EVALUATIONS, STRATEGIES
+from tasks.core.registry import ATTACK_METHODS, DEFENCES, EVALUATIONS, STRATEGIES
 from tasks.core.settings import Settings
+from tasks.evaluations.base import Evaluation
 from tasks.training.recipe import Recipe
 
 _ARROW_TYPES = {bool: "bool", int: "int64", float: "double"}
@@ -32,11 +33,14 @@ def column_types() -> dict[str, str]:
     """
     types = dict.fromkeys(_DERIVED, "int64")
     for prefix, owner in _classes_with_settings():
+        renamed = owner.renamed_columns if issubclass(owner, Evaluation) else {}
         for setting, field in owner.setting_fields().items():
             if setting == "patch":
                 continue
-            column = prefix + setting
+            column = prefix + renamed.get(setting, setting)
             arrow_type = _arrow_type(field.annotation)
+            if arrow_type == "int64" and types.get(column) == "double":  # such a column holds whole numbers too
+                arrow_type = "double"
             hides_recipe = prefix == _TRAINING_PREFIX and owner is not Recipe and setting in Recipe.model_fields
             if column in _RESERVED or hides_recipe or types.get(column, arrow_type) != arrow_type:
                 raise InputError(
@@ -48,12 +52,13 @@ def column_types() -> dict[str, str]:
 
 
 def _classes_with_settings() -> list[tuple[str, type[Settings]]]:
-    """List the classes whose settings become results columns: `Recipe`, the strategies and the evaluations.
+    """List the classes whose settings become results columns: `Recipe`, and all the components but data sets.
 
     Each is paired with the prefix of its columns' names, which is "train_" or empty.
     """
     trainings = [(_TRAINING_PREFIX, owner) for owner in (Recipe, *STRATEGIES.all().values())]
-    return trainings + [("", owner) for owner in EVALUATIONS.all().values()]
+    others = [owner for registry in (EVALUATIONS, DEFENCES, ATTACK_METHODS) for owner in registry.all().values()]
+    return trainings + [("", owner) for owner in others]
 
 
 def _value_types(annotation: Any) -> set[Any]:

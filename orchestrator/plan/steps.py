@@ -87,7 +87,15 @@ class EvaluationStep:
         evaluation = self.evaluation
         defence = evaluation.certified_defence() if self.id else None
         return EvaluationRecord(
-            self.id, evaluation.kind, self.title, self.columns, self.not_applicable, self.label, self.parts, defence
+            self.id,
+            evaluation.kind,
+            self.title,
+            self.columns,
+            self.not_applicable,
+            self.label,
+            self.parts,
+            defence,
+            evaluation.row_label(),
         )
 
 

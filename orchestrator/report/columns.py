@@ -22,7 +22,9 @@ class Column:
 
 def _most_varied_setting(results: list[PooledResult]) -> str | None:
     """Return the evaluation setting that takes the most different values, which belongs in the lowest header row."""
-    parts = dict.fromkeys(part for result in results for part in result.evaluation.parts)
+    parts = dict.fromkeys(
+        part for result in results for part in result.evaluation.parts if part.setting not in result.row_settings
+    )
     levels = grouped(parts, lambda part: part.setting)
     return max(levels, key=lambda setting: len(levels[setting]), default=None)
 
@@ -38,8 +40,8 @@ def _heading_words(result: PooledResult, declared: Declarations, bottom_setting:
         above, below = declared.column_groups
         top = (f"{texts[above]} {above}", *result.setting_words(without=(above, below)))
         return top, (dataset,), (f"{texts[below]} {below}",)
-    middle = tuple(result.setting_words(without=[bottom_setting or ""]))
     bottom = tuple(part.text for part in result.evaluation.parts if part.setting == bottom_setting)
+    middle = tuple(result.column_words(without=bottom_setting))
     return (dataset,), middle, bottom
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from orchestrator.report.class_tables import class_tables
 from orchestrator.report.comparison import merged_results
 from orchestrator.report.conditions import conditions_among
+from orchestrator.report.convergence import convergence_plots
 from orchestrator.report.costs import defence_plots, training_cost_plots
 from orchestrator.report.curves import curve_plots
 from orchestrator.report.estimates import Configuration, PooledResult, grouped
@@ -49,6 +50,7 @@ def _evaluation_section(
         section.tables += by_class
         section.notes += notes
         section.plots += curve_plots(headline, declared)
+        section.plots += convergence_plots(headline)
         if declared.keeps_misses:
             galleries, notes = gallery_plots(headline, builder.rankings[headline.name])
             section.plots += galleries

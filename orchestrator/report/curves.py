@@ -21,6 +21,18 @@ Curves = dict[tuple[Configuration, str], Points]
 """The points of each curve, by its configuration and a label for the evaluation settings that are held fixed."""
 
 
+def _with_companions(headline: Headline, points: Points) -> list[Trace]:
+    """Return a curve of the main metric, and one for each metric that is declared to stand beside it."""
+    declared = headline.declared
+    traces = []
+    for hue, name in enumerate((headline.name, *declared.beside_headline)):
+        estimates = {result: estimate for _, result in points if (estimate := result.estimate(name))}
+        if len(estimates) == len(points):
+            label = declared.side_by_side.get(name, upper_first(declared.metric(name).label))
+            traces.append(replace(replace(headline, estimates=estimates).trace(label, points), hue=hue))
+    return traces
+
+
 def _curve_charts(headline: Headline, name: str, axis: Axis, curves: Curves) -> Iterator[Plot]:
     """Yield line charts of the main metric against the numeric setting that `axis` describes.
 
@@ -31,10 +43,14 @@ def _curve_charts(headline: Headline, name: str, axis: Axis, curves: Curves) -> 
     for (config, settings_label), points in curves.items():
         scaled = [(axis.scale * level, result) for level, result in points]
         title = headline.panel_title(config, settings_label)
-        panels.setdefault(title, []).append(headline.trace(names[config], scaled))
+        if headline.declared.beside_headline:
+            panels[f"{names[config]}\n{title}".strip()] = _with_companions(headline, scaled)
+        else:
+            panels.setdefault(title, []).append(headline.trace(names[config], scaled))
     panels = {title: traces for title, traces in panels.items() if any(len(trace.x) > 1 for trace in traces)}
     x_label = upper_first(label_with_unit(axis))
-    draw = partial(line_chart, x_label=x_label, y_label=headline.axis_label, x_is_setting=True)
+    y_label = "Accuracy (%)" if headline.declared.beside_headline else headline.axis_label
+    draw = partial(line_chart, x_label=x_label, y_label=y_label, x_is_setting=True)
     return chart_plots(slug(name), headline.caption(lower_first(axis.label)), panels, draw, headline.sign)
 
 

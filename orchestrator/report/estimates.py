@@ -17,7 +17,9 @@ from orchestrator.store import layout
 from orchestrator.store.states import DONE, FAILED, NOT_APPLICABLE, CellState
 from orchestrator.store.steps import Manifest, Store
 from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
+from tasks.core.arrays import Arrays, from_npz
 from tasks.core.statistics import wilson_interval
+from tasks.evaluations.declarations import ARRAYS_FILE
 from tasks.evaluations.published_results import PUBLISHED, PublishedResult
 
 T = TypeVar("T")
@@ -122,6 +124,25 @@ class PooledResult:
         return ", ".join(self.setting_words()) or "default"
 
     @property
+    def row_settings(self) -> tuple[str, ...]:
+        """The evaluation's settings that label a row of its tables, and so head no column."""
+        return self.evaluation.row.settings if self.evaluation.row else ()
+
+    @property
+    def row_name(self) -> str:
+        """Those settings in words, such as "double masking, 3x3". It is empty for most evaluations."""
+        row = self.evaluation.row
+        if row is None:
+            return ""
+        # The first of the settings is the one that the name stands for.
+        return ", ".join([row.name, *(part.text for part in self.evaluation.parts if part.setting in row.settings[1:])])
+
+    def column_words(self, without: str | None = None) -> list[str]:
+        """Return the settings that label no row in words, except `without`, and any special meaning of the numbers."""
+        row = self.evaluation.row
+        return self.setting_words((*self.row_settings, without or "")) + ([row.meaning] if row and row.meaning else [])
+
+    @property
     def split(self) -> str | None:
         """The dataset split that was evaluated, or None if the sweep last ran before splits were recorded."""
         return next((state.record.facts.get("split") for state in self.states), None)
@@ -156,6 +177,10 @@ class PooledResult:
         columns = {name: table[name].to_numpy() for name in table.column_names}
         images = pd.Index(columns.pop("image"), dtype=object)
         return pd.DataFrame(columns, index=images)
+
+    def arrays_of(self, manifest: Manifest) -> Arrays:
+        """Return the arrays that one seed's evaluation saved, if any."""
+        return from_npz(self.store.read(manifest, ARRAYS_FILE)) if ARRAYS_FILE in manifest.files else {}
 
     @cached_property
     def scores(self) -> pd.DataFrame:
@@ -216,6 +241,12 @@ class PooledResult:
         settings = vars(self.config) | columns | {"evaluation": self.evaluation.kind}
         figures = PUBLISHED[self.sweep.published].figures
         return next((figure for figure in figures if figure.metric == metric and figure.applies_to(settings)), None)
+
+
+def with_row_name(name: str, result: PooledResult) -> str:
+    """Add the label of a result's table row, such as an attack's defence, to the name of its configuration."""
+    row = result.evaluation.row
+    return f"{name}, {row.heading.lower()}: {result.row_name}" if row else name
 
 
 def _configurations(states: list[CellState]) -> list[Configuration]:

@@ -2,27 +2,36 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from orchestrator.report.columns import Column, arrange_columns
 from orchestrator.report.conditions import conditions_among, conditions_of_result
-from orchestrator.report.estimates import Configuration, PooledResult, describe_images, grouped, short_names
+from orchestrator.report.estimates import Configuration, PooledResult, describe_images, grouped
+from orchestrator.report.paired_tests import paired_tests_table
 from orchestrator.report.ranking import Ranking, comparable_groups, rank, ranks_across_models
 from orchestrator.report.table import NAME, Table, TableEntry, name_entries
 from orchestrator.report.wording import format_value, join_with_and, label_with_unit, slug, upper_first
 from orchestrator.results.conditions import drawbacks_of
 from orchestrator.store.states import NOT_APPLICABLE
 from tasks.core.values import Columns
-from tasks.evaluations.declarations import PERCENT, Declarations
+from tasks.evaluations.declarations import Declarations
 from tasks.evaluations.published_results import PUBLISHED
 
 _PLACEHOLDERS = {NOT_APPLICABLE: "n/a", "excluded": "\u2013"}
 _SEARCH_PASSES = "Search passes"
+_ROW_NAME_COLUMN = 3
 
 
-def _row_of(config: Configuration) -> Configuration:
-    """Return the key of a configuration's table row, which leaves out the dataset because datasets are columns."""
-    return replace(config, dataset="")
+class _Row(NamedTuple):
+    """The key of a table row. Its configuration leaves out the dataset, because datasets are columns."""
+
+    config: Configuration
+    name: str = ""
+    """Any of the evaluation's settings that label rows, such as an attack's defence."""
+
+
+def _row_of(result: PooledResult) -> _Row:
+    return _Row(replace(result.config, dataset=""), result.row_name)
 
 
 def _placeholder(status: str, published: str = "") -> TableEntry:
@@ -59,6 +68,7 @@ class EvaluationTables:
         self.declared = declared
         self.intervals = intervals
         self.kind = results[0].evaluation.kind
+        self.row_heading = next((result.evaluation.row.heading for result in results if result.evaluation.row), "")
         self.across_models = ranks_across_models(results)
         self.columns, self.shared_settings = arrange_columns(results, declared)
         self.metrics = declared.in_order(metric for result in results for metric in result.metrics)
@@ -85,7 +95,8 @@ class EvaluationTables:
             about = self.declared.metric(metric)
             table = self._table(f"{self.kind} {metric}", label_with_unit(about), {metric: upper_first(about.label)})
             yield replace(table, folded=bool(main))
-        if tests := self._paired_tests_table():
+        tests = paired_tests_table(self.results, self.declared, self.rankings, self.across_models)
+        if tests:
             yield tests
 
     def _rank(self, metric: str) -> Iterator[Ranking]:
@@ -99,12 +110,13 @@ class EvaluationTables:
                 if len(rivals) > 1:
                     yield rank(rivals, metric, lowest_wins=better == "lower")
 
-    def _rows(self) -> dict[Configuration, list[PooledResult]]:
+    def _rows(self) -> dict[_Row, list[PooledResult]]:
         """Return the results in each table row, grouped by model. A strategy that was excluded gets an empty row."""
-        rows = grouped(self.results, lambda result: _row_of(result.config))
-        present = {replace(row, variant="") for row in rows}
-        rows |= {row: [] for row in sorted(map(_row_of, self.excluded), key=str) if row not in present}
-        by_model = grouped(rows, lambda row: (row.sweep, row.model))
+        rows = grouped(self.results, _row_of)
+        present = {replace(row.config, variant="") for row in rows}
+        excluded = sorted((replace(config, dataset="") for config in self.excluded), key=str)
+        rows |= {_Row(config): [] for config in excluded if config not in present}
+        by_model = grouped(rows, lambda row: (row.config.sweep, row.config.model))
         return {row: rows[row] for same_model in by_model.values() for row in same_model}
 
     def _entry(self, result: PooledResult, metric: str, standings: _Standings) -> tuple[TableEntry, Columns]:
@@ -142,13 +154,13 @@ class EvaluationTables:
         return TableEntry(text, detail=interval, published=published, mark=standings.mark(result)), record
 
     def _missing_entry(
-        self, row: Configuration, in_row: list[PooledResult], column: Column, metric: str
+        self, row: _Row, in_row: list[PooledResult], column: Column, metric: str
     ) -> tuple[TableEntry, Columns]:
         """Return the printed entry and the CSV row for a place in a table that has no result, saying why not."""
-        config = replace(row, dataset=column.dataset)
+        config = replace(row.config, dataset=column.dataset)
         applies = all(result.status != NOT_APPLICABLE for result in in_row if result.config == config)
-        only_in_other_sweeps = bool(row.sweep) and applies
-        is_excluded = replace(config, variant="") in self.excluded or only_in_other_sweeps
+        was_not_asked_for = bool(config.sweep or row.name) and applies
+        is_excluded = replace(config, variant="") in self.excluded or was_not_asked_for
         status = "excluded" if is_excluded else NOT_APPLICABLE
         title = column.results[0].evaluation.title
         return _placeholder(status), {**config.columns, "evaluation": title, "metric": metric, "status": status}
@@ -167,7 +179,7 @@ class EvaluationTables:
                 yield f"{upper_first(label_with_unit(about))} of these results: {' to '.join(ends)}."
 
     def _header(self, metrics: dict[str, str]) -> list[tuple[str, ...]]:
-        header: list[tuple[str, ...]] = [("Sweep",), ("Model",), ("Strategy",), (_SEARCH_PASSES,)]
+        header: list[tuple[str, ...]] = [("Sweep",), ("Model",), ("Strategy",), (self.row_heading,), (_SEARCH_PASSES,)]
         for column in self.columns:
             if len(metrics) == 1 and column.headings:
                 header.append(column.headings)  # the caption names the metric
@@ -186,9 +198,10 @@ class EvaluationTables:
         conditions = [*self._drawback_notes(metrics), *self.conditions]
         table = Table(slug(name), "", self._header(metrics), conditions=conditions)
         standings = {metric: _Standings(self.rankings.get(metric, [])) for metric in metrics}
-        results_by_row = [{_row_of(result.config): result for result in column.results} for column in self.columns]
+        results_by_row = [{_row_of(result): result for result in column.results} for column in self.columns]
         for row, in_row in self._rows().items():
-            entries = [*name_entries(row.sweep, row.model, row.method), _search_passes_entry(in_row)]
+            names = name_entries(row.config.sweep, row.config.model, row.config.method, row.name)
+            entries = [*names, _search_passes_entry(in_row)]
             for column, by_row in zip(self.columns, results_by_row, strict=True):
                 result = by_row.get(row)
                 for metric in metrics:
@@ -199,6 +212,8 @@ class EvaluationTables:
                     entries.append(entry)
                     table.records.append(record)
             table.rows.append(entries)
+        if not self.row_heading:
+            table.remove_column(_ROW_NAME_COLUMN)
         constants = table.drop_constant_columns("Sweep", "Model", "Strategy", _SEARCH_PASSES)
         common_names = [constants[heading] for heading in ("Model", "Strategy") if heading in constants]
         if common_names:
@@ -213,8 +228,10 @@ class EvaluationTables:
     def _legend(self, table: Table, metrics: Collection[str], constant_search_passes: str | None) -> Iterator[str]:
         """Yield a sentence to explain each symbol, highlight and caveat that occurs in a results table."""
         entries = [entry for row in table.rows for entry in row if entry.state != NAME]
+        if self.declared.legend:
+            yield self.declared.legend
         if (_SEARCH_PASSES,) in table.header:
-            yield "Search passes: forward passes per image to choose its masks in training."
+            yield "Search passes: forward passes per image to choose its masks or patch in training."
         elif constant_search_passes not in (None, "0"):
             yield f"Forward passes per image to choose its masks in training: {constant_search_passes}."
         if any(entry.detail for entry in entries):
@@ -243,6 +260,8 @@ class EvaluationTables:
 
     def _side_by_side_table(self, metrics: dict[str, str]) -> Table:
         """Build the table that shows several metrics together, such as clean and certified accuracy."""
+        if self.declared.subject:
+            return self._table(self.kind, self.declared.subject, metrics)
         labels = []
         for metric, heading in metrics.items():
             about = self.declared.metric(metric)
@@ -252,47 +271,3 @@ class EvaluationTables:
         last = self.declared.metric(list(metrics)[-1])
         ending = label_with_unit(last).removeprefix(last.short_label)
         return self._table(self.kind, join_with_and(labels) + ending, metrics)
-
-    def _paired_tests_table(self) -> Table | None:
-        """Build the table of significance tests of each best result against the others, if there are any tests."""
-        tests = [
-            (metric, test)
-            for metric, rankings in self.rankings.items()
-            for ranking in rankings
-            for test in ranking.tests
-        ]
-        if not tests:
-            return None
-        lead = "Lead (points)" if all(self.declared.metric(metric).unit == PERCENT for metric, _ in tests) else "Lead"
-        headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Compared with", lead, "p", "Adjusted p")
-        caption = f"Paired significance tests for {self.kind} on {describe_images(self.results)}."
-        table = Table(slug(f"{self.kind} paired tests"), caption, [(heading,) for heading in headings], folded=True)
-        table.note = (
-            "The test is McNemar's exact test on the same images, or a paired t-test on each image's mean where there "
-            "are several seeds or repeats. Adjusted p: after Holm's correction. The tests ask whether these trained "
-            "models differ on new images, not whether they would differ if trained with new seeds."
-        )
-        table.conditions = self.conditions
-        configs = {result.config for result in self.results}
-        if self.across_models:
-            names = short_names(configs, ("sweep", "model", "method"))
-        else:
-            names = {config: config.method for config in configs}
-        for metric, test in tests:
-            best, other = test.best.config, test.other.config
-            about = self.declared.metric(metric)
-            texts = {
-                "dataset": best.dataset,
-                "model": best.model if best.model == other.model else "",
-                "evaluation": test.best.settings_label,
-                "metric": metric,
-                "best": names[best],
-                "against": names[other],
-            }
-            shown = texts | {"metric": about.label}
-            numbers = (format_value(test.lead, about), f"{test.p_value:.2g}", f"{test.adjusted:.2g}")
-            table.rows.append([*name_entries(*shown.values()), *map(TableEntry, numbers)])
-            table.records.append({**texts, "lead": test.lead, "p": test.p_value, "holm_p": test.adjusted})
-        table.drop_constant_columns("Dataset")
-        table.move_constants_to_caption("Model", "Evaluation", "Metric")
-        return table

@@ -22,6 +22,7 @@ class Headline:
     metric: Metric
     estimates: dict[PooledResult, Estimate]
     palette: Palette
+    declared: Declarations
     by_model: bool
     """Whether each model gets its own panels, which it does if some model has several strategies or recipes."""
 
@@ -36,7 +37,7 @@ class Headline:
         configs = {result.config for result in results}
         per_model = grouped(configs, lambda config: (config.sweep, config.dataset, config.model))
         by_model = any(len(methods) > 1 for methods in per_model.values())
-        return cls(results[0].evaluation.kind, name, declared.metric(name), estimates, palette, by_model)
+        return cls(results[0].evaluation.kind, name, declared.metric(name), estimates, palette, declared, by_model)
 
     @property
     def axis_label(self) -> str:

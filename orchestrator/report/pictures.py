@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from orchestrator.report.charts import PAGE_INCHES, HeatMap, heat_maps
-from orchestrator.report.estimates import Configuration, PooledResult, grouped, short_names
+from orchestrator.report.estimates import Configuration, PooledResult, grouped, short_names, with_row_name
 from orchestrator.report.palette import Palette, best_of_each_hue
 from orchestrator.report.plots import MOST_PANELS, Plot
 from orchestrator.report.sheets import Strip, sheet
 from orchestrator.report.wording import format_value, slug, subset_note
 from orchestrator.store import layout
-from tasks.core.arrays import Arrays, from_npz
+from tasks.core.arrays import from_npz
 from tasks.core.pictures import tiles_of
 from tasks.core.sizes import size_of
 from tasks.evaluations.declarations import (
@@ -28,10 +28,8 @@ from tasks.evaluations.declarations import (
     MaskMap,
 )
 
-
-def _saved_arrays(result: PooledResult) -> Arrays:
-    manifest = result.first_manifest
-    return from_npz(result.store.read(manifest, ARRAYS_FILE)) if ARRAYS_FILE in manifest.files else {}
+MOST_STRIPS = 6
+"""The number of results whose example pictures share one figure."""
 
 
 def _saved_mask_map(result: PooledResult, declared: Declarations) -> MaskMap | None:
@@ -40,7 +38,7 @@ def _saved_mask_map(result: PooledResult, declared: Declarations) -> MaskMap | N
     An evaluation declares such heat maps, each drawn from a named array. This returns the first one whose array the
     result saved, or None if there is none.
     """
-    saved = _saved_arrays(result)
+    saved = result.arrays_of(result.first_manifest)
     return next((mask_map for mask_map in declared.mask_maps if mask_map.array in saved), None)
 
 
@@ -91,7 +89,7 @@ def _example_labels(result: PooledResult, declared: Declarations, count: int) ->
 
     The list is empty if it is not known which images the examples are.
     """
-    arrays = _saved_arrays(result)
+    arrays = result.arrays_of(result.first_manifest)
     table = result.store.table(result.first_manifest, layout.ROWS)
     if not (declared.answer in table.column_names or declared.sheets or EXAMPLE_ROWS in arrays):
         return []
@@ -116,7 +114,9 @@ def _image_maps(declared: Declarations, name: str) -> ImageMaps | None:
 
 def _map_labels(result: PooledResult, declared: Declarations, maps: ImageMaps) -> list[str]:
     """Return a label for each image that has a map: the image's name, its true class, and the metric's value for it."""
-    rows = result.store.table(result.first_manifest, layout.ROWS).take(_saved_arrays(result)[maps.rows])
+    rows = result.store.table(result.first_manifest, layout.ROWS).take(
+        result.arrays_of(result.first_manifest)[maps.rows]
+    )
     about = declared.metric(maps.metric)
     labels = []
     for row in rows.to_pylist():
@@ -128,7 +128,7 @@ def _map_labels(result: PooledResult, declared: Declarations, maps: ImageMaps) -
 def _picture_heading(result: PooledResult, declared: Declarations) -> str:
     """Return a picture's heading: the model and evaluation that it comes from, and the first seed's main metric."""
     metrics = result.first_manifest.metrics
-    heading = f"{result.config}, {', '.join([result.evaluation.kind, *result.setting_words()])}"
+    heading = ", ".join([with_row_name(str(result.config), result), result.evaluation.kind, *result.column_words()])
     if metrics:
         name = declared.in_order(metrics)[0]
         about = declared.metric(name)
@@ -151,8 +151,36 @@ def _draw_picture(result: PooledResult, declared: Declarations, name: str) -> Fi
     if tiles is not None and name in declared.sheets:
         above = ["image", *(f"{declared.sheets[name]} {number}" for number in range(tiles.shape[1] - 1))]
         return sheet([Strip(heading, list(tiles), above, _example_labels(result, declared, len(tiles)))])
-    inches = min(picture.width / 130, PAGE_INCHES, 8 * picture.width / picture.height)
-    return sheet([Strip(heading, [[np.asarray(picture.convert("RGB"))]])], widest_tile=inches)
+    inches = min(max(picture.width / 130, 1.2), PAGE_INCHES, 8 * picture.width / picture.height)
+    on_white = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return sheet([Strip(heading, [[np.asarray(on_white.convert("RGB"))]])], widest_tile=inches)
+
+
+def _draw_gallery(results: list[PooledResult], declared: Declarations) -> Figure:
+    """Draw the example pictures of several results, one row for each."""
+    strips = []
+    for result in results:
+        picture = Image.open(io.BytesIO(result.store.read(result.first_manifest, EXAMPLES_FILE)))
+        tiles = tiles_of(picture, size_of(result.states[0].record.facts["image_size"]))
+        assert tiles is not None
+        above = _example_labels(result, declared, tiles.shape[1])
+        strips.append(Strip(_picture_heading(result, declared), list(tiles), above))
+    return sheet(strips)
+
+
+def _galleries(results: list[PooledResult], declared: Declarations) -> Iterator[Plot]:
+    """Yield figures that show the example pictures of all these results, a few in each."""
+    for (dataset, model), group in grouped(
+        results, lambda result: (result.config.dataset, result.config.model)
+    ).items():
+        kind = group[0].evaluation.kind
+        caption = (
+            f"Inputs of {kind} on {dataset} with {model}, before any defence, from the first images and the first "
+            "seed. Those on which it succeeded come first. An arrow points to the answer."
+        )
+        for part in np.array_split(np.arange(len(group)), -(-len(group) // MOST_STRIPS)):
+            draw = partial(_draw_gallery, [group[index] for index in part], declared)
+            yield Plot(slug(f"{kind} gallery {dataset} {model}"), caption, draw, f"{kind} gallery")
 
 
 def _picture_caption(result: PooledResult, declared: Declarations, name: str) -> str:
@@ -164,6 +192,8 @@ def _picture_caption(result: PooledResult, declared: Declarations, name: str) ->
             f"of {declared.metric(maps.metric).label}."
         )
     caption = f"{subject}: {result.config}, {result.evaluation.shown}, first seed."
+    if declared.gallery:
+        caption += f" Its file in the store is {layout.step_file(next(iter(result.manifests)), name)}."
     if name == EXAMPLES_FILE or name in declared.sheets:
         answer = "prediction" if declared.answer in (None, "prediction") else f"{declared.answer} label"
         caption += f" Any arrow points to the {answer}."
@@ -173,13 +203,16 @@ def _picture_caption(result: PooledResult, declared: Declarations, name: str) ->
 def picture_plots(results: list[PooledResult], declared: Declarations) -> Iterator[Plot]:
     """Yield a figure for each PNG file that these evaluations saved.
 
-    Pictures of example inputs look much alike, so only one is shown per dataset. It comes from the dataset's first
-    configuration, and from the evaluation halfway through that configuration's list.
+    Pictures of example inputs look much alike, so only one is shown per dataset, unless a gallery is declared. It comes
+    from the dataset's first configuration, and from the evaluation halfway through that configuration's list.
     """
     finished = [result for result in results if result.manifests]
     saved = [(result, name) for result in finished for name in result.first_manifest.files if name.endswith(".png")]
     chosen = [(result, name) for result, name in saved if name != EXAMPLES_FILE]
     with_examples = [result for result, name in saved if name == EXAMPLES_FILE]
+    if declared.gallery:
+        yield from _galleries(with_examples, declared)
+        with_examples = []
     for same_dataset in grouped(with_examples, lambda result: result.config.dataset).values():
         of_first_config = [result for result in same_dataset if result.config == same_dataset[0].config]
         chosen.append((of_first_config[len(of_first_config) // 2], EXAMPLES_FILE))

@@ -26,6 +26,7 @@ from tasks.core.devices import best_device, upload
 from tasks.core.hashing import digest_of
 from tasks.core.settings import pixels
 from tasks.evaluations.loaded_model import EXAMPLES, Chunk
+from tasks.training.base import Batch
 
 MOST_LEVELS = 4  # for each kind of evaluation
 ImageColumns = Iterator[tuple[str, np.ndarray]]
@@ -44,6 +45,14 @@ def _strategy_columns(cells: list[Cell], chunk: Chunk) -> ImageColumns:
     trainings = {cell.names["strategy"]: cell.training for cell in cells if cell.training}
     for name, training in trainings.items():
         strategy = training.strategy
+        if strategy.alters_images and not training.not_applicable:
+            memory = np.full((len(chunk), strategy.memory_size), -1)
+            scorer = chunk.loaded.scorer()
+            batch = Batch(
+                chunk.images, chunk.labels, training.patch, scorer, chunk.rngs(name), memory, chunk.preprocess
+            )
+            yield name, chunk.preprocess.to_pixels(strategy.alter(batch)[:, -1]).numpy()
+            continue
         if not strategy.masks_images or training.not_applicable:
             continue
         fill = chunk.preprocess.fill_value(training.recipe.colour(strategy))

@@ -84,6 +84,12 @@ class Table:
         kept = [[row[column] for column in columns] for row in self.rows[rows]]
         return replace(self, header=[self.header[column] for column in columns], rows=kept)
 
+    def remove_column(self, column: int) -> None:
+        """Remove the column with this index from the header and from every row."""
+        del self.header[column]
+        for row in self.rows:
+            del row[column]
+
     def drop_constant_columns(self, *headings: str) -> dict[str, str]:
         """Remove each of the columns with these headings that has the same text in every row.
 

@@ -113,19 +113,26 @@ class _Row(NamedTuple):
 
 
 def _show_every_result(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -> None:
-    """Print a table for each kind of evaluation, with a row for each cell and a column for each metric."""
-    tables: dict[str, list[_Row]] = {}
+    """Print a table for each kind of evaluation, with a row for each cell and a column for each metric.
+
+    Rows whose numbers have a special meaning get a table of their own, under a line that says so.
+    """
+    tables: dict[tuple[str, str], list[_Row]] = {}
     shows_split = sweep.studies or any(state.record.facts.get("split") == "holdout" for state in states)
     for state in states:
         for step in state.record.evaluations:
             values = _values_in_words(state, step, sweep.declarations[step.kind])
             if shows_split:
                 values["split"] = state.record.facts.get("split") or ""
-            tables.setdefault(step.kind, []).append(_Row(state.record.label, step.shown, values))
-    for rows in tables.values():
-        columns = list(dict.fromkeys(name for row in rows for name in row.values))
-        columns.sort(key=lambda name: name == "")  # the status goes last
+            key = step.kind, step.row.meaning if step.row else ""
+            tables.setdefault(key, []).append(_Row(state.record.label, step.shown, values))
+    for (_, meaning), rows in tables.items():
+        fullest_first = sorted(rows, key=lambda row: -len(row.values))
+        columns = list(dict.fromkeys(name for row in fullest_first for name in row.values))
+        columns.sort(key=lambda name: (name == "", name in ("images", "split")))  # the metrics first, the status last
         terminal.say()
+        if meaning:
+            terminal.say(f"Counting a {meaning}:")
         terminal.table(
             ["cell", "evaluation", *columns],
             [[row.cell, row.evaluation, *(row.values.get(name, "") for name in columns)] for row in rows],

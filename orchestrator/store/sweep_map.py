@@ -17,7 +17,7 @@ from orchestrator.store.steps import Store
 from orchestrator.store.studies import Candidate, Stop, StudyRecord
 from tasks.core.errors import InputError, suggest
 from tasks.core.values import CodeRecord, Columns, Identity
-from tasks.evaluations.declarations import CertifiedDefence, Declarations, TitlePart
+from tasks.evaluations.declarations import CertifiedDefence, Declarations, RowLabel, TitlePart
 from tasks.models.weights import Origin
 
 
@@ -82,6 +82,8 @@ class EvaluationRecord:
     """The label, split into its settings."""
     defence: CertifiedDefence | None = None
     """The defence that the evaluation certifies, if any."""
+    row: RowLabel | None = None
+    """The settings that label its row in tables, if any do."""
 
     @property
     def shown(self) -> str:

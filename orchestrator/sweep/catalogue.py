@@ -6,7 +6,7 @@ from collections.abc import Collection
 from orchestrator.console.terminal import Terminal
 from orchestrator.sweep.document import shipped_sweeps
 from orchestrator.sweep.resources import Resources
-from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES
+from tasks.core.registry import ATTACK_METHODS, DATASETS, DEFENCES, EVALUATIONS, STRATEGIES, Component
 from tasks.core.settings import Settings, choices_of
 from tasks.data.dataset import Dataset
 from tasks.data.preprocess import Preprocess
@@ -30,6 +30,11 @@ def _describe_setting(cls: type[Settings], key: str) -> str:
     return f"{text}  {field.description or ''}".rstrip()
 
 
+def _show_summary(terminal: Terminal, cls: type[Component]) -> None:
+    summary = (inspect.getdoc(cls) or " ").splitlines()[0]
+    terminal.say(f"  {cls.kind:<18}{summary}")
+
+
 def _show_settings(terminal: Terminal, cls: type[Settings], skip: Collection[str] = ()) -> None:
     for key in cls.setting_fields():
         if key not in skip:
@@ -40,12 +45,18 @@ def show_catalogue(terminal: Terminal) -> None:
     """Print every strategy, evaluation and dataset with its settings, then the other settings and example sweeps."""
     for heading, registry in (("Strategies", STRATEGIES), ("Evaluations", EVALUATIONS), ("Datasets", DATASETS)):
         terminal.say(heading, "bold")
-        for kind, cls in registry.all().items():
-            summary = (inspect.getdoc(cls) or " ").splitlines()[0]
-            terminal.say(f"  {kind:<18}{summary}")
+        for cls in registry.all().values():
+            _show_summary(terminal, cls)
             # The settings that all datasets have are shown once, under the base class.
             inherited = Dataset.model_fields if registry is DATASETS and cls is not Dataset else ()
             _show_settings(terminal, cls, skip=inherited)
+        terminal.say()
+    purifiers = {kind: cls for kind, cls in DEFENCES.all().items() if not cls.certifies}
+    for heading, classes in (("Defences that only attacks take", purifiers), ("Attack methods", ATTACK_METHODS.all())):
+        terminal.say(heading, "bold")
+        for cls in classes.values():
+            _show_summary(terminal, cls)
+            _show_settings(terminal, cls)
         terminal.say()
     for heading, settings in (
         ("Settings of a model", Model),

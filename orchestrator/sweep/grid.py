@@ -181,12 +181,12 @@ def expand(document: Document, store: Store | None = None) -> Grid:
     datasets = [replace(dataset, preprocess=preprocess | dataset.preprocess) for dataset in datasets]
     strategies = read_entries(given("strategies", "pretrained"), read_strategy)
     seeds = list(dict.fromkeys(validated(Scalars, {"seeds": seed}, seed).seeds for seed in given("seeds", 0).each()))
-    evaluations = read_evaluations(given("evaluations", "certify"))
+    evaluations = read_evaluations(given("evaluations", "certify"), Path(document.base))
     sweep_patch = take_patch(top)
     train = take_train(top)
     tuning = None
     if given("tune").content is not None:
-        tuning = read_tuning(top["tune"], [evaluation for evaluation, _ in evaluations])
+        tuning = read_tuning(top["tune"], [evaluation for evaluation, _ in evaluations], Path(document.base))
     resources = validated(Resources, given("resources").mapping(), given("resources"))
     published = _read_published(given("published"))
     axes: dict[str, list[Any]] = {

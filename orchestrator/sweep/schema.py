@@ -11,7 +11,7 @@ from orchestrator.sweep.parents import ParentCell
 from orchestrator.sweep.recipe_space import RANGES, numeric_settings
 from orchestrator.sweep.resources import Resources
 from orchestrator.sweep.tune_section import Tune
-from tasks.core.registry import DATASETS, DEFENCES, EVALUATIONS, STRATEGIES, Registry
+from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES, Registry
 from tasks.core.settings import Settings
 from tasks.data.dataset import Dataset
 from tasks.data.preprocess import Preprocess
@@ -51,10 +51,11 @@ def _names(registry: Registry) -> Schema:
 def _fields(cls: type[Settings], definitions: Schema, allow_lists: bool = False) -> Schema:
     """Return the schema of each field of a settings class, and add the types that they refer to to `definitions`."""
     keys: dict[str, Any] = {key: (field.annotation, field) for key, field in cls.setting_fields().items()}
-    if issubclass(cls, WithDefence) and "defence" in keys:
-        written = {"anyOf": [_names(DEFENCES), {"type": "object", "required": ["kind"]}]}
-        own = cls.model_fields["defence"]
-        keys["defence"] = Annotated[Any, WithJsonSchema(written)], Field(own.default, description=own.description)
+    held = cls.held_components() if issubclass(cls, WithDefence) else {}
+    for key, registry in held.items():
+        written = {"anyOf": [_names(registry), {"type": "object", "required": ["kind"]}]}
+        own = cls.model_fields[key]
+        keys[key] = Annotated[Any, WithJsonSchema(written)], Field(own.default, description=own.description)
     schema = create_model(cls.__name__, **keys).model_json_schema()
     definitions.update(schema.get("$defs", {}))
     fields = {}

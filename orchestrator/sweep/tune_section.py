@@ -1,6 +1,7 @@
 """Reads a sweep file's `tune:` section, which turns the lists and ranges under `train` into a study."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -36,7 +37,7 @@ class Tuning:
     is_default: bool
 
 
-def read_tuning(tune: Value, evaluations: list[Evaluation]) -> Tuning:
+def read_tuning(tune: Value, evaluations: list[Evaluation], folder: Path) -> Tuning:
     """Check a sweep file's `tune:` section, and return its settings and the criteria for scoring candidates.
 
     The section's `by` key gives the criterion. Without it, the criteria are derived from the sweep's `evaluations`.
@@ -46,17 +47,17 @@ def read_tuning(tune: Value, evaluations: list[Evaluation]) -> Tuning:
     settings = validated(Tune, pairs, tune, ("by",))
     if by is None:
         return Tuning(settings, default_criteria(evaluations), tune, is_default=True)
-    return Tuning(settings, [_read_criterion(by)], by, is_default=False)
+    return Tuning(settings, [_read_criterion(by, folder)], by, is_default=False)
 
 
-def _read_criterion(at: Value) -> Criterion:
+def _read_criterion(at: Value, folder: Path) -> Criterion:
     by = at.mapping("kind")
     asked = by.pop("metric", None)
-    (evaluation, _), *others = read_evaluations(Value(by, at.where))
+    (evaluation, _), *others = read_evaluations(Value(by, at.where), folder)
     if others:
         at.refuse(f"by must be one evaluation, and this is {len(others) + 1}. Give each of its settings one value.")
     declared = type(evaluation).declarations()
-    metric = str(asked.plain()) if asked else next(iter(declared.metrics), "")
+    metric = str(asked.plain()) if asked else evaluation.tuning_metric()
     ranked = [name for name in declared.metrics if declared.metric(name).better]
     better = declared.metric(metric).better
     if better is None or (evaluation.is_built_in() and metric not in ranked):

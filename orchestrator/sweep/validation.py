@@ -4,13 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from pydantic import ValidationError
 
 from orchestrator.sweep.values import Value
 from tasks.core.errors import InputError, suggest
-from tasks.core.registry import EVALUATIONS
+from tasks.core.registry import DEFENCES, EVALUATIONS
 from tasks.core.settings import Count, Patch, Settings
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.defence_settings import WithDefence
@@ -71,23 +72,32 @@ def take_patch(pairs: Pairs) -> str | None:
     return validated(Scalars, {"patch": value}, value).patch if value else None
 
 
-def _each_defence(defences: Value) -> Value:
-    """Expand the lists among the settings under an evaluation's key `defence`, into a list of single defences."""
+def _each_component(components: Value) -> Value:
+    """Expand the lists among the settings under a key such as `defence`, into a list of single components."""
     expanded = []
-    for defence in defences.each():
-        if isinstance(defence.content, dict):
+    for written in components.each():
+        if isinstance(written.content, dict):
             expanded += [
-                Value(pairs, defence.where) for pairs in combinations(defence.content, defence, MAX_EVALUATIONS)
+                Value(pairs, written.where) for pairs in combinations(written.content, written, MAX_EVALUATIONS)
             ]
         else:
-            expanded.append(defence)
-    return Value(expanded, defences.where)
+            expanded.append(written)
+    return Value(expanded, components.where)
 
 
-def read_evaluations(values: Value) -> list[tuple[Evaluation, Value]]:
+def _evaluation_class(kind: Value) -> type[Evaluation]:
+    defence = DEFENCES.get(kind.content)
+    if defence and not defence.certifies and not EVALUATIONS.get(kind.content):
+        kind.refuse(f"{defence.kind} certifies nothing, so attack it: {{kind: attack, defence: {defence.kind}}}.")
+    with located(kind):
+        return EVALUATIONS.find(kind.content)
+
+
+def read_evaluations(values: Value, folder: Path) -> list[tuple[Evaluation, Value]]:
     """Read a sweep file's `evaluations:`, and return each evaluation with the entry that it came from.
 
-    An entry whose settings are lists gives one evaluation for each combination of their values.
+    An entry whose settings are lists gives one evaluation for each combination of their values. Relative paths start
+    from `folder`.
     """
     found = []
     for at in values.each():
@@ -95,15 +105,14 @@ def read_evaluations(values: Value) -> list[tuple[Evaluation, Value]]:
         kind = pairs.pop("kind", None) or pairs.pop("name", None)
         if kind is None:
             at.refuse(f"an evaluation needs a kind:. {suggest('', EVALUATIONS.all())}")
-        with located(kind):
-            cls = EVALUATIONS.find(kind.content)
+        cls = _evaluation_class(kind)
         default_lists = {
             key: Value([Value(level, at.where) for level in levels], at.where) for key, levels in cls.levels.items()
         }
-        if issubclass(cls, WithDefence) and "defence" in pairs:
-            pairs["defence"] = _each_defence(pairs["defence"])
+        if issubclass(cls, WithDefence):
+            pairs |= {key: _each_component(pairs[key]) for key in cls.held_components() if key in pairs}
         for combination in combinations(default_lists | pairs, at, MAX_EVALUATIONS):
-            found.append((validated(cls, combination, at), at))
+            found.append((validated(cls, combination, at).in_folder(folder), at))
         if len(found) > MAX_EVALUATIONS:
             at.refuse(f"a sweep may have at most {MAX_EVALUATIONS:,} evaluations. Split it.")
     return found

@@ -1,4 +1,4 @@
-"""Looking up strategies, evaluations, defences and data sets by name, both built-in ones and users' plug-ins."""
+"""Looking up strategies, evaluations, defences and other components by name, both built-in ones and plug-ins."""
 
 import hashlib
 import importlib
@@ -73,10 +73,11 @@ class Registry:
 
 
 class _DefenceRegistry(Registry):
-    """The table of defences. Each plug-in defence is also registered as the evaluation that certifies it."""
+    """The table of defences. Each plug-in that certifies is also registered as the evaluation that does so."""
 
     def _put(self, cls: Any) -> None:
-        if not cls.is_built_in():  # the built-in ones get theirs in certify.py, so that the API need not import it
+        # The built-in ones get theirs in certify.py, so that the API need not import it.
+        if cls.certifies and not cls.is_built_in():
             EVALUATIONS.add(pkgutil.resolve_name("tasks.evaluations.certification:certification_class")(cls))
         super()._put(cls)
 
@@ -94,9 +95,10 @@ def keeping_taken_kinds() -> Iterator[None]:
         _KEEPS_TAKEN_KINDS.reset(token)
 
 
-STRATEGIES = Registry("strategy", "tasks.training.strategies", "tasks.training.gutout")
+STRATEGIES = Registry("strategy", "tasks.training.strategies", "tasks.training.gutout", "tasks.training.adversarial")
 DATASETS = Registry("dataset", "tasks.data.named_datasets")
-DEFENCES = _DefenceRegistry("defence", "tasks.defences.built_in")
+DEFENCES = _DefenceRegistry("defence", "tasks.defences.built_in", "tasks.defences.purifiers")
+ATTACK_METHODS = Registry("attack method", "tasks.attacks.gradient", "tasks.attacks.random_search")
 EVALUATIONS = Registry(
     "evaluation",
     "tasks.evaluations.certify",
@@ -111,7 +113,7 @@ EVALUATIONS = Registry(
 
 
 class Component(Settings):
-    """The base class of strategies, evaluations, defences and data sets, each with its settings and its behaviour.
+    """The base class of strategies, evaluations, defences, attack methods and data sets, each with its settings.
 
     `kind` is the class's name in sweep files. Increase `version` whenever a change alters what the class computes, so
     that stored results are not reused.
@@ -129,6 +131,18 @@ class Component(Settings):
     @classmethod
     def check_class(cls) -> None:
         """Raise `InputError` if the class cannot be registered as it is written. By default, any class can."""
+
+    @classmethod
+    def misplaced_setting(cls, error: Any, chosen_by: str) -> str | None:
+        """Word a validation error for a setting that belongs to other classes of this sort. Otherwise return None.
+
+        `chosen_by` is the key that chooses among those classes in a sweep file, such as "defence".
+        """
+        key = error["loc"][-1] if error["type"] == "extra_forbidden" else None
+        owners = [kind for kind, other in cls.registry.all().items() if key in other.model_fields]
+        if not owners:
+            return None
+        return f"{key} is a setting of {chosen_by}: {' or '.join(owners)}, not of {cls.kind}. Remove it."
 
     @classmethod
     def code(cls) -> Identity:
@@ -157,7 +171,8 @@ def register(cls: C) -> C:
     """Make a class available to sweep files under its `kind`. Use it as a class decorator.
 
     Args:
-        cls: A subclass of `Strategy`, `Evaluation`, `Defence` or `Dataset` that sets its own `kind`.
+        cls: A subclass of `Strategy`, `Evaluation`, `Defence`, `Purifier`, `AttackMethod` or `Dataset` that sets its
+            own `kind`.
 
     Returns:
         The same class.
@@ -167,7 +182,8 @@ def register(cls: C) -> C:
     """
     if not issubclass(cls, Component) or not isinstance(cls.__dict__.get("kind"), str):
         raise InputError(
-            f"{cls.__name__} must extend Strategy, Evaluation, Defence or Dataset and set kind = 'its_name'."
+            f"{cls.__name__} must extend Strategy, Evaluation, Defence, Purifier, AttackMethod or Dataset, and set "
+            "kind = 'its_name'."
         )
     cls.check_class()
     cls.registry.add(cls)

@@ -103,6 +103,7 @@ class DoubleMaskingDefence(CoveringDefence):
     """Certify against a patch by double masking; report undefended, defended and certified accuracy."""
 
     kind = "certify"
+    long_name = "double masking"
     promise = RIGHT
     report_settings = ("positions",)
 
@@ -182,6 +183,7 @@ class DetectionDefence(CoveringDefence):
     """Certify a detector, which gives a label or an alert: no patch may cause a wrong label without an alert."""
 
     kind = "detect"
+    long_name = "detection"
     promise = RIGHT_OR_ALERT
     levels = {"rule": ["minority_reports", "hicert"], "threshold": [0.5, 0.8]}
 
@@ -209,6 +211,7 @@ class SmoothingDefence(Defence):
     """Certify by derandomised smoothing: bands of columns vote, and the true class must win under any patch."""
 
     kind = "smooth"
+    long_name = "smoothing"
     promise = RIGHT
     fills = ("black", "drop")
     levels = {"band": [19], "stride": [1]}

@@ -11,6 +11,7 @@ from tasks.core.errors import InputError
 from tasks.core.locks import device_lock, device_of
 from tasks.core.registry import DEFENCES
 from tasks.core.sizes import Size, image_size
+from tasks.defences.any_defence import AnyDefence
 from tasks.defences.arguments import checked_images, checked_labels
 from tasks.defences.base import Defence
 from tasks.defences.certifier import Certifier
@@ -51,7 +52,10 @@ def _chosen_defence(defence: str | Defence, settings: dict[str, Any]) -> Defence
         return defence.checked(**dict(defence) | settings) if settings else defence
     if isinstance(defence, type):
         raise InputError(f"defence must be a kind or a defence, not a class. Pass {defence.__name__}() instead.")
-    chosen: Defence = DEFENCES.find(defence).checked(**settings)
+    cls = type(defence) if isinstance(defence, AnyDefence) else DEFENCES.find(defence)
+    if not cls.certifies:
+        raise InputError(f"the defence {cls.kind} certifies nothing. Only a sweep's attacks take it.")
+    chosen: Defence = cls.checked(**settings)
     return chosen
 
 

@@ -5,6 +5,7 @@ An evaluation sees the images one chunk at a time, so that chunks can be shared 
 
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -24,6 +25,7 @@ from tasks.evaluations.declarations import (
     EXAMPLES_FILE,
     CertifiedDefence,
     Declarations,
+    RowLabel,
     TitlePart,
 )
 from tasks.evaluations.draws import TileDraw
@@ -86,6 +88,8 @@ class Evaluation(Component):
     """Whether the evaluation uses the training images, if there are any."""
     shares_views: ClassVar[bool] = False
     """Whether the evaluation reuses masked predictions from the model's other evaluations that also set this."""
+    renamed_columns: ClassVar[dict[str, str]] = {}
+    """The result column for each setting whose own name is reserved."""
 
     precision: Precision = "fp32"
     """fp32 runs the model in float32. mixed runs it in half precision, and repeats close calls in float32."""
@@ -167,6 +171,14 @@ class Evaluation(Component):
 
     # What the planner needs to know
 
+    def in_folder(self, folder: Path) -> Self:
+        """Return the evaluation, told the sweep file's folder. Override this if one of its settings is a path."""
+        return self
+
+    def tuning_metric(self) -> str:
+        """Return the metric by which tuning ranks candidates, if the sweep file names this evaluation but no metric."""
+        return next(iter(self.declarations().metrics), "")
+
     def position(self) -> int:
         """Return a number by which a model's evaluations of this kind are sorted before they run, the lowest first.
 
@@ -216,7 +228,7 @@ class Evaluation(Component):
 
     def columns(self) -> Columns:
         """Return the settings as columns of the results table. A patch in pixels becomes `patch_h` and `patch_w`."""
-        values = self.model_dump(mode="json")
+        values = {self.renamed_columns.get(key, key): value for key, value in self.model_dump(mode="json").items()}
         patch = values.pop("patch", None)
         if patch and patch.endswith("px"):
             values["patch_h"], values["patch_w"] = size_of(patch)
@@ -248,6 +260,10 @@ class Evaluation(Component):
         if not parts and left_out:
             return [title_part(next(iter(left_out)), None)]
         return parts
+
+    def row_label(self) -> RowLabel | None:
+        """Return the settings that label a row of the evaluation's tables. By default, all of them head columns."""
+        return None
 
     def _title_parts(self) -> list[TitlePart]:
         settings = self.title_settings()

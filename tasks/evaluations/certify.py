@@ -132,5 +132,5 @@ class Certify(Certification):
 
 
 for _defence in DEFENCES.all().values():
-    if _defence.is_built_in():
+    if _defence.certifies and _defence.is_built_in():
         EVALUATIONS.add(certification_class(_defence, Certify if _defence is DoubleMaskingDefence else Certification))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tasks.core.errors import InputError, NotApplicable
+from tasks.defences.base import Defence
 from tasks.defences.built_in import QUICK_MASKS, DoubleMaskingDefence
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.certification import certification_of
@@ -38,14 +39,14 @@ def _ranking_metric(evaluation: Evaluation) -> str | None:
         return "accuracy"
     # A plug-in that overrides `metrics` but inherits `declarations` may not even have the declared metrics.
     nearest_override = next(vars(base) for base in cls.__mro__ if {"metrics", "declarations"} & vars(base).keys())
-    headline = next(iter(declared.metrics), "")
+    headline = evaluation.tuning_metric()
     return headline if "declarations" in nearest_override and declared.metric(headline).better else None
 
 
 def default_criteria(evaluations: Sequence[Evaluation]) -> list[Criterion]:
     """List the evaluations and metrics by which tuning could rank a sweep's candidates, the most suitable first.
 
-    The sweep's defences come first, in the sweep file's order. Each other kind of evaluation then appears once: if the
+    The sweep's certified defences come first, in order. Each other kind of evaluation then appears once: if the
     sweep runs it at several settings, such as 10%, 50% and 90% of the image hidden, the middle one is taken. The last
     entry is always certified accuracy under double masking with 3x3 masks.
     """
@@ -53,7 +54,7 @@ def default_criteria(evaluations: Sequence[Evaluation]) -> list[Criterion]:
     others_by_kind: dict[str, list[Criterion]] = {}
     for evaluation in evaluations:
         metric = _ranking_metric(evaluation)
-        if isinstance(evaluation, DefenceEvaluation):
+        if isinstance(evaluation, DefenceEvaluation) and isinstance(evaluation.defence, Defence):
             for defence in evaluation.defence.for_tuning():
                 certification = certification_of(defence, patch=evaluation.patch, fill=evaluation.fill)
                 defences.append(Criterion(certification, "certified_accuracy"))

@@ -34,12 +34,14 @@ class Metric:
         unit: The unit, such as "nats". With "%", the values are shares from 0 to 1, and are shown as percentages.
         better: "higher" or "lower". If given, tables mark the best strategy and test the others against it.
         hits: Whether each row is a hit (1) or a miss (0). If so, the mean gets a Wilson confidence interval.
+        heading: A shorter name for narrow headings. Default: the label without a final "accuracy".
     """
 
     label: str = ""
     unit: str = ""
     better: Literal["higher", "lower"] | None = None
     hits: bool = False
+    heading: str = ""
 
     @property
     def scale(self) -> int:
@@ -48,8 +50,8 @@ class Metric:
 
     @property
     def short_label(self) -> str:
-        """The label without a final "accuracy", for narrow headings."""
-        return self.label.removesuffix(" accuracy")
+        """The name for narrow headings."""
+        return self.heading or self.label.removesuffix(" accuracy")
 
 
 ACCURACY = Metric(unit=PERCENT, better="higher", hits=True)
@@ -100,6 +102,21 @@ class ImageMaps:
 
 
 @dataclass(frozen=True)
+class Convergence:
+    """A curve of an attack's success against the work done so far. Give either `array`, or `metric` and `column`."""
+
+    caption: str
+    axis: str
+    """The label of the axis that shows the work."""
+    array: str = ""
+    """The name of a saved array with the share of successes at each step."""
+    metric: str = ""
+    """The metric that is 1 for each image on which the attack succeeded."""
+    column: str = ""
+    """The result column with the work that was spent on each image."""
+
+
+@dataclass(frozen=True)
 class Declarations:
     """How the summary and the report show the results of one kind of evaluation. Most need only `metrics` and `axes`.
 
@@ -121,6 +138,11 @@ class Declarations:
         sheets: Saved pictures that have a row per example, with the image and then panels. Each file's name maps to
             what a panel shows, such as "head".
         image_maps: Saved pictures of maps over a few images.
+        subject: What the main table shows, for its caption. Default: made from the metrics' labels.
+        legend: Sentences to print under every table, which say how the metrics are to be read.
+        beside_headline: Metrics that curves draw together with the headline, each model in a panel of its own.
+        convergence: How to draw an attack's success against its steps.
+        gallery: Whether to show the example pictures of many results together, instead of those of one.
     """
 
     metrics: dict[str, Metric] = field(default_factory=dict)
@@ -135,6 +157,11 @@ class Declarations:
     answer: str | None = None
     sheets: dict[str, str] = field(default_factory=dict)
     image_maps: tuple[ImageMaps, ...] = ()
+    subject: str = ""
+    legend: str = ""
+    beside_headline: tuple[str, ...] = ()
+    convergence: Convergence | None = None
+    gallery: bool = False
 
     def metric(self, name: str) -> Metric:
         """Return how to show the metric with this key, whether or not it was declared. The result has a label."""
@@ -170,6 +197,19 @@ class TitlePart(NamedTuple):
 
 
 @dataclass(frozen=True)
+class RowLabel:
+    """The part of an evaluation's settings that labels a row of its tables, so that its values are compared."""
+
+    heading: str
+    """The heading of the column of such labels, such as "Defence"."""
+    name: str
+    settings: tuple[str, ...]
+    """The setting that the name stands for, and then those whose words follow the name. They head no column."""
+    meaning: str = ""
+    """Any words that say how this row's numbers differ in meaning from the usual. They get columns of their own."""
+
+
+@dataclass(frozen=True)
 class PassCost:
     """The work that a defence does for one image, in forward passes of a whole image through the whole model.
 
@@ -193,7 +233,7 @@ class CertifiedDefence:
 
     settings: DefenceSettings
     metric: str
-    """The key of the metric that gives the share of certified images."""
+    """The key of the metric that gives the share of certified images. Empty if saved models are not to state one."""
     promise: str = ""
     """What the certificate guarantees, in words. Only defences with the same promise are compared."""
     cost: PassCost = field(default_factory=PassCost)

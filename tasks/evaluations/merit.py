@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from tasks.core.values import Merit
 from tasks.defences.certifier import ALERT
+from tasks.evaluations.attack import Attack
 from tasks.evaluations.base import Evaluation
-from tasks.evaluations.defence_evaluation import CertifyingEvaluation
+from tasks.evaluations.certification import Certification
 
 NEARLY_ALWAYS = 0.9
 """The share of the images from which a model counts as always giving one answer."""
@@ -63,7 +64,7 @@ def _predicted_classes(evaluation: Evaluation, rows: pd.DataFrame) -> pd.Series 
 
 def _alerts(evaluation: Evaluation, rows: pd.DataFrame) -> pd.Series:
     """Flag the rows in which a defence raised an alert."""
-    if not isinstance(evaluation, CertifyingEvaluation):
+    if not isinstance(evaluation, Certification | Attack):
         return pd.Series(False, rows.index)
     return rows["alert"] if "alert" in rows else pd.Series(rows.get("defended") == ALERT, rows.index)
 
@@ -75,7 +76,7 @@ def _tie_breakers(evaluation: Evaluation, rows: pd.DataFrame, other_means: dict[
     those, and then the means of the evaluation's other metrics.
     """
     scores = []
-    if isinstance(evaluation, CertifyingEvaluation) and "one_mask" in rows and rows["one_mask"].notna().all():
+    if isinstance(evaluation, Certification | Attack) and "one_mask" in rows and rows["one_mask"].notna().all():
         scores.append(float((np.stack(list(rows["one_mask"])) == rows[["label"]].to_numpy()).mean()))
     answers = _predicted_classes(evaluation, rows)
     if answers is not None:

@@ -1,4 +1,4 @@
-"""Switches a model to evaluation mode temporarily, and detects hooks or replaced methods on a module."""
+"""Switches a model's mode and gradients temporarily, and detects hooks or replaced methods on a module."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def without_parameter_gradients(model: nn.Module) -> Iterator[None]:
+    """Turn off gradients for a model's parameters inside the context, so that fewer activations are kept."""
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in learning:
+            parameter.requires_grad_()
 
 
 def is_altered(module: nn.Module) -> bool:

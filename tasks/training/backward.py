@@ -70,15 +70,18 @@ class Backward:
     def __call__(self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, seed: int) -> torch.Tensor:
         """Compute the gradients for images [N, C, H, W] under masks given as boxes [N, views, masks, 4].
 
+        If each view has an image of its own, the images are [N, views, C, H, W].
+
         Returns this replica's loss and number of correct predictions as a tensor [2]. Both are averaged over an image's
         masked copies (its views) and summed over the images. `seed` seeds the model's own random draws, such as
         dropout.
         """
         size_before = self.micro_batch.size
         views = boxes.shape[1]
+        first_image = images[:1] if images.ndim == 4 else images[:1, 0]
         needs_whole_batch = any(norm.training or norm.running_mean is None for norm in self._batch_norms)
         if not needs_whole_batch and self.device.type != "cuda" and len(images) and views > self._views_measured:
-            self._limit_micro_batch_to_host_memory(images[:1], views)
+            self._limit_micro_batch_to_host_memory(first_image, views)
 
         def in_micro_batches(size: int) -> torch.Tensor:
             torch.manual_seed(seed)
@@ -116,6 +119,9 @@ class Backward:
             view_boxes = np.zeros((1, 0, 4), int)
         view_weight = 1 / views_per_image if has_images else 0.0
         targets = upload(labels[image_of_view], self.device)
+        if images.ndim == 5:
+            image_of_view = image_of_view * views_per_image + np.tile(np.arange(views_per_image), len(part))
+            images = images.flatten(0, 1)
         with true_float32():
             trains_batch_norm = any(norm.training for norm in self._batch_norms)
             team_norm = TeamBatchNorm(self.team, has_images) if trains_batch_norm else nullcontext()

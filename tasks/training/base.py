@@ -11,6 +11,7 @@ import torch
 from tasks.core.errors import InputError
 from tasks.core.registry import STRATEGIES, Component
 from tasks.core.sizes import MaskUnit, Size
+from tasks.data.preprocess import Preprocess
 from tasks.defences.mask_sets import MaskSet, covering_set
 from tasks.defences.view_lists import MaskUnions
 from tasks.models.anatomy import Anatomy
@@ -52,6 +53,8 @@ class Batch:
 
     They are -1 when an image is first seen. Write to the array in place.
     """
+    preprocess: Preprocess | None = None
+    """The model's preprocessing, whose `normalise` turns pixels into its input. It is None in `masksweep.Masker`."""
 
     @property
     def size(self) -> Size:
@@ -119,6 +122,8 @@ class Strategy(Component):
     """Whether the model is trained at all. If not, its weights are evaluated as they are."""
     masks_images: ClassVar[bool] = True
     """Whether `choose` returns any masks. If not, `fill` has no effect, and `Batch.rngs` may be empty."""
+    alters_images: ClassVar[bool] = False
+    """Whether the views are made from the images that `alter` returns, instead of the training images themselves."""
     uses_patch: ClassVar[bool] = True
     """Whether the masks depend on the patch's size. If not, one training serves every patch size."""
     searches: ClassVar[bool] = True
@@ -140,6 +145,10 @@ class Strategy(Component):
             Integer boxes [N, views, masks, 4]. Each image gives `views` masked copies, each under `masks` masks at
             once. A box is (top, left, bottom, right) in pixels, with the last two exclusive.
         """
+        raise NotImplementedError
+
+    def alter(self, batch: Batch) -> torch.Tensor:
+        """Return the images [N, views, C, H, W] to train on. This is called only if `alters_images` is set."""
         raise NotImplementedError
 
     def passes(self, image: Size, patch: Size) -> int:

@@ -1,7 +1,5 @@
 """Grad-CAM saliency maps (Selvaraju et al.), at a CNN's last stage or at the input of a transformer's last block."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from tasks.core.errors import InputError
 from tasks.core.memory import BatchSize
 from tasks.core.sizes import image_size
 from tasks.models.anatomy import Stages, stages_of
-from tasks.models.modes import evaluating
+from tasks.models.modes import evaluating, without_parameter_gradients
 from tasks.models.tokens import group_by_kept_count
 from tasks.models.windows import WindowedViT
 from tasks.scoring.fast_paths import batch_size_for
@@ -38,21 +36,9 @@ def grad_cam(scorer: ViewScorer, images: torch.Tensor, labels: np.ndarray, boxes
         views = blank(images[part], upload(boxes[part], scorer.device), scorer.fill)
         return _maps_with_masks_filled(model, views, targets[part])
 
-    with evaluating(model), _without_parameter_gradients(model), torch.enable_grad(), true_float32():
+    with evaluating(model), without_parameter_gradients(model), torch.enable_grad(), true_float32():
         maps = torch.cat(list(BatchSize(batch_size_for(images)).over(len(images), maps_of)))
     return F.interpolate(maps[:, None], image_size(images), mode="bilinear")[:, 0]
-
-
-@contextmanager
-def _without_parameter_gradients(model: nn.Module) -> Iterator[None]:
-    """Turn off gradients for a model's parameters inside the context, so that early layers keep no activations."""
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in learning:
-            parameter.requires_grad_()
 
 
 def _label_gradient(logits: torch.Tensor, labels: torch.Tensor, features: torch.Tensor) -> torch.Tensor:

@@ -43,6 +43,7 @@ BATCHES_AHEAD = 4
 _ORDER_STREAM = 0
 _MASK_STREAM = 1
 _MODEL_STREAM = 2
+_ALTERING_STREAM = 3
 
 
 class StepTotals(NamedTuple):
@@ -269,12 +270,17 @@ class Training:
             whole_batch = order[batch * batch_size : (batch + 1) * batch_size]
             yield whole_batch[self.team.rank :: self.team.size]
 
+    def _batch(self, decoded: Decoded, images: torch.Tensor, epoch: int, stream: int | None) -> Batch:
+        """Make the `Batch` that a strategy gets, with random generators if one of their streams is named."""
+        rngs = []
+        if stream is not None:
+            rngs = [np.random.default_rng([self.seed, stream, epoch, index]) for index in decoded.indices]
+        memory = self.state.memory[decoded.indices]
+        return Batch(images, decoded.labels, self.patch, self.scorer, rngs, memory, self.images.preprocess)
+
     def _choose(self, strategy: Strategy, decoded: Decoded, images: torch.Tensor, epoch: int) -> Choice:
         """Let a strategy choose the masks for this replica's images of one batch."""
-        rngs = []
-        if strategy.masks_images:
-            rngs = [np.random.default_rng([self.seed, _MASK_STREAM, epoch, index]) for index in decoded.indices]
-        batch = Batch(images, decoded.labels, self.patch, self.scorer, rngs, self.state.memory[decoded.indices])
+        batch = self._batch(decoded, images, epoch, _MASK_STREAM if strategy.masks_images else None)
         if strategy.searches:
             self.scorer.refresh()
         return Choice(strategy.checked_choice(batch), batch.memory)
@@ -304,6 +310,9 @@ class Training:
         state = self.state
         passes_before = self.scorer.passes
         boxes = self._masks_for(phase, decoded, images)
+        if phase.name == MASKED and self.strategy.alters_images and len(images):
+            epoch = state.step // self.steps_per_epoch
+            images = self.strategy.alter(self._batch(decoded, images, epoch, _ALTERING_STREAM))
         counts = upload(np.array([len(images), self.scorer.passes - passes_before, stop], np.float32), self.device)
         loss = hits = torch.zeros_like(counts[0])
         if phase.name == SEARCH:
