@@ -10,4 +10,4 @@ strategies: [plain, adversarial, recall]
 patch: 5px
 train: {unmasked_epochs: 15, epochs: 15, optimizer: adamw, lr: 2e-3, schedule: one_cycle}
 evaluations:
-  - {kind: attack, defence: [none, lgs, {kind: certify, masks: 3}]}
+  - {kind: attack, defence: [none, lgs, {kind: certify, masks: 3}], starts: 20}

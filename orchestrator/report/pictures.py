@@ -133,7 +133,7 @@ def _picture_heading(result: PooledResult, declared: Declarations) -> str:
         name = declared.in_order(metrics)[0]
         about = declared.metric(name)
         value = format_value(metrics[name]["value"], about)
-        heading += f": {about.label} {value}{about.unit} on {metrics[name]['n']:,} images"
+        heading += f": {about.heading or about.label} {value}{about.unit} on {metrics[name]['n']:,} images"
     return heading
 
 

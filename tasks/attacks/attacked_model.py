@@ -108,7 +108,7 @@ class AttackedModel:
         self.preprocess = preprocess
         self.certifier = certifier
         self._batch = batch
-        self._purifier = purifier
+        self.purifier = purifier
         self._model_pass = _Differentiator("the model")
         self._purifier_pass = _Differentiator("the purifier")
 
@@ -118,42 +118,40 @@ class AttackedModel:
 
     def _purify(self, pixels: torch.Tensor) -> torch.Tensor:
         """Run the purifier on one batch, and check the type and shape of what it returns."""
-        if self._purifier is None:
+        if self.purifier is None:
             return pixels
-        purified = self._purifier.purify(pixels.clone())
+        purified = self.purifier.purify(pixels.clone())
         if isinstance(purified, np.ndarray):
             purified = torch.from_numpy(purified.copy())
         if not torch.is_tensor(purified) or purified.shape != pixels.shape or not purified.is_floating_point():
             found = f"{purified.dtype} {list(purified.shape)}" if torch.is_tensor(purified) else repr(purified)[:60]
             raise InputError(
-                f"purify of the defence {self._purifier.kind} must return floats {list(pixels.shape)} like its input, "
+                f"purify of the defence {self.purifier.kind} must return floats {list(pixels.shape)} like its input, "
                 f"but it returned {found}."
             )
         return purified.to(pixels.device, pixels.dtype)
 
     def purified(self, pixels: torch.Tensor) -> torch.Tensor:
         """Return the pixels as the purifier leaves them, without gradients."""
-        if self._purifier is None:
+        if self.purifier is None:
             return pixels
         with torch.no_grad(), true_float32():
             return torch.cat(list(self._batch.over(len(pixels), lambda part: self._purify(pixels[part]))))
 
     def check_purifier(self, pixels: torch.Tensor) -> None:
         """Raise `InputError` if the purifier turns these images into something far from the range of pixels."""
-        if self._purifier is None:
+        if self.purifier is None:
             return
         low, high = torch.stack(self.purified(pixels).aminmax()).tolist()
         if not -1 <= low <= high <= 2:  # a filter may overshoot a little
             raise InputError(
-                f"purify of the defence {self._purifier.kind} returned values from {low:.3g} to {high:.3g}. Return "
+                f"purify of the defence {self.purifier.kind} returned values from {low:.3g} to {high:.3g}. Return "
                 "pixels from 0 to 1, neither normalised nor scaled to 255."
             )
 
     def has_random_purifier(self, pixels: torch.Tensor) -> bool:
         """Tell whether the purifier gives different results when it gets the same images twice."""
-        return self._purifier is not None and not torch.allclose(
-            self.purified(pixels), self.purified(pixels), atol=1e-5
-        )
+        return self.purifier is not None and not torch.allclose(self.purified(pixels), self.purified(pixels), atol=1e-5)
 
     def logits(self, pixels: torch.Tensor) -> torch.Tensor:
         """Return the model's logits [N, classes] for the purified images, without any masks."""

@@ -131,6 +131,11 @@ class AttackBatch:
         """The indices of the images that still need attacking."""
         return np.flatnonzero(self._is_standing)
 
+    @property
+    def knows_weak_positions(self) -> bool:
+        """Whether `best_positions` comes from a certified defence's verdicts. If not, it flags every position."""
+        return self._verdicts is not None
+
     def margins(self, rows: np.ndarray, patches: Any, corners: np.ndarray) -> np.ndarray:
         """Try patches, and return how far each image [n] is from the attack's goal, in logits. Lower is closer."""
         return self._query(rows, patches, corners, with_gradient=False).margins

@@ -59,11 +59,15 @@ class UniversalSearch:
         self.pulse()
         return self.model.scores(pixels, sample.goals, sample.views, covered)
 
-    def by_gradient(self, start: np.ndarray, steps: int) -> np.ndarray | None:
-        """Improve a patch [3, h, w] with Adam. Return None if the gradient is too often zero or not finite."""
-        patch = upload(start.copy(), self.model.scorer.device).requires_grad_()
-        optimizer = torch.optim.Adam([patch], lr=0.1)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, eta_min=0.01)
+    def by_gradient(self, noise: np.ndarray, steps: int) -> np.ndarray | None:
+        """Optimise a patch [3, h, w] with Adam. Return None if the gradient is too often zero or not finite.
+
+        It starts from `noise`. Purifiers tend to remove noise, so behind one it starts grey and takes smaller steps.
+        """
+        start, rate = (np.full_like(noise, 0.5), 0.03) if self.model.purifier else (noise.copy(), 0.1)
+        patch = upload(start, self.model.scorer.device).requires_grad_()
+        optimizer = torch.optim.Adam([patch], lr=rate)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, eta_min=rate / 10)
         steps_without_gradient = 0
         for _ in range(steps):
             sample = self._sample()

@@ -167,7 +167,7 @@ class AdversarialPatch(AttackEvaluation):
         return ANY_WRONG_LABEL if self._target_class is None else self._target_class
 
     def prepare(self, loaded: LoadedModel) -> Arrays:
-        """Optimise the patch, starting from noise. That noise is kept as the random patch to compare with."""
+        """Optimise the patch or take the ready one, and draw a patch of noise to compare it with."""
         rng = np.random.default_rng([loaded.seed, 3])
         if self.image:
             noise = rng.random((3, *self.patch_size), np.float32)

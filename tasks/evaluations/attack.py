@@ -149,8 +149,8 @@ class Attack(AttackEvaluation):
             "queries_used": batch.queries,
             "method_used": pa.array(methods, pa.string(), mask=batch.queries == 0),
         }
-        is_success = clean.goals.reached_by(answers) & (batch.queries > 0)
-        return Outcome(self._clean_columns(model, clean) | columns, self.gallery(batch.pixels, answers, is_success))
+        interest = (batch.queries > 0) * (1 + clean.goals.reached_by(answers))
+        return Outcome(self._clean_columns(model, clean) | columns, self.gallery(batch.pixels, answers, interest))
 
     def _run_method(self, batch: AttackBatch) -> np.ndarray:
         """Let the method attack a batch, and return the name [N] of the method that each image ended with."""

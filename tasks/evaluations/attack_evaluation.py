@@ -63,7 +63,7 @@ def attack_declarations(clean: str, others: dict[str, Metric], convergence: Conv
             "attack_success_rate": "Attack success",
             "fallback_rate": "No gradient",
         },
-        subject="accuracy (%) under attack, without a patch, and certified",
+        subject="attacked, clean and certified accuracy (%)",
         legend="Attacked accuracy is empirical, and a stronger attack could lower it. Attack success counts only the "
         "images that are correct without a patch.",
         beside_headline=(clean, "certified_accuracy"),
@@ -173,9 +173,9 @@ class AttackEvaluation(DefenceEvaluation):
     # Results
 
     @staticmethod
-    def gallery(pixels: torch.Tensor, answers: np.ndarray, is_success: np.ndarray) -> Arrays:
-        """Return example pictures of a few patched images, the successful ones first, with the defence's answers."""
-        rows = np.argsort(~is_success, kind="stable")[:GALLERY_IMAGES]
+    def gallery(pixels: torch.Tensor, answers: np.ndarray, interest: np.ndarray) -> Arrays:
+        """Return pictures of the few patched images of most `interest` [N], with the defence's answers."""
+        rows = np.argsort(-interest.astype(int), kind="stable")[:GALLERY_IMAGES]
         pictures = (pixels[upload(rows, pixels.device)] * 255).round().to(torch.uint8).cpu().numpy()
         return {"examples": pictures, EXAMPLE_ROWS: rows, EXAMPLE_ANSWERS: answers[rows]}
 

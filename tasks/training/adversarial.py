@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tasks.attacks.gradient import step_against
+from tasks.attacks.gradient import FROM_NOISE
 from tasks.attacks.pasting import paste
 from tasks.core.devices import true_float32, upload
 from tasks.core.memory import BatchSize
@@ -50,7 +50,7 @@ class Adversarial(Strategy):
                 images = paste(clean, preprocess.normalise(patches.requires_grad_()), corners[part])
                 logits = scorer.with_gradients(images, np.arange(len(clean)), no_boxes(len(clean)))
                 (gradient,) = torch.autograd.grad(-F.cross_entropy(logits, labels, reduction="sum"), patches)
-                patches = step_against(patches.detach(), gradient.nan_to_num(), step, self.steps)
+                patches = FROM_NOISE.moved(patches.detach(), gradient.nan_to_num(), step, self.steps)
             return paste(clean, preprocess.normalise(patches), corners[part])
 
         with evaluating(scorer.model), without_parameter_gradients(scorer.model), torch.enable_grad(), true_float32():
