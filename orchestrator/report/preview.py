@@ -51,7 +51,7 @@ def _strategy_columns(cells: list[Cell], chunk: Chunk) -> ImageColumns:
             batch = Batch(
                 chunk.images, chunk.labels, training.patch, scorer, chunk.rngs(name), memory, chunk.preprocess
             )
-            yield name, chunk.preprocess.to_pixels(strategy.alter(batch)[:, -1]).numpy()
+            yield name, chunk.preprocess.to_pixels(strategy.checked_alteration(batch)[:, -1]).numpy()
             continue
         if not strategy.masks_images or training.not_applicable:
             continue

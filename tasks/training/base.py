@@ -188,6 +188,14 @@ class Strategy(Component):
             NotApplicable: If the strategy does not suit the model. The message tells the user why.
         """
 
+    def checked_alteration(self, batch: Batch) -> torch.Tensor:
+        """Call `alter` on a batch, and return its images [N, views, C, H, W] after checking their shape."""
+        images = self.alter(batch)
+        shape = [len(batch.images), self.views, *batch.images.shape[1:]]
+        if not torch.is_tensor(images) or list(images.shape) != shape:
+            raise InputError(f"strategy {self.kind}: alter() must return a tensor {shape}, with an image for each view.")
+        return images.detach()
+
     def checked_choice(self, batch: Batch) -> np.ndarray:
         """Call `choose` on a batch, and return its boxes [N, views, masks, 4] as int64 after checking their shape.
 

@@ -312,7 +312,7 @@ class Training:
         boxes = self._masks_for(phase, decoded, images)
         if phase.name == MASKED and self.strategy.alters_images and len(images):
             epoch = state.step // self.steps_per_epoch
-            images = self.strategy.alter(self._batch(decoded, images, epoch, _ALTERING_STREAM))
+            images = self.strategy.checked_alteration(self._batch(decoded, images, epoch, _ALTERING_STREAM))
         counts = upload(np.array([len(images), self.scorer.passes - passes_before, stop], np.float32), self.device)
         loss = hits = torch.zeros_like(counts[0])
         if phase.name == SEARCH:

@@ -170,9 +170,12 @@ def two_replicas(tmp_path_factory):
             "pretrained",
             "greedy",
             "recall",
+            {"name": "adversarial", "steps": 1},
             {"name": "frozen", "kind": "greedy_3x3", "train": {"search": "frozen"}},
         ],
-        "evaluations": [{"kind": "certify", "masks": 3}, {"kind": "patch_drop", "drop": 0.5, "repeats": 2}],
+        "evaluations": [{"kind": "certify", "masks": 3}, {"kind": "patch_drop", "drop": 0.5, "repeats": 2},
+            {"kind": "attack", "defence": "jpeg", "target": "random", "steps": 2, "tries": 1, "starts": 2},
+            {"kind": "adversarial_patch", "defence": "none", "steps": 1, "rotate": 30},],
         "resources": {"replicas": 2, "cpus_per_replica": 1},
     }
     one, two = run_here(tmp_path_factory.mktemp("one"), **sweep), tmp_path_factory.mktemp("two")
@@ -184,7 +187,7 @@ def two_replicas(tmp_path_factory):
 
 def test_replicas_change_no_row_no_pick_and_no_weight(two_replicas):
     one, two = two_replicas.on_one_replica, two_replicas.on_two_replicas
-    for kind in ("certify", "patch_drop"):
+    for kind in ("certify", "patch_drop", "attack", "adversarial_patch"):
         first, second = (
             masksweep.rows("s", kind, store=str(opened.store)).query("strategy == 'pretrained'")
             for opened in (one, two)

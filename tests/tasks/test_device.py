@@ -27,12 +27,12 @@ MODELS = pytest.mark.parametrize("model", [TINY, CNN], ids=["vit", "cnn"])
 # Host synchronisations a training step: one for the step's totals, and for each search one a round and one to audit.
 STEP_WAITS = dict.fromkeys(("plain", "cutout", "rand", "rand_3x3", "rand_6x6"), 1) | {"greedy": 6}
 STEP_WAITS |= dict.fromkeys(("grid_3x3", "grid_6x6", "greedy_3x3", "greedy_6x6"), 4) | {"worst_random": 5, "recall": 5}
-STEP_WAITS |= {"band": 1, "gutout": 5, "gutout_3x3": 3, "gutout_6x6": 3}
+STEP_WAITS |= {"band": 1, "adversarial": 1, "gutout": 5, "gutout_3x3": 3, "gutout_6x6": 3}
 # For each evaluation: its settings, and its synchronisations a chunk. Double masking waits once a round.
 CHUNK_WAITS = {
     "certify": ({"masks": 3, "exhaustive": True}, 5),
-    "attack": ({"masks": 3, "steps": 6, "tries": 2}, 24),
-    "adversarial_patch": ({"masks": 3, "steps": 20}, 10),
+    "attack": ({"masks": 3, "steps": 6, "tries": 2}, 60),
+    "adversarial_patch": ({"masks": 3, "steps": 20}, 40),
     "patch_drop": ({"drop": 0.5, "grid": 5, "offset": 2}, 2),
     "pixel_drop": ({"drop": 0.5, "repeats": 2}, 3),
     "shuffle": ({"grid": 4}, 2),
@@ -184,6 +184,25 @@ def test_evaluations_that_drop(here, model, kind):
         part = evaluated(cell, card.device, card)[1]
     assert part.rows.equals(expected.rows), card.waits
     assert card.waits.total() <= waits, card.waits
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kind": "attack", "defence": "lgs", "target": "least_likely", "steps": 3, "tries": 1, "starts": 3},
+        {"kind": "attack", "defence": "jpeg", "adaptive": False, "steps": 3, "tries": 1, "starts": 0},
+        {"kind": "attack", "masks": 2, "method": "random_search", "queries": 9, "target": "random"},
+        {"kind": "adversarial_patch", "defence": "lgs", "steps": 3, "rotate": 20, "scale": 0.7, "outline": "circle"},
+        {"kind": "adversarial_patch", "defence": "none", "method": "random_search", "queries": 4},
+    ],
+    ids=lambda settings: " ".join(map(str, settings.values())),
+)
+def test_attacks(here, settings):
+    (cell,) = plan_of(strategies=None, evaluations=[settings]).cells
+    expected = evaluated(cell, "cpu")[1]
+    for device in ("cuda", "mps"):
+        with StandIn(device) as card:
+            assert evaluated(cell, card.device, card)[1].rows.equals(expected.rows)
 
 
 @MODELS

@@ -163,9 +163,16 @@ def test_late_attention_gathers_on_the_occupied_corner(load):
 @slow
 def test_an_optimised_patch_beats_a_random_one_on_other_images(load):
     loaded, settings = load(R18), {"patch": "50px", "masks": 3, "steps": 150}
-    prepared = EVALUATIONS.find("adversarial_patch")(**settings).prepare(loaded)
+    prepared = EVALUATIONS.find("adversarial_patch")(**settings).resolve(loaded.setup)[0].prepare(loaded)
     rows = rows_of(chunk_of(loaded, range(200)), "adversarial_patch", prepared, **settings)
     ours = {column: accuracy(rows, column) for column in ("prediction", "random_patch", "defended")}
     print(ours)
     assert len(rows) == 100
     assert ours["prediction"] < min(ours["random_patch"], ours["defended"]) - 25
+
+
+@slow
+def test_a_bare_resnet_falls_to_a_patch_for_each_image(load):
+    rows = rows_of(chunk_of(load(R18), range(0, 200, 4)), "attack", defence="none", patch="39px")
+    assert accuracy(rows, "defended") > 70
+    assert accuracy(rows, "attacked") <= 5
