@@ -35,10 +35,12 @@ class Scores:
     """The mean margin [N] over the image's views. Lower is closer to the goal."""
     votes: np.ndarray
     """The commonest label [N] among the image's views. It only hints at the answer of a defence with masks."""
-    gradient: torch.Tensor | None = None
+    lacks_gradient: np.ndarray
+    """Flags [N] for the images whose gradient was asked for, and is no guide because it is zero or not finite."""
+    is_blind: bool
+    """Whether some images lack a gradient, and no other image has one."""
+    gradient: torch.Tensor | None
     """If asked for: the gradient [N, 3, H, W] of the views' summed margins under the patch, and zero elsewhere."""
-    lacks_gradient: np.ndarray | None = None
-    """If a gradient was asked for: flags [N] for the images where it was zero or not finite, so that it is no guide."""
 
 
 class _Differentiator:
@@ -202,8 +204,9 @@ class AttackedModel:
         votes = np.array([np.bincount(labels).argmax() for labels in np.split(top.astype(int), starts[1:])])
         # A view that is far enough past its goal has no gradient by design.
         has_finished_view = np.logical_or.reduceat(margins <= -np.asarray(goals.enough, np.float32), starts)
-        lacks_gradient = None if gradient is None else ~np.isfinite(sizes) | ((sizes == 0) & ~has_finished_view)
-        return Scores(np.add.reduceat(margins, starts) / counts, votes, gradient, lacks_gradient)
+        lacks_gradient = ~np.isfinite(sizes) | ((sizes == 0) & ~has_finished_view)
+        is_blind = bool(lacks_gradient.any() and (lacks_gradient | (sizes == 0)).all())
+        return Scores(np.add.reduceat(margins, starts) / counts, votes, lacks_gradient, is_blind, gradient)
 
     def _score_views(
         self, images: torch.Tensor, image_of_view: np.ndarray, boxes: np.ndarray, goals: Goals, part: slice

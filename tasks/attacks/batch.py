@@ -147,7 +147,7 @@ class AttackBatch:
             The gradient, in the shape of `patches`, and flags [n] for the images whose gradient was zero or not finite.
         """
         scores = self._query(rows, patches, corners, with_gradient=True)
-        assert scores.gradient is not None and scores.lacks_gradient is not None
+        assert scores.gradient is not None
         corners = np.asarray(corners)
         parts = [cut_out(scores.gradient, corners[:, index], patches.shape[3:]) for index in range(self.patch_count)]
         return torch.stack(parts, dim=1), scores.lacks_gradient

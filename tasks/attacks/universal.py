@@ -73,9 +73,9 @@ class UniversalSearch:
             sample = self._sample()
             pixels, covered = self.placer.apply(sample.pixels, patch, sample.placements)
             scores = self._scores(sample, pixels.detach(), covered)
-            assert scores.gradient is not None and scores.lacks_gradient is not None
+            assert scores.gradient is not None
             self.success.append(sample.goals.reached_by(scores.votes).mean())
-            steps_without_gradient = steps_without_gradient + 1 if scores.lacks_gradient.all() else 0
+            steps_without_gradient = steps_without_gradient + 1 if scores.is_blind else 0
             if steps_without_gradient == min(steps, MOST_STEPS_WITHOUT_GRADIENT):
                 return None
             (patch.grad,) = torch.autograd.grad(pixels, patch, scores.gradient / len(pixels))

@@ -193,7 +193,9 @@ class Strategy(Component):
         images = self.alter(batch)
         shape = [len(batch.images), self.views, *batch.images.shape[1:]]
         if not torch.is_tensor(images) or list(images.shape) != shape:
-            raise InputError(f"strategy {self.kind}: alter() must return a tensor {shape}, with an image for each view.")
+            raise InputError(
+                f"strategy {self.kind}: alter() must return a tensor {shape}, with an image for each view."
+            )
         return images.detach()
 
     def checked_choice(self, batch: Batch) -> np.ndarray:

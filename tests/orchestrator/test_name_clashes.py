@@ -20,7 +20,12 @@ class Mine(masksweep.{base}):
         ("Occlusion", "smooth", "", "'smooth' is a built-in evaluation"),
         ("Occlusion", "certify", "", "'certify' is a built-in evaluation"),
         ("Strategy", "cutout", "", "'cutout' is a built-in strategy"),
-        ("Occlusion", "mine", "threshold: int = 7", "'threshold' of Mine clashes with the result column 'threshold'"),
+        (
+            "Occlusion",
+            "mine",
+            "threshold: str = 'high'",
+            "'threshold' of Mine clashes with the result column 'threshold'",
+        ),
         ("Occlusion", "mine", "split: float = 0.5", "'split' of Mine clashes with the result column 'split'"),
         ("Occlusion", "mine", "status: str = 'a'", "'status' of Mine clashes with the result column 'status'"),
         ("Occlusion", "mine", "patch_area: str = 'a'", "clashes with the result column 'patch_area'"),

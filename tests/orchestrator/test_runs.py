@@ -173,9 +173,12 @@ def two_replicas(tmp_path_factory):
             {"name": "adversarial", "steps": 1},
             {"name": "frozen", "kind": "greedy_3x3", "train": {"search": "frozen"}},
         ],
-        "evaluations": [{"kind": "certify", "masks": 3}, {"kind": "patch_drop", "drop": 0.5, "repeats": 2},
+        "evaluations": [
+            {"kind": "certify", "masks": 3},
+            {"kind": "patch_drop", "drop": 0.5, "repeats": 2},
             {"kind": "attack", "defence": "jpeg", "target": "random", "steps": 2, "tries": 1, "starts": 2},
-            {"kind": "adversarial_patch", "defence": "none", "steps": 1, "rotate": 30},],
+            {"kind": "adversarial_patch", "defence": "none", "steps": 1, "rotate": 30},
+        ],
         "resources": {"replicas": 2, "cpus_per_replica": 1},
     }
     one, two = run_here(tmp_path_factory.mktemp("one"), **sweep), tmp_path_factory.mktemp("two")

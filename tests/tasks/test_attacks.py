@@ -19,8 +19,10 @@ from tasks.attacks.pasting import paste
 from tasks.attacks.patch_files import patch_png, read_patch
 from tasks.attacks.placements import Placer, disc
 from tasks.attacks.random_search import RandomSearch
+from tasks.attacks.universal import UniversalSearch
 from tasks.core.boxes import blank
 from tasks.core.memory import BatchSize
+from tasks.data.loader import Decoded
 from tasks.data.preprocess import Preprocess
 from tasks.defences.purifiers import Jpeg, LocalGradientSmoothing
 from tasks.scoring.scorer import ViewScorer
@@ -112,8 +114,12 @@ def test_scores_and_gradients_over_views_are_those_of_a_plain_loop(batch):
         lead = logits[:, own] - logits[:, np.arange(4) != own].amax(dim=1)
         margins = lead if goals.targets[row] < 0 else -lead
         assert ours.margins[row] == pytest.approx(margins.mean().item(), abs=1e-5)
-        torch.testing.assert_close(ours.gradient[row], (torch.autograd.grad(margins.sum(), pixels)[0] * patched[row])[0])
-    np.testing.assert_allclose(attacked(model, batch=batch).scores(PIXELS, goals, views).margins, ours.margins, atol=1e-5)
+        torch.testing.assert_close(
+            ours.gradient[row], (torch.autograd.grad(margins.sum(), pixels)[0] * patched[row])[0]
+        )
+    np.testing.assert_allclose(
+        attacked(model, batch=batch).scores(PIXELS, goals, views).margins, ours.margins, atol=1e-5
+    )
 
 
 def in_place(pixels):
@@ -231,6 +237,38 @@ def test_placements_paste_rotate_and_scale():
     large = Placer(np.ones((40, 40), np.float32), (99, 99), rotate=45, scale=0.5)
     areas = [len(large.draw(np.random.default_rng(seed)).rows) / 1600 for seed in range(200)]
     assert 0.23 < min(areas) < 0.3 < 0.9 < max(areas) < 1.02
+
+
+class CountsColours(nn.Module):
+    """Gives class 0 unless one colour outweighs the others over the image, and then that colour's class."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 4)
+        self.head.weight.data = 20 * torch.cat([torch.zeros(1, 3), 3 * torch.eye(3) - 1])
+        self.head.bias.data = torch.tensor([20.0, 0, 0, 0])
+
+    def forward(self, images):
+        return self.head(images.mean(dim=(2, 3)))
+
+
+@pytest.mark.parametrize("method", ["by_gradient", "by_random_search"])
+@pytest.mark.parametrize("target", [ANY_WRONG_LABEL, 2])
+def test_a_universal_patch_reaches_its_goal_under_rotation_and_scaling(method, target):
+    model = attacked(CountsColours(), batch=16)
+    grey = torch.tensor(PREPROCESS.mean_colour, dtype=torch.uint8)[:, None, None].expand(20, 3, 16, 16)
+    images = Decoded(np.arange(20), list(map(str, range(20))), np.zeros(20, np.int64), grey)
+    placer, rng = Placer(disc((9, 9)), (16, 16), rotate=90, scale=0.9), np.random.default_rng(0)
+    search = UniversalSearch(model, images, placer, UNMASKED_VIEW, rng, target)
+    noise = rng.random((3, 9, 9), np.float32)
+    patch = search.by_gradient(noise, 40) if method == "by_gradient" else search.by_random_search(400)
+
+    def answers(patch):
+        return model.predict(placer.apply(grey / 255, torch.from_numpy(patch), [placer.draw(rng) for _ in grey])[0])
+
+    assert not answers(noise).any()
+    assert Goals(images.labels, np.full(20, target)).reached_by(answers(patch)).all()
+    assert search.success[0] < search.success[-1] == 1
 
 
 def test_a_patch_file_comes_back_exactly_even_if_enlarged_and_is_never_stretched(tmp_path):

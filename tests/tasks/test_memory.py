@@ -28,6 +28,9 @@ from tests.standin import StandIn
 
 
 @given(count=st.integers(0, 100), start=st.integers(1, 64), limits=st.lists(st.integers(1, 64), min_size=1))
+NOT_NUMBERS = ("one_mask", "failing_pair", "method_used")
+
+
 def test_shrinking_batches_cover_every_item_once(count, start, limits):
     def work(part):
         if len(items := list(range(count))[part]) > (limits.pop() if len(limits) > 1 else limits[0]):
@@ -111,7 +114,7 @@ def test_evaluations_halve_their_batch(here, evaluation):
         loaded.scorer(), loaded.open_model
         start()
         outcome = evaluation.run(chunk, prepared := evaluation.prepare(loaded))
-        columns = {name: values for name, values in outcome.rows.items() if name not in ("one_mask", "failing_pair")}
+        columns = {name: values for name, values in outcome.rows.items() if name not in NOT_NUMBERS}
         return {name: np.array(values, float) for name, values in (columns | outcome.sums | prepared).items()}
 
     whole, parts = squeezed(run, 0.4 if evaluation.kind != "feature_drop" else 0.6)
