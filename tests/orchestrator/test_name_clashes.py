@@ -39,6 +39,7 @@ def test_a_clash_is_refused(here, base, kind, setting, message):
     assert message in " ".join(refused.text.split())
 
 
-def test_a_setting_of_the_same_type_shares_our_column(here):
-    (here / "p.py").write_text(PLUG_IN.format(base="Occlusion", kind="mine", setting="threshold: float = 0.5"))
+@pytest.mark.parametrize("setting", ["threshold: float = 0.5", "rotate: int = 90"])
+def test_a_setting_whose_values_fit_shares_our_column(here, setting):
+    (here / "p.py").write_text(PLUG_IN.format(base="Occlusion", kind="mine", setting=setting))
     assert command("plan", write_sweep(plugins=["p.py"])).code == 0

@@ -26,11 +26,10 @@ from tasks.training.search import grid_pair, search
 from tests.helpers import CNN, TINY, lively, on_host, open_cell, plan_of, training_of
 from tests.standin import StandIn
 
-
-@given(count=st.integers(0, 100), start=st.integers(1, 64), limits=st.lists(st.integers(1, 64), min_size=1))
 NOT_NUMBERS = ("one_mask", "failing_pair", "method_used")
 
 
+@given(count=st.integers(0, 100), start=st.integers(1, 64), limits=st.lists(st.integers(1, 64), min_size=1))
 def test_shrinking_batches_cover_every_item_once(count, start, limits):
     def work(part):
         if len(items := list(range(count))[part]) > (limits.pop() if len(limits) > 1 else limits[0]):
