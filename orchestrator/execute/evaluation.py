@@ -231,8 +231,9 @@ class CellEvaluations:
         """Yield the saved results for each chunk of images in order, redoing any that a dead replica lost."""
         for number, run in enumerate(chunks(self.cell.data.eval.count)):
             saved = self.cell.saved(layout.chunk(step, weights, number))
-            if saved is not None:
-                yield Part.from_bytes(saved)
+            part = None if saved is None else Part.from_bytes(saved)
+            if part and (part.rows is None or self._steps[step].evaluation.newest_column in part.rows.column_names):
+                yield part
             else:
                 chunk = Chunk(self.loaded(), self.loaded().images.decode(run))
                 yield self._run(step, weights, number, chunk, prepared)

@@ -61,12 +61,13 @@ def _unify_evaluation_labels(results: list[PooledResult]) -> None:
     """
     for same_title in grouped(results, lambda result: result.evaluation.title).values():
         parts = max((result.evaluation.parts for result in same_title), key=len)
+        row = next((result.evaluation.row for result in same_title if result.evaluation.row), None)
         settings = [settings_in(result.evaluation.columns) for result in same_title]
         not_shown = [key for key in settings[0] if key not in dict(parts) and all(key in other for other in settings)]
         differing = [key for key in not_shown if len({repr(values[key]) for values in settings}) > 1]
         for result, values in zip(same_title, settings, strict=True):
             added = [TitlePart(key, f"{key} {values[key]}") for key in differing]
-            result.evaluation = replace(result.evaluation, parts=parts + added)
+            result.evaluation = replace(result.evaluation, parts=parts + added, row=row)
 
 
 def _separate_code_versions(results: list[PooledResult]) -> None:

@@ -66,6 +66,6 @@ def convergence_plots(headline: Headline) -> Iterator[Plot]:
             f"{lower_first(declared.axis)}. {declared.caption}"
         )
         draw = partial(
-            line_chart, x_label=declared.axis, y_label="Attack success (%)", x_is_setting=True, markers=False
+            line_chart, x_label=declared.axis, y_label=f"{declared.measure} (%)", x_is_setting=True, markers=False
         )
         yield from chart_plots(slug(f"{headline.kind} success {words}"), caption, panels, draw, sign=-1)

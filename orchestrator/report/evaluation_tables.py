@@ -45,6 +45,22 @@ def _search_passes_entry(results: list[PooledResult]) -> TableEntry:
     return TableEntry(f"{sum(passes) / len(passes):.1f}".removesuffix(".0") if passes else "")
 
 
+def _is_worth_showing(result: PooledResult, metric: str, declared: Declarations) -> bool:
+    """Tell whether a result's metric deserves a column. One that counts exceptions does only if there were any."""
+    estimate = result.estimate(metric)
+    return not declared.metric(metric).is_exception or bool(estimate and estimate.value)
+
+
+def _notes_on_older_results(results: list[PooledResult], declared: Declarations) -> list[str]:
+    """Return a note if some finished steps lack metrics that the evaluation has gained since they were stored."""
+    always_recorded = {name for name, metric in declared.metrics.items() if metric.is_exception}
+    steps = (manifest for result in results for manifest in result.manifests.values())
+    if all(always_recorded <= manifest.metrics.keys() for manifest in steps):
+        return []
+    kind = results[0].evaluation.kind
+    return [f"An earlier release stored some results without all of these metrics. --redo {kind} adds them."]
+
+
 class _Standings:
     """Which results are the best on one metric, and which are not significantly worse, across a table's columns."""
 
@@ -71,14 +87,16 @@ class EvaluationTables:
         self.row_heading = next((result.evaluation.row.heading for result in results if result.evaluation.row), "")
         self.across_models = ranks_across_models(results)
         self.columns, self.shared_settings = arrange_columns(results, declared)
-        self.metrics = declared.in_order(metric for result in results for metric in result.metrics)
+        self.metrics = declared.in_order(
+            metric for result in results for metric in result.metrics if _is_worth_showing(result, metric, declared)
+        )
         sweeps = {result.config.sweep: result.sweep for result in results}
         self.excluded = {
             Configuration(cell["dataset"], cell["model"], cell["strategy"], "", name)
             for name, sweep in sweeps.items()
             for cell in sweep.excluded
         }
-        self.conditions = conditions_among(results)
+        self.conditions = _notes_on_older_results(results, declared) + conditions_among(results)
         self.rankings = {metric: list(self._rank(metric)) for metric in self.metrics}
 
     def tables(self) -> Iterator[Table]:
@@ -142,7 +160,7 @@ class EvaluationTables:
         text = format_value(estimate.value, about)
         if estimate.spread is not None:
             text += f" \u00b1{format_value(estimate.spread, about)}"
-        if result.lacks_seeds:
+        if result.lacks_seeds or estimate.seeds < len(result.manifests):
             text += "\u2020"
         interval = ""
         if self.intervals and estimate.low is not None and estimate.high is not None:
@@ -239,7 +257,7 @@ class EvaluationTables:
         if any("\u00b1" in entry.text for entry in entries):
             yield "\u00b1: standard deviation over seeds."
         if any("\u2020" in entry.text for entry in entries):
-            yield "\u2020: some seeds have not finished."
+            yield "\u2020: some seeds have not finished, or lack this metric."
         if any(entry.mark == "best" for entry in entries):
             per_model = not self.across_models and ("Model",) in table.header
             yield "Bold: each model's best in the column." if per_model else "Bold: the best in the column."

@@ -150,7 +150,8 @@ def _values_in_words(state: CellState, step: EvaluationRecord, declared: Declara
     values = {}
     for name, measured in manifest.metrics.items():
         metric = declared.metric(name)
-        values[metric.short_label] = _number(measured["value"], metric)
+        if measured["value"] or not metric.is_exception:
+            values[metric.short_label] = _number(measured["value"], metric)
     values["images"] = str(max((measured["n"] for measured in manifest.metrics.values()), default=0))
     return values
 

@@ -18,6 +18,7 @@ from tasks.data.preprocess import Preprocess
 from tasks.defences.answers import predictions
 from tasks.defences.certifier import Certifier
 from tasks.defences.purifiers import Purifier
+from tasks.models.purity import generators_used
 from tasks.scoring.scorer import ViewScorer
 
 log = logging.getLogger(__name__)
@@ -152,8 +153,11 @@ class AttackedModel:
             )
 
     def has_random_purifier(self, pixels: torch.Tensor) -> bool:
-        """Tell whether the purifier gives different results when it gets the same images twice."""
-        return self.purifier is not None and not torch.allclose(self.purified(pixels), self.purified(pixels), atol=1e-5)
+        """Tell whether the purifier draws from a global random generator, or treats the same images differently."""
+        if self.purifier is None or self.purifier.is_built_in():
+            return False
+        draws = all(generators_used(lambda: self.purified(pixels), pixels.device) for _ in range(2))
+        return draws or not torch.allclose(self.purified(pixels), self.purified(pixels), atol=1e-5)
 
     def logits(self, pixels: torch.Tensor) -> torch.Tensor:
         """Return the model's logits [N, classes] for the purified images, without any masks."""

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from tasks.attacks.batch import AttackBatch
 from tasks.core.errors import InputError
 from tasks.core.registry import ATTACK_METHODS, Component
@@ -20,12 +18,8 @@ class AttackMethod(Component):
 
     registry = ATTACK_METHODS
 
-    def run(self, batch: AttackBatch) -> np.ndarray | None:
-        """Attack the images in `batch.standing`, and end by submitting the best patches for those that still stand.
-
-        Returns:
-            Nothing, or the indices of the images that were handed over to random search for lack of a gradient.
-        """
+    def run(self, batch: AttackBatch) -> None:
+        """Attack the images in `batch.standing`, and end by submitting the best patches for those that still stand."""
         raise NotImplementedError
 
     def passes(self) -> float:

@@ -59,7 +59,7 @@ class AttackBatch:
     `margins`, `gradients` and `submit` take the same three arguments, for any n of the images:
 
     - `rows`: their indices [n] in the batch;
-    - `patches`: RGB values [n, patch_count, 3, h, w] from 0 to 1, where (h, w) is one of `shapes`;
+    - `patches`: RGB values [n, patch_count, 3, h, w] (clipped to 0 to 1), where (h, w) is one of `shapes`;
     - `corners`: each patch's (top, left), as whole numbers [n, patch_count, 2].
 
     Each call counts as one query of each of those images. An image that a query fools is no longer `standing`.
@@ -75,6 +75,7 @@ class AttackBatch:
         answers: The defence's label or alert [N] for those.
         corners: Those patches' corners [N, patch_count, 2], or -1 for an image that has had none.
         queries: The number of queries [N] so far.
+        handed_over: Flags [N] that a method sets for the images that it leaves to random search for lack of a gradient.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class AttackBatch:
         self.answers = clean.answers.copy()
         self.corners = np.full((count, patch_count, 2), -1)
         self.queries = np.zeros(count, int)
+        self.handed_over = np.zeros(count, bool)
         self._model = model
         self._clean = clean
         self._pulse = pulse

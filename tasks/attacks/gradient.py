@@ -58,7 +58,7 @@ class Gradient(AttackMethod):
     def passes(self) -> float:
         return self.tries * (3 * self.steps + (self.starts or 0))
 
-    def run(self, batch: AttackBatch) -> np.ndarray:
+    def run(self, batch: AttackBatch) -> None:
         starts = self.starts
         if starts is None:
             starts = 0 if batch.knows_weak_positions else DEFAULT_STARTS
@@ -77,8 +77,8 @@ class Gradient(AttackMethod):
             stepping = FROM_ONE_COLOUR if starts else FROM_NOISE
             lacks_gradient[self._optimise(batch, rows, upload(patches, batch.device), corners, stepping)] = True
         handed_over = np.intersect1d(batch.standing, np.flatnonzero(lacks_gradient))
+        batch.handed_over[handed_over] = True
         RandomSearch(queries=self.queries).search(batch, handed_over)
-        return handed_over
 
     def _optimise(
         self, batch: AttackBatch, rows: np.ndarray, patches: torch.Tensor, corners: np.ndarray, stepping: Stepping

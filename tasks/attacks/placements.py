@@ -80,6 +80,8 @@ class Placer:
         angle = math.radians(rng.uniform(-self.rotate, self.rotate)) if self.rotate else 0.0
         scale = rng.uniform(self.scale, 1) if self.scale < 1 else 1.0
         rows, columns, sources = self._turned(angle, scale)
+        if not len(rows):  # it has shrunk to less than a pixel
+            rows, columns, sources = np.zeros(1, int), np.zeros(1, int), np.array([self.opacity.argmax()])
         is_visible = (rows < self.image[0]) & (columns < self.image[1])
         rows, columns, sources = rows[is_visible], columns[is_visible], sources[is_visible]
         size = int(rows.max(initial=0)) + 1, int(columns.max(initial=0)) + 1

@@ -252,8 +252,10 @@ class AdversarialPatch(AttackEvaluation):
             ),
         }
         convergence = Convergence(
-            "It is measured on the images that the patch was fitted on, whether or not they were correct without it.",
+            "This is not the table's success. It is measured on the images that the patch is fitted on, and on what it "
+            "is fitted against: the bare model if it is not adaptive, and at most one masked view of a defence.",
             "Steps or queries",
+            "Success while fitting",
             array=_FITTING_SUCCESS,
         )
         return replace(attack_declarations("clean_accuracy", others, convergence), answer="prediction")

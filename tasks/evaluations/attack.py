@@ -125,17 +125,10 @@ class Attack(AttackEvaluation):
         self.seed_own_draws(chunk.rngs(self.kind, "own draws")[0])
         clean = self.clean_images(chunk, model, self._targets(chunk, model))
         is_random = chunk.loaded.setup.model.impurity is not None or model.has_random_purifier(clean.pixels)
-        batch = AttackBatch(
-            model,
-            clean,
-            self.defence.patch_shapes(str(self.patch), chunk.size),
-            self.defence.patch_count(),
-            chunk.rngs(self.kind, self.patch, self.identity().get("masks")),
-            self.adaptive,
-            is_random,
-            chunk.loaded.pulse,
-        )
-        methods = self._run_method(batch)
+        batch = self._attacked(chunk, model, clean, is_random)
+        if model.purifier and not is_random and (model.predict(batch.pixels) != batch.answers).any():
+            is_random = True  # it draws only now and then, and from a generator of its own
+            batch = self._attacked(chunk, model, clean, is_random)
         # A random defence is asked once more, since the answer that ended the attack may have been luck.
         answers = model.predict(batch.pixels) if is_random else batch.answers
         self.audit(chunk, clean.certified & ~clean.withstood(answers), batch.pixels, answers, batch.corners)
@@ -147,24 +140,33 @@ class Attack(AttackEvaluation):
             "patch_left": batch.corners[:, 0, 1],
             "target_label": pa.array(targets, mask=targets == ANY_WRONG_LABEL),
             "queries_used": batch.queries,
-            "method_used": pa.array(methods, pa.string(), mask=batch.queries == 0),
+            "method_used": pa.array(
+                np.where(batch.handed_over, FALLBACK, self.method.kind), pa.string(), mask=batch.queries == 0
+            ),
         }
         interest = (batch.queries > 0) * (1 + clean.goals.reached_by(answers))
         return Outcome(self._clean_columns(model, clean) | columns, self.gallery(batch.pixels, answers, interest))
 
-    def _run_method(self, batch: AttackBatch) -> np.ndarray:
-        """Let the method attack a batch, and return the name [N] of the method that each image ended with."""
-        methods = np.full(len(batch.answers), self.method.kind, object)
+    def _attacked(self, chunk: Chunk, model: AttackedModel, clean: CleanImages, is_random: bool) -> AttackBatch:
+        """Let the method attack a chunk's images, and return the record of what it achieved."""
+        batch = AttackBatch(
+            model,
+            clean,
+            self.defence.patch_shapes(str(self.patch), chunk.size),
+            self.defence.patch_count(),
+            chunk.rngs(self.kind, self.patch, self.identity().get("masks")),
+            self.adaptive,
+            is_random,
+            chunk.loaded.pulse,
+        )
         if len(batch.standing):
-            handed_over = self.method.run(batch)
-            if handed_over is not None:
-                methods[handed_over] = FALLBACK
+            self.method.run(batch)
         if (batch.corners[batch.standing] < 0).any():
             raise InputError(
                 f"the attack method {self.method.kind} left an image without a patch, which would count as robust. End "
                 "its run with batch.submit for all of batch.standing."
             )
-        return methods
+        return batch
 
     # Results
 

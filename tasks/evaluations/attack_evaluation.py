@@ -51,7 +51,9 @@ def attack_declarations(clean: str, others: dict[str, Metric], convergence: Conv
     attacked = Metric("upper bound on accuracy under attack", PERCENT, "higher", True, "attacked (upper bound)")
     # Each model is scored on the images that it gets right, so models cannot be ranked by this.
     success = Metric("attack success rate", PERCENT, hits=True, heading="success")
-    fallback = Metric("share of images attacked without a gradient", PERCENT, hits=True, heading="no gradient")
+    fallback = Metric(
+        "share of images attacked without a gradient", PERCENT, hits=True, heading="no gradient", is_exception=True
+    )
     metrics = {"attacked_accuracy": attacked, clean: ACCURACY, "certified_accuracy": ACCURACY}
     return Declarations(
         metrics=metrics | {"attack_success_rate": success} | others | {"fallback_rate": fallback},
@@ -76,6 +78,7 @@ class AttackEvaluation(DefenceEvaluation):
     """Base class of the evaluations that attack a model, behind any defence or none."""
 
     shares_views = True
+    newest_column = "method_used"
 
     target: Target | None = added_later(
         None,
@@ -188,9 +191,8 @@ class AttackEvaluation(DefenceEvaluation):
             success = ((attacked != labels) & (attacked != ALERT)).where(clean == labels)
         else:
             success = (attacked == rows["target_label"]).where((clean == labels) & (rows["target_label"] != labels))
-        metrics = {"attacked_accuracy": withstood, "attack_success_rate": success}
         is_fallback = rows["method_used"] == FALLBACK
-        return metrics | ({"fallback_rate": is_fallback} if is_fallback.any() else {})
+        return {"attacked_accuracy": withstood, "attack_success_rate": success, "fallback_rate": is_fallback}
 
     def certified_defence(self) -> CertifiedDefence | None:
         return self._certification.certified_defence() if self._certification else None

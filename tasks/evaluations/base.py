@@ -88,6 +88,8 @@ class Evaluation(Component):
     """Whether the evaluation uses the training images, if there are any."""
     shares_views: ClassVar[bool] = False
     """Whether the evaluation reuses masked predictions from the model's other evaluations that also set this."""
+    newest_column: ClassVar[str] = "image"
+    """A column of the rows that earlier releases lacked. An unfinished step's chunks without it are computed again."""
     renamed_columns: ClassVar[dict[str, str]] = {}
     """The result column for each setting whose own name is reserved."""
 

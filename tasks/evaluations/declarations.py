@@ -35,6 +35,7 @@ class Metric:
         better: "higher" or "lower". If given, tables mark the best strategy and test the others against it.
         hits: Whether each row is a hit (1) or a miss (0). If so, the mean gets a Wilson confidence interval.
         heading: A shorter name for narrow headings. Default: the label without a final "accuracy".
+        is_exception: Whether it counts something unusual, so that tables leave it out while it is zero everywhere.
     """
 
     label: str = ""
@@ -42,6 +43,7 @@ class Metric:
     better: Literal["higher", "lower"] | None = None
     hits: bool = False
     heading: str = ""
+    is_exception: bool = False
 
     @property
     def scale(self) -> int:
@@ -108,6 +110,8 @@ class Convergence:
     caption: str
     axis: str
     """The label of the axis that shows the work."""
+    measure: str = "Attack success"
+    """The label of the axis that shows the success."""
     array: str = ""
     """The name of a saved array with the share of successes at each step."""
     metric: str = ""

@@ -59,7 +59,7 @@ def _random_state(device: torch.device) -> list[object]:
     return [*states, random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]]
 
 
-def _generators_used(work: Callable[[], object], device: torch.device) -> set[int]:
+def generators_used(work: Callable[[], object], device: torch.device) -> set[int]:
     """Run `work`, and return the indices of the global random generators whose state changed meanwhile."""
     before = _random_state(device)
     work()
@@ -76,9 +76,9 @@ def _model_draws_randomly(call: Callable[[], object], used: set[int], device: to
         if not used:
             break
         start = time.perf_counter()
-        used = used & _generators_used(call, device)
+        used = used & generators_used(call, device)
         pause = max(2 * (time.perf_counter() - start), 0.02)
-        used -= _generators_used(lambda: time.sleep(pause), device)  # noqa: B023  # it is called at once
+        used -= generators_used(lambda: time.sleep(pause), device)  # noqa: B023  # it is called at once
     return bool(used)
 
 
@@ -129,7 +129,7 @@ class _Probes:
         noise = upload(torch.randn(2, *image.shape[1:], generator=torch.Generator().manual_seed(0)), image.device)
         self.model = model
         self.images = torch.cat([image, noise * (image.abs().max() + 1)])
-        self.generators_used = _generators_used(self._record_expected, image.device)
+        self.generators_used = generators_used(self._record_expected, image.device)
         self.spread = spread_of(self.expected)
 
     def _record_expected(self) -> None:

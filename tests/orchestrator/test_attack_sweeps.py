@@ -6,12 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from PIL import Image
 from ruamel.yaml import YAML
 
 import masksweep
+from orchestrator.store import layout
+from orchestrator.store.steps import Store
 from tasks.defences import built_in
+from tasks.evaluations.tally import Part
 from tests.helpers import ROOT, TINY, VIT_ARGS, command, plan_of, run_here, step_ids, without_ray, write_sweep
 from tests.quick_report import write_quick_report
 
@@ -77,7 +81,8 @@ def test_a_plain_model_falls_bare_behind_rounding_and_to_queries_alone(attack):
     assert len(values) == 4
     assert (values["defended_accuracy"] > 0.75).all()
     assert (values["attacked_accuracy"] <= 0.25).all()
-    assert not {"certified_accuracy", "fallback_rate"} & set(values)
+    assert "certified_accuracy" not in values
+    assert not values["fallback_rate"].any()
     rows = masksweep.rows("s")
     was_wrong = rows["defended"] != rows["label"]
     assert (rows["queries_used"][was_wrong] == 0).all()
@@ -125,6 +130,25 @@ def test_a_random_purifier_falls_and_gives_the_same_rows_again(attack):
     first = masksweep.rows("s")
     run_here(**TRAINED, evaluations=[evaluation], plugins=["p.py"], redo=["attack"])
     pd.testing.assert_frame_equal(masksweep.rows("s"), first)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("draw", ["np.random.rand()", "OWN.random()"])
+def test_a_purifier_that_is_seldom_random_is_not_broken_by_luck(attack, draw):
+    code = PURIFIER.format(f"torch.stack([image * ({draw} > 0.005) for image in pixels])")
+    Path("p.py").write_text(code + "OWN = np.random.default_rng(0)")
+    by_queries = BARE | {"defence": ["none", "mine"], "method": "random_search", "queries": 300, "patch": "1px"}
+    bare, purified = sorted(attack(by_queries, plugins=["p.py"])["attacked_accuracy"], reverse=True)
+    assert purified > bare - 0.2 > 0.3  # luck would leave about a quarter of them
+
+
+def test_an_unfinished_steps_chunks_from_before_the_new_columns_are_computed_again(here):
+    plan = plan_of(strategies=None, evaluations=[UNIVERSAL | {"steps": 1}])
+    step = plan.cells[0].evaluations[0].id
+    earlier = Part(pa.table({"image": ["0"], "label": [0], "prediction": [0]}), readable=4)
+    Store("results").files.write_sealed(layout.chunk(step, None, 0), earlier.to_bytes())
+    run_here(strategies=None, evaluations=[UNIVERSAL | {"steps": 1}])
+    assert masksweep.rows("s")["clean"].notna().sum() == 12
 
 
 @pytest.mark.heavy
@@ -205,6 +229,7 @@ def test_the_documented_plug_ins_and_their_report(attack):
     header = next(line for line in table.splitlines() if line.startswith("|"))
     assert re.search(r"Defence.*Attacked \(upper bound\).*Clean.*Certified \(lower bound\).*Attack success", header)
     assert "correct label or alert" in header
+    assert "No gradient" not in header
     assert all(f"| {name}" in table for name in ("none", "blur, side 5", "double masking, 3x3", "detection, 3x3"))
     figures = {path.stem for path in Path("out/figures").glob("*.pdf")}
     assert "attack-gallery-digits-tiny" in figures

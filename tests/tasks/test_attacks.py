@@ -171,10 +171,11 @@ class Wrapped(nn.Module):
 @pytest.mark.parametrize("name", ["rounding", "detached", "not finite"])
 def test_random_search_takes_over_from_a_model_without_a_gradient(name):
     batch = batch_for(attacked(Wrapped(WITHOUT_GRADIENT[name])))
-    handed_over = Gradient(starts=0, queries=400).run(batch)
-    assert len(handed_over) >= 2
+    Gradient(starts=0, queries=400).run(batch)
+    assert batch.handed_over.sum() >= 2
     assert not len(batch.standing)
-    assert not len(Gradient(starts=0).run(batch_for(attacked())))
+    Gradient(starts=0).run(batch := batch_for(attacked()))
+    assert not batch.handed_over.any()
 
 
 @pytest.mark.parametrize("method", [Gradient(), Gradient(starts=0), RandomSearch(queries=300)], ids=str)
@@ -219,6 +220,7 @@ def test_a_placement_changes_only_the_rectangle_that_it_reports(height, width, r
     placements = [placer.draw(np.random.default_rng([seed, row])) for row in range(5)]
     patched, covered = placer.apply(PIXELS, torch.full((3, height, width), 2.0), placements)
     assert torch.equal((patched != PIXELS).any(dim=1, keepdim=True), covered)
+    assert covered.flatten(1).any(dim=1).all()
     assert placer.stays_in_its_box or not is_round
     for flags, ((top, left), size) in zip(covered[:, 0], (placed[3:] for placed in placements), strict=True):
         assert flags[top : top + size[0], left : left + size[1]].sum() == flags.sum()
