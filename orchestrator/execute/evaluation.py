@@ -257,6 +257,6 @@ class CellEvaluations:
         skipped = self.cell.data.eval.count - result.readable
         check_skipped(self.cell.setup.dataset, skipped, self.cell.data.eval.count, "evaluation")
         summary = StepResult(metrics=result.metrics, skipped=skipped, seconds=result.seconds)
-        if self.cell.setup.model.architecture.code and planned.record().defence:
+        if self.cell.setup.model.architecture.backend.runs_users_code and planned.record().defence:
             summary["probe"] = probe_logits(self.loaded().model, self.cell.setup.size)
         self.store.commit(planned.identity, result.files | tables, summary, self.cell.provenance(), weights)

@@ -189,6 +189,7 @@ class CellPlanner:
             info = self.inputs.model(Entry(name, model, at))
             if info is None:
                 continue
+            info = info.for_training or info  # no evaluation uses such a model's head
             with located(at):
                 evaluation.check_auxiliary_model(info)
             if not info.missing:

@@ -6,7 +6,7 @@ step's data or weights are not on this machine. `passes` is the most forward pas
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -259,7 +259,7 @@ def _savable(setup: ModelSetup) -> SavableModel:
     origin = setup.model.origin
     return SavableModel(
         config=model_config(setup),
-        origin=origin and replace(origin, location=str(origin)),
+        origin=origin and origin.without_secrets(),
         digest=setup.model.digest,
         kept_outputs=list(setup.model.kept_outputs),
     )

@@ -1,8 +1,10 @@
 """Assembles a cell's model from the store, for `masksweep save-model` and `masksweep.load_model`."""
 
+import json
 from pathlib import Path
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from orchestrator.results.certificates import certificates_of
 from orchestrator.results.model_sources import GivenWeights, sweep_folders
@@ -13,7 +15,8 @@ from orchestrator.store.selection import select_cell
 from orchestrator.store.states import CellState
 from orchestrator.store.training_hashes import read_training_hashes, training_hashes_file
 from tasks.core.errors import InputError
-from tasks.core.saved_code import CodeLookup, config_files
+from tasks.core.saved_code import CONFIG_FILE, CodeLookup, config_files
+from tasks.core.values import ZERO_SHOT
 from tasks.defences.saved_model import (
     WEIGHTS_FILE,
     Config,
@@ -22,7 +25,9 @@ from tasks.defences.saved_model import (
     describe_defence,
     with_defence,
 )
+from tasks.models.backends.base import OWN_KEY
 from tasks.models.model import build_model
+from tasks.models.zero_shot import ZeroShot
 from tasks.training.state import weights_bytes
 
 
@@ -30,9 +35,10 @@ def given_weights(config: Config, given: GivenWeights, lookup: CodeLookup) -> by
     """Build the model of a cell that trains nothing, and return its weights as the content of model.safetensors."""
     architecture = architecture_of(config)
     outputs = config["num_classes"]
+    zero_shot = TypeAdapter(ZeroShot).validate_python(config[ZERO_SHOT]) if ZERO_SHOT in config else None
     with building(config, lookup):
         model = build_model(
-            architecture, outputs, given.seed, given.origin, given.digest, kept_outputs=given.kept_outputs
+            architecture, outputs, given.seed, given.origin, given.digest, frozenset(), given.kept_outputs, zero_shot
         )
     return weights_bytes(model)
 
@@ -85,16 +91,19 @@ def write_model(
     lookup = CodeLookup(sweep_folders(opened.store, opened.sweep))
     config, weights = model_parts(opened, cell, lookup, patch, masks, evaluation)
     described = describe_defence(config, lookup)
-    architecture = architecture_of(config)
+    export = architecture_of(config).backend.export(config, weights, str(folder))
+    if ZERO_SHOT in config:  # the folder holds the head itself, and needs no path to the text tower
+        config = config | {ZERO_SHOT: config[ZERO_SHOT]["prompts"]}
     state = select_cell(opened.states, cell)
     if state.cause and config["certified_accuracy"] is None:
         described += f"\nThe cell has failed: {state.cause}"
-    files = {WEIGHTS_FILE: weights} | _record_of_training(opened, state) | config_files(config)
+    files = {WEIGHTS_FILE: weights} | _record_of_training(opened, state) | config_files(config) | export.files
+    if export.outer_config:
+        nested = export.outer_config | {OWN_KEY: json.loads(files[CONFIG_FILE])}
+        files[CONFIG_FILE] = json.dumps(nested, indent=1).encode()
     for name, data in files.items():
         Files(str(folder)).write(name, data)
     message = f"Saved to {folder}, {described}\nLoad it with masksweep.load_model({str(folder)!r})."
-    timm_can_load_it = not (architecture.windows or architecture.code or "channels" in config["pretrained_cfg"])
-    if timm_can_load_it:
-        timm_call = f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
-        message += f"\nFor the bare classifier, without the defence, use {timm_call}."
+    if export.calls:
+        message += f"\nFor the bare classifier, without the defence, use {' or '.join(export.calls)}."
     return message

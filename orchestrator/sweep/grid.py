@@ -114,10 +114,7 @@ def _load_user_code(document: Document, models: list[Entry[Model]]) -> None:
     """
     plugins = dict(document.plugin_sources())
     names = [name for source in plugins.values() for name in user_code.imported_by(source)]
-    for model in models:
-        module, is_function, _ = (model.settings.arch or "").partition(":")
-        if is_function:
-            names.append(module)
+    names += [model.settings.own_module for model in models if model.settings.own_module]
     user_code.serve(document.base, document.modules)  # an earlier sweep's folder must not shadow this one's
     document.modules = user_code.gather(document.base, names, document.modules)
     UserCode(document.base, plugins, document.modules).load()

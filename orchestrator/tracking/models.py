@@ -14,7 +14,7 @@ from orchestrator.results.certificates import config_with_best_certificate
 from orchestrator.results.model_sources import GivenWeights, sweep_folders
 from orchestrator.store import layout
 from orchestrator.store.files import Files
-from orchestrator.store.provenance import software
+from orchestrator.store.provenance import software, version
 from orchestrator.store.states import DONE, CellState
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
@@ -24,6 +24,7 @@ from orchestrator.tracking.model_files import TrainedWeights, Weights
 from tasks.core.errors import InputError
 from tasks.core.hashing import digest_of
 from tasks.core.saved_code import CodeLookup, config_files
+from tasks.core.values import ZERO_SHOT
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -81,7 +82,9 @@ class CellModel:
         """
         if self.state.training:
             return self.store.read(self.state.training, layout.WEIGHTS)
-        if isinstance(self.weights, GivenWeights) and self.weights.origin and self.weights.origin.kind == "path":
+        origin = self.weights.origin if isinstance(self.weights, GivenWeights) else None
+        is_published = origin is None or (origin.kind != "path" and not origin.adapter and ZERO_SHOT not in self.config)
+        if isinstance(self.weights, GivenWeights) and not is_published:
             from orchestrator.results.model_export import given_weights  # imports PyTorch
 
             with suppress(InputError):  # the file, or the model's module, is not on this machine
@@ -104,6 +107,10 @@ class CellModel:
         # masksweep itself is left out: it is not on PyPI, where its name could fetch a stranger's package.
         versions = software()["versions"]
         pins = [f"{name}=={versions[name].partition('+')[0]}\n" for name in ("torch", "torchvision", "timm", "pillow")]
+        optional = [*self.config.get("packages", ())]
+        if ZERO_SHOT in self.config and not self.state.training:  # its head may have to be made again
+            optional += ["transformers", "sentencepiece"]
+        pins += [f"{name}\n" if version(name) == "unknown" else f"{name}=={version(name)}\n" for name in optional]
         (folder / "requirements.txt").write_text("".join(pins))
         data = folder / model_files.DATA_FOLDER
         model_files.write_note(data, self.weights)

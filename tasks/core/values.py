@@ -12,6 +12,8 @@ DefenceSettings = dict[str, Any]
 """The arguments of a `DefendedModel`, in the form in which a saved model keeps them."""
 CodeRecord = dict[str, dict[str, str]]
 """The digests and text of the user's code behind a model or a defence. saved_code.py gives the format."""
+ZERO_SHOT = "zero_shot"
+"""The key of a saved model's config that says how its zero-shot head was made."""
 DEFENCE_CODE = "defence_code"
 """The key in a saved model's config.json under which the code of a plug-in defence is recorded."""
 

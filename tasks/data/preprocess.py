@@ -3,6 +3,7 @@
 The values come from the model's weights, unless the sweep file overrides them.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -11,19 +12,27 @@ import torch
 from PIL import Image
 from pydantic import BeforeValidator, WithJsonSchema, field_validator
 from timm.data.transforms_factory import transforms_imagenet_eval
-from torchvision.transforms import Compose
+from torchvision.transforms import Compose, InterpolationMode
+from torchvision.transforms.functional import pil_to_tensor
 
 from tasks.core.devices import upload
 from tasks.core.settings import MaskFill, Settings, Share, added_later
 from tasks.core.sizes import Size
 
 MAX_RESIZED_PIXELS = 64_000_000
+_TENSOR_FILTERS = {
+    "bicubic": InterpolationMode.BICUBIC,
+    "bilinear": InterpolationMode.BILINEAR,
+    "nearest": InterpolationMode.NEAREST_EXACT,
+}
+_NOT_IN_TIMM = ("channels", "resizer")
 _TIMM_KEYS = {
     "mean": "mean",
     "std": "std",
     "crop": "crop_pct",
     "interpolation": "interpolation",
     "channels": "channels",
+    "resizer": "resizer",
 }
 
 
@@ -69,6 +78,11 @@ class Preprocess(Settings):
     channels: Literal["rgb", "bgr"] = added_later(
         "rgb", old="rgb", description="The order in which the model takes its colours. OpenCV reads images as bgr."
     )
+    resizer: Literal["timm", "transformers"] = added_later(
+        "timm",
+        old="timm",
+        description="Whose arithmetic resizes and crops. The two round pixels, sizes and the crop's place differently.",
+    )
 
     @field_validator("mean", "std")
     @classmethod
@@ -99,17 +113,27 @@ class Preprocess(Settings):
     def to_timm(self) -> dict[str, Any]:
         """Return these settings under the keys of timm's `pretrained_cfg`.
 
-        timm has no key for the channel order, so a BGR model gets an extra key, `channels`. timm then refuses to load
-        the model. That is intended, since timm would otherwise give it RGB images.
+        timm has no keys for `channels` and `resizer`, so they are added if they are not timm's own. timm then refuses
+        to load the model. That is intended, since it would otherwise give the model other pixels.
         """
-        return self._timm_arguments() | ({} if self.channels == "rgb" else {"channels": self.channels})
+        return self._timm_arguments() | {key: value for key, value in self.identity().items() if key in _NOT_IN_TIMM}
+
+    @property
+    def suits_timm(self) -> bool:
+        """Whether timm can do this preprocessing."""
+        return self.to_timm() == self._timm_arguments()
+
+    def resized(self, size: Size) -> Size:
+        """Return the (height, width) to which an image is resized, or at least, before `size` is cropped from it."""
+        rounded = math.floor if self.resizer == "timm" else round
+        return rounded(size[0] / self.crop), rounded(size[1] / self.crop)
 
     def _timm_arguments(self) -> dict[str, Any]:
         mode = "squash" if self.resize == "squash" else "center"
         return dict(mean=self.mean, std=self.std, crop_pct=self.crop, crop_mode=mode, interpolation=self.interpolation)
 
     def transform(self, size: Size) -> Callable[[Image.Image], torch.Tensor]:
-        """Return timm's evaluation transform, which resizes and crops an image but does not normalise it.
+        """Return the evaluation transform, which resizes and crops an image but does not normalise it.
 
         Args:
             size: The (height, width) of the model's input.
@@ -117,10 +141,30 @@ class Preprocess(Settings):
         Returns:
             A function from a PIL image to uint8 RGB pixels [3, H, W].
         """
-        transform = transforms_imagenet_eval(size, **self._timm_arguments(), normalize=False)
+        if self.resizer == "timm":
+            transform = transforms_imagenet_eval(size, **self._timm_arguments(), normalize=False)
+        else:
+            transform = partial(self._as_transformers_does, size)
         if self.resize == "squash":
             return transform
         return Compose([partial(_trim_long_image, size, self.crop), transform])
+
+    def _as_transformers_does(self, size: Size, image: Image.Image) -> torch.Tensor:
+        """Resize and crop an image as transformers' image processors do: as a tensor, and rounding sizes down."""
+        from torchvision.transforms.v2.functional import resize  # slow to import, and seldom needed
+
+        height, width = self.resized(size)
+        if self.resize == "short_side":
+            if height * image.width >= width * image.height:
+                width = height * image.width // image.height
+            else:
+                height = width * image.height // image.width
+        if self.interpolation in _TENSOR_FILTERS:
+            pixels = resize(pil_to_tensor(image).contiguous(), [height, width], _TENSOR_FILTERS[self.interpolation])
+        else:
+            pixels = pil_to_tensor(image.resize((width, height), Image.Resampling[self.interpolation.upper()]))
+        top, left = (height - size[0]) // 2, (width - size[1]) // 2
+        return pixels[:, top : top + size[0], left : left + size[1]].contiguous()
 
     @property
     def mean_colour(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
-"""Describes and loads a saved model: a folder in timm's layout with the weights, preprocessing and defence."""
+"""Describes and loads a saved model: a folder with the weights, preprocessing and defence."""
 
+import dataclasses
 import json
 import threading
 import warnings
@@ -19,7 +20,7 @@ from tasks.core.registry import DEFENCES
 from tasks.core.saved_code import CONFIG_FILE, CodeLookup, SavedCode, record_code
 from tasks.core.settings import patch_size, pixels
 from tasks.core.sizes import PIXELS, MaskUnit, Size
-from tasks.core.values import DEFENCE_CODE, CodeRecord, DefenceSettings
+from tasks.core.values import DEFENCE_CODE, ZERO_SHOT, CodeRecord, DefenceSettings
 from tasks.data.decoding import Decoding
 from tasks.data.preprocess import Preprocess
 from tasks.defences.base import Defence
@@ -35,6 +36,8 @@ from tasks.defences.claims import (
     with_rule,
 )
 from tasks.defences.defended_model import DefendedModel
+from tasks.models.backends import choose_backend
+from tasks.models.backends.base import OWN_KEY
 from tasks.models.model import SAVED_WINDOWS, Architecture
 from tasks.models.probe import matches_probe
 from tasks.models.setup import ModelSetup
@@ -52,15 +55,14 @@ def model_config(setup: ModelSetup) -> Config:
     It holds only what is known before the sweep has run, so it states no certified accuracy.
     """
     architecture = setup.model.architecture
+    backend = architecture.backend
     args = dict(architecture.args)
     if architecture.windows:
         args[SAVED_WINDOWS] = [architecture.windows, architecture.local_blocks]
-    if architecture.takes_size:
-        args["img_size"] = architecture.size
     config: Config = {
         "architecture": architecture.name,
         "num_classes": setup.outputs,
-        "model_args": args,
+        "model_args": backend.saved_args(architecture.name, args, architecture.size),
         "pretrained_cfg": setup.preprocess.to_timm()
         | {"input_size": [3, *setup.size], "num_classes": setup.outputs, "custom_load": False},
         "norm_eps": architecture.norm_eps,
@@ -68,8 +70,14 @@ def model_config(setup: ModelSetup) -> Config:
     }
     # A deployed model gets people's own photographs, so it follows EXIF rotations even if its data set had none.
     config["decoding"] = setup.dataset.decoding().model_dump() | {"exif": setup.dataset.exif is not False}
-    if architecture.code:
+    if backend.is_named_in_ids:
+        config["backend"] = backend.name
+    if backend.packages:
+        config["packages"] = list(backend.packages)
+    if backend.runs_users_code:
         config["code"] = record_code(architecture.name)
+    if setup.model.zero_shot:
+        config[ZERO_SHOT] = dataclasses.asdict(setup.model.zero_shot)
     if setup.data is not None and setup.class_outputs is None:
         config["label_names"] = setup.data.classes
     elif setup.model.label_names:  # the model's head has its own order of the classes
@@ -149,9 +157,9 @@ def architecture_of(config: Config) -> Architecture:
     name = config["architecture"]
     size = tuple(config["pretrained_cfg"]["input_size"][1:])
     args = dict(config["model_args"])
-    windows = args.pop(SAVED_WINDOWS, ())
-    code = "unknown" if ":" in name else None  # any digest marks the architecture as the user's own function
-    return Architecture(name, args, size, config["norm_eps"], code, *windows)
+    windows, local_blocks = args.pop(SAVED_WINDOWS, (None, None))
+    backend, _ = choose_backend(name, config)
+    return Architecture(name, args, size, config["norm_eps"], None, windows, local_blocks, backend.name)
 
 
 @contextmanager
@@ -170,7 +178,11 @@ def building(config: Config, lookup: CodeLookup) -> Iterator[None]:
 
 def _without_unverifiable_certificate(config: Config) -> Config:
     """Drop the certificate, with a warning, if the model is the user's own code and that code was not recorded."""
-    if "code" in config or not architecture_of(config).code or config.get("certified_accuracy") is None:
+    if (
+        "code" in config
+        or not architecture_of(config).backend.runs_users_code
+        or config.get("certified_accuracy") is None
+    ):
         return config
     warnings.warn(
         f"this model was saved without a record of the code of {config['architecture']}, so it is loaded without its "
@@ -251,6 +263,12 @@ class SavedModel:
         """
         try:
             config = json.loads((folder / CONFIG_FILE).read_bytes())
+            if "transformers_version" in config:
+                raise InputError(
+                    f"transformers has saved {folder}, so no certificate is known to hold for its weights. Give it as "
+                    "a model's arch: in a sweep, and save that."
+                )
+            config = config.get(OWN_KEY, config)
             weights = (folder / WEIGHTS_FILE).read_bytes()
             return cls.from_parts(config, weights, CodeLookup(folder=folder, trust_code=trust_code))
         except InputError:

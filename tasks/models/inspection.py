@@ -17,16 +17,19 @@ from tasks.core import user_code
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size, size_of
-from tasks.data.preprocess import Preprocess
 from tasks.models import checkpoints, greyscale, state_dicts, transformers_layout
 from tasks.models.anatomy import anatomy_of
 from tasks.models.checkpoints import Checkpoint
+from tasks.models.folder_configs import UNUSABLE
+from tasks.models.loading import WeightFiles
 from tasks.models.model import MAX_SIDE, SAVED_WINDOWS, Architecture, Model, ModelInfo
 from tasks.models.recorded_settings import with_recorded_classes, with_recorded_options, with_recorded_preprocessing
-from tasks.models.resolved_names import ResolvedNames, look_up_in_timm, resolve_names
+from tasks.models.resolved_names import ResolvedNames, resolve_names
 from tasks.models.state_dicts import MatchedWeights
+from tasks.models.vit_heads import TOKEN_AND_MEAN
 from tasks.models.weights import Origin
 from tasks.models.windows import WindowedViT
+from tasks.models.zero_shot import ZeroShot, load_tokenizer
 
 _TEST_CLASS_COUNTS = (7, 11)
 """Two arbitrary class counts. Whatever differs between a model built for each belongs to its head."""
@@ -45,23 +48,43 @@ def inspect_model(
     if names.origin is None:
         return _inspect_architecture(model, names)[0]
     try:
-        path = names.origin.weights_file(download)
+        files = WeightFiles.read(replace(names.origin, use_ema=model.use_ema, any_ema_key=model.use_ema), download)
     except MissingInput as missing:
         info = _inspect_architecture(model, names)[0]
-        return replace(info, missing=missing, outputs=names.timm_config.get("num_classes") if info.tag else None)
-    saved = checkpoints.read_checkpoint(path, model.use_ema, any_ema_key=model.use_ema)
-    names = _with_recorded_tag(model, names, saved)
-    size_is_open = _stated_size(model, names) is None and not names.uses_timm_weights
+        return replace(info, missing=missing, outputs=names.found.defaults.get("num_classes") if info.tag else None)
+    info = _inspect_weights(model, _with_recorded_tag(model, names, files.checkpoint), files, base)
+    if model.zero_shot:
+        assert names.folder is not None
+        source = replace(files.origin, adapter=None) if names.folder.location == files.origin.location else names.folder
+        load_tokenizer(source, download)
+        return replace(info, zero_shot=ZeroShot(model.zero_shot, source))
+    if info.unread_head and names.backend.follows_timm_options and not info.architecture.windows:
+        return _with_wide_head(model, names, files, base, info)
+    return info
+
+
+def _inspect_weights(model: Model, names: ResolvedNames, files: WeightFiles, base: Path) -> ModelInfo:
+    """Return a `ModelInfo` for an architecture with the weights that were read for it."""
+    saved = files.checkpoint
+    size_is_open = _stated_size(model, names) is None and not names.uses_default_weights
     info, skeleton = _inspect_architecture(model, names, saved, saved.record.size if size_is_open else None)
-    weights = state_dicts.match_weights(saved.tensors, skeleton, str(names.origin), model.use_ema)
+    weights = files.matched_to(names.backend, skeleton)
     side = state_dicts.mismatched_resolution(weights.as_saved, skeleton)  # a ViT's position embeddings show its size
     if side and size_is_open and not state_dicts.mismatched_patch_size(weights.as_saved, skeleton):
         info, skeleton = _inspect_architecture(model, names, saved, (side, side))
-        weights = state_dicts.match_weights(saved.tensors, skeleton, str(names.origin), model.use_ema)
+        weights = files.matched_to(names.backend, skeleton)
     info = _with_head_size(info, model, weights, skeleton)
-    info = _with_pinned_file(info, model, saved, weights, path)
-    info = with_recorded_classes(info, saved.record, [path.parent, base])
+    info = _with_pinned_file(info, model, files, weights)
+    info = with_recorded_classes(info, saved.record, [files.path.parent, base])
     return with_recorded_preprocessing(info, saved.record, names.folder_config, weights.normalisation)
+
+
+def _with_wide_head(model: Model, names: ResolvedNames, files: WeightFiles, base: Path, bare: ModelInfo) -> ModelInfo:
+    """Inspect a converted DINOv2 again, now with transformers' classifier. Training still starts from `bare`."""
+    stated = names.folder_config.get("pretrained_cfg", {}) | {"resizer": "transformers"}
+    names = replace(names, folder_config=names.folder_config | {"pretrained_cfg": stated})
+    wide = model.model_copy(update={"args": model.args | {TOKEN_AND_MEAN: True}})
+    return replace(_inspect_weights(wide, names, files, base), for_training=bare)
 
 
 def _with_recorded_tag(model: Model, names: ResolvedNames, saved: Checkpoint) -> ResolvedNames:
@@ -71,12 +94,12 @@ def _with_recorded_tag(model: Model, names: ResolvedNames, saved: Checkpoint) ->
     `resnet50.a1_in1k`, which decides the default preprocessing. Nothing changes if the sweep file's `arch` has a tag of
     its own or is another architecture.
     """
-    has_own_tag = "." in str(model.arch)
-    if saved.record.timm_model and not names.code and not names.uses_timm_weights and not has_own_tag:
+    is_open = "." not in str(model.arch) and not names.uses_default_weights
+    if saved.record.timm_model and names.backend.follows_timm_options and is_open:
         with suppress(InputError):
-            arch, config = look_up_in_timm(saved.record.timm_model)
-            if arch == names.arch:
-                return replace(names, timm_config=config)
+            recorded = names.backend.look_up(saved.record.timm_model)
+            if recorded.name == names.found.name:
+                return replace(names, found=recorded)
     return names
 
 
@@ -85,7 +108,7 @@ def _stated_size(model: Model, names: ResolvedNames) -> Size | None:
     args = names.folder_config.get("model_args", {}) | model.args
     if model.image_size:
         return size_of(model.image_size)
-    if not names.code and "img_size" in args:
+    if names.backend.follows_timm_options and "img_size" in args:
         return timm.layers.to_2tuple(args["img_size"])
     configured = names.folder_config.get("pretrained_cfg", {}).get("input_size")
     return tuple(configured[1:]) if configured else None
@@ -99,11 +122,11 @@ def _inspect_architecture(
     `saved` is the checkpoint, if there is one, and supplies the architecture options that it was trained with.
     `trained_size`, if given, replaces the default input size.
     """
-    code = names.code
-    config = names.timm_config | names.folder_config.get("pretrained_cfg", {})
+    backend = names.backend
+    config = names.found.defaults | names.folder_config.get("pretrained_cfg", {})
     args = names.folder_config.get("model_args", {}) | model.args
     outputs = args.pop("num_classes", None)
-    if not code:
+    if backend.follows_timm_options:
         args.pop("img_size", None)
 
     default_size = _stated_size(model, names) or tuple(config.get("input_size", (3, 224, 224))[1:])
@@ -116,8 +139,10 @@ def _inspect_architecture(
 
     windows, local_blocks = _window_settings(model, args.pop(SAVED_WINDOWS, [None, None]))
     norm_eps = names.folder_config.get("norm_eps")
-    architecture = Architecture(names.arch, args, size, norm_eps, code, windows, local_blocks)
-    if saved and not code and not names.uses_timm_weights:
+    architecture = Architecture(
+        names.found.name, args, size, norm_eps, names.found.code, windows, local_blocks, backend.name
+    )
+    if saved and backend.follows_timm_options and not names.uses_default_weights:
         architecture = with_recorded_options(architecture, saved, config.get("first_conv"), str(names.origin))
         added = [f"{key}={value}" for key, value in architecture.args.items() if key not in args]
         if added:
@@ -128,19 +153,18 @@ def _inspect_architecture(
     head_keys = frozenset(key for key, value in skeleton.state_dict().items() if value.shape != other_state[key].shape)
     if isinstance(skeleton, WindowedViT) and skeleton.all_local:
         architecture = replace(architecture, local_blocks=None)
-    if code:
+    if backend.runs_users_code:
         strays = user_code.stray_digests()  # the user's files that building the model has imported by indirect means
         if strays:
-            architecture = replace(architecture, code=digest_of([code, strays]))
-        config = (getattr(skeleton, "pretrained_cfg", None) or getattr(skeleton, "default_cfg", None) or {}) | config
+            architecture = replace(architecture, code=digest_of([architecture.code, strays]))
 
     anatomy = anatomy_of(skeleton, size)
     _check_runs(skeleton, architecture)
-    fixed_outputs = _fixed_outputs(architecture) if code and not head_keys else None
+    fixed_outputs = _fixed_outputs(architecture) if backend.runs_users_code and not head_keys else None
     info = ModelInfo(
         architecture=architecture,
-        tag=names.timm_config.get("tag") if names.uses_timm_weights else None,
-        preprocess=Preprocess.from_timm(config) if config.get("mean") or not code else None,
+        tag=names.found.defaults.get("tag") if names.uses_default_weights else None,
+        preprocess=backend.preprocessing(config, skeleton),
         anatomy=anatomy,
         head_keys=head_keys,
         origin=names.origin,
@@ -149,6 +173,7 @@ def _inspect_architecture(
         notes=tuple(notes),
         allow_chance=model.allow_chance,
         takes_grey=greyscale.takes_grey(skeleton),
+        unusable_preprocessing=names.folder_config.get(UNUSABLE, {}) if names.origin else {},
         fixed_head=fixed_outputs is not None,
     )
     return info, skeleton
@@ -238,23 +263,20 @@ def _with_head_size(info: ModelInfo, model: Model, weights: MatchedWeights, skel
     return replace(info, outputs=outputs, one_logit=rows == 1)
 
 
-def _with_pinned_file(
-    info: ModelInfo, model: Model, saved: Checkpoint, weights: MatchedWeights, path: Path
-) -> ModelInfo:
+def _with_pinned_file(info: ModelInfo, model: Model, files: WeightFiles, weights: MatchedWeights) -> ModelInfo:
     """Return `info` with the details that let every worker load exactly the weights that were inspected.
 
     These are the file's digest, a fixed revision of its source, and whether to use its EMA (moving average) weights.
     """
-    assert info.origin is not None
+    saved = files.checkpoint
     notes = info.notes
     ema_under = saved.ema_under or weights.ema_under
     if ema_under and model.use_ema:
         notes += (f"using the EMA weights under '{ema_under}'; use_ema: false takes the others",)
     architecture = info.architecture
-    if architecture.norm_eps is None and any(".layernorm_before." in key for key in saved.tensors):
+    is_converted = any(".layernorm_before." in key for key in saved.tensors.keys() - weights.state.keys())
+    if architecture.norm_eps is None and is_converted and "pos_embed" in weights.state:
         # This is a transformers ViT without its config.json, so it gets that library's default.
         architecture = replace(architecture, norm_eps=1e-12)
-    digest = checkpoints.digest(path)
-    origin = info.origin.pinned(path, digest)
-    origin = replace(origin, use_ema=model.use_ema or not ema_under, any_ema_key=saved.has_rare_ema_key)
-    return replace(info, architecture=architecture, origin=origin, digest=digest, notes=notes)
+    origin = replace(files.origin, use_ema=model.use_ema or not ema_under, any_ema_key=saved.has_rare_ema_key)
+    return replace(info, architecture=architecture, origin=origin, digest=files.digest, notes=notes)

@@ -1,13 +1,10 @@
 """A model's settings in a sweep file, what planning learns about the model, and building it as a PyTorch module."""
 
-import importlib
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
-import timm
 import torch
-from pydantic import field_validator
-from timm.models import get_pretrained_cfg
+from pydantic import BeforeValidator, WithJsonSchema, field_validator
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -17,12 +14,15 @@ from tasks.core.settings import Count, Settings, Sides
 from tasks.core.sizes import Size, size_of
 from tasks.core.values import Identity
 from tasks.data.preprocess import Preprocess
-from tasks.models import checkpoints, state_dicts
+from tasks.models import state_dicts
 from tasks.models.anatomy import Anatomy
-from tasks.models.greyscale import with_colour_input
-from tasks.models.outputs import with_logit_outputs
+from tasks.models.backends import BACKENDS, DEFAULT_BACKEND
+from tasks.models.backends.base import Backend
+from tasks.models.backends.function import names_function
+from tasks.models.loading import WeightFiles
 from tasks.models.weights import Origin
 from tasks.models.windows import windowed
+from tasks.models.zero_shot import ZeroShot
 
 MAX_SIDE = 4096
 SAVED_WINDOWS = "masksweep_windows"
@@ -30,6 +30,21 @@ SAVED_WINDOWS = "masksweep_windows"
 
 timm does not know it and so refuses the folder, where it would otherwise load the weights as another classifier.
 """
+
+
+def _prompts(value: Any) -> Any:
+    """Parse one prompt or a list of them, and check that each has a place for the class's name."""
+    prompts = value if isinstance(value, list | tuple) else [value]
+    if not prompts or not all(isinstance(prompt, str) and "{}" in prompt for prompt in prompts):
+        raise ValueError('each prompt is text in quotes, with {} for the class\'s name, like "a photo of a {}.".')
+    return prompts
+
+
+Prompts = Annotated[
+    tuple[str, ...],
+    BeforeValidator(_prompts),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
 
 
 class Model(Settings):
@@ -51,6 +66,13 @@ class Model(Settings):
     """Split a ViT's tokens into windows of rows x columns, like 14x2, which its first blocks see one at a time."""
     local_blocks: Count | None = None
     """How many of a windowed ViT's blocks, from the first, see only one window at a time. Default: all."""
+    zero_shot: Prompts | None = None
+    """Make a CLIP or SigLIP a classifier with this prompt, or these: {} stands for each class's name."""
+
+    @property
+    def own_module(self) -> str | None:
+        """The user's module that builds the model, if `arch` names a function."""
+        return self.arch.partition(":")[0] if self.arch and names_function(self.arch) else None
 
     @field_validator("image_size")
     @classmethod
@@ -81,33 +103,34 @@ class Architecture:
     """
 
     name: str
-    """A timm architecture, or package.module:function for a user's own model."""
+    """A timm architecture, a class of transformers', or package.module:function for a user's own model."""
     args: dict[str, Any]
     size: Size
     """The input's (height, width) in pixels."""
     norm_eps: float | None = None
     """The epsilon for every LayerNorm, if the weights need another than the architecture's own."""
     code: str | None = None
-    """The digest of a user's own model's source, and of the user's modules that it imports. None for a timm model."""
+    """The digest of a user's own model's source, and of the user's modules that it imports. Otherwise None."""
     windows: str | None = None
     local_blocks: int | None = None
     """How many blocks of a windowed ViT see only one window at a time. None for all."""
+    backend_name: str = DEFAULT_BACKEND
 
     @property
-    def takes_size(self) -> bool:
-        """Whether timm must be told the input size when it creates the model, as it must for a ViT."""
-        config = None if self.code else get_pretrained_cfg(self.name)
-        return bool(config and config.fixed_input_size)
+    def backend(self) -> Backend:
+        """The library, or the user's code, that builds the model."""
+        return BACKENDS[self.backend_name]
+
+    def identity(self) -> Identity:
+        """Return the values that identify this architecture in a stored result's id."""
+        identity = {key: value for key, value in vars(self).items() if value is not None}
+        if not self.backend.is_named_in_ids:
+            del identity["backend_name"]
+        return identity
 
     def create(self, outputs: int) -> nn.Module:
         """Create the model with random weights and this many outputs. It takes colour images and returns logits."""
-        if self.code:
-            model = function_named(self.name)(num_classes=outputs, **self.args)
-            model = with_logit_outputs(with_colour_input(model, self.size, is_users_own=True), self.size)
-        else:
-            sized: dict[str, Any] = {"img_size": self.size} if self.takes_size else {}
-            model = timm.create_model(self.name, num_classes=outputs, **(sized | self.args))
-            model = with_colour_input(model, self.size, is_users_own=False)
+        model = self.backend.create(self.name, self.args, self.size, outputs)
         for module in model.modules():
             if self.norm_eps is not None and isinstance(module, nn.LayerNorm):
                 module.eps = self.norm_eps
@@ -187,6 +210,10 @@ class ModelInfo:
     """Whether timm's folder reader numbered the classes that the weights were trained on."""
     missing_class_map: str | None = None
     """The file of class names that the weights were trained with, if it has not been found."""
+    zero_shot: ZeroShot | None = None
+    """How the head is made from the class names, for a zero-shot classifier."""
+    for_training: "ModelInfo | None" = None
+    """The model that training starts from, if that is not this one but its backbone with a new kind of head."""
 
     @property
     def size(self) -> Size:
@@ -199,7 +226,7 @@ class ModelInfo:
         Optional settings, such as `use_ema`, are included only if they differ from their usual values, so that results
         that were stored before those settings existed keep their ids.
         """
-        identity = {key: value for key, value in vars(self.architecture).items() if value is not None}
+        identity = self.architecture.identity()
         if self.origin and not self.origin.use_ema:
             identity["use_ema"] = False
         if self.origin and self.origin.any_ema_key:
@@ -208,6 +235,8 @@ class ModelInfo:
             identity["one_logit"] = True
         if self.kept_outputs:
             identity["kept_outputs"] = digest_of(self.kept_outputs)
+        if self.zero_shot:
+            identity["zero_shot"] = self.zero_shot.identity()
         identity["weights"] = self.digest or "random"
         return identity
 
@@ -220,8 +249,8 @@ class ModelInfo:
 
     @property
     def supports_channels_last(self) -> bool:
-        """Whether PyTorch's channels-last memory format is safe to use: True for timm's models, False for a user's."""
-        return self.architecture.code is None
+        """Whether PyTorch's channels-last memory format is known to be safe for training the model."""
+        return self.architecture.backend.supports_channels_last
 
     def build(self, outputs: int, seed: int = 0) -> nn.Module:
         """Build the model with its weights, on the CPU and in evaluation mode.
@@ -230,7 +259,9 @@ class ModelInfo:
         initialised at random.
         """
         dropped = self.head_keys if outputs != self.outputs else frozenset()
-        return build_model(self.architecture, outputs, seed, self.origin, self.digest, dropped, self.kept_outputs)
+        return build_model(
+            self.architecture, outputs, seed, self.origin, self.digest, dropped, self.kept_outputs, self.zero_shot
+        )
 
 
 def build_model(
@@ -241,6 +272,7 @@ def build_model(
     digest: str | None,
     dropped: frozenset[str] = frozenset(),
     kept_outputs: tuple[int, ...] = (),
+    zero_shot: ZeroShot | None = None,
 ) -> nn.Module:
     """Create a model and load the weights file with this digest into it, downloading the file if necessary.
 
@@ -250,22 +282,14 @@ def build_model(
     torch.manual_seed(seed)
     model = architecture.create(outputs)
     if origin is not None:
-        path = replace(origin, digest=digest).weights_file(download=True)
-        if checkpoints.digest(path) != digest:
+        files = WeightFiles.read(replace(origin, digest=digest), download=True)
+        if files.digest != digest:
             raise InputError(f"{origin} is not the file that the sweep was planned with. Run the sweep again.")
-        saved = checkpoints.read_checkpoint(path, origin.use_ema, origin.any_ema_key).tensors
-        state = state_dicts.match_weights(saved, model, str(origin), origin.use_ema).state
+        state = files.matched_to(architecture.backend, model).state
+        if zero_shot and outputs:
+            state |= zero_shot.head(files.tensors(architecture.backend, model), files.digest)
         state = state_dicts.with_two_outputs(state, model)
         if kept_outputs:
             state = state_dicts.with_only_outputs(state, model, kept_outputs)
         model.load_state_dict({key: value for key, value in state.items() if key not in dropped}, strict=False)
     return model.float().eval()
-
-
-def function_named(arch: str) -> Any:
-    """Import and return the function that an `arch` of the form package.module:function names."""
-    module, _, name = arch.partition(":")
-    try:
-        return getattr(importlib.import_module(module), name)
-    except Exception as error:
-        raise InputError(f"cannot import {arch}: {error!r}. Install its package or put it on PYTHONPATH.") from error

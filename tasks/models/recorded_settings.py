@@ -98,6 +98,8 @@ def _has_own_crop(info: ModelInfo, record: TrainingRecord, folder_config: dict[s
     """
     if "defence" in folder_config:  # masksweep saved them
         return True
+    if info.preprocess and info.preprocess.resizer == "transformers":  # its processor treats all images alike
+        return True
     is_recorded = record.timm_model or "crop_pct" in record.preprocessing | folder_config.get("pretrained_cfg", {})
     return bool(is_recorded) and 0 < (info.outputs or 0) < IMAGENET_CLASSES
 
@@ -114,7 +116,7 @@ def with_recorded_preprocessing(
     configured = folder_config.get("pretrained_cfg", {})
     stated = {key: value for key, value in record.preprocessing.items() if key not in configured} | wrapper_statistics
     values = {}
-    unusable = {}
+    unusable = dict(info.unusable_preprocessing)
     notes = list(info.notes)
     for timm_key, value in stated.items():
         key = _PREPROCESS_KEYS[timm_key]

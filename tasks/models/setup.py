@@ -1,11 +1,12 @@
 """Sets a model up for a data set: matches its head to the classes, and settles its preprocessing and the patch."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
-from tasks.core.errors import InputError
+from tasks.core.errors import InputError, some
 from tasks.core.hashing import digest_of
 from tasks.core.sizes import Size
 from tasks.core.values import Identity
@@ -90,7 +91,11 @@ class ModelSetup:
                     f"the model has no head for these classes: it always gives {self.model.outputs:,} outputs, and the "
                     f"dataset has {len(self.data.classes):,} classes"
                 )
-            return self.model.unread_head or "the weights have no head"
+            if self.model.unread_head:
+                return self.model.unread_head
+            if self.model.architecture.args.get("text_config"):
+                return 'the weights have no head, unless you add zero_shot: "a photo of a {}."'
+            return "the weights have no head"
         return None
 
     def output_names(self) -> dict[int, str]:
@@ -101,8 +106,7 @@ class ModelSetup:
         """Return the paths of the data and the weights that every worker must be able to read."""
         paths = [getattr(self.dataset, key) for key in self.dataset.paths]
         origin = self.model.origin
-        if origin is not None and origin.kind == "path":
-            paths.append(origin.location)
+        paths += [part.location for part in (origin, origin and origin.adapter) if part and part.kind == "path"]
         return [path for path in paths if path]
 
     def input_identity(self) -> Identity:
@@ -164,6 +168,8 @@ def set_up_model(
     trained. `data` is None while the data is not on this machine. Raises `InputError` if the model and the data set do
     not go together.
     """
+    if trains and model.for_training:
+        model = model.for_training
     if model.preprocess is None and model.origin is not None and not {"mean", "std"} <= overrides.keys():
         raise InputError("the model does not say how to normalise its input. Give preprocess: {mean: ..., std: ...}.")
     preprocess = _preprocessing(data, model, overrides)
@@ -178,6 +184,8 @@ def set_up_model(
         raise InputError(
             "the dataset has no labelled train split. Add one, or set holdout: 20% to split what is there."
         )
+    if model.zero_shot and data.labelled:
+        return _with_zero_shot_head(setup, data)
     if not data.labelled or (model.origin and model.outputs is None and not trains):
         return replace(setup, outputs=0 if model.fixed_head else model.outputs or 0)
     if trains and data.train and data.train.only_class is not None:
@@ -194,6 +202,18 @@ def set_up_model(
     if setup.outputs < 2 and not setup.cannot_classify:
         raise one_class_error(data.classes)
     return setup
+
+
+def _with_zero_shot_head(setup: ModelSetup, data: DataInfo) -> ModelSetup:
+    """Return `setup` with a head that will be made from the data set's class names, with an output for each."""
+    assert setup.model.zero_shot is not None
+    if len(data.classes) < 2:
+        raise one_class_error(data.classes)
+    zero_shot = setup.model.zero_shot.for_classes(data.classes)
+    model = replace(setup.model, zero_shot=zero_shot, outputs=len(data.classes), label_names=tuple(data.classes))
+    repeated = sorted(name for name, count in Counter(zero_shot.names).items() if count > 1)
+    note = f"several classes are called {some(repeated, 3)}, so zero_shot cannot tell them apart" if repeated else None
+    return replace(setup, model=model, outputs=len(data.classes), note=note)
 
 
 def _preprocessing(data: DataInfo | None, model: ModelInfo, overrides: dict[str, Any]) -> Preprocess:

@@ -1,23 +1,22 @@
 """Converts a checkpoint's tensors into a state dict for a given model, and reports where they do not fit."""
 
-import inspect
 import math
 import re
-import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from timm.models import ResNet, VisionTransformer
+from timm.models import ResNet
 from torch import nn
 
 from tasks.core.errors import InputError, some
-from tasks.models import transformers_layout
 from tasks.models.checkpoints import State, names_an_ema
 from tasks.models.weights import unsupported_format_message
-from tasks.models.windows import WindowedViT
 
+Convert = Callable[[State], State]
+"""Renames and resizes a checkpoint's tensors for a model, as its back end does."""
 _NORMALISATION_KEY = re.compile(r"(?:.*\.)?(?:new_)?(?:(?P<mean>mean|mu)|(?P<std>std|sigma))")
 _TRAINING_ONLY_KEY = re.compile(r"\w*(loss|criterion|metric|acc)\w*\.|(.*\.)?n_averaged$|(initted|step)$")
 
@@ -33,20 +32,6 @@ class MatchedWeights:
     """The key prefix of the file's EMA (moving average) weights, if it has any."""
     normalisation: dict[str, list[float]] = field(default_factory=dict)
     """The mean and std of a wrapper that normalised the model's input."""
-
-
-def _convert_layout(state: State, model: nn.Module, where: str) -> State:
-    """Rename and resize a checkpoint's tensors for `model`, with timm's own conversions for that architecture."""
-    module = sys.modules[(VisionTransformer if isinstance(model, WindowedViT) else type(model)).__module__]
-    convert = getattr(module, "checkpoint_filter_fn", None) or getattr(module, "_filter_fn", None)
-    try:
-        if transformers_layout.matches(state):
-            state = transformers_layout.rename(state, model)
-        if convert is None or not module.__name__.startswith("timm."):
-            return state
-        return dict(convert(state, model) if len(inspect.signature(convert).parameters) > 1 else convert(state))
-    except Exception as error:
-        raise InputError(f"{where} does not fit this architecture ({error!r}). Check arch: and args:.") from error
 
 
 def _model_prefixes(state: State, model_keys: list[str]) -> list[str]:
@@ -70,7 +55,7 @@ def _tensors_under(state: State, prefix: str) -> State:
 
 
 def _extract_from_wrapper(
-    state: State, prefixes: list[str], model: nn.Module, use_ema: bool, where: str
+    state: State, prefixes: list[str], convert: Convert, use_ema: bool, where: str
 ) -> MatchedWeights:
     """Extract a model's tensors from the checkpoint of a larger module that contained the model.
 
@@ -104,7 +89,7 @@ def _extract_from_wrapper(
             f"{where} has the model under '{chosen}', but also {some(unexplained)}, which may affect its predictions. "
             "Build the whole module with arch: package.module:function, or save the model's state_dict() alone."
         )
-    converted = _convert_layout(tensors, model, where)
+    converted = convert(tensors)
     return MatchedWeights(converted, tensors, next(iter(ema_prefixes), None), normalisation)
 
 
@@ -140,20 +125,20 @@ def _with_plain_head(state: State, model: Any, where: str) -> State:
     return {f"{head}.{key.rpartition('.')[2]}" if key in inner else key: value for key, value in state.items()}
 
 
-def _locate_model(state: State, model: nn.Module, where: str, use_ema: bool) -> MatchedWeights:
+def _locate_model(state: State, model: nn.Module, convert: Convert, where: str, use_ema: bool) -> MatchedWeights:
     """Find a model's tensors in a checkpoint, either at the top level or under a wrapping module's prefix."""
     model_keys = list(model.state_dict())
     prefixes = _model_prefixes(state, model_keys) if model_keys else []
     if not prefixes:
-        return MatchedWeights(_convert_layout(state, model, where), state)
+        return MatchedWeights(convert(state), state)
     with suppress(InputError):  # the prefix may be the model's own, or one that timm knows
-        converted = _convert_layout(state, model, where)
+        converted = convert(state)
         if 2 * len(converted.keys() & set(model_keys)) > len(model_keys):
             return MatchedWeights(converted, state)
-    return _extract_from_wrapper(state, prefixes, model, use_ema, where)
+    return _extract_from_wrapper(state, prefixes, convert, use_ema, where)
 
 
-def match_weights(state: State, model: nn.Module, where: str, use_ema: bool = True) -> MatchedWeights:
+def match_weights(state: State, model: nn.Module, convert: Convert, where: str, use_ema: bool = True) -> MatchedWeights:
     """Find a model's tensors in a checkpoint, and rename them as the model expects.
 
     `where` names the checkpoint in error messages. Use `check_fit` on the result to see whether anything is missing.
@@ -163,7 +148,7 @@ def match_weights(state: State, model: nn.Module, where: str, use_ema: bool = Tr
         raise InputError(unsupported_format_message(where, "adapter_config.json"))
     if not any(key.endswith("_orig") for key in wanted):
         state = _with_pruning_applied(state)
-    found = _locate_model(state, model, where, use_ema)
+    found = _locate_model(state, model, convert, where, use_ema)
     return replace(found, state=_with_plain_head(found.state, model, where))
 
 

@@ -24,7 +24,7 @@ def token_unit(model: Any, image: Size, classes: tuple[type, ...] = ()) -> MaskU
     overlapping. `classes` lists further model classes to accept beside timm's.
     """
     if type(model) not in (VisionTransformer, VisionTransformerDistilled, *classes):
-        raise NotApplicable("only a plain timm ViT has tokens to drop")
+        raise NotApplicable("only a plain ViT (timm's, a DINOv2, or a zero-shot model's) has tokens to drop")
     if is_altered(model):
         raise NotApplicable("dropping tokens would bypass the model's hooks or replaced methods")
     embedding = model.patch_embed

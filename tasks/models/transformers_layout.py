@@ -1,4 +1,4 @@
-"""Converts ViT and DINOv2 checkpoints and config files from the transformers library's layout to timm's."""
+"""Converts ViT and DINOv2 checkpoints and config files from the transformers library's layout to timm's, and back."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from timm.layers import resample_abs_pos_embed
 
-from tasks.core.errors import InputError
+from tasks.models.vit_heads import TOKEN_AND_MEAN, TokenAndMean
 
 _RENAMES = (
     (r"^(vit|dinov2)\.", ""),
@@ -32,8 +32,8 @@ _ARCHITECTURES = {"vit": "vit_base_patch16_224.orig_in21k_ft_in1k", "dinov2": "v
 # Pillow's resampling filters by number. 5 is the Hamming filter, for which bilinear stands in.
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "bilinear"}
 WIDE_HEAD = (
-    "the weights' head is transformers' DINOv2 classifier, which takes both the class token and the patches' mean, "
-    "and is not read"
+    "the weights' head is transformers' DINOv2 classifier, which takes the patches' mean too, and is used only without "
+    "training or windows"
 )
 
 
@@ -44,22 +44,24 @@ def matches(state: dict[str, torch.Tensor]) -> bool:
 
 def has_wide_head(state: dict[str, torch.Tensor]) -> bool:
     """Return whether a DINOv2 state dict has transformers' classifier, which is too wide for timm's model to load."""
-    token = state.get("dinov2.embeddings.cls_token")
+    token = state.get("dinov2.embeddings.cls_token", state.get("embeddings.cls_token"))
     head = state.get("classifier.weight")
     return token is not None and head is not None and head.shape[-1] == 2 * token.shape[-1]
+
+
+def timm_name(key: str) -> str:
+    """Return timm's name for a tensor of transformers' ViT or DINOv2. Queries, keys and values are not yet joined."""
+    for pattern, replacement in _RENAMES:
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def rename(state: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
     """Convert a transformers state dict to the names of the timm `model`, without the tensors that timm lacks."""
     unused: tuple[str, ...] = ("pooler.", "embeddings.mask_token")
-    if has_wide_head(state):
+    if has_wide_head(state) and not isinstance(getattr(model, "attn_pool", None), TokenAndMean):
         unused += ("head.",)
-    out = {}
-    for key, value in state.items():
-        for pattern, replacement in _RENAMES:
-            key = re.sub(pattern, replacement, key)
-        if not key.startswith(unused):
-            out[key] = value
+    out = {timm_name(key): value for key, value in state.items() if not timm_name(key).startswith(unused)}
     for key in [key for key in out if ".attention.attention.query." in key]:
         parts = [out.pop(key.replace("query", part)) for part in ("query", "key", "value")]
         out[key.replace("attention.attention.query", "attn.qkv")] = torch.cat(parts)
@@ -115,17 +117,20 @@ def _geometry(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, An
     }
 
 
-def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> dict[str, Any]:
-    """Translate a transformers config.json and its image processor's config into the config.json that timm would write.
+def label_names(config: dict[str, Any]) -> list[str]:
+    """Return the class name of each output, from a transformers config.json."""
+    return [name for _, name in sorted((config.get("id2label") or {}).items(), key=lambda item: int(item[0]))]
 
-    `where` names the model in error messages.
-    """
-    kind = config.get("model_type")
-    if kind not in _ARCHITECTURES or config.get("hidden_act", "gelu") != "gelu" or config.get("use_swiglu_ffn"):
-        raise InputError(
-            f"{where} is a transformers '{kind}' model, and only plain ViT and DINOv2 can be read in that layout. "
-            "Use its timm counterpart, or build it with arch: package.module:function."
-        )
+
+def can_convert(config: dict[str, Any]) -> bool:
+    """Tell whether a transformers config.json is that of a plain ViT or DINOv2."""
+    is_plain = config.get("hidden_act", "gelu") == "gelu" and not config.get("use_swiglu_ffn")
+    return config.get("model_type") in _ARCHITECTURES and is_plain
+
+
+def describe(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
+    """Translate the config.json and image processor's config of a plain ViT or DINOv2 into timm's config.json."""
+    kind = config["model_type"]
     width = config["hidden_size"]
     args = {
         "patch_size": config["patch_size"],
@@ -140,7 +145,75 @@ def describe(config: dict[str, Any], processor: dict[str, Any], where: str) -> d
     return {
         "architecture": _ARCHITECTURES[kind],
         "model_args": args,
-        "label_names": [name for _, name in sorted(config.get("id2label", {}).items(), key=lambda item: int(item[0]))],
+        "label_names": label_names(config),
         "norm_eps": config.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
         "pretrained_cfg": _normalisation(processor) | _geometry(config, processor),
     }
+
+
+# The way back, for saved models
+
+_CLASSES = {"vit": "ViTForImageClassification", "dinov2": "Dinov2ForImageClassification"}
+_STATED_ARGUMENTS = {"patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "qkv_bias"}
+_HARMLESS_ARGUMENTS = {"img_size", "in_chans", "drop_rate", "drop_path_rate", TOKEN_AND_MEAN}
+_RENAMES_BACK = (
+    (r"^cls_token", "embeddings.cls_token"),
+    (r"^pos_embed", "embeddings.position_embeddings"),
+    (r"^patch_embed\.proj", "embeddings.patch_embeddings.projection"),
+    (r"^blocks\.", "encoder.layer."),
+    (r"\.attn\.proj\.", ".attention.output.dense."),
+    (r"\.ls(\d)\.gamma", r".layer_scale\1.lambda1"),
+    (r"^norm\.", "layernorm."),
+)
+_VIT_RENAMES_BACK = (
+    (r"\.norm1\.", ".layernorm_before."),
+    (r"\.norm2\.", ".layernorm_after."),
+    (r"\.mlp\.fc1\.", ".intermediate.dense."),
+    (r"\.mlp\.fc2\.", ".output.dense."),
+)
+
+
+def original_config(config: dict[str, Any]) -> dict[str, Any] | None:
+    """Return transformers' config.json for a saved model, if it is a ViT or DINOv2 that was converted from there."""
+    args = config["model_args"]
+    kinds = {name.partition(".")[0]: kind for kind, name in _ARCHITECTURES.items()}
+    kind = kinds.get(config["architecture"])
+    has_own_layers = args.keys() - _HARMLESS_ARGUMENTS != _STATED_ARGUMENTS
+    _, height, width = config["pretrained_cfg"]["input_size"]
+    if kind is None or config["norm_eps"] is None or has_own_layers or (kind == "dinov2" and height != width):
+        return None
+    original = {
+        "model_type": kind,
+        "architectures": [_CLASSES[kind]],
+        "image_size": height if height == width else [height, width],
+        "patch_size": args["patch_size"],
+        "num_channels": args.get("in_chans", 3),
+        "hidden_size": args["embed_dim"],
+        "num_hidden_layers": args["depth"],
+        "num_attention_heads": args["num_heads"],
+        "qkv_bias": args["qkv_bias"],
+        "layer_norm_eps": config["norm_eps"],
+    }
+    if kind == "vit":
+        return original | {"intermediate_size": int(args["embed_dim"] * args["mlp_ratio"])}
+    is_whole = float(args["mlp_ratio"]).is_integer()
+    return original | {"mlp_ratio": int(args["mlp_ratio"]), "use_mask_token": False} if is_whole else None
+
+
+def original_state(state: dict[str, torch.Tensor], kind: str) -> dict[str, torch.Tensor]:
+    """Convert a timm ViT's state dict back to the layout of transformers' "vit" or "dinov2" classifier."""
+    out = {}
+    for key, value in state.items():
+        for pattern, replacement in _RENAMES_BACK + (_VIT_RENAMES_BACK if kind == "vit" else ()):
+            key = re.sub(pattern, replacement, key)
+        if key.startswith("head."):
+            out[key.replace("head", "classifier")] = value
+        elif ".attn.qkv." in key:
+            for name, part in zip(("query", "key", "value"), value.chunk(3), strict=True):
+                out[f"{kind}.{key.replace('attn.qkv', f'attention.attention.{name}')}"] = part.clone()
+        else:
+            out[f"{kind}.{key}"] = value
+    head = out.get("classifier.weight")
+    if kind == "dinov2" and head is not None and head.shape[1] == state["cls_token"].shape[2]:
+        out["classifier.weight"] = torch.cat([head, torch.zeros_like(head)], dim=1)  # no weight for the patches' mean
+    return out

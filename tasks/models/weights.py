@@ -3,8 +3,9 @@
 import json
 import re
 import urllib.request
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,11 @@ from tasks.core.downloads import download_once, filesystem_at, with_retries
 from tasks.core.errors import InputError, MissingInput
 from tasks.core.hashing import digest_of
 
-_FILE_NAMES = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_FILE_NAMES = (
+    *("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json"),
+    *ADAPTER_FILES,
+)
 _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".json")
 _CONVERT = "Only PyTorch's weights are read: convert the model, and save its state_dict()."
 _OTHER_FORMATS = {
@@ -27,8 +32,8 @@ _OTHER_FORMATS = {
         "torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, file)."
     ),
     ("adapter_config.json",): (
-        "a PEFT adapter, such as LoRA, and not a whole model. Merge it into its base model with merge_and_unload(), "
-        "and save the result."
+        "a PEFT adapter, but not as save_pretrained writes one. Save it that way, or merge it into its base model "
+        "with merge_and_unload() and save the result."
     ),
     ("MLmodel",): (
         "an MLflow model. Save its weights: torch.save(mlflow.pytorch.load_model(folder).state_dict(), file)."
@@ -109,6 +114,8 @@ class Origin:
     """Whether a checkpoint's EMA (moving average) weights are taken, if it has any."""
     any_ema_key: bool = False
     """Whether the EMA weights to take lie under an unusual key. Planning finds that out."""
+    adapter: "Origin | None" = field(default=None, repr=False)
+    """A LoRA adapter to merge into these weights."""
 
     @classmethod
     def parse(cls, text: str, base: Path) -> "Origin":
@@ -129,6 +136,8 @@ class Origin:
 
     def __str__(self) -> str:
         """Return the location for messages, without any password or signature that a URL carries."""
+        if self.adapter:
+            return f"{replace(self, adapter=None)} with the adapter {self.adapter}"
         return re.sub(r"(?<=//)[^/]*@|\?.*", "", self.location) if self.kind in ("url", "store") else self.location
 
     def weights_file(self, download: bool) -> Path:
@@ -206,6 +215,22 @@ class Origin:
             return dict(json.loads(found.read_bytes()))
         except (ValueError, TypeError) as error:
             raise InputError(f"{found} is not a JSON object: {error}. Fetch it again.") from error
+
+    def files(self, names: Sequence[str], download: bool, one_of: Sequence[str]) -> dict[str, Path]:
+        """Return the local path of each of these files that the folder or repository has.
+
+        Raises `MissingInput` if none of `one_of` has been downloaded from a repository, and `download` is false.
+        """
+        found = {name: path for name in names if (path := self._find_file(name, download=False))}
+        if self.kind == "path" or found.keys() & set(one_of):
+            return found
+        if not download:
+            raise self._not_downloaded()
+        return {name: path for name in names if (path := self._find_file(name, download=True))}
+
+    def without_secrets(self) -> "Origin":
+        """Return the origin without any password or signature in its URL, so that it can be stored."""
+        return replace(self, location=str(replace(self, adapter=None)))
 
     def _in_hub_cache(self, name: str) -> Any:
         """Look a file up in the Hugging Face cache: its path, a marker that the file does not exist, or None."""

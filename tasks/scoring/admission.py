@@ -13,7 +13,15 @@ from torch.nn.modules import module as module_hooks
 
 from tasks.models.modes import is_altered
 
-_LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "tasks.models.windows")
+_LIBRARIES = (
+    "torch.nn.",
+    "timm.",
+    "torchvision.",
+    "transformers.",
+    "tasks.models.windows",
+    "tasks.models.vit_heads",
+    "tasks.models.transformers_classifier",
+)
 
 
 def _module_name(code: object) -> str:
@@ -30,16 +38,19 @@ def is_observed(model: nn.Module) -> bool:
 
 
 def is_stock(model: nn.Module) -> bool:
-    """Return whether all of the model's code comes from torch, timm, torchvision or masksweep, with no hooks.
+    """Return whether all of the model's code comes from torch, timm, torchvision, transformers or masksweep.
 
-    Such a model can safely be given channels-last inputs, and have its layers swapped for faster equivalents.
+    It must also have no hooks. Such a model can safely be given channels-last inputs, and have its layers swapped for
+    faster equivalents.
     """
 
     def is_known(module: nn.Module) -> bool:
         functions = [value for value in vars(module).values() if callable(value) and not isinstance(value, type)]
         functions = [code.func if isinstance(code, partial) else code for code in functions]
         class_is_known = _module_name(type(module)).startswith(_LIBRARIES)
-        return class_is_known and all(_module_name(code).startswith(("torch", "timm")) for code in functions)
+        return class_is_known and all(
+            _module_name(code).startswith(("torch", "timm", "transformers.")) for code in functions
+        )
 
     return not is_observed(model) and all(map(is_known, model.modules()))
 

@@ -80,6 +80,14 @@ for _name in _IN_PLACE:
     setattr(_Proxy, f"__i{_name}__", _in_place(getattr(operator, f"i{_name}")))
 
 
+def _is_channel_count(node: Any) -> bool:
+    """Tell whether a graph node is `images.shape[1]` of the graph's own input."""
+    if not isinstance(node, fx.Node) or node.target is not operator.getitem or node.args[1] != 1:
+        return False
+    shape: Any = node.args[0]
+    return shape.target is getattr and shape.args[1] == "shape" and shape.args[0].op == "placeholder"
+
+
 class _Tracer(fx.Tracer):
     """An fx tracer that keeps in-place operators, buffers and library layers intact, and ignores other threads.
 
@@ -88,14 +96,25 @@ class _Tracer(fx.Tracer):
 
     proxy_buffer_attributes = True  # or what is computed from a buffer would be frozen into the graph
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, channels: int) -> None:
         super().__init__()
+        self._channels = channels
+        self._decides_channels = is_stock(model)
         self._thread = threading.get_ident()
         # `WithLogits` undoes a final softmax or sigmoid, so it has to see the function that such a layer calls.
         self._traces_into_softmax = isinstance(model, WithLogits)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        """Decide a test of the input's number of channels, with which transformers' models begin. Refuse any other."""
+        test = obj.node
+        compare: Any = test.target
+        is_comparison = compare in (operator.eq, operator.ne) and isinstance(test.args[1], int)
+        if self._decides_channels and is_comparison and _is_channel_count(test.args[0]):
+            return bool(compare(self._channels, test.args[1]))
+        return super().to_bool(obj)
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:
@@ -184,7 +203,7 @@ def traced(model: nn.Module, images: torch.Tensor) -> fx.GraphModule:
     try:
         expected = operations(model, images)
         with _TRACING:
-            graph = fx.GraphModule(model, _Tracer(model).trace(model))
+            graph = fx.GraphModule(model, _Tracer(model, images.shape[1]).trace(model))
     except Exception as error:  # tracing fails in many ways on control flow
         raise Untraceable(str(error)) from error
     try:

@@ -179,6 +179,9 @@ def _is_pointwise(node: fx.Node, module: Any, channels_first: bool) -> bool:
         return channels_first
     if type(module) in (nn.LayerNorm, timm_layers.LayerNorm):
         return not channels_first and len(module.normalized_shape) == 1
+    if node.target is F.layer_norm:
+        normalised = node.args[1]
+        return not channels_first and isinstance(normalised, tuple | list) and len(normalised) == 1
     if isinstance(module, Linear):
         return not channels_first
     operation = node.target if module is None else type(module)

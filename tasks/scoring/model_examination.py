@@ -21,7 +21,7 @@ def examined(info: ModelInfo) -> ModelInfo:
     (`mistraced`), and what it outputs, such as logits or probabilities (`returns`). For a library's model, or one that
     cannot run here, `info` is returned unchanged.
     """
-    if info.architecture.code is None:
+    if not info.architecture.backend.runs_users_code:
         return info
     # Errors are ignored because the model may run only on a GPU. The scorer examines it again on its real device.
     with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():

@@ -9,8 +9,6 @@ from tests.helpers import plan_of, run_here
 
 REFUSED = {
     "imagenet_devkit_numbers": "devkit's order is not a model's",
-    "lora_adapter_folder": r"PEFT adapter.*merge_and_unload",
-    "dinov2_with_a_classifier": "transformers' DINOv2 classifier",
     "keras_weights": "Keras or HDF5",
     "fsdp_checkpoint_folder": r"FSDP.*dcp_to_torch_save",
     "mlflow_model_uri": r"MLflow URI.*load_model",

@@ -176,3 +176,30 @@ def test_a_bare_resnet_falls_to_a_patch_for_each_image(load):
     rows = rows_of(chunk_of(load(R18), range(0, 200, 4)), "attack", defence="none", patch="39px")
     assert accuracy(rows, "defended") > 70
     assert accuracy(rows, "attacked") <= 5
+
+
+def assert_top_logits(chunk, expected):
+    top, classes = chunk.loaded.scorer().logits(chunk.images).cpu().topk(2)
+    assert classes[:, 0].tolist() == expected["prediction"].tolist()
+    np.testing.assert_allclose(top[:, 0], expected["logit"], atol=0.005)
+    np.testing.assert_allclose(top[:, 0] - top[:, 1], expected["margin"], atol=0.005)
+
+
+@pytest.mark.parametrize("count", [8, pytest.param(40, marks=slow)])
+def test_transformers_resnet(shared, load, count):
+    expected = pd.read_csv(shared / "expected/transformers_resnet.csv")[:count]
+    loaded = load("microsoft/resnet-50")
+    names = [key.rpartition("/")[2] for key in loaded.images.keys.to_pylist()]
+    chunk = chunk_of(loaded, map(names.index, expected["image"]))
+    assert chunk.labels[:2].tolist() == [0, 25]
+    assert_top_logits(chunk, expected)
+
+
+@pytest.mark.parametrize("count", [8, pytest.param(40, marks=slow)])
+def test_zero_shot_siglip(shared, here, count):
+    expected = pd.read_csv(shared / "expected/zero_shot.csv")[:count]
+    model = {"name": "siglip", "arch": "google/siglip-base-patch16-224", "zero_shot": "a photo of a {}."}
+    loaded = load_cell(here, [{"name": "cifar", "path": shared / "data/cifar10-6k"}], model, "certify")
+    chunk = chunk_of(loaded, expected["row"])
+    assert chunk.labels.tolist() == expected["label"].tolist()
+    assert_top_logits(chunk, expected)

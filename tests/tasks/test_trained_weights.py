@@ -171,7 +171,7 @@ def test_preprocess_is_overridden_by_the_dataset_and_then_the_model(here):
 def test_a_transformers_processor_is_followed(kind, processor, expected):
     config = {"model_type": kind, "image_size": 224, "patch_size": 16, "hidden_size": 8, "mlp_ratio": 4}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1}
-    preprocess = Preprocess.from_timm(transformers_layout.describe(config, processor, "it")["pretrained_cfg"])
+    preprocess = Preprocess.from_timm(transformers_layout.describe(config, processor)["pretrained_cfg"])
     assert {key: getattr(preprocess, key) for key in expected} == expected
 
 
