@@ -63,7 +63,7 @@ def write_classifier(family, folder="model", kind="ForImageClassification", **ch
     torch.manual_seed(0)
     config = getattr(transformers, f"{prefix}Config")(**settings | {"id2label": dict(enumerate(NAMES))} | changes)
     model = _with_large_weights(getattr(transformers, prefix + kind)(config))
-    processor = getattr(transformers, f"{processor_prefix}ImageProcessor")(**processor_settings)
+    processor = getattr(transformers, f"{processor_prefix}ImageProcessorPil")(**processor_settings)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor
@@ -87,7 +87,7 @@ def write_clip(kind, folder="model"):
     config = getattr(transformers, f"{kind}Config")(text_config=text, vision_config=TOKENS | MLP, **more)
     model = _with_large_weights(getattr(transformers, f"{kind}Model")(config))
     model.logit_scale.data.fill_(2.5)
-    processor = getattr(transformers, f"{kind}ImageProcessor")(**(CROPPED if kind == "CLIP" else SQUASHED))
+    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**(CROPPED if kind == "CLIP" else SQUASHED))
     for part in (model, processor, tokenizer):
         part.save_pretrained(folder)
     return model, processor, tokenizer

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from pydantic import BeforeValidator, WithJsonSchema, field_validator
 from timm.data.transforms_factory import transforms_imagenet_eval
-from torchvision.transforms import Compose, InterpolationMode
+from torchvision.transforms import Compose
 from torchvision.transforms.functional import pil_to_tensor
 
 from tasks.core.devices import upload
@@ -20,11 +20,6 @@ from tasks.core.settings import MaskFill, Settings, Share, added_later
 from tasks.core.sizes import Size
 
 MAX_RESIZED_PIXELS = 64_000_000
-_TENSOR_FILTERS = {
-    "bicubic": InterpolationMode.BICUBIC,
-    "bilinear": InterpolationMode.BILINEAR,
-    "nearest": InterpolationMode.NEAREST_EXACT,
-}
 _NOT_IN_TIMM = ("channels", "resizer")
 _TIMM_KEYS = {
     "mean": "mean",
@@ -81,7 +76,7 @@ class Preprocess(Settings):
     resizer: Literal["timm", "transformers"] = added_later(
         "timm",
         old="timm",
-        description="Whose arithmetic resizes and crops. The two round pixels, sizes and the crop's place differently.",
+        description="Whose arithmetic resizes and crops. The two round sizes and the crop's place differently.",
     )
 
     @field_validator("mean", "std")
@@ -150,21 +145,16 @@ class Preprocess(Settings):
         return Compose([partial(_trim_long_image, size, self.crop), transform])
 
     def _as_transformers_does(self, size: Size, image: Image.Image) -> torch.Tensor:
-        """Resize and crop an image as transformers' image processors do: as a tensor, and rounding sizes down."""
-        from torchvision.transforms.v2.functional import resize  # slow to import, and seldom needed
-
+        """Resize and crop an image as transformers' image processors do with Pillow, rounding each offset down."""
         height, width = self.resized(size)
         if self.resize == "short_side":
             if height * image.width >= width * image.height:
                 width = height * image.width // image.height
             else:
                 height = width * image.height // image.width
-        if self.interpolation in _TENSOR_FILTERS:
-            pixels = resize(pil_to_tensor(image).contiguous(), [height, width], _TENSOR_FILTERS[self.interpolation])
-        else:
-            pixels = pil_to_tensor(image.resize((width, height), Image.Resampling[self.interpolation.upper()]))
+        resized = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         top, left = (height - size[0]) // 2, (width - size[1]) // 2
-        return pixels[:, top : top + size[0], left : left + size[1]].contiguous()
+        return pil_to_tensor(resized.crop((left, top, left + size[1], top + size[0])))
 
     @property
     def mean_colour(self) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def _load(settings: dict[str, Any], model_type: str, is_grey: bool) -> tuple[Pro
         safe = {key: value for key, value in settings.items() if key not in ("auto_map", "processor_class")}
         Path(folder, "preprocessor_config.json").write_text(json.dumps(safe))
         Path(folder, "config.json").write_text(json.dumps({"model_type": model_type}))
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
 
     def run(image: Image.Image) -> torch.Tensor:
         with quietly():

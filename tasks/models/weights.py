@@ -79,6 +79,15 @@ def _why_offline() -> str | None:
     return f"HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) is set. {remedy}" if constants.HF_HUB_OFFLINE else None
 
 
+def _is_absent(error: BaseException) -> bool:
+    """Return whether a download failed because the repository has no such file. A mirror says so with a bare 404."""
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+
+    if isinstance(error, LocalEntryNotFoundError):
+        return isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404
+    return isinstance(error, EntryNotFoundError)
+
+
 def _why_failed(error: Exception) -> str:
     """Explain a failed Hugging Face download, with a remedy."""
     from huggingface_hub import errors, get_token
@@ -245,7 +254,6 @@ class Origin:
             path = Path(self.location, name)
             return path if path.is_file() else None
         import huggingface_hub
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         repository, _, revision = self.location.partition("@")
         try:
@@ -254,9 +262,9 @@ class Origin:
                 return Path(cached) if isinstance(cached, str) else None
             revision = self.revision or revision
             fetch = partial(huggingface_hub.hf_hub_download, repository, name, revision=revision or None)
-            return Path(with_retries(fetch, may_pass=lambda error: not _why_offline()))
+            return Path(with_retries(fetch, may_pass=lambda error: not _why_offline() and not _is_absent(error)))
         except Exception as error:
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            if _is_absent(error):
                 return None
             raise InputError(f"could not download {name} of {self} from Hugging Face: {_why_failed(error)}") from error
 

@@ -21,8 +21,9 @@ from tasks.models.transformers_library import INSTALL, config_object, quietly, w
 from tasks.models.weights import Origin
 
 TEXTS_AT_ONCE = 64
-_VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
-_TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json")
+_VOCABULARIES = ("spiece.model", "tokenizer.model", "vocab.json", "tokenizer.json")
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "merges.txt", *_VOCABULARIES)
+"""In the order of download. Vocabularies come last, so that a download which was cut short is not taken for whole."""
 _MODEL_CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel"}
 
 

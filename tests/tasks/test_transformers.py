@@ -45,17 +45,16 @@ def own_logits(model, processor, images):
         return model(**processor(images, return_tensors="pt")).logits
 
 
-def assert_same_logits(expected, tolerance=2e-4, **changes):
+def assert_same_logits(expected, **changes):
     chunk = loaded_chunk(**changes)
-    torch.testing.assert_close(chunk.loaded.scorer().logits(chunk.images), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(chunk.loaded.scorer().logits(chunk.images), expected, atol=2e-4, rtol=0)
     return chunk
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_gives_its_own_logits_from_files_and_under_masks_by_its_fast_paths(here, family):
     model, processor = write_classifier(family)
-    # The converted ViT is resized by Pillow, which rounds some pixels the other way.
-    chunk = assert_same_logits(own_logits(model, processor, write_odd_images()), 0.02 if family == "vit" else 2e-4)
+    chunk = assert_same_logits(own_logits(model, processor, write_odd_images()))
     assert [NAMES[label] for label in chunk.labels[::2]] == sorted(NAMES)
 
     chunk.loaded.techniques = Techniques(reuse=True)
@@ -82,12 +81,12 @@ def test_a_family_gives_its_own_logits_from_files_and_under_masks_by_its_fast_pa
     ],
 )
 def test_a_processors_own_quirks_are_followed(here, name, settings):
-    processor = getattr(transformers, f"{name}ImageProcessor")(**settings)
+    processor = getattr(transformers, f"{name}ImageProcessorPil")(**settings)
     described = describe_processor(json.loads(processor.to_json_string()), {"model_type": "vit"}, "it")
     preprocess, images = Preprocess.from_timm(described), write_odd_images()
     ours = preprocess.normalise(torch.stack(list(map(preprocess.transform(described["input_size"][1:]), images))))
     steps = (ours - processor(images, return_tensors="pt")["pixel_values"]).abs() * 255 * min(preprocess.std)
-    assert steps.mean() < (1 if settings.get("resample") == 1 else 0.3)
+    assert steps.mean() < 0.3
 
 
 @pytest.mark.heavy
@@ -177,7 +176,7 @@ def test_a_lora_adapter_gives_pefts_own_logits(here, family, options):
     adapted.save_pretrained("adapter")
     expected = own_logits(adapted, processor, write_odd_images())
     for model in ("./adapter", {"name": "both", "arch": "./model", "weights": "adapter"}):
-        assert_same_logits(expected, 0.02 if family == "vit" else 2e-4, models=[model])
+        assert_same_logits(expected, models=[model])
 
     run_here(**SWEEP | {"models": ["./adapter"]})
     chunk = loaded_chunk(models=["./adapter"])

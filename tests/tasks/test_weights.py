@@ -19,9 +19,9 @@ from orchestrator.sweep.document import Document, shipped_sweeps
 from orchestrator.sweep.grid import expand
 from tasks.core.errors import InputError
 from tasks.core.sizes import size_of
+from tasks.models.backends.timm_models import look_up_in_timm
 from tasks.models.inspection import inspect_model
 from tasks.models.model import Architecture, Model
-from tasks.models.resolved_names import look_up_in_timm
 from tests.helpers import CNN, command, lively, plan_of, run_here, write_folders
 from tests.inputs import SYNSETS, prefixed, with_names
 
@@ -190,7 +190,7 @@ def test_only_own_classes_keeps_those_logits_under_another_id_and_for_training(h
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A server on loopback that answers as the Hub does. `commits` holds each one's files, and the last is main."""
-    state = types.SimpleNamespace(commits={}, refusal=None)
+    state = types.SimpleNamespace(commits={}, refusal=None, is_mirror=False)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -202,7 +202,7 @@ def hub(tmp_path, monkeypatch):
             )
             self.send_response(401 if state.refusal else 404 if error else 200)
             headers = {"X-Repo-Commit": commit, "ETag": f'"{hash(body) % 10**9}"', "Content-Length": len(body or b"")}
-            for key, value in (headers | ({"X-Error-Code": error} if error else {})).items():
+            for key, value in (headers | ({"X-Error-Code": error} if error and not state.is_mirror else {})).items():
                 self.send_header(key, value)
             self.end_headers()
             return body or b""
@@ -269,6 +269,12 @@ def test_the_hubs_refusal_is_explained(here, hub, refusal, arch, message):
     hub.refusal = refusal
     with pytest.raises(InputError, match=message):
         inspect_model(Model(arch=arch), here, download=True)
+
+
+def test_a_mirrors_bare_404_means_that_the_file_is_absent(here, hub):
+    logits = publish(hub, "a", sharded=True)  # so model.safetensors, which is asked for first, is not there
+    hub.is_mirror = True
+    assert torch.equal(inspect_model(Model(arch="me/net"), here, download=True).build(10)(IMAGES), logits)
 
 
 def test_weights_from_a_signed_url_are_saved_after_it_has_expired(here, hub):
