@@ -106,4 +106,4 @@ def write_model(
     message = f"Saved to {folder}, {described}\nLoad it with masksweep.load_model({str(folder)!r})."
     if export.calls:
         message += f"\nFor the bare classifier, without the defence, use {' or '.join(export.calls)}."
-    return message
+    return "\n".join([message, *export.notes])

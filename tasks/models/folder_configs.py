@@ -15,21 +15,23 @@ from tasks.models.weights import Origin
 
 UNUSABLE = "unusable_preprocessing"
 """The key for the settings of `Preprocess` that the files do not state in a usable form, each with the reason."""
+NOTES = "notes_on_files"
+"""The key for what `plan` should tell the user about the files."""
+_ABOUT_WEIGHTS = ("label_names", "pretrained_cfg", "defence", UNUSABLE, NOTES)
+"""The keys that describe how the weights were trained, and not the architecture."""
 
 
 def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value is not None}
 
 
-def _first_config(folders: list[Origin], name: str, download: bool) -> dict[str, Any]:
-    return next(filter(None, (folder.config(name, download) for folder in folders)), {})
-
-
 def _processor_settings(folders: list[Origin], download: bool) -> dict[str, Any]:
     """Read the settings of an image processor, which a processor for images and text keeps inside its own file."""
-    return _first_config(folders, PROCESSOR_FILE, download) or _first_config(
-        folders, "processor_config.json", download
-    ).get("image_processor", {})
+    for folder in folders:
+        own = folder.config(PROCESSOR_FILE, download)
+        if settings := own or folder.config("processor_config.json", download).get("image_processor"):
+            return dict(settings)
+    return {}
 
 
 def _with_processor(described: Config, config: dict[str, Any], processor: dict[str, Any], where: str) -> Config:
@@ -66,7 +68,7 @@ def read_folder_config(folders: list[Origin], download: bool, zero_shot: bool = 
     Each file comes from the first of `folders` that has it. `zero_shot` asks for a CLIP's or SigLIP's vision tower.
     """
     where = str(folders[0])
-    written = _first_config(folders, "config.json", download)
+    written = next(filter(None, (folder.config("config.json", download) for folder in folders)), {})
     if "transformers_version" not in written:  # else transformers has saved the model again, and masksweep's is stale
         written = written.get(OWN_KEY, written)
     config = _without_nulls(written)
@@ -75,8 +77,9 @@ def read_folder_config(folders: list[Origin], download: bool, zero_shot: bool = 
             if zero_shot:
                 described = clip_layout.describe(written, where)
             elif transformers_layout.can_convert(config):
-                processor = _without_nulls(_first_config(folders, PROCESSOR_FILE, download))
-                return transformers_layout.describe(config, processor)
+                processor = _without_nulls(_processor_settings(folders, download))
+                note = f"{where} has no image processor, so the default preprocessing is timm's for this architecture"
+                return transformers_layout.describe(config, processor) | {NOTES: [] if processor else [note]}
             else:
                 described = _describe_classifier(written, where)
         except InputError:
@@ -92,3 +95,10 @@ def read_folder_config(folders: list[Origin], download: bool, zero_shot: bool = 
     if names:
         config["label_names"] = names
     return config
+
+
+def with_weights_own_settings(architecture: Config, beside_weights: Config) -> Config:
+    """Return an architecture's config with the class names and preprocessing of the config beside other weights."""
+    if "architecture" in beside_weights:
+        architecture = {key: value for key, value in architecture.items() if key not in _ABOUT_WEIGHTS}
+    return architecture | {key: beside_weights[key] for key in _ABOUT_WEIGHTS if key in beside_weights}

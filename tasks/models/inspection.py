@@ -20,7 +20,7 @@ from tasks.core.sizes import Size, size_of
 from tasks.models import checkpoints, greyscale, state_dicts, transformers_layout
 from tasks.models.anatomy import anatomy_of
 from tasks.models.checkpoints import Checkpoint
-from tasks.models.folder_configs import UNUSABLE
+from tasks.models.folder_configs import NOTES, UNUSABLE
 from tasks.models.loading import WeightFiles
 from tasks.models.model import MAX_SIDE, SAVED_WINDOWS, Architecture, Model, ModelInfo
 from tasks.models.recorded_settings import with_recorded_classes, with_recorded_options, with_recorded_preprocessing
@@ -56,6 +56,8 @@ def inspect_model(
     if model.zero_shot:
         assert names.folder is not None
         source = replace(files.origin, adapter=None) if names.folder.location == files.origin.location else names.folder
+        if not any("text_model." in key for key in files.checkpoint.tensors):
+            raise InputError(f"zero_shot needs a text tower, and {files.origin} has none. Remove zero_shot.")
         load_tokenizer(source, download)
         return replace(info, zero_shot=ZeroShot(model.zero_shot, source))
     if info.unread_head and names.backend.follows_timm_options and not info.architecture.windows:
@@ -133,7 +135,7 @@ def _inspect_architecture(
     size = trained_size or default_size
     if trained_size and max(trained_size) > MAX_SIDE:
         raise InputError(f"{names.origin} records an input of over {MAX_SIDE} px, the limit. Give image_size:.")
-    notes = []
+    notes = list(names.folder_config.get(NOTES, ())) if names.origin else []
     if size != default_size:
         notes.append(f"taken from the checkpoint: image_size {size[0]}x{size[1]}")
 

@@ -45,7 +45,8 @@ class WeightFiles:
         """Return the checkpoint's tensors under its own names, with any adapter merged in."""
         if self.adapter is None:
             return self.checkpoint.tensors
-        return self.adapter.merged_into(self.checkpoint.tensors, partial(backend.standard_name, model=model))
+        base = backend.base_for_adapter(self.checkpoint.tensors, model, str(self.origin))
+        return self.adapter.merged_into(base, partial(backend.standard_name, model=model))
 
     def matched_to(self, backend: Backend, model: nn.Module) -> MatchedWeights:
         """Find the model's tensors among the weights, and rename them as the model expects."""

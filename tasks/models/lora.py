@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pydantic import StrictFloat, TypeAdapter, ValidationError
 
 from tasks.core.errors import InputError, some
 from tasks.models.checkpoints import State
@@ -24,6 +25,8 @@ _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 def check_adapter_config(config: dict[str, Any], where: str) -> None:
     """Raise `InputError` unless the adapter is a LoRA whose effect is a plain addition to its base model's weights."""
+    if not config:
+        raise InputError(f"{where} is an adapter without its {CONFIG_FILE}. Put that file beside its weights.")
     if str(config.get("peft_type")).upper() != "LORA":
         raise InputError(f"{where} is a PEFT adapter of the type {config.get('peft_type')}, not LoRA. {_MERGE_IT}")
     variants = [key for key, value in config.items() if value and key.startswith("use_") and key not in _KNOWN_SWITCHES]
@@ -32,6 +35,13 @@ def check_adapter_config(config: dict[str, Any], where: str) -> None:
         variants.append(f"init_lora_weights: {config['init_lora_weights']}")
     if variants:
         raise InputError(f"{where} is a LoRA adapter with {some(variants)}, which cannot be merged here. {_MERGE_IT}")
+    try:
+        TypeAdapter(StrictFloat).validate_python(config.get("lora_alpha", 8))
+        TypeAdapter(dict[re.Pattern[str], StrictFloat]).validate_python(config.get("alpha_pattern") or {})
+    except ValidationError as error:
+        raise InputError(
+            f"lora_alpha or alpha_pattern in {where}'s {CONFIG_FILE} is damaged. Save it again."
+        ) from error
 
 
 @dataclass(frozen=True)

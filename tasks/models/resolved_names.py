@@ -13,7 +13,7 @@ from tasks.models import lora
 from tasks.models.backends import choose_backend
 from tasks.models.backends.base import Backend, Config, Found
 from tasks.models.backends.function import names_function
-from tasks.models.folder_configs import read_folder_config
+from tasks.models.folder_configs import NOTES, read_folder_config, with_weights_own_settings
 from tasks.models.model import Model
 from tasks.models.weights import ADAPTER_FILES, Origin
 
@@ -58,6 +58,19 @@ def _base_of(adapter: Origin, base: Path, download: bool) -> Origin:
     )
 
 
+def _described(folders: list[Origin], origin: Origin | None, download: bool, zero_shot: bool) -> Config:
+    """Read the config files in `folders`. Those beside the weights decide the class names and the preprocessing."""
+    config = read_folder_config(folders, download, zero_shot)
+    if origin is None or origin in folders:
+        return config
+    if origin.adapter is None:
+        return with_weights_own_settings(config, read_folder_config([origin, *folders], download, zero_shot))
+    if config.get("label_names") and not origin.adapter.config("config.json", download):
+        note = f"{origin.adapter} has no config.json, so its class names are its base model's if they are as many"
+        return config | {NOTES: [*config.get(NOTES, ()), note]}
+    return config
+
+
 def resolve_names(
     model: Model, base: Path, download: bool, given: tuple[Origin, dict[str, Any]] | None
 ) -> ResolvedNames:
@@ -89,8 +102,10 @@ def resolve_names(
     if given is not None:
         origin, folder_config = given
     elif folders:
-        folder_config = read_folder_config(folders, download, zero_shot=bool(model.zero_shot))
-    if model.zero_shot and (given is not None or not folders or origin is None or names_function(arch)):
+        folder_config = _described(folders, origin, download, zero_shot=bool(model.zero_shot))
+    if model.zero_shot and given is not None:
+        raise InputError("weights from a sweep have their head already, and no text tower. Remove zero_shot.")
+    if model.zero_shot and (not folders or origin is None or names_function(arch)):
         raise InputError("zero_shot needs a pretrained CLIP or SigLIP: give its repository or folder as arch:.")
     if arch_folder and "architecture" not in folder_config:
         raise InputError(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from tasks.core.errors import InputError, one_line, some
 from tasks.core.hashing import digest_of
 from tasks.data.classes import synset_words
 from tasks.models.checkpoints import State
-from tasks.models.transformers_library import INSTALL, config_object, quietly, with_weights
+from tasks.models.transformers_library import INSTALL, config_object, plain_settings, quietly, with_weights
 from tasks.models.weights import Origin
 
 TEXTS_AT_ONCE = 64
@@ -43,6 +44,18 @@ def load_tokenizer(source: Origin, download: bool) -> Any:
         raise InputError(f"the tokenizer of {source} cannot be loaded: {one_line(error)}") from error
 
 
+def class_words(classes: list[str]) -> tuple[str, ...]:
+    """Return the words for each class, or raise `InputError` if the classes' names say nothing."""
+    words = synset_words(classes)
+    names = tuple(words.get(name, name).replace("_", " ") for name in classes)
+    if all(re.fullmatch(r"[\W\d]*|n\d{8}", name) for name in names):
+        raise InputError(
+            f"zero_shot describes each class by its name, and these classes are only numbers ({some(classes, 4)}). "
+            "Name the class folders, or the labels, in words."
+        )
+    return names
+
+
 @dataclass(frozen=True)
 class ZeroShot:
     """The recipe for a zero-shot head. Saved configs hold it, so the field names must not change."""
@@ -53,21 +66,30 @@ class ZeroShot:
     """The folder or repository with the model's config.json and tokenizer."""
     names: tuple[str, ...] = ()
     """The words for each class, once the data set is known."""
+    text_digest: str = ""
+    """The digest of all that decides the head besides the weights: the model's settings and the prompts' tokens."""
 
     def for_classes(self, classes: list[str]) -> Self:
         """Return the recipe for a data set's classes, or raise `InputError` if their names say nothing."""
-        words = synset_words(classes)
-        names = tuple(words.get(name, name).replace("_", " ") for name in classes)
-        if all(re.fullmatch(r"[\W\d]*|n\d{8}", name) for name in names):
-            raise InputError(
-                f"zero_shot describes each class by its name, and these classes are only numbers ({some(classes, 4)}). "
-                "Name the class folders, or the labels, in words."
-            )
-        return replace(self, names=names)
+        named = replace(self, names=class_words(classes))
+        return replace(named, text_digest=named._text_inputs(download=False)[2])
 
     def identity(self) -> dict[str, Any]:
         """Return the values that enter the id of a stored result."""
-        return {"prompts": list(self.prompts), "names": digest_of(self.names)}
+        return {"prompts": list(self.prompts), "names": digest_of(self.names), "text": self.text_digest}
+
+    def _text_inputs(self, download: bool) -> tuple[Any, list[Any], str]:
+        """Return the model's configuration, the batches of tokens for every class and prompt, and their digest."""
+        tokenizer = load_tokenizer(self.source, download)
+        settings = plain_settings(self.source.config("config.json", download))
+        config = config_object(settings)
+        # SigLIP reads its embedding from the last position, and was trained with every text padded to the same length.
+        padding = "max_length" if config.model_type == "siglip" else "longest"
+        length = config.text_config.max_position_embeddings
+        texts = [prompt.replace("{}", name) for name in self.names for prompt in self.prompts]
+        encode = partial(tokenizer, padding=padding, truncation=True, max_length=length, return_tensors="pt")
+        batches = [encode(texts[start : start + TEXTS_AT_ONCE]) for start in range(0, len(texts), TEXTS_AT_ONCE)]
+        return config, batches, digest_of([settings, [batch["input_ids"].tolist() for batch in batches]])
 
     def head(self, checkpoint: State, digest: str) -> State:
         """Return the head's weights for the checkpoint with this digest. Each machine computes them only once."""
@@ -81,23 +103,20 @@ class ZeroShot:
 
     def _computed(self, checkpoint: State) -> State:
         """Run the text tower. A class's row is the model's scale times the direction of its prompts' mean embedding."""
-        tokenizer = load_tokenizer(self.source, download=True)
-        config = config_object(self.source.config("config.json", download=True))
+        config, batches, digest = self._text_inputs(download=True)
+        if digest != self.text_digest:
+            raise InputError(
+                f"the config or tokenizer of {self.source} has changed since planning. Run the sweep again."
+            )
         with quietly() as transformers:
             model, report = with_weights(getattr(transformers, _MODEL_CLASSES[config.model_type]), config, checkpoint)
         if report["missing_keys"] or report["mismatched_keys"]:
             lacking = sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"])
             raise InputError(f"zero_shot needs the whole model with its text tower, which lacks {some(lacking, 4)}.")
-        # SigLIP reads its embedding from the last position, and was trained with every text padded to the same length.
-        padding = "max_length" if config.model_type == "siglip" else "longest"
-        length = config.text_config.max_position_embeddings
-        texts = [prompt.replace("{}", name) for name in self.names for prompt in self.prompts]
         embeddings = []
         with torch.no_grad():
-            for start in range(0, len(texts), TEXTS_AT_ONCE):
+            for tokens in batches:
                 mark_activity()
-                batch = texts[start : start + TEXTS_AT_ONCE]
-                tokens = tokenizer(batch, padding=padding, truncation=True, max_length=length, return_tensors="pt")
                 embeddings.append(F.normalize(model.eval().get_text_features(**tokens).pooler_output, dim=-1))
             directions = F.normalize(torch.cat(embeddings).unflatten(0, (len(self.names), -1)).mean(dim=1), dim=-1)
             bias = getattr(model, "logit_bias", 0) + torch.zeros(len(self.names))

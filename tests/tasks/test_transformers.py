@@ -187,11 +187,50 @@ def test_a_lora_adapter_gives_pefts_own_logits(here, family, options):
     for changes, message in (
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"init_lora_weights": True, "base_model_name_or_path": "/gone"}, "base model"),
+        ({"alpha_pattern": {"(": 1}}, "damaged"),
+        ({"alpha_pattern": {}, "lora_alpha": None}, "damaged"),
         ({"peft_type": "IA3"}, "not LoRA"),
     ):
         edit_json("adapter/adapter_config.json", **changes)
         with pytest.raises(masksweep.InputError, match=message):
             plan_of(**SWEEP | {"models": ["./adapter"]})
+
+
+@pytest.mark.parametrize(("family", "kind"), [("beit", "ForMaskedImageModeling"), ("deit", "Model")])
+def test_an_adapter_brings_the_head_for_a_pretrained_backbone(here, family, kind):
+    _, processor = write_classifier(family, kind=kind)
+    base = transformers.AutoModelForImageClassification.from_pretrained("model")
+    config = peft.LoraConfig(target_modules="all-linear", modules_to_save=["classifier"], init_lora_weights=False)
+    adapted = peft.get_peft_model(base, config).eval()
+    adapted.save_pretrained("adapter")
+    chunk = assert_same_logits(own_logits(adapted, processor, write_odd_images()), models=["./adapter"])
+    assert "class names are its base model's" in chunk.loaded.setup.model.notes[0]
+
+
+@pytest.mark.parametrize("family", ["convnext", "vit"])
+def test_the_class_names_and_processor_beside_the_weights_come_before_those_of_arch(here, family):
+    write_classifier(family)
+    model, processor = write_classifier(family, "tuned", id2label=dict(enumerate(sorted(NAMES))))
+    processor.image_mean = [0.1, 0.2, 0.3]
+    Path("tuned/preprocessor_config.json").unlink()
+    Path("tuned/processor_config.json").write_text(f'{{"image_processor": {processor.to_json_string()}}}')
+    expected = own_logits(model, processor, write_odd_images())
+    chunk = assert_same_logits(expected, models=[{"name": "m", "arch": "./model", "weights": "tuned"}])
+    assert chunk.labels.tolist() == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("model", "note"),
+    [
+        ({"image_size": 48}, "interpolate_pos_encoding=True"),
+        ({"preprocess": {"interpolation": "box"}}, "No image proc"),
+    ],
+)
+def test_saving_says_what_transformers_cannot_do_by_itself(here, model, note):
+    write_classifier("deit")
+    write_odd_images()
+    run_here(**SWEEP | {"models": [{"name": "./model"} | model]})
+    assert note in command("save-model", "s", "-o", "saved").text
 
 
 def test_other_forms_of_its_weights_are_read(here):
@@ -226,7 +265,7 @@ def test_a_pretrained_backbone_gets_a_head_for_training(here, family, kind):
 
 def test_a_grey_model_gives_its_own_logits(here):
     model, _ = write_classifier("resnet", num_channels=1)
-    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32}, image_mean=[0.3], image_std=[0.2])
+    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}, image_mean=[0.3], image_std=[0.2])
     processor.save_pretrained("model")
     images = [image.convert("L") for image in write_odd_images()]
     for image, file in zip(images, sorted(Path("data").glob("*/*")), strict=True):

@@ -13,7 +13,7 @@ import masksweep
 from orchestrator.plan.loaded_cells import load_untrained
 from tasks.core.boxes import blank
 from tasks.evaluations.loaded_model import Chunk
-from tasks.models.zero_shot import ZeroShot
+from tasks.models.zero_shot import ZeroShot, class_words
 from tasks.scoring.twins import FUSED
 from tests.helpers import command, plan_of, run_here, step_ids
 from tests.standin import StandIn
@@ -108,6 +108,12 @@ def test_it_is_certified_attacked_fine_tuned_and_saved_without_its_text_tower(he
     rows = masksweep.rows("s", "certify").query("strategy == 'pretrained' and fill == 'drop'")
     assert saved.defended(torch.stack(list(map(saved.transform, images)))).tolist() == rows["defended"].tolist()
     assert plan_of(**sweep(models=["./pretrained"])).cells[0].setup.outputs == 3
+    state = write_clip(kind)[0].state_dict()
+    torch.save({key: value for key, value in state.items() if "text" not in key}, "vision.pth")
+    for weights in ("vision.pth", {"sweep": "s", "cell": "rand_6x6"}):
+        model = {"name": "m", "arch": "./model", "zero_shot": PROMPT, "weights": weights}
+        with pytest.raises(masksweep.InputError, match="Remove zero_shot"):
+            plan_of(**sweep(models=[model], file="next.yaml"))
 
 
 def test_prompts_and_names_enter_the_id(here):
@@ -120,9 +126,23 @@ def test_prompts_and_names_enter_the_id(here):
     assert plan_of(**sweep()).cells[0].setup.model.identity() != cell.setup.model.identity()
 
 
+@pytest.mark.parametrize(
+    ("file", "old", "new"), [("tokenizer.json", '"zebra"', '"zebu"'), ("config.json", "1e-05", "0.01")]
+)
+def test_a_head_is_never_made_from_another_tokenizer_or_config_than_its_id_holds(here, monkeypatch, file, old, new):
+    write_clip("CLIP")
+    write_odd_images()
+    monkeypatch.setenv("MASKSWEEP_CACHE", str(here / "cache"))
+    before = plan_of(**sweep()).cells[0].setup.model
+    Path("model", file).write_text(Path("model", file).read_text().replace(old, new, 1))
+    after = plan_of(**sweep()).cells[0].setup.model
+    assert after.identity() != before.identity()
+    with pytest.raises(masksweep.InputError, match="has changed since planning"):
+        before.build(3)
+
+
 def test_class_names_become_words():
-    names = ZeroShot((PROMPT,), None).for_classes(["n01440764", "sea_lion", "7"]).names
-    assert names == ("tench", "sea lion", "7")
+    assert class_words(["n01440764", "sea_lion", "7"]) == ("tench", "sea lion", "7")
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ class Export:
     files: dict[str, bytes] = field(default_factory=dict)
     calls: list[str] = field(default_factory=list)
     """The Python expressions that load the bare classifier."""
+    notes: list[str] = field(default_factory=list)
+    """What a user of those expressions has to know."""
 
 
 class Backend:
@@ -74,6 +76,10 @@ class Backend:
     def convert(self, state: State, model: nn.Module, where: str) -> State:
         """Rename and resize a checkpoint's tensors for `model`. `where` names the checkpoint in error messages."""
         raise NotImplementedError
+
+    def base_for_adapter(self, state: State, model: nn.Module, where: str) -> State:
+        """Return a checkpoint's tensors as the library would hold them before an adapter is applied."""
+        return state
 
     def standard_name(self, key: str, model: nn.Module) -> str:
         """Return a tensor's name in a form that is the same whichever version of the library wrote it."""

@@ -16,7 +16,7 @@ def _processor_config(preprocess: Preprocess, size: tuple[int, int]) -> dict[str
     """Describe the preprocessing for one of transformers' image processors, or return None if none can do it."""
     height, width = preprocess.resized(size)
     is_short_side = preprocess.resize == "short_side"
-    if is_short_side and height != width:
+    if (is_short_side and height != width) or preprocess.interpolation == "box":
         return None
     config = {
         "image_processor_type": "BitImageProcessor",
@@ -50,8 +50,12 @@ def transformers_export(model_config: dict[str, Any], config: Config, folder: st
     export = Export(model_config | labels, calls=[f"AutoModelForImageClassification.from_pretrained({folder!r})"])
     _, height, width = config["pretrained_cfg"]["input_size"]
     processor = _processor_config(Preprocess.from_timm(config["pretrained_cfg"]), (height, width))
-    if processor:
+    if processor and model_config.get("num_channels", 3) == 3:
         export.files[PROCESSOR_FILE] = _as_file(processor)
+    else:
+        export.notes.append(
+            "No image processor can prepare this model's input, so transformers' pipeline cannot run it."
+        )
     return export
 
 
@@ -59,4 +63,4 @@ def export_in_subfolder(model_config: dict[str, Any], config: Config, weights: b
     """Make a whole copy of a model for transformers in a subfolder, for a folder whose own layout is timm's."""
     inner = transformers_export(model_config, config, f"{folder}/{SUBFOLDER}")
     files = inner.files | {"config.json": _as_file(inner.outer_config or {}), "model.safetensors": weights}
-    return Export(None, {f"{SUBFOLDER}/{name}": content for name, content in files.items()}, inner.calls)
+    return Export(None, {f"{SUBFOLDER}/{name}": content for name, content in files.items()}, inner.calls, inner.notes)

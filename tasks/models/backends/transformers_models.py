@@ -40,6 +40,14 @@ def classifier_name(config: dict[str, Any], where: str) -> str:
     return next((name for name in config.get("architectures") or () if name in choices), choices[0])
 
 
+def _call_options(model_class: Any, config: Any, size: Size) -> dict[str, Any]:
+    """Return the arguments that a model's `forward` needs for images of this size."""
+    trained_size = getattr(getattr(config, "vision_config", config), "image_size", None)
+    can_interpolate = "interpolate_pos_encoding" in inspect.signature(model_class.forward).parameters
+    is_other_size = trained_size and tuple(to_2tuple(trained_size)) != tuple(size)
+    return {"interpolate_pos_encoding": True} if can_interpolate and is_other_size else {}
+
+
 class TransformersBackend(Backend):
     """Builds a model from the name of its class in transformers, with the settings of its config.json as `args`."""
 
@@ -63,11 +71,7 @@ class TransformersBackend(Backend):
             if not name.isidentifier() or "ForImageClassification" not in name:
                 raise InputError(f"{name} is not one of transformers' image classifiers.")
             model = getattr(transformers, name)(config)
-            options = {}
-            trained_size = getattr(getattr(config, "vision_config", config), "image_size", None)
-            can_interpolate = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-            if can_interpolate and trained_size and tuple(to_2tuple(trained_size)) != tuple(size):
-                options["interpolate_pos_encoding"] = True
+            options = _call_options(type(model), config, size)
             return with_colour_input(TransformersClassifier(model, options), size, is_users_own=True)
 
     def convert(self, state: State, model: nn.Module, where: str) -> State:
@@ -101,10 +105,20 @@ class TransformersBackend(Backend):
                 converted[key] = torch.empty(0)
         return converted | head
 
+    def base_for_adapter(self, state: State, model: nn.Module, where: str) -> State:
+        """Convert the base model first, while it can still be seen to have no head."""
+        return self.convert(state, model, where)
+
     def standard_name(self, key: str, model: nn.Module) -> str:
         assert isinstance(model, TransformersClassifier)
         prefix = f"{model.wrapped.base_model_prefix}."
         return model.names_in_files.get(key, key).removeprefix(prefix)
 
     def export(self, config: Config, weights: bytes, folder: str) -> Export:
-        return transformers_export(config["model_args"] | {"architectures": [config["architecture"]]}, config, folder)
+        name, args = config["architecture"], config["model_args"]
+        export = transformers_export(args | {"architectures": [name]}, config, folder)
+        with quietly() as transformers:
+            size = config["pretrained_cfg"]["input_size"][1:]
+            if _call_options(getattr(transformers, name), config_object(args), size):
+                export.notes.append("At this image size, call it with interpolate_pos_encoding=True. pipeline cannot.")
+        return export
