@@ -52,8 +52,6 @@ class _Differentiator:
         self._has_failed = False
 
     def _give_up(self, error: RuntimeError) -> None:
-        if is_out_of_memory(error):
-            raise error
         log.warning("%s gives no gradient: %s", self._name, one_line(error))
         self._has_failed = True
 
@@ -66,6 +64,8 @@ class _Differentiator:
                 with torch.enable_grad():
                     outputs = function(inputs)
             except RuntimeError as error:  # as from .numpy(). Any other fault is raised again by the call below
+                if is_out_of_memory(error):
+                    raise
                 self._give_up(error)
         if outputs is None:
             with torch.no_grad():
@@ -76,6 +76,8 @@ class _Differentiator:
                 try:
                     return torch.autograd.grad(outputs, inputs, gradient, materialize_grads=True)[0]
                 except RuntimeError as error:  # an operation has no derivative, or worked in place
+                    if is_out_of_memory(error):
+                        raise
                     self._give_up(error)
             return torch.zeros_like(inputs)
 

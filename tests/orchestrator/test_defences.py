@@ -30,8 +30,8 @@ def test_no_view_is_scored_twice_and_sharing_changes_no_row(here, model):
     decoded.labels[:6] = loaded.model(Chunk(loaded, decoded).images)[:6].argmax(dim=1)
 
     def scored(step, chunk):
-        before = step.evaluation.scorer(chunk).passes
-        return run_chunk(step.evaluation, chunk, {}).rows, step.evaluation.scorer(chunk).passes - before
+        before = step.evaluation.scorer(loaded).passes
+        return run_chunk(step.evaluation, chunk, {}).rows, step.evaluation.scorer(loaded).passes - before
 
     alone = {step.title: scored(step, Chunk(loaded, decoded))[0] for step in cell.evaluations}
     for steps in (cell.evaluations, cell.evaluations[::-1]):
@@ -75,7 +75,7 @@ def test_a_model_that_cannot_drop_tokens_is_not_applicable_and_the_rest_runs(her
         ["cnn", "rand", "mean"],
         ["cnn", "rand", "drop"],
     ]
-    assert set(idle["note"]) == {"only a plain timm ViT has tokens to drop"}
+    assert set(idle["note"]) == {"only a plain ViT (timm's, a DINOv2, or a zero-shot model's) has tokens to drop"}
     assert "3 done, 1 not applicable" in command("status", "s").text
     assert "3 trainings" in command("plan", "s.yaml").text
     assert command("preview", "s.yaml").code == 0

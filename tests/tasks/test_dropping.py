@@ -233,7 +233,7 @@ def test_what_cannot_drop_tokens_says_why():
     images, hooked = torch.randn(1, 3, *SIZE), lively("vit_tiny_patch16_224", **ARGS)
     hooked.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
     for model, cause in (
-        (lively("test_resnet"), "only a plain timm ViT"),
+        (lively("test_resnet"), "only a plain ViT"),
         (hooked, "hooks"),
         (lively("vit_tiny_patch16_224", **ARGS | {"patch_size": 5}), "whole number"),
     ):
