@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import mlflow
 import numpy as np
 import pytest
 import safetensors.torch
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 
 import masksweep
 from orchestrator.plan.loaded_cells import load_untrained
+from orchestrator.tracking.connection import Tracking
+from orchestrator.tracking.mirror import sync_sweep
 from tasks.core.boxes import blank
 from tasks.evaluations.loaded_model import Chunk
 from tasks.models.zero_shot import ZeroShot, class_words
@@ -164,3 +167,14 @@ def test_mistakes_are_refused(here, changes, message):
         Path("model/tokenizer.json").unlink()
     with pytest.raises(masksweep.InputError, match=message):
         plan_of(**sweep(**changes))
+
+
+@pytest.mark.heavy
+def test_mlflow_serves_it(here):
+    write_clip("Siglip")
+    images = write_odd_images()
+    mirror = sync_sweep(run_here(**sweep()), Tracking())
+    (logged,) = mirror.client.search_logged_models([run.experiment_id for run in mirror.client.search_experiments()])
+    served = mlflow.pyfunc.load_model(logged.artifact_location)
+    answers = [served.predict(np.asarray(image)[None]).item() for image in images]
+    assert answers == masksweep.rows("s")["defended"].tolist()
