@@ -4,9 +4,8 @@ Confidences, losses and attacks all start from logits. Without this, a model tha
 applied twice, and the top class of a single logit would always be 0.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +17,7 @@ from tasks.core.devices import upload
 from tasks.core.locks import device_of
 from tasks.core.sizes import Size
 from tasks.models.modes import evaluating, is_altered
+from tasks.models.wrapper import Wrapper
 
 Returns = Literal["logits", "one logit", "flat logit", "softmax", "sigmoid"]
 """The kinds of output that a model may give. "one logit" has the shape [N, 1], and "flat logit" [N]."""
@@ -136,37 +136,15 @@ def detect_output_kind(model: nn.Module, images: torch.Tensor) -> Returns:
     return "one logit" if values.ndim == 2 else "flat logit"
 
 
-class WithLogits(nn.Module):
+class WithLogits(Wrapper):
     """A wrapper that makes a model which returns probabilities or a single logit return one logit per class.
 
     The wrapper takes over the model's layers under their own names, so the two have the same state dict.
     """
 
     def __init__(self, model: nn.Module, returns: Returns) -> None:
-        super().__init__()
+        super().__init__(model)
         self.returns = returns
-        self.training = model.training
-        self._wrapped = (model,)  # a tuple, so that it does not become a layer
-        for shared in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[shared] = getattr(model, shared)
-
-    @property
-    def wrapped(self) -> nn.Module:
-        """The user's original model."""
-        return self._wrapped[0]
-
-    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        """Yield (name, module) for this wrapper, for the wrapped model itself and for each of its layers.
-
-        The wrapped model is included so that code that searches all modules for hooks or state finds that model's too.
-        """
-        yield prefix, self
-        yield from self.wrapped.named_modules(memo, prefix, remove_duplicate)
-
-    def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        self.wrapped.train(mode)
-        return self
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         model = self.wrapped

@@ -1,11 +1,13 @@
 """`TransformersClassifier`, which makes one of transformers' image classifiers a function from images to logits."""
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
+
+from tasks.models.wrapper import Wrapper
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)(?:\.\w+\.\d+(?=\.))?")
 """The start of a parameter's name up to its block, as in encoder.layer.3 or encoder.stages.1.layers.0."""
@@ -34,7 +36,7 @@ def _to_names_in_memory(module: "TransformersClassifier", state: dict[str, Any],
     _rename(state, prefix, {saved: key for key, saved in module.names_in_files.items()})
 
 
-class TransformersClassifier(nn.Module):
+class TransformersClassifier(Wrapper):
     """Runs a model of transformers' on images [N, 3, H, W], and returns its logits. It takes over the model's layers.
 
     Its state dict has the names that `save_pretrained` writes. Those stay the same from one version of transformers to
@@ -42,30 +44,11 @@ class TransformersClassifier(nn.Module):
     """
 
     def __init__(self, model: nn.Module, options: dict[str, Any] | None = None) -> None:
-        super().__init__()
-        self.training = model.training
+        super().__init__(model)
         self.names_in_files = _names_in_files(model)
         self._options = options or {}
-        self._wrapped = (model,)  # a tuple, so that it does not become a layer
-        for shared in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[shared] = getattr(model, shared)
         self.register_state_dict_post_hook(_to_names_in_files)
         self.register_load_state_dict_pre_hook(_to_names_in_memory)
-
-    @property
-    def wrapped(self) -> Any:
-        """The model as transformers built it."""
-        return self._wrapped[0]
-
-    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        """Yield (name, module) for this wrapper, for the wrapped model itself and for each of its layers."""
-        yield prefix, self
-        yield from self.wrapped.named_modules(memo, prefix, remove_duplicate)
-
-    def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        self.wrapped.train(mode)
-        return self
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.wrapped.forward(images, **self._options).logits
