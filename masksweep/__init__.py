@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from tasks.scoring.scorer import ViewScorer as ViewScorer
     from tasks.training.base import Batch as Batch
     from tasks.training.base import Strategy as Strategy
+    from tasks.training.losses import Outputs as Outputs
     from tasks.training.search import Losses as Losses
 
     __version__: str
@@ -90,6 +91,7 @@ _EXPORTS = {
     "tasks.models.windows": ("windowed",),
     "tasks.scoring.scorer": ("ViewScorer",),
     "tasks.training.base": ("Batch", "Strategy"),
+    "tasks.training.losses": ("Outputs",),
     "tasks.training.search": ("Losses",),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -24,6 +24,7 @@ from tasks.data.data_info import Selection
 from tasks.data.loader import Images
 from tasks.data.prefetch import Workers
 from tasks.data.source import Source
+from tasks.training.drop_path import with_drop_path
 from tasks.training.team import Team
 
 
@@ -68,7 +69,9 @@ class OpenCell:
 
     def starting_model(self) -> nn.Module:
         """Build the model with the weights that the cell starts from, waiting for the store if they are kept there."""
-        return self.store.files.outlast(lambda: self.setup.model.build(self.setup.outputs, self.planned.seed))
+        training = self.planned.training
+        model = with_drop_path(self.setup.model, training.recipe.drop_path if training else None)
+        return self.store.files.outlast(lambda: model.build(self.setup.outputs, self.planned.seed))
 
     def images(self, selection: Selection, keep: bool = False, rows: np.ndarray | None = None) -> Images:
         """Return an `Images` reader for some of the cell's data set, such as its training or evaluation images.

@@ -15,20 +15,22 @@ from orchestrator.plan.identities import (
     with_weights,
 )
 from orchestrator.plan.inputs import Inputs
-from orchestrator.plan.recipe_checks import check_fits_model, notes_on
+from orchestrator.plan.recipe_checks import check_fits_model, note_on_ema, notes_on
 from orchestrator.plan.steps import Cell, EvaluationStep, TrainingStep, UnmaskedStep
 from orchestrator.plan.titles import with_distinct_titles
+from orchestrator.store.sweep_map import ARGS_PREFIX
 from orchestrator.sweep.document import Value
 from orchestrator.sweep.grid import Entry, Grid, GridCell
 from orchestrator.sweep.validation import located
 from tasks.core.errors import InputError, NotApplicable
 from tasks.core.settings import patch_size, pixels
-from tasks.core.values import Columns
+from tasks.core.values import Columns, setting_word
 from tasks.evaluations.base import Evaluation
 from tasks.evaluations.declarations import check_declarations
 from tasks.evaluations.validation import Validator, cheap_certificate
 from tasks.models.setup import ModelSetup
-from tasks.training.loop import UNMASKED, phases
+from tasks.training.phases import UNMASKED, phases
+from tasks.training.recipe import Recipe
 
 T = TypeVar("T")
 WrittenEvaluation = tuple[Evaluation, Value]
@@ -61,7 +63,8 @@ class CellPlanner:
         training = None
         validator = None
         if cell.strategy.settings.trains:
-            key = (*pairing, cell.strategy, cell.recipe, cell.training_patch)
+            strategy = cell.strategy.name, cell.strategy.settings.model_dump_json()
+            key = (*pairing, strategy, cell.recipe, cell.training_patch)
             training = with_seed(self._once(key, lambda: self._training(cell, setup)), cell.seed)
             validator = self._once((*pairing, "validator"), lambda: self._validator(cell, setup))
 
@@ -81,9 +84,10 @@ class CellPlanner:
             setup=setup,
             training=training,
             evaluations=evaluations,
-            id=cell_id(names, setup, training, weights),
+            id=cell_id(names, cell.model.grid_args, setup, training, weights),
             validator=validator,
             parent=cell.model.parent,
+            args=cell.model.grid_args,
         )
 
     def setup(self, cell: GridCell, on_test_split: bool = False) -> ModelSetup | None:
@@ -106,37 +110,43 @@ class CellPlanner:
         strategy = cell.strategy.settings
         with located(cell.strategy.at, cell.strategy.name):
             cell.recipe.check(strategy)
+        own_columns = {
+            Recipe.column_for_strategy(key): value for key, value in strategy.model_dump(mode="json").items()
+        }
         if setup is None:
-            return TrainingStep(strategy, cell.recipe, (1, 1), cell.recipe.columns(strategy, True))
+            return TrainingStep(strategy, cell.recipe, (1, 1), cell.recipe.columns(strategy, True) | own_columns)
 
         anatomy = setup.model.anatomy
         recipe = cell.recipe.for_architecture(setup.model.architecture.name).with_fill_for(strategy, anatomy.windowed)
         with located(cell.strategy.at, f"{cell.strategy.name} with {cell.model.name}"):
             patch = patch_size(cell.training_patch or setup.patch, setup.size) if strategy.uses_patch else (1, 1)
-            fit = recipe.freeze, recipe.layer_decay
+            fit = recipe.freeze, recipe.layer_decay, recipe.drop_path
             self._once((cell.model, *fit), lambda: check_fits_model(setup, *fit))
-            self.inputs.add_notes(notes_on(recipe, strategy, setup))
-            columns = recipe.columns(strategy, anatomy.batch_norm)
-            columns |= patch_columns(strategy, patch)
-            columns |= strategy.model_dump(mode="json")
+            objective = recipe.objective(strategy)
+            loss_key = cell.strategy.name, repr(own_columns), objective.margin, objective.smoothing, setup.outputs
+            self._once(loss_key, lambda: objective.check(setup.outputs) if setup.outputs else None)
+            self.inputs.add_notes(notes_on(recipe, strategy))
+            columns = recipe.columns(strategy, anatomy.batch_norm) | patch_columns(strategy, patch) | own_columns
             try:
                 strategy.check_anatomy(anatomy)
                 unit = anatomy.mask_unit("drop" if recipe.drops(strategy) else "mean")
             except NotApplicable as reason:
                 return TrainingStep(strategy, recipe, patch, columns, not_applicable=str(reason))
-            all_phases = phases(recipe, strategy, setup.size, patch, unit)
-            passes_per_image = {phase.name: phase.epochs * phase.cost for phase in all_phases}
+            step = TrainingStep(strategy, recipe, patch, columns, unit=unit)
+            if setup.data is None or setup.data.train is None:
+                strategy.views_searched(setup.size, patch, unit)  # it refuses sizes that it cannot work with
+                return step
+            images = setup.data.train
+            all_phases = phases(recipe, strategy, images.count, setup.size, patch, unit)
 
-        step = TrainingStep(strategy, recipe, patch, columns, unit=unit)
-        if setup.data is None or setup.data.train is None:
-            return step
-        images = setup.data.train
-        step = replace(step, passes=sum(passes_per_image.values()) * images.count)
+        masked = all_phases[-1]
+        self.inputs.add_notes(note_on_ema(recipe, masked.steps))
+        passes = {phase.name: phase.epochs * phase.cost * images.count for phase in all_phases}
+        step = replace(step, passes=sum(passes.values()), budget_epochs=masked.epochs if recipe.passes else None)
         if setup.model.missing:
             return step
-        if UNMASKED in passes_per_image:
-            unmasked = UnmaskedStep(unmasked_identity(step, setup, images), passes_per_image[UNMASKED] * images.count)
-            step = replace(step, unmasked=unmasked)
+        if UNMASKED in passes:
+            step = replace(step, unmasked=UnmaskedStep(unmasked_identity(step, setup, images), passes[UNMASKED]))
         return replace(step, identity=training_identity(step, setup, images))
 
     def _validator(self, cell: GridCell, setup: ModelSetup | None) -> Validator | None:
@@ -229,11 +239,12 @@ def _pairing(cell: GridCell, on_test_split: bool) -> tuple[Hashable, ...]:
 def _label(cell: GridCell, training: TrainingStep | None, shows_seed: bool) -> str:
     """Name a cell for the user, as in "digits vit greedy lr=0.01 seed=1"."""
     words = [cell.dataset.name, cell.model.name, cell.strategy.name]
+    values: Columns = {ARGS_PREFIX + key: value for key, value in cell.model.grid_args.items()}
     if training is not None:
-        values: Columns = dict(training.columns)
+        values |= training.columns
         if "patch_h" in values:
             values["patch"] = pixels(training.patch)
-        words += [f"{key}={values[key]}" for key in cell.space.dimensions if key in values]
+    words += [setting_word(key, values[key]) for key in cell.space.dimensions if key in values]
     if shows_seed:
         words.append(f"seed={cell.seed}")
     return " ".join(words)

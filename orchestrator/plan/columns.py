@@ -4,13 +4,15 @@ A column has one name and one type in every sweep, whichever evaluations and plu
 different sweeps can therefore be concatenated.
 """
 
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from collections.abc import Iterable
+from typing import Any
 
+from orchestrator.store.sweep_map import ARGS_COLUMN, CellRecord
 from tasks.core.errors import InputError
 from tasks.core.registry import ATTACK_METHODS, DEFENCES, EVALUATIONS, STRATEGIES
-from tasks.core.settings import Settings
+from tasks.core.settings import Settings, value_types
 from tasks.evaluations.base import Evaluation
+from tasks.training.base import Strategy
 from tasks.training.recipe import Recipe
 
 _ARROW_TYPES = {bool: "bool", int: "int64", float: "double"}
@@ -34,21 +36,36 @@ def column_types() -> dict[str, str]:
     types = dict.fromkeys(_DERIVED, "int64")
     for prefix, owner in _classes_with_settings():
         renamed = owner.renamed_columns if issubclass(owner, Evaluation) else {}
+        if issubclass(owner, Strategy):
+            renamed = {setting: Recipe.column_for_strategy(setting) for setting in owner.setting_fields()}
         for setting, field in owner.setting_fields().items():
-            if setting == "patch":
+            if setting == "patch" and not issubclass(owner, Strategy):
                 continue
             column = prefix + renamed.get(setting, setting)
             arrow_type = _arrow_type(field.annotation)
             if arrow_type == "int64" and types.get(column) == "double":  # such a column holds whole numbers too
                 arrow_type = "double"
-            hides_recipe = prefix == _TRAINING_PREFIX and owner is not Recipe and setting in Recipe.model_fields
-            if column in _RESERVED or hides_recipe or types.get(column, arrow_type) != arrow_type:
+            if column in _RESERVED or types.get(column, arrow_type) != arrow_type:
                 raise InputError(
                     f"the setting '{setting}' of {owner.__name__} clashes with the result column '{column}'. "
                     "Give the setting another name."
                 )
             types[column] = arrow_type
     return dict(sorted(types.items(), key=lambda item: (not item[0].startswith(_TRAINING_PREFIX), item[0])))
+
+
+def args_column_types(cells: Iterable[CellRecord]) -> dict[str, str]:
+    """Return the Arrow type of the column of each model argument that the cells sweep.
+
+    An architecture declares no types, so the values decide: numbers are doubles, and anything but a bool is text.
+    """
+    kinds: dict[str, set[str]] = {}
+    for cell in cells:
+        for key, value in cell.args.items():
+            seen = kinds.setdefault(ARGS_COLUMN + key, set())
+            if value is not None:
+                seen.add(_ARROW_TYPES.get(float if type(value) is int else type(value), "string"))
+    return {column: seen.pop() if len(seen) == 1 else "string" for column, seen in kinds.items()}
 
 
 def _classes_with_settings() -> list[tuple[str, type[Settings]]]:
@@ -61,22 +78,9 @@ def _classes_with_settings() -> list[tuple[str, type[Settings]]]:
     return trainings + [("", owner) for owner in others]
 
 
-def _value_types(annotation: Any) -> set[Any]:
-    """Return the Python types that a setting's value can have, apart from None, given its type annotation."""
-    origin = get_origin(annotation)
-    parts = get_args(annotation)
-    if origin is Annotated:
-        return _value_types(parts[0])
-    if origin is Literal:
-        return set(map(type, parts)) - {NoneType}
-    if origin in (Union, UnionType):
-        return set().union(*map(_value_types, parts))
-    return {origin or annotation} - {NoneType}
-
-
 def _arrow_type(annotation: Any) -> str:
     """Return the Arrow type for a setting's results column. Any setting but a number or a bool is kept as text."""
-    types = _value_types(annotation)
+    types = value_types(annotation)
     if types == {int, float}:
         return "double"
     return _ARROW_TYPES.get(types.pop(), "string") if len(types) == 1 else "string"

@@ -17,7 +17,8 @@ from tasks.evaluations.base import Evaluation
 from tasks.evaluations.loaded_model import Chunk, LoadedModel
 from tasks.scoring.fast_paths import batch_size_for
 from tasks.training.backward import place_for_training
-from tasks.training.loop import Training, phases
+from tasks.training.loop import Training
+from tasks.training.phases import Phase, phases
 
 BYTES_PER_ROW = 40
 
@@ -36,6 +37,12 @@ def disk_bytes(cell: Cell, step: TrainingStep | EvaluationStep) -> float:
     size = cell.setup.size
     pictures = misses.expected_bytes(images, size) if _keeps_misses(type(step.evaluation)) else 0
     return BYTES_PER_ROW * images + 8 * int(np.prod(size)) + pictures + 10_000
+
+
+def _phases(cell: Cell, step: TrainingStep) -> list[Phase]:
+    setup = cell.setup
+    assert setup is not None and setup.data is not None and setup.data.train is not None
+    return phases(step.recipe, step.strategy, setup.data.train.count, setup.size, step.patch, step.unit)
 
 
 class Stopwatch:
@@ -107,9 +114,7 @@ class Stopwatch:
         elif fits_in_pixel_cache(selection.count, setup.size) and step.recipe.augment == "none":
             rounds = 1
         else:
-            rounds = sum(
-                phase.epochs for phase in phases(step.recipe, step.strategy, setup.size, step.patch, step.unit)
-            )
+            rounds = sum(phase.epochs for phase in _phases(cell, step))
         return self._decoding[key] * selection.count * rounds
 
     def _sample(self, size: tuple[int, int]) -> int:
@@ -121,14 +126,15 @@ class Stopwatch:
         batch = min(step.recipe.batch_size, self._sample(setup.size) * 2, setup.data.train.count)
         index = setup.data.train.index.slice(0, batch)  # type: ignore[union-attr]
         images = setup.images(setup.dataset.source(download=True), setup.data.train, index, keep=True)
-        recipe = step.recipe.model_copy(update={"epochs": 3, "unmasked_epochs": 3, "batch_size": batch, "lr": 1e-9})
+        short = {"epochs": 3, "passes": None, "unmasked_epochs": 3, "batch_size": batch, "lr": 1e-9}
+        recipe = step.recipe.model_copy(update=short)
         model = place_for_training(setup.model.build(setup.outputs), self.device, setup.model.supports_channels_last)
         training = Training(model, images, step.strategy, recipe, step.patch, cell.seed)
         training.run()
         fastest: dict[str, float] = {}
         for point in training.state.curve:
             fastest[point["phase"]] = min(point["seconds"] / batch, fastest.get(point["phase"], np.inf))
-        real = phases(step.recipe, step.strategy, setup.size, step.patch, step.unit)
+        real = _phases(cell, step)
         seconds_per_image = sum(fastest[phase.name] * phase.epochs for phase in real)
         return seconds_per_image / sum(phase.cost * phase.epochs for phase in real)
 

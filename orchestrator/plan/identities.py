@@ -133,7 +133,9 @@ def with_weights(step: EvaluationStep, weights: Identity | None, seed: int) -> E
     return _completed(step, rest)
 
 
-def cell_id(names: CellNames, setup: ModelSetup | None, training: TrainingStep | None, weights: Identity | None) -> str:
+def cell_id(
+    names: CellNames, args: Columns, setup: ModelSetup | None, training: TrainingStep | None, weights: Identity | None
+) -> str:
     """Return a cell's id, by which its MLflow run is found.
 
     Unlike the id of a training or an evaluation, it depends on the names in the sweep file. It does not change when
@@ -149,4 +151,4 @@ def cell_id(names: CellNames, setup: ModelSetup | None, training: TrainingStep |
             for column in part.later_settings().keys() - part.identity().keys()
         }
         columns = {key: value for key, value in training.columns.items() if key not in left_out}
-    return digest_of([names, columns, weights, inputs])
+    return digest_of([names, columns, weights, inputs, *([args] if args else [])])

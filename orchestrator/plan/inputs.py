@@ -110,6 +110,7 @@ class Inputs:
         key = entry.settings.model_dump_json()
         if entry.parent:
             key += entry.parent.label
+            self.add_notes([entry.parent.note] if entry.parent.note else [])
         if key not in self._models:
             self._models[key] = self._inspect(f"model {entry.name}", entry.at, inspect)
         return self._models[key]

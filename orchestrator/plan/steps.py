@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from orchestrator.plan.columns import column_types
+from orchestrator.plan.columns import args_column_types, column_types
 from orchestrator.plan.parent_images import inherited_by
 from orchestrator.store.steps import Store
 from orchestrator.store.studies import Candidate, StudyRecord
@@ -59,6 +59,8 @@ class TrainingStep:
     unit: MaskUnit = PIXELS
     not_applicable: str | None = None
     unmasked: UnmaskedStep | None = None
+    budget_epochs: float | None = None
+    """With `train.passes`, the epochs with masks that it pays for."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class Cell:
     """In a tuned sweep: whether its recipe is its study's winner."""
     pending: bool = False
     """Whether it is waiting for a study to give it a recipe, and so has no step ids yet."""
+    args: Columns = field(default_factory=dict)
+    """The values of the model's arguments that are written as `{grid: [...]}`."""
 
     @property
     def seed(self) -> int:
@@ -127,12 +131,16 @@ class Cell:
     def model_key(self) -> str:
         """The key under which the sweep's stored record keeps the configuration and classes of this cell's model.
 
-        Cells have the same key if they agree in data set, model, whether they train, and whether they are tuning
-        candidates.
+        Cells have the same key if they agree in data set, model, its swept arguments and its starting weights, whether
+        they train, and whether they are tuning candidates.
         """
-        key = [self.names["dataset"], self.names["model"], self.training is not None]
+        key: list[object] = [self.names["dataset"], self.names["model"], self.training is not None]
         if self.candidate is not None:
             key.append("holdout")
+        if self.args:
+            key.append(self.args)
+        if self.parent:
+            key.append(self.parent.training)
         return json.dumps(key)
 
     @property
@@ -206,6 +214,8 @@ class Cell:
             candidate=self.candidate,
             selected=self.selected,
             pending=self.pending,
+            args=self.args,
+            budget_epochs=training.budget_epochs if training else None,
         )
 
 
@@ -240,7 +250,7 @@ class Plan:
             name=grid.name,
             cells=records,
             excluded=grid.excluded,
-            column_types=column_types(),
+            column_types=column_types() | args_column_types(records),
             published=grid.published,
             models={key: _savable(setup) for key, setup in setups.items()},
             source=source_of(grid.document, store),

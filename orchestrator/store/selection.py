@@ -11,6 +11,7 @@ from orchestrator.store.states import CellState
 from orchestrator.store.sweep_map import CellRecord, EvaluationRecord, SweepMap
 from tasks.core.errors import InputError, some, suggest
 from tasks.core.settings import spelling
+from tasks.core.values import setting_word
 
 SHORTEST_ID = 8  # a shorter word is never taken for the beginning of a step id
 
@@ -37,8 +38,8 @@ def _cell_words(cell: CellRecord) -> set[str]:
     """Return the words that select a cell: its whole label, its names, and its settings as `key=value`."""
     names = {cell.names["dataset"], cell.names["model"], cell.names["strategy"], f"seed={cell.names['seed']}"}
     labelled_settings = {word for word in cell.label.split() if "=" in word}
-    training_settings = {f"{key}={value}" for key, value in cell.train.items()}
-    return {cell.label, *names, *labelled_settings, *training_settings}
+    settings = {setting_word(key, value) for key, value in (cell.args | cell.settings).items()}
+    return {cell.label, *names, *labelled_settings, *settings}
 
 
 def select_cell(states: list[CellState], selector: str) -> CellState:

@@ -20,6 +20,11 @@ from tasks.core.values import CodeRecord, Columns, Identity
 from tasks.evaluations.declarations import CertifiedDefence, Declarations, RowLabel, TitlePart
 from tasks.models.weights import Origin
 
+ARGS_PREFIX = "args."
+"""What precedes the name of a model's argument in a cell's label."""
+ARGS_COLUMN = "args_"
+"""What precedes it in the results table."""
+
 
 class CellNames(TypedDict):
     """The dataset, model, strategy and seed of a cell, as the sweep file names them."""
@@ -116,6 +121,20 @@ class CellRecord:
     """In a tuned sweep, whether the cell's hyperparameters have won."""
     pending: bool = False
     """Whether the cell still waits for a tuning study to choose its hyperparameters, and so has no steps yet."""
+    args: Columns = field(default_factory=dict)
+    """The values of the model's arguments that are written as `{grid: [...]}`."""
+    budget_epochs: float | None = None
+    """With `train.passes`, the epochs with masks that it pays for."""
+
+    @property
+    def settings(self) -> Columns:
+        """The model's swept arguments and the training settings, by the names that labels give them."""
+        return {ARGS_PREFIX + key: value for key, value in self.args.items()} | self.train
+
+    @property
+    def epochs(self) -> float:
+        """The epochs with masks of the whole training, or 0 if there is none."""
+        return self.budget_epochs or self.train.get("epochs", 0)
 
     @property
     def stop(self) -> Stop | None:
@@ -140,8 +159,9 @@ class CellRecord:
 
     @property
     def columns(self) -> Columns:
-        """The cell's names and training settings, as columns of the results table."""
-        return {**self.names, **{f"train_{key}": value for key, value in self.train.items()}}
+        """The cell's names, swept model arguments and training settings, as columns of the results table."""
+        args = {ARGS_COLUMN + key: value for key, value in self.args.items()}
+        return {**self.names, **args, **{f"train_{key}": value for key, value in self.train.items()}}
 
 
 @dataclass(frozen=True)

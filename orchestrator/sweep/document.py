@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.sweep.values import Value, ValueParser
+from orchestrator.sweep.values import OVERRIDE, Value, ValueParser
 from tasks.core.errors import InputError, suggest
 from tasks.core.text import read_text
 
@@ -106,7 +106,7 @@ class Document:
         self.written = root
         for override in self.overrides:
             key, equals, text = override.partition("=")
-            parser = ValueParser(f"argument '{key}=...'" if equals else f"argument '{key}'", numbered=False)
+            parser = ValueParser(f"{OVERRIDE}{key}=...'" if equals else f"{OVERRIDE}{key}'", numbered=False)
             if not equals or not all(key.split(".")):
                 parser.at(None).refuse("write an override as key=value, like train.lr=1e-4.")
             root = _with_override(root, key.split("."), parser.parse(text, key.rpartition(".")[2]))

@@ -1,14 +1,15 @@
 """Reads and validates the entries of a sweep file's `datasets:`, `models:` and `strategies:` lists."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from orchestrator.store.steps import Store
-from orchestrator.sweep.parents import Parent, read_parent
-from orchestrator.sweep.recipe_space import RecipeSpace
-from orchestrator.sweep.validation import Pairs, located, take_patch, validated
+from orchestrator.sweep.parents import Parent, read_parents
+from orchestrator.sweep.setting_space import SettingSpace, grid_of
+from orchestrator.sweep.train_section import take_train
+from orchestrator.sweep.validation import MAX_MODELS, Pairs, combinations, located, take_patch, validated
 from orchestrator.sweep.values import Value
 from tasks.core.errors import suggest
 from tasks.core.registry import DATASETS, STRATEGIES
@@ -34,6 +35,14 @@ class Entry(Generic[S]):
     preprocess: dict[str, Any] = field(default_factory=dict)
     parent: Parent | None = None
     """For a model, the earlier training whose weights it starts from."""
+    seed: int | None = None
+    """For a model that stands for one seed of an earlier sweep, that seed, which is the only one that it runs with."""
+    variants: "tuple[Entry[S], ...]" = ()
+    """For a model with `{grid: [...]}` among its `args`, an entry for each combination of those values."""
+    grid_args: dict[str, Any] = field(default_factory=dict)
+    """The values that those arguments have in this entry's settings."""
+    space: SettingSpace | None = None
+    """For a strategy, its settings with their lists and ranges."""
 
 
 def _take_name(pairs: Pairs, at: Value, fallback: str) -> str:
@@ -48,15 +57,6 @@ def _take_name(pairs: Pairs, at: Value, fallback: str) -> str:
     if not name or not name.isprintable():
         value.refuse("a name must be one line of text.")
     return name
-
-
-def take_train(pairs: Pairs) -> Pairs:
-    """Remove the `train` key from a mapping, check the training settings under it, and return them."""
-    if "train" not in pairs:
-        return {}
-    value = pairs.pop("train")
-    RecipeSpace(value.mapping(), value)  # checks the settings, so that a typo is found even if it is overridden
-    return value.mapping()
 
 
 def take_preprocess(pairs: Pairs) -> dict[str, Any]:
@@ -100,39 +100,66 @@ def read_dataset(at: Value, base: Path) -> Entry[Dataset]:
     return Entry(_respelled(name, cls.kind), settings, at, **overrides)
 
 
-def read_model(at: Value, sweep: str, store: Store | None) -> Entry[Model]:
-    """Read one entry of a sweep file's `models:`, looking in the store for any earlier training that it starts from."""
+def _with_variants(model: Entry[Model], pairs: Pairs) -> Entry[Model]:
+    """Expand each `{grid: [...]}` among a model's `args`. The result has the settings of the first combination."""
+    args = pairs["args"].mapping() if "args" in pairs else {}
+    grids = {key: Value(grid_of(value), value.where) for key, value in args.items() if grid_of(value)}
+    if not grids:
+        return model
+    variants = []
+    for chosen in combinations(grids, pairs["args"], MAX_MODELS):
+        values = {key: value.plain() for key, value in chosen.items()}
+        settings = model.settings.model_copy(update={"args": model.settings.args | values})
+        variants.append(replace(model, settings=settings, grid_args=values))
+    return replace(variants[0], variants=tuple(variants))
+
+
+def read_models(at: Value, sweep: str, store: Store | None, inherits_seeds: bool) -> list[Entry[Model]]:
+    """Read one entry of a sweep file's `models:`, looking in the store for any earlier trainings that it starts from.
+
+    `weights: {sweep: ...}` can stand for many models. With `inherits_seeds`, those that differ only in their seed
+    share a name, and each keeps its seed.
+    """
     pairs = at.mapping("name")
     name = _take_name(pairs, at, "arch")
     overrides = _take_overrides(pairs)
-    parent = None
+    parents: list[Parent] = []
     if "weights" in pairs and isinstance(pairs["weights"].content, dict):
-        parent = read_parent(pairs.pop("weights"), sweep, store)
-    pairs.setdefault("arch", Value(parent.config["architecture"] if parent else name, at.where))
+        parents = read_parents(pairs.pop("weights"), sweep, store)
     for key in {"arch", "weights"} & pairs.keys():
         pairs[key] = Value(pairs[key].path(), pairs[key].where)
-    settings = validated(Model, pairs, at, ("name", "train", "patch", "preprocess"))
-    return Entry(name, settings, at, **overrides, parent=parent)
+
+    def entry(own_name: str, parent: Parent | None, seed: int | None = None) -> Entry[Model]:
+        arch = Value(parent.config["architecture"] if parent else Value(name, at.where).path(), at.where)
+        settings = validated(Model, {"arch": arch} | pairs, at, ("name", "train", "patch", "preprocess"))
+        return _with_variants(Entry(own_name, settings, at, **overrides, parent=parent, seed=seed), pairs)
+
+    if len(parents) < 2:
+        return [entry(name, parents[0] if parents else None)]
+    if inherits_seeds:
+        return [entry(" ".join([name, *parent.words]), parent, parent.names["seed"]) for parent in parents]
+    seeds = {parent.names["seed"] for parent in parents}
+    seed_words = {seed: [f"seed-{seed}"] if len(seeds) > 1 else [] for seed in seeds}
+    return [entry(" ".join([name, *parent.words, *seed_words[parent.names["seed"]]]), parent) for parent in parents]
 
 
 def read_strategy(at: Value) -> Entry[Strategy]:
-    """Read one entry of a sweep file's `strategies:`."""
+    """Read one entry of a sweep file's `strategies:`. Its `settings` take the first value of any list or range."""
     pairs = at.mapping("name")
     name = _take_name(pairs, at, "kind")
     train = take_train(pairs)
     kind = pairs.pop("kind", Value(name, at.where))
     with located(kind):
         cls = STRATEGIES.find(kind.content)
-    settings = validated(cls, pairs, at, ("name", "kind", "train"))
-    return Entry(_respelled(name, cls.kind), settings, at, train)
+    space = SettingSpace(cls, pairs, at, ("name", "kind", "train"))
+    return Entry(_respelled(name, cls.kind), space.settings(next(space.corners())), at, train, space=space)
 
 
-def read_entries(values: Value, read: Callable[[Value], Entry[S]]) -> list[Entry[S]]:
-    """Read a sweep file's list of datasets, models or strategies with `read`, refusing any name that is repeated."""
-    entries: dict[str, Entry[S]] = {}
-    for value in values.each():
-        entry = read(value)
-        if entry.name in entries:
-            value.refuse(f"'{entry.name}' is listed twice. Remove one, or give it another name:.")
-        entries[entry.name] = entry
-    return list(entries.values())
+def with_distinct_names(entries: Iterable[Entry[S]]) -> list[Entry[S]]:
+    """Return a sweep file's datasets, models or strategies as a list, refusing any name that is repeated."""
+    found = list(entries)
+    written_at: dict[str, Value] = {}
+    for entry in found:
+        if written_at.setdefault(entry.name, entry.at) is not entry.at:
+            entry.at.refuse(f"'{entry.name}' is listed twice. Remove one, or give it another name:.")
+    return found

@@ -4,27 +4,26 @@ No data and no weights are read.
 """
 
 import itertools
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellNames
+from orchestrator.sweep.cell_space import CellSpace, Variant
 from orchestrator.sweep.document import Document
 from orchestrator.sweep.entries import (
     Entry,
     read_dataset,
-    read_entries,
-    read_model,
+    read_models,
     read_strategy,
     take_preprocess,
-    take_train,
+    with_distinct_names,
 )
-from orchestrator.sweep.recipe_space import RecipeSpace
 from orchestrator.sweep.resources import Resources
+from orchestrator.sweep.train_section import merged_train, take_train
 from orchestrator.sweep.tune_section import MAX_TRIALS, Tuning, read_tuning
-from orchestrator.sweep.validation import MAX_CELLS, Pairs, Scalars, read_evaluations, take_patch, validated
+from orchestrator.sweep.validation import MAX_CELLS, Scalars, read_evaluations, take_patch, validated
 from orchestrator.sweep.values import Value
 from tasks.core import user_code
 from tasks.core.errors import suggest
@@ -54,8 +53,13 @@ class GridCell:
     patch: str | None
     training_patch: str | None
     """The patch size to train for, if `train:` gives one of its own."""
-    space: RecipeSpace
-    """All the training recipes of this dataset, model and strategy."""
+    space: CellSpace
+    """All that varies for this dataset, model and strategy."""
+
+    def with_variant(self, variant: Variant) -> "GridCell":
+        """Return the cell with other values for the settings that vary."""
+        model, strategy, recipe, patch = variant
+        return replace(self, model=model, strategy=strategy, recipe=recipe, training_patch=patch)
 
     def names(self) -> CellNames:
         """Return the names of the cell's dataset, model and strategy, and its seed."""
@@ -104,6 +108,8 @@ def _read_exclusion(rule: Value, axes: dict[str, list[Any]]) -> Exclusion:
 
 
 def _is_excluded(cell: GridCell, rules: list[Exclusion]) -> bool:
+    if cell.model.parent and cell.dataset.name in cell.model.parent.other_datasets:
+        return True
     return any(all(cell.names().get(key) in names for key, names in rule.items()) for rule in rules)
 
 
@@ -127,14 +133,14 @@ def _read_published(value: Value) -> str | None:
     return paper
 
 
-def _recipe_space(train: Pairs, root: Value, tuning: Tuning | None) -> RecipeSpace:
-    """Return the hyperparameter values that a `train:` section allows, refusing ranges unless they can be tuned."""
-    space = RecipeSpace(train, root)
+def _check_ranges(space: CellSpace, tuning: Tuning | None) -> None:
+    """Refuse any range that cannot be tuned."""
     if tuning is None:
         space.refuse_ranges("needs tune:. Add that, or give a list of values.")
-    elif tuning.settings.trials is None:
+        return
+    space.refuse_ranges_in_args()
+    if tuning.settings.trials is None:
         space.refuse_ranges("needs a number of candidates. Add trials: to tune, like trials: 16.")
-    return space
 
 
 def _check_cell_count(cells: int, evaluations: int, root: Value) -> None:
@@ -147,8 +153,8 @@ def _check_cell_count(cells: int, evaluations: int, root: Value) -> None:
 
 def _check_tuning(tune: Value, tuning: Tuning, cells: list[GridCell]) -> None:
     """Check that hyperparameter tuning has a setting to vary, a holdout to score on, and not too many candidates."""
-    if not any(cell.space.dimensions for cell in cells):
-        tune.refuse("there is nothing to tune. Give a list or a range under train, like lr: [1e-4, 1e-3, 1e-2].")
+    if not any(cell.space.dimensions and cell.strategy.settings.trains for cell in cells):
+        tune.refuse("there is nothing to tune. Give a list or a range, like train: {lr: [1e-4, 1e-3, 1e-2]}.")
     for cell in cells:
         if cell.dataset.settings.holdout is None:
             cell.dataset.at.refuse(
@@ -171,12 +177,15 @@ def expand(document: Document, store: Store | None = None) -> Grid:
         return top.get(key) or Value(default, root.where)
 
     # Models come first because they may name the user's modules. The other sections may name plug-ins.
-    models = read_entries(top["models"], lambda value: read_model(value, name, store))
+    inherits_seeds = "seeds" not in top and given("tune").content is None
+    models = with_distinct_names(
+        model for value in top["models"].each() for model in read_models(value, name, store, inherits_seeds)
+    )
     _load_user_code(document, models)
-    datasets = read_entries(top["datasets"], lambda value: read_dataset(value, Path(document.base)))
+    datasets = with_distinct_names(read_dataset(value, Path(document.base)) for value in top["datasets"].each())
     preprocess = take_preprocess(top)
     datasets = [replace(dataset, preprocess=preprocess | dataset.preprocess) for dataset in datasets]
-    strategies = read_entries(given("strategies", "pretrained"), read_strategy)
+    strategies = with_distinct_names(map(read_strategy, given("strategies", "pretrained").each()))
     seeds = list(dict.fromkeys(validated(Scalars, {"seeds": seed}, seed).seeds for seed in given("seeds", 0).each()))
     evaluations = read_evaluations(given("evaluations", "certify"), Path(document.base))
     sweep_patch = take_patch(top)
@@ -190,27 +199,28 @@ def expand(document: Document, store: Store | None = None) -> Grid:
         "dataset": [dataset.name for dataset in datasets],
         "model": [model.name for model in models],
         "strategy": [strategy.name for strategy in strategies],
-        "seed": seeds,
+        "seed": list(dict.fromkeys([*seeds, *(model.seed for model in models if model.seed is not None)])),
     }
     rules = [_read_exclusion(rule, axes) for rule in top["exclude"].each()] if given("exclude").content else []
 
-    _check_cell_count(math.prod(map(len, axes.values())), len(evaluations), root)
+    _check_cell_count(len(datasets) * len(models) * len(strategies) * len(seeds), len(evaluations), root)
     cells: list[GridCell] = []
     excluded = []
     for dataset, model, strategy in itertools.product(datasets, models, strategies):
-        merged_train = train | dataset.train | model.train | strategy.train
-        space = _recipe_space(merged_train if strategy.settings.trains else {}, root, tuning)
-        recipes = space.corners[:1] if tuning else space.corners
-        _check_cell_count(len(cells) + len(recipes) * len(seeds), len(evaluations), root)
+        space = CellSpace(model, strategy, merged_train(train, dataset.train, model.train, strategy.train), root)
+        _check_ranges(space, tuning)
+        variants = space.corners[:1] if tuning and strategy.settings.trains else space.corners
+        own_seeds = seeds if model.seed is None else [model.seed]
+        _check_cell_count(len(cells) + len(variants) * len(own_seeds), len(evaluations), root)
         patch = model.patch or dataset.patch or sweep_patch
-        for (recipe, training_patch), seed in itertools.product(recipes, seeds):
-            cell = GridCell(dataset, model, strategy, seed, recipe, patch, training_patch, space)
+        for variant, seed in itertools.product(variants, own_seeds):
+            cell = GridCell(dataset, variant.model, variant.strategy, seed, variant.recipe, patch, variant.patch, space)
             if _is_excluded(cell, rules):
                 excluded.append(cell.names())
             else:
                 cells.append(cell)
     if not cells:
-        top["exclude"].refuse("exclude removes every cell. Narrow it.")
+        given("exclude").refuse("exclude removes every cell. Narrow it.")
     if tuning:
         _check_tuning(top["tune"], tuning, cells)
     return Grid(name, document, cells, excluded, evaluations, resources, published, tuning, store)

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field, WithJsonSchema, create_model
 
 from orchestrator.sweep.parents import ParentCell
-from orchestrator.sweep.recipe_space import RANGES, numeric_settings
 from orchestrator.sweep.resources import Resources
+from orchestrator.sweep.setting_space import RANGES, numeric_settings
 from orchestrator.sweep.tune_section import Tune
 from tasks.core.registry import DATASETS, EVALUATIONS, STRATEGIES, Registry
 from tasks.core.settings import Settings
@@ -68,7 +68,7 @@ def _fields(cls: type[Settings], definitions: Schema, allow_lists: bool = False)
 def _define_train(definitions: Schema) -> None:
     """Add the schema of a `train:` section, whose numbers may also be lists or tuning ranges, to `definitions`."""
     recipe = _fields(Recipe, definitions, allow_lists=True)
-    for key in numeric_settings():
+    for key in numeric_settings(Recipe):
         recipe[key]["anyOf"].append({"$ref": "#/$defs/range"})
     ends = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
     description = "A range from which tuning draws values. The sweep must have tune."

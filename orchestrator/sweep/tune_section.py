@@ -1,4 +1,4 @@
-"""Reads a sweep file's `tune:` section, which turns the lists and ranges under `train` into a study."""
+"""Reads a sweep file's `tune:` section, which turns the lists and ranges of a cell's settings into a study."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -18,6 +18,7 @@ from tasks.evaluations.defence_settings import WithDefence
 
 MAX_CELLS = 100_000
 MAX_EVALUATIONS = 2_000
+MAX_MODELS = 1_000  # from one grid of args, each of which planning builds and inspects
 S = TypeVar("S", bound=Settings)
 Pairs = dict[str, Value]
 """The keys and values of one YAML mapping."""

@@ -10,6 +10,8 @@ from ruamel.yaml import YAML, YAMLError, events, nodes
 
 from tasks.core.errors import InputError
 
+OVERRIDE = "argument '"
+"""How the location of a value from the command line begins."""
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
@@ -28,6 +30,11 @@ class Value:
     """The file and line, such as "sweep.yaml:12", or the command-line argument that gave the value."""
     key: str = ""
     """The value's key, if the value is in a dict."""
+
+    @property
+    def is_override(self) -> bool:
+        """Whether the value comes from the command line, and not from the file."""
+        return self.where.startswith(OVERRIDE)
 
     def plain(self) -> Any:
         """Return the value as ordinary dicts, lists and scalars, without line numbers."""

@@ -98,7 +98,7 @@ class Study:
         self.log.stops.pop(number, None)
         self._save()
 
-    def rungs_ahead(self, number: int, epochs: int) -> list[int]:
+    def rungs_ahead(self, number: int, epochs: float) -> list[int]:
         """Return the epochs after which a candidate that trains for `epochs` has yet to be compared with its rivals."""
         if number in self.log.stops:  # it runs only if its stop was lifted, and then it trains to the end
             return []

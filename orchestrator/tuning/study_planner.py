@@ -16,8 +16,8 @@ from orchestrator.store import layout
 from orchestrator.store.errors import Damaged
 from orchestrator.store.states import DONE, CellState, read_states
 from orchestrator.store.studies import Candidate, StudyRecord
+from orchestrator.sweep.cell_space import CellSpace, Variant
 from orchestrator.sweep.grid import GridCell
-from orchestrator.sweep.recipe_space import PatchedRecipe, RecipeSpace
 from orchestrator.sweep.tune_section import Tuning
 from orchestrator.tuning.algorithms import rungs_for
 from orchestrator.tuning.study import Study
@@ -35,11 +35,11 @@ class TunedSweepPlanner:
 
     def __init__(self, planner: CellPlanner, tuning: Tuning) -> None:
         self._planner = planner
-        studies: dict[RecipeSpace, _StudyPlanner] = {}
+        studies: dict[CellSpace, _StudyPlanner] = {}
         for cell in planner.grid.cells:
             if cell.strategy.settings.trains and cell.space not in studies:
                 studies[cell.space] = _StudyPlanner(planner, tuning, cell)
-        self._studies = {space: study for space, study in studies.items() if study.applicable_recipes}
+        self._studies = {space: study for space, study in studies.items() if study.applicable_variants}
         self.records = {study.key: study.record for study in self._studies.values()}
 
     def cells(self) -> list[Cell]:
@@ -48,7 +48,7 @@ class TunedSweepPlanner:
         The test cells use the winning hyperparameters, and are placeholders until every study has a winner.
         """
         cells: list[Cell] = []
-        winners: dict[RecipeSpace, PatchedRecipe] = {}
+        winners: dict[CellSpace, Variant] = {}
         for space, study in self._studies.items():
             candidates, winner = study.plan()
             cells += candidates
@@ -64,20 +64,20 @@ class TunedSweepPlanner:
         The stand-in is evaluated on the holdout, and has arbitrary hyperparameters from the search space.
         """
         if cell.space in self._studies:
-            cell = _with_recipe(cell, self._studies[cell.space].applicable_recipes[0])
+            cell = cell.with_variant(self._studies[cell.space].applicable_variants[0])
         label = [f"seed={cell.seed}"] if self._planner.several_seeds else []
         return _as_pending(self._planner.cell(cell), *label)
 
-    def _test_cell(self, cell: GridCell, winner: PatchedRecipe | None) -> Cell:
+    def _test_cell(self, cell: GridCell, winner: Variant | None) -> Cell:
         if winner is None:  # it trains nothing, so it has no study
             return self._planner.cell(cell, on_test_split=True)
-        return replace(self._planner.cell(_with_recipe(cell, winner), on_test_split=True), selected=True)
+        return replace(self._planner.cell(cell.with_variant(winner), on_test_split=True), selected=True)
 
 
 class _Entrant(NamedTuple):
     """A tuning candidate's hyperparameters, and the cell that trains and scores it."""
 
-    recipe: PatchedRecipe
+    variant: Variant
     cell: Cell
 
 
@@ -97,10 +97,10 @@ class _StudyPlanner:
             self._criterion = first_that_applies(tuning.criteria, self._setup)
 
         # The log knows candidates by number, so their order must not depend on the order of the file's keys.
-        corners = sorted(self._space.corners, key=lambda corner: (corner.recipe.model_dump_json(), corner.patch or ""))
-        self.applicable_recipes = self._applicable(corners)
-        self._example = self._candidate_cell((self.applicable_recipes or corners)[0])
-        most_epochs = max(corner.recipe.epochs for corner in corners)
+        corners = sorted(self._space.corners, key=Variant.sort_key)
+        self.applicable_variants = self._applicable(corners)
+        self._example = self._candidate_cell((self.applicable_variants or corners)[0])
+        most_epochs = int(max(_epochs(self._candidate_cell(corner)) for corner in corners))
         self.record = StudyRecord(
             label=" ".join(entry.name for entry in (first.dataset, first.model, first.strategy)),
             metric=self._criterion.metric,
@@ -114,7 +114,7 @@ class _StudyPlanner:
         meaning = [self._example.names, self._example.evaluations[0].id, self._space.written(), self.record.metric]
         self.key = digest_of([*meaning, self.record.rungs])[:16]
 
-    def plan(self) -> tuple[list[Cell], PatchedRecipe | None]:
+    def plan(self) -> tuple[list[Cell], Variant | None]:
         """Return a cell for each of the study's candidates, and the winner's hyperparameters or None if undecided.
 
         A candidate whose hyperparameters have not been sampled yet gets a placeholder cell.
@@ -125,13 +125,13 @@ class _StudyPlanner:
         merits = {number: self._merit(state) for number, state in states.items()}
         finished = {number: merit for number, merit in merits.items() if merit}
         trials = self._tuning.settings.trials or 0
-        undrawn = range(len(study.log.drawn) + 1, trials + 1) if self._space.ranges else range(0)
+        undrawn = range(len(study.log.drawn) + 1, trials + 1) if self._space.has_ranges else range(0)
         doubtful = self._doubtful_stops(study, states, finished)
         standing = study.standing(entrants.keys(), finished, doubtful, all_drawn=not undrawn)
 
         cells = []
-        for number, (chosen, cell) in entrants.items():
-            rungs = study.rungs_ahead(number, chosen.recipe.epochs)
+        for number, (_, cell) in entrants.items():
+            rungs = study.rungs_ahead(number, _epochs(cell))
             candidate = Candidate(self.key, number, standing.stops.get(number), rungs, finished.get(number))
             selected = None if standing.winner is None else number == standing.winner
             label = f"{cell.label} candidate={number}"
@@ -139,9 +139,9 @@ class _StudyPlanner:
         for number in undrawn:
             pending = _as_pending(self._example, f"candidate={number}")
             cells.append(replace(pending, candidate=Candidate(self.key, number)))
-        return cells, None if standing.winner is None else entrants[standing.winner].recipe
+        return cells, None if standing.winner is None else entrants[standing.winner].variant
 
-    def _applicable(self, corners: list[PatchedRecipe]) -> list[PatchedRecipe]:
+    def _applicable(self, corners: list[Variant]) -> list[Variant]:
         """Return the sets of hyperparameters in `corners` with which this model can be trained.
 
         `corners` has every combination of the listed values and of each range's two ends. Checking them all now means
@@ -159,10 +159,10 @@ class _StudyPlanner:
             self._space.refuse_ranges(f"cannot be tuned beside a choice that does not apply: {max(objections)}.")
         return applicable
 
-    def _candidate_cell(self, chosen: PatchedRecipe) -> Cell:
+    def _candidate_cell(self, chosen: Variant) -> Cell:
         """Plan a cell that trains with these hyperparameters, and whose one evaluation scores it for tuning."""
         at = self._tuning.at
-        cell = self._planner.cell(_with_recipe(self._first, chosen), by=(self._criterion.evaluation, at))
+        cell = self._planner.cell(self._first.with_variant(chosen), by=(self._criterion.evaluation, at))
         if cell.training is not None and cell.training.not_applicable:
             return cell
         step, *others = cell.evaluations
@@ -180,20 +180,20 @@ class _StudyPlanner:
         A candidate is left out if its training would be identical to that of an earlier one.
         """
         trials = self._tuning.settings.trials
-        if self._space.ranges:
-            recipes = [self._space.at_point(point) for point in study.log.drawn[:trials]]
+        if self._space.has_ranges:
+            variants = [self._space.at_point(point) for point in study.log.drawn[:trials]]
         else:  # shuffled, because ASHA stops nothing while each candidate beats the one before it
-            recipes = random.Random(self._first.seed).sample(self.applicable_recipes, len(self.applicable_recipes))
+            variants = random.Random(self._first.seed).sample(self.applicable_variants, len(self.applicable_variants))
         entrants: dict[int, _Entrant] = {}
         cell_ids = set()
-        for draw, recipe in enumerate(recipes, 1):
+        for draw, variant in enumerate(variants, 1):
             if len(entrants) == trials:
                 break
-            cell = self._candidate_cell(recipe)
+            cell = self._candidate_cell(variant)
             if cell.id not in cell_ids:
                 cell_ids.add(cell.id)
-                number = draw if self._space.ranges else len(entrants) + 1
-                entrants[number] = _Entrant(recipe, cell)
+                number = draw if self._space.has_ranges else len(entrants) + 1
+                entrants[number] = _Entrant(variant, cell)
         return entrants
 
     def _read_states(self, entrants: dict[int, _Entrant]) -> dict[int, CellState]:
@@ -250,8 +250,10 @@ class _StudyPlanner:
         return doubtful_stops(study.log, self._criterion.higher_wins, flawed, curve_of, largest_class)
 
 
-def _with_recipe(cell: GridCell, chosen: PatchedRecipe) -> GridCell:
-    return replace(cell, recipe=chosen.recipe, training_patch=chosen.patch)
+def _epochs(cell: Cell) -> float:
+    """Return how many epochs with masks a candidate trains for, if it is not stopped."""
+    assert cell.training is not None
+    return cell.training.budget_epochs or cell.training.recipe.epochs
 
 
 def _as_pending(cell: Cell, *label_words: str) -> Cell:

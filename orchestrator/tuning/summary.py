@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from orchestrator.store.states import CellState
 from orchestrator.store.studies import StudyRecord
 from orchestrator.store.sweep_map import SweepMap
+from tasks.core.values import setting_word
 from tasks.evaluations.declarations import Metric
 
 
@@ -50,8 +51,8 @@ class StudySummary:
     def epochs_spent(self) -> str:
         """The epochs trained, out of those that training every candidate to the end would take, as in "40 of 144"."""
         spent = sum(self.epochs(state) for state in self.candidates)
-        whole = sum(state.record.train["epochs"] for state in self.candidates)
-        return f"{spent:g} of {whole:g}"
+        whole = sum(state.record.epochs for state in self.candidates)
+        return f"{round(spent, 1):g} of {round(whole, 1):g}"
 
     def score(self, state: CellState) -> float | None:
         """Return a candidate's score on the whole holdout, or None if it has not finished."""
@@ -61,16 +62,16 @@ class StudySummary:
         """Return a candidate's values of the tuned hyperparameters as text, such as "lr=0.01 epochs=3"."""
         if state.record.pending:
             return ""
-        train = dict(state.record.train)
+        train = state.record.settings
         if "patch_h" in train:
             train["patch"] = f"{train['patch_h']}x{train['patch_w']}px"
-        return " ".join(f"{key}={train[key]}" for key in self.record.settings if key in train)
+        return " ".join(setting_word(key, train[key]) for key in self.record.settings if key in train)
 
     def epochs(self, state: CellState) -> float:
         """Return how many epochs with masks a candidate trained for, or 0 if it has neither finished nor stopped."""
         if state.record.stop:
             return state.record.stop.epochs
-        return state.record.train["epochs"] if state.training else 0
+        return state.record.epochs if state.training else 0
 
 
 def study_summaries(sweep: SweepMap, states: list[CellState]) -> list[StudySummary]:

@@ -4,7 +4,8 @@ import math
 import re
 from decimal import Decimal
 from fractions import Fraction
-from typing import Annotated, Any, Literal, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.fields import FieldInfo
@@ -137,6 +138,8 @@ Masks = Annotated[int, BeforeValidator(_masks), _TEXT_OR_NUMBER]
 """The number of masks per side of the image, written as 6 or 6x6."""
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
+Budget = Annotated[int, Field(ge=1, lt=2**53), BeforeValidator(_number)]
+"""A positive count that may be very large, and may be written like 2e6."""
 Side = Annotated[str, BeforeValidator(_side)]
 """A length: a share of the image's side ("25%"), or pixels ("56px")."""
 Pixels = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_pixel_count), _TEXT_OR_NUMBER]
@@ -160,6 +163,19 @@ def choices_of(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for part in get_args(annotation) for choice in choices_of(part)]
+
+
+def value_types(annotation: Any) -> set[Any]:
+    """Return the Python types that a setting's value can have, apart from None, given its type annotation."""
+    origin = get_origin(annotation)
+    parts = get_args(annotation)
+    if origin is Annotated:
+        return value_types(parts[0])
+    if origin is Literal:
+        return set(map(type, parts)) - {NoneType}
+    if origin in (Union, UnionType):
+        return set().union(*map(value_types, parts))
+    return {origin or annotation} - {NoneType}
 
 
 class Settings(BaseModel):

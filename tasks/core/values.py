@@ -69,3 +69,10 @@ class CurvePoint(Validation):
 
 
 Curve = list[CurvePoint]
+
+
+def setting_word(key: str, value: object) -> str:
+    """Write a setting as one word without commas, for a cell's label: "lr=0.01", or "channels=16-32" for a list."""
+    if isinstance(value, list | tuple):
+        value = "-".join(map(str, value))
+    return f"{key}={value}"

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -15,10 +14,12 @@ from tasks.core.memory import BatchSize, host_memory_share, is_out_of_memory
 from tasks.models.modes import evaluating
 from tasks.scoring.scorer import ViewScorer
 from tasks.training.gradients import Gradients
+from tasks.training.losses import Objective
 from tasks.training.team import BUCKET_VALUES, Team
 from tasks.training.team_batch_norm import TeamBatchNorm
 
 log = logging.getLogger(__name__)
+CROSS_ENTROPY = Objective()
 
 
 def place_for_training(model: nn.Module, device: torch.device, channels_last: bool = True) -> nn.Module:
@@ -40,22 +41,14 @@ class Backward:
     """
 
     def __init__(
-        self,
-        scorer: ViewScorer,
-        max_images: int,
-        team: Team,
-        mixed: bool,
-        bucket_values: int = BUCKET_VALUES,
-        smoothing: float = 0.0,
+        self, scorer: ViewScorer, max_images: int, team: Team, mixed: bool, bucket_values: int = BUCKET_VALUES
     ) -> None:
         """Allocate the gradient buffer for `scorer.model`. Each call on this replica takes at most `max_images` images.
 
-        `mixed` asks for bfloat16, and `smoothing` is the loss's label smoothing. Gradients are sent to the other
-        replicas in buckets of about `bucket_values` numbers.
+        `mixed` asks for bfloat16. Gradients are sent to the other replicas in buckets of about `bucket_values` numbers.
         """
         self.scorer = scorer
         self.team = team
-        self.smoothing = smoothing
         self.model = scorer.model
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.device = self.parameters[0].device
@@ -67,7 +60,14 @@ class Backward:
         self._batch_norms = [module for module in self.model.modules() if isinstance(module, _BatchNorm)]
         self._views_measured = 0
 
-    def __call__(self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, seed: int) -> torch.Tensor:
+    def __call__(
+        self,
+        images: torch.Tensor,
+        labels: np.ndarray,
+        boxes: np.ndarray,
+        seed: int,
+        objective: Objective = CROSS_ENTROPY,
+    ) -> torch.Tensor:
         """Compute the gradients for images [N, C, H, W] under masks given as boxes [N, views, masks, 4].
 
         If each view has an image of its own, the images are [N, views, C, H, W].
@@ -87,7 +87,7 @@ class Backward:
             torch.manual_seed(seed)
             self.gradients.restart()
             parts = np.split(np.arange(len(images)), range(size, len(images), size))
-            totals = [self._accumulate(images, labels, boxes, part, last=part is parts[-1]) for part in parts]
+            totals = [self._accumulate(images, labels, boxes, part, objective, part is parts[-1]) for part in parts]
             return torch.stack(totals).sum(0)
 
         try:
@@ -104,7 +104,13 @@ class Backward:
         return totals
 
     def _accumulate(
-        self, images: torch.Tensor, labels: np.ndarray, boxes: np.ndarray, part: np.ndarray, last: bool
+        self,
+        images: torch.Tensor,
+        labels: np.ndarray,
+        boxes: np.ndarray,
+        part: np.ndarray,
+        objective: Objective,
+        last: bool,
     ) -> torch.Tensor:
         """Add the gradients of the images at the indices `part`, and return their loss and how many are correct."""
         has_images = len(part) > 0
@@ -112,13 +118,15 @@ class Backward:
         if has_images:
             image_of_view = part.repeat(views_per_image)
             view_boxes = np.concatenate(boxes[part])
+            labels = labels[part]
         else:  # the other replicas wait for this one in their sums, so it runs a dummy image with a weight of 0
-            images = torch.zeros(1, *images.shape[1:], device=self.device)
+            images = torch.zeros(1, *images.shape[-3:], device=self.device)
             labels = np.zeros(1, np.int64)
             image_of_view = np.zeros(1, int)
             view_boxes = np.zeros((1, 0, 4), int)
-        view_weight = 1 / views_per_image if has_images else 0.0
-        targets = upload(labels[image_of_view], self.device)
+            objective = CROSS_ENTROPY
+        weight = float(has_images)
+        targets = upload(labels, self.device)
         if images.ndim == 5:
             image_of_view = image_of_view * views_per_image + np.tile(np.arange(views_per_image), len(part))
             images = images.flatten(0, 1)
@@ -127,9 +135,11 @@ class Backward:
             team_norm = TeamBatchNorm(self.team, has_images) if trains_batch_norm else nullcontext()
             with half_precision(self.device, self.half, gradients=True), team_norm:
                 logits = self.scorer.with_gradients(images, image_of_view, view_boxes)
-            loss = F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
-            loss = loss * view_weight
-            totals = torch.stack([loss.detach(), (logits.argmax(1) == targets).sum() * view_weight])
+            logits = logits.float().unflatten(0, (len(labels), -1))
+            loss = objective.per_image(logits, targets).sum() * weight
+            masked = logits[:, : logits.shape[1] - objective.unmasked_views]
+            hits = (masked.argmax(2) == targets[:, None]).float().mean(1).sum() * weight
+            totals = torch.stack([loss.detach(), hits])
             self.gradients.add(loss, last)
         return totals
 

@@ -16,6 +16,7 @@ from tasks.defences.mask_sets import MaskSet, covering_set
 from tasks.defences.view_lists import MaskUnions
 from tasks.models.anatomy import Anatomy
 from tasks.scoring.scorer import ViewScorer
+from tasks.training.losses import Outputs
 from tasks.training.search import Losses, search
 
 
@@ -113,8 +114,8 @@ class Strategy(Component):
     """A training strategy, which chooses the masks that each training image is seen under.
 
     To add one, subclass this class, set `kind` to its name in sweep files, write `choose`, and decorate the class with
-    `masksweep.register`. Annotated attributes become its settings. The class variables below describe the strategy to
-    the training loop, and may be overridden without an annotation.
+    `masksweep.register`. It may also write `loss`. Annotated attributes become its settings. The class variables below
+    describe the strategy to the training loop, and may be overridden without an annotation.
     """
 
     registry = STRATEGIES
@@ -128,8 +129,12 @@ class Strategy(Component):
     """Whether the masks depend on the patch's size. If not, one training serves every patch size."""
     searches: ClassVar[bool] = True
     """Whether `choose` runs the model. Only then does `search: frozen` apply, which chooses masks just once."""
+    searches_with_gradients: ClassVar[bool] = False
+    """Whether each forward pass of `choose` has a backward pass, so that it counts as three in `train.passes`."""
     views: ClassVar[int] = 1
-    """How many masked copies (views) of each image are trained on. Their losses are averaged."""
+    """How many masked copies (views) of each image are trained on."""
+    uses_unmasked: ClassVar[bool] = False
+    """Whether `loss` reads `Outputs.unmasked`. That costs as much as one more view."""
     memory_size: ClassVar[int] = 0
     """How many integers are remembered for each image between epochs, in `Batch.memory`."""
     paints_black: ClassVar[bool] = False
@@ -147,12 +152,28 @@ class Strategy(Component):
         """
         raise NotImplementedError
 
+    def loss(self, outputs: Outputs) -> torch.Tensor:
+        """Compute the loss that the epochs with masks minimise. The default is the mean cross-entropy of the views.
+
+        An image's loss must depend on its own row of `outputs` alone. The gradients are then the same however a batch
+        is split over replicas and micro-batches.
+
+        Args:
+            outputs: The logits of N images' views, their labels and, with `uses_unmasked`, their unmasked logits.
+
+        Returns:
+            One loss for each image, [N].
+        """
+        return outputs.cross_entropy().mean(dim=1)
+
     def alter(self, batch: Batch) -> torch.Tensor:
         """Return the images [N, views, C, H, W] to train on. This is called only if `alters_images` is set."""
         raise NotImplementedError
 
     def passes(self, image: Size, patch: Size) -> int:
-        """Return the most forward passes per image that `choose` needs, for estimates of a training's cost.
+        """Return the most forward passes per image that `choose` needs.
+
+        A budget of `train.passes` is charged this much, and a training under one stops if `choose` scores more views.
 
         Args:
             image: The (height, width) of the model's input in pixels.

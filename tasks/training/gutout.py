@@ -42,6 +42,7 @@ class Gutout(MaskSetStrategy):
 
     kind = "gutout"
     views = 2
+    searches_with_gradients = True
 
     def check_anatomy(self, anatomy: Anatomy) -> None:
         if not anatomy.sites and not anatomy.windowed:

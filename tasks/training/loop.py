@@ -114,10 +114,12 @@ class Training:
         fill = images.preprocess.fill_value(recipe.colour(strategy))
         self.scorer = scorer_for(model, fill, recipe.drops(strategy), mixed=mixed, guard=False)
         self.steps_per_epoch = math.ceil(len(images) / recipe.batch_size)
-        self.phases = phases(recipe, strategy, images.size, patch, self.scorer.unit(images.size))
+        unit = self.scorer.unit(images.size)
+        self.phases = phases(recipe, strategy, len(images), images.size, patch, unit)
+        self._declared_passes = strategy.views_searched(images.size, patch, unit)
         self.state = TrainingState(np.full((len(images), strategy.memory_size), -1, np.int64))
         self._max_images = math.ceil(min(recipe.batch_size, len(images)) / self.team.size)
-        self.backward = Backward(self.scorer, self._max_images, self.team, mixed, smoothing=recipe.label_smoothing)
+        self.backward = Backward(self.scorer, self._max_images, self.team, mixed)
 
     def run(self, hooks: TrainingHooks | None = None) -> bool:
         """Train from the latest checkpoint, and return whether the training has finished.
@@ -133,12 +135,12 @@ class Training:
         self.model.train()
         for module in self._frozen_norms:
             module.eval()
-        total_work = sum(phase.epochs * phase.cost for phase in self.phases) * self.steps_per_epoch
+        total_work = sum(phase.steps * phase.cost for phase in self.phases)
         work_done = 0.0
         first = 0
         with Checkpointer(hooks.save_checkpoint, hooks.checkpoint_seconds) as checkpoints:
             for phase in self.phases:
-                last = first + phase.epochs * self.steps_per_epoch
+                last = first + phase.steps
                 for stop_requested in self._run_phase(phase, first, last, hooks):
                     stop = stop_requested or state.step == pause_step
                     if self.team.rank == 0 and phase.name == UNMASKED and state.step == last:
@@ -157,7 +159,7 @@ class Training:
 
     def step_after(self, masked_epoch: int) -> int:
         """Return how many batches the whole training has run once it has finished `masked_epoch` epochs with masks."""
-        return (sum(phase.epochs for phase in self.phases[:-1]) + masked_epoch) * self.steps_per_epoch
+        return sum(phase.steps for phase in self.phases[:-1]) + masked_epoch * self.steps_per_epoch
 
     def _resume(self, hooks: TrainingHooks) -> None:
         """Load the latest checkpoint, and skip the unmasked epochs if another training has already run them."""
@@ -178,10 +180,9 @@ class Training:
     def summary(self) -> TrainingSummary:
         """Return a finished training's time, the cost of its mask search, and how many images were unreadable."""
         curve = self.state.curve
-        epochs = sum(phase.epochs for phase in self.phases)
-        readable = sum(point["images"] for point in curve) // epochs
-        skipped = self._count_skipped(readable)
-        passes = sum(point["search_passes"] * point["images"] for point in curve) / readable / self.recipe.epochs
+        trained_on = sum(point["images"] for point in curve if point["phase"] == MASKED)
+        skipped = self._count_skipped()
+        passes = sum(point["search_passes"] * point["images"] for point in curve) / trained_on
         seconds = sum(point["seconds"] for point in curve)
         return {"seconds": seconds, "search_passes": passes, "skipped": skipped}
 
@@ -201,7 +202,7 @@ class Training:
         if state.step >= last:
             return
         learns = phase.name != SEARCH
-        optimiser = Optimiser(self.model, self.recipe, phase.name != UNMASKED, self.steps_per_epoch)
+        optimiser = Optimiser(self.model, self.recipe, phase, self.steps_per_epoch)
         if learns and state.step > first:
             optimiser.resume(state.optimizer, state.step - first)
         average = self._start_average() if phase.name == MASKED and self.recipe.ema else None
@@ -213,6 +214,7 @@ class Training:
                 totals = self._step(phase, decoded, images, hooks.wants_stop())
             if not math.isfinite(totals.loss):
                 raise self._divergence_error(phase, totals.loss)
+            self._check_search_is_paid_for(totals)
             rate = optimiser.rate if learns else None
             if learns:
                 self.backward.gradients.buffer.div_(max(totals.images, 1))
@@ -223,20 +225,34 @@ class Training:
             state.optimizer = optimiser.state if state.step < last else {}
             seconds = time.perf_counter() - clock
             validation = Validation()
-            if learns and self.team.rank == 0 and state.step % self.steps_per_epoch == 0:
+            is_last = state.step == last
+            if learns and self.team.rank == 0 and (is_last or state.step % self.steps_per_epoch == 0):
                 validation = hooks.validate(self.model if average is None else average.module)
             clock = time.perf_counter()  # validation does not count as training time
-            state.record(phase.name, totals._asdict() | {"seconds": seconds}, self.steps_per_epoch, rate, validation)
+            added = totals._asdict() | {"seconds": seconds}
+            state.record(phase.name, added, self.steps_per_epoch, rate, validation, is_last)
             if state.step == self.steps_per_epoch:  # fail after the first epoch if too many images are unreadable
-                self._count_skipped(sum(point["images"] for point in state.curve))
+                self._count_skipped()
             yield bool(totals.stops)
 
-    def _count_skipped(self, readable: int) -> int:
-        """Return how many training images cannot be read, and raise `InputError` if that is too many."""
+    def _check_search_is_paid_for(self, totals: StepTotals) -> None:
+        """Raise `InputError` if a batch's search took more passes than a budget of `passes` is charged for it."""
+        if self.recipe.passes and totals.passes > self._declared_passes * totals.images:
+            raise InputError(
+                f"strategy {self.strategy.kind} took {totals.passes / totals.images:.3g} forward passes per image to "
+                f"choose its masks, but declares {self._declared_passes}, so it would overspend train.passes. Give it "
+                "a method passes(self, image, patch) that returns the most that it takes."
+            )
+
+    def _count_skipped(self) -> int:
+        """Return how many images could not be read in the first epoch, and raise `InputError` if that is too many."""
+        points = [point for point in self.state.curve if point["step"] <= self.steps_per_epoch]
+        readable = sum(point["images"] for point in points)
+        tried = min(points[-1]["step"] * self.recipe.batch_size, len(self.images))
         if not readable:
             raise InputError("none of the training images could be read. Check the dataset's files.")
-        check_skipped(self.images.dataset, len(self.images) - readable, len(self.images), "training")
-        return len(self.images) - readable
+        check_skipped(self.images.dataset, tried - readable, tried, "training")
+        return tried - readable
 
     def _start_average(self) -> ModelEmaV3:
         """Return a moving average of the model's weights, restored from the training state if that holds one.
@@ -310,6 +326,7 @@ class Training:
         state = self.state
         passes_before = self.scorer.passes
         boxes = self._masks_for(phase, decoded, images)
+        unaltered = images
         if phase.name == MASKED and self.strategy.alters_images and len(images):
             epoch = state.step // self.steps_per_epoch
             images = self.strategy.checked_alteration(self._batch(decoded, images, epoch, _ALTERING_STREAM))
@@ -323,7 +340,9 @@ class Training:
             self._share_rows(state.picks, decoded.indices, boxes)
         else:
             seed = np.random.default_rng([self.seed, _MODEL_STREAM, state.step, self.team.rank]).integers(2**62)
-            loss, hits = self.backward(images, decoded.labels, boxes, int(seed))
+            objective = self.recipe.objective(self.strategy if phase.name == MASKED else None)
+            images, boxes = objective.with_unmasked_view(unaltered, images, boxes)
+            loss, hits = self.backward(images, decoded.labels, boxes, int(seed), objective)
         image_count, passes, stops = counts
         return StepTotals(*self.team.sum(torch.stack([image_count, loss, hits, passes, stops])).tolist())
 

@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from tasks.core.errors import InputError
-from tasks.training.recipe import Recipe
+from tasks.training.phases import UNMASKED, Phase
+from tasks.training.recipe import DEFAULT_STEP_EPOCHS, Recipe
 
 OptimizerState = dict[int, dict[str, torch.Tensor]]
 
@@ -33,10 +34,14 @@ def parameter_groups(model: nn.Module, rate: float, layer_decay: float) -> list[
 class Optimiser:
     """A PyTorch optimiser with its learning-rate schedule, for a training's masked or its unmasked epochs."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, masked: bool, steps_per_epoch: int) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, phase: Phase, steps_per_epoch: int) -> None:
         self.recipe = recipe
         self.steps_per_epoch = steps_per_epoch
-        self.steps = (recipe.epochs if masked else recipe.unmasked_epochs) * steps_per_epoch
+        self.steps = phase.steps
+        masked = phase.name != UNMASKED
+        self._steps_between_drops = (recipe.step_epochs or DEFAULT_STEP_EPOCHS) * steps_per_epoch
+        if masked and recipe.step_epochs is None:
+            self._steps_between_drops = math.ceil(self.steps / 2)
         self.steps_taken = 0
         rate = recipe.rate(masked)
         groups = parameter_groups(model, rate, recipe.layer_decay)
@@ -54,7 +59,7 @@ class Optimiser:
         if recipe.warmup_epochs:
             return lr_scheduler.LambdaLR(optimizer, self._rate_factor_with_warmup)
         if recipe.schedule == "step":
-            return lr_scheduler.StepLR(optimizer, recipe.step_epochs * self.steps_per_epoch, 0.1)
+            return lr_scheduler.StepLR(optimizer, self._steps_between_drops, 0.1)
         if recipe.schedule == "cosine":
             return lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
         peaks = [group["lr"] for group in optimizer.param_groups]
@@ -70,7 +75,7 @@ class Optimiser:
         if step < warmup:
             return (step + 1) / warmup
         if self.recipe.schedule == "step":
-            return 0.1 ** (step // (self.recipe.step_epochs * self.steps_per_epoch))
+            return 0.1 ** (step // self._steps_between_drops)
         return (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
 
     @property

@@ -3,18 +3,20 @@
 The defaults are PatchCleanser's, since the appendix of the Greedy Cutout paper gives none.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from tasks.core.errors import InputError
-from tasks.core.settings import Count, MaskFill, Positive, Precision, Rate, Settings, added_later
+from tasks.core.settings import Budget, Count, MaskFill, Positive, Precision, Rate, Settings, added_later
 from tasks.core.values import Columns, Identity
 from tasks.data.augmentation import parse_augment
 from tasks.training.base import Strategy
 from tasks.training.frozen_layers import checked_freeze
+from tasks.training.losses import Objective
 
-_MASKED_ONLY = ("epochs", "search", "fill", "ema", "unmasked_lr")
+_MASKED_ONLY = ("epochs", "passes", "search", "fill", "ema", "unmasked_lr", "margin")
+DEFAULT_STEP_EPOCHS = 5
 
 
 class Recipe(Settings):
@@ -68,9 +70,39 @@ class Recipe(Settings):
     unmasked_lr: Rate | None = added_later(
         None, old=None, description="The learning rate of the unmasked epochs. Default: lr."
     )
-    step_epochs: Positive = added_later(
-        5, old=5, description="With schedule: step, the number of epochs between drops of the learning rate."
+    step_epochs: Positive | None = added_later(
+        DEFAULT_STEP_EPOCHS,
+        old=DEFAULT_STEP_EPOCHS,
+        description="With schedule: step, the epochs between drops of the learning rate. null, the default with "
+        "passes, is one drop halfway through the masked epochs.",
     )
+    passes: Budget | None = added_later(
+        None,
+        old=None,
+        description="A budget in place of epochs: the forward passes of the search and of training, over all images. "
+        "A pass with its backward pass counts as 3.",
+    )
+    margin: Rate = added_later(
+        0.0, old=0.0, description="Subtract this from the true class's logit in the loss of the epochs with masks."
+    )
+    drop_path: Annotated[Rate, Field(lt=1)] | None = added_later(
+        None,
+        old=None,
+        description="The chance of skipping the last residual block, and less for earlier ones. Default: the model's.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_halfway_through_budget(cls, values: Any) -> Any:
+        """A drop every five epochs would leave a strategy with cheap epochs no learning rate for most of its budget."""
+        has_budget = isinstance(values, dict) and values.get("passes") is not None
+        return {"step_epochs": None} | values if has_budget else values
+
+    @classmethod
+    def column_for_strategy(cls, setting: str) -> str:
+        """Return the name that a strategy's own setting has beside the recipe's, in labels and in result columns."""
+        is_taken = setting in (*cls.model_fields, "patch", "patch_h", "patch_w")
+        return f"strategy_{setting}" if is_taken else setting
 
     def check(self, strategy: Strategy) -> None:
         """Refuse training settings that contradict each other or the strategy.
@@ -79,7 +111,7 @@ class Recipe(Settings):
         """
         if self.warmup_epochs and self.schedule == "one_cycle":
             raise InputError("one_cycle has a warm-up of its own. Remove warmup_epochs, or use schedule: cosine.")
-        if self.warmup_epochs >= self.epochs:
+        if self.passes is None and self.warmup_epochs >= self.epochs:
             raise InputError(f"warmup_epochs ({self.warmup_epochs:g}) must be below epochs ({self.epochs}).")
         if self.freeze == "backbone" and self.layer_decay != 1:
             raise InputError("with freeze: backbone only the head learns, so layer_decay has no use. Remove one.")
@@ -120,6 +152,9 @@ class Recipe(Settings):
     def columns(self, strategy: Strategy, has_batch_norm: bool) -> Columns:
         """Return the settings that affect a training with this strategy, as columns for the results table."""
         used = {
+            "epochs": self.passes is None,
+            "passes": self.passes is not None,
+            "drop_path": self.drop_path is not None,
             "momentum": self.optimizer == "sgd",
             "batch_norm": has_batch_norm,
             "search": strategy.searches,
@@ -140,7 +175,13 @@ class Recipe(Settings):
         The result also says whether masks will drop tokens, since such a model rounds differently even without masks.
         """
         used = {k: v for k, v in self.used_identity(strategy, has_batch_norm).items() if k not in _MASKED_ONLY}
+        if self.step_epochs is None:  # that leaves these epochs their default schedule
+            used.pop("step_epochs", None)
         return used | {"lr": self.rate(masked=False), "drops": self.drops(strategy)}
+
+    def objective(self, strategy: Strategy | None) -> Objective:
+        """Return the loss of the epochs with a strategy's masks or, given None, of the unmasked epochs."""
+        return Objective(strategy, self.margin if strategy else 0.0, self.label_smoothing)
 
     def rate(self, masked: bool) -> float:
         """Return the full learning rate for the masked or for the unmasked epochs."""

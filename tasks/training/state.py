@@ -41,16 +41,22 @@ class TrainingState:
     """With `ema`, the averaged weights."""
 
     def record(
-        self, phase: str, added: dict[str, float], steps_per_epoch: int, rate: float | None, validation: Validation
+        self,
+        phase: str,
+        added: dict[str, float],
+        steps_per_epoch: int,
+        rate: float | None,
+        validation: Validation,
+        is_last: bool,
     ) -> None:
         """Add one batch's totals to the running sums and, when a point of the training curve is due, append it.
 
-        A point is due every `STEPS_PER_POINT` batches and at the end of each epoch. `rate` is the learning rate, or
-        None in a phase that only searches for masks.
+        A point is due every `STEPS_PER_POINT` batches, at the end of each epoch, and after the last batch. `rate` is
+        the learning rate, or None in a phase that only searches for masks.
         """
         sums = self.sums = {key: self.sums[key] + added[key] for key in SUMS}
         step_in_epoch = self.step % steps_per_epoch
-        if step_in_epoch % STEPS_PER_POINT != 0:
+        if step_in_epoch % STEPS_PER_POINT != 0 and not is_last:
             return
         images = max(sums["images"], 1)
         learns = rate is not None
