@@ -1,8 +1,8 @@
 """Shares out an evaluation's chunks. Chunks take unequal times, so each replica takes the next as it comes free."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 
 class ChunkBoard(Protocol):
@@ -51,3 +51,38 @@ def chunks_taken(board: ChunkBoard, assignment: int, count: int) -> Iterator[int
         if board.take(assignment, chunk):
             yield chunk
     yield from itertools.repeat(count)
+
+
+class TakenChunk(NamedTuple):
+    """A chunk of images that a replica has reserved."""
+
+    number: int
+    """Its position among the chunks of its own dataset."""
+    share: float
+    """The share of all the cell's chunks that are done once it is."""
+
+
+class ChunkNumbers:
+    """Divides the rising numbers of a cell's `total` chunks among the datasets that it is evaluated on, in turn."""
+
+    def __init__(self, next_number: Callable[[], int], total: int) -> None:
+        self._next_number = next_number
+        self._total = total
+        self._start = 0
+        self._held: int | None = None
+        """A number that has been taken, and that belongs to a later dataset."""
+
+    def next_run(self, count: int) -> Iterator[TakenChunk]:
+        """Return an iterator that takes chunks of the next dataset, which has `count` of them."""
+        start = self._start
+        self._start += count
+        return self._between(start, start + count)
+
+    def _between(self, start: int, stop: int) -> Iterator[TakenChunk]:
+        while True:
+            number = self._next_number() if self._held is None else self._held
+            self._held = number if number >= stop else None
+            if number >= stop:
+                return
+            if number >= start:
+                yield TakenChunk(number - start, (number + 1) / self._total)

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.torch
 from torch import nn
 
+from orchestrator.execute.chunk_board import ChunkNumbers, TakenChunk
 from orchestrator.execute.messages import Failure, Failures, StopRequested
 from orchestrator.execute.open_cell import OpenCell
 from orchestrator.plan.loaded_cells import load_for_evaluation
@@ -26,7 +27,7 @@ from tasks.evaluations.base import EvidencedFailure
 from tasks.evaluations.chance_guard import refuse_chance
 from tasks.evaluations.draws import draw_ahead, draws_to_make_ahead
 from tasks.evaluations.loaded_model import Chunk, LoadedModel
-from tasks.evaluations.tally import Part, chunks, run_chunk, tally
+from tasks.evaluations.tally import Part, chunk_count, chunks, run_chunk, tally
 from tasks.models.probe import probe_logits
 from tasks.scoring.audit import AuditFailed
 from tasks.scoring.fast_paths import Techniques
@@ -48,13 +49,14 @@ class CellEvaluations:
         self.cell = cell
         self.store = cell.store
         self._steps = {step.id: step for step in cell.planned.evaluations if step.id}
-        self._loaded: LoadedModel | None = None
+        self._loaded: dict[str | None, LoadedModel] = {}
+        """The model with its own data set's images, under None, and with those of any others, by name."""
         self._loaded_weights: str | None = None
 
     def close(self) -> None:
         """Free the cell's model before the next cell builds its own."""
-        if self._loaded is not None:
-            self._loaded = None
+        if self._loaded:
+            self._loaded = {}
             free_unused_memory(self.cell.resources.device)
 
     def _trained(self) -> Manifest | None:
@@ -64,7 +66,7 @@ class CellEvaluations:
         """
         training = self.cell.planned.training
         trained = self.store.manifest(training.id) if training and training.id else None
-        if self._loaded is not None and self._loaded_weights != (trained and trained.weights):
+        if self._loaded and self._loaded_weights != (trained and trained.weights):
             raise InputError("another run has trained this cell again in the meantime. Run the same command again.")
         return trained
 
@@ -106,20 +108,27 @@ class CellEvaluations:
         self._loaded_weights = trained.weights
         return model
 
-    def loaded(self) -> LoadedModel:
-        """Return the cell's model on its device, with its evaluation images. It is loaded at the first call."""
-        if self._loaded is None:
+    def loaded(self, dataset: str | None = None) -> LoadedModel:
+        """Return the cell's model on its device, with its own evaluation images or those of another data set.
+
+        The model is loaded at the first call.
+        """
+        if dataset not in self._loaded:
             cell = self.cell
             device = cell.resources.device
             passes = sum(step.passes or 0 for step in self._steps.values()) / cell.resources.team.size
             may_compile = device.type == "cuda" and passes >= COMPILE_FROM_PASSES
-            self._loaded = replace(
-                load_for_evaluation(cell.planned, self._model().to(device), cell.images),
+            model = next(iter(self._loaded.values())).model if self._loaded else self._model().to(device)
+            self._loaded[dataset] = replace(
+                load_for_evaluation(cell.planned, cell.setup.on(dataset), model, partial(cell.images, dataset=dataset)),
                 shared=self._shared,
                 pulse=cell.check_in,
                 techniques=Techniques(compile=None if may_compile else False),
             )
-        return self._loaded
+        return self._loaded[dataset]
+
+    def _loaded_for(self, step: str) -> LoadedModel:
+        return self.loaded(self._steps[step].dataset)
 
     @contextmanager
     def _isolated(self, step: str, unfinished: list[str], failures: Failures) -> Iterator[None]:
@@ -154,7 +163,7 @@ class CellEvaluations:
         saved = self.cell.saved(layout.prepared(step, weights))
         if saved is not None:
             return from_npz(saved)
-        prepared = self._steps[step].evaluation.prepare(self.loaded())
+        prepared = self._steps[step].evaluation.prepare(self._loaded_for(step))
         if prepared:
             self.store.files.write_sealed(layout.prepared(step, weights), npz(prepared))
         return prepared
@@ -193,50 +202,64 @@ class CellEvaluations:
     def evaluate(self, ids: list[str], next_number: Callable[[], int], contested: bool = False) -> Failures:
         """Run the evaluations in `ids` on chunks of images, save each chunk's results, and return the failures by id.
 
-        `next_number` is called for the number of each chunk to do, until it returns one past the last chunk.
-        `contested` says that other replicas may be taking chunks too.
+        `next_number` is called for the number of each chunk to do, until it returns one past the last chunk. The chunks
+        of the cell's own data set come first, and then those of each other one. `contested` says that other replicas
+        may be taking chunks too.
         """
         failures: Failures = {}
+        counts = {name: chunk_count(self._image_count(name)) for name in (None, *self.cell.setup.elsewhere)}
+        numbers = ChunkNumbers(next_number, sum(counts.values()))
+        for dataset, count in counts.items():
+            steps = [step for step in ids if self._steps[step].dataset == dataset]
+            taken = numbers.next_run(count)
+            if steps:
+                self._evaluate_on(self.loaded(dataset), steps, taken, contested, failures)
+        return failures
+
+    def _evaluate_on(
+        self, loaded: LoadedModel, ids: list[str], offered: Iterator[TakenChunk], contested: bool, failures: Failures
+    ) -> None:
+        """Run evaluations of one data set on the chunks that this replica gets, and add to `failures`."""
         cell = self.cell
-        loaded = self.loaded()
         weights = self._weights()
         prepared = {step: self._prepared(step, weights) for step in ids}
         saved = {step: set(self.store.files.names(layout.chunk_folder(step, weights))) for step in ids}
         runs = chunks(len(loaded.images))
-        taken: list[int] = []
+        taken: list[TakenChunk] = []
 
         def wanted() -> Iterator[np.ndarray]:
-            while len(failures) < len(ids):
-                number = next_number()
-                if number >= len(runs):
-                    return
-                if any(str(number) not in saved[step] for step in ids):
-                    taken.append(number)
-                    yield runs[number]
+            while not failures.keys() >= set(ids) and (found := next(offered, None)):
+                if any(str(found.number) not in saved[step] for step in ids):
+                    taken.append(found)
+                    yield runs[found.number]
 
         draws = draws_to_make_ahead(self._steps[step].evaluation.cell_draws_ahead(cell.setup.size) for step in ids)
         ahead = self._chunks_ahead(contested)
         for decoded in loaded.images.stream(wanted(), len(runs[0]), ahead, partial(draw_ahead, loaded.seed, draws)):
-            number = taken.pop(0)
+            number, share = taken.pop(0)
             chunk = Chunk(loaded, decoded)
             for step in ids:
                 cell.check_in()
                 if step not in failures and str(number) not in saved[step]:
                     with self._isolated(step, ids, failures):
                         self._run(step, weights, number, chunk, prepared[step])
-            cell.share = (number + 1) / len(runs)
-        return failures
+            cell.share = share
+
+    def _image_count(self, dataset: str | None) -> int:
+        data = self.cell.setup.on(dataset).data
+        assert data is not None
+        return data.eval.count
 
     def _parts(self, step: str, weights: str | None, prepared: Arrays) -> Iterator[Part]:
         """Yield the saved results for each chunk of images in order, redoing any that a dead replica lost."""
-        for number, run in enumerate(chunks(self.cell.data.eval.count)):
+        for number, run in enumerate(chunks(self._image_count(self._steps[step].dataset))):
             saved = self.cell.saved(layout.chunk(step, weights, number))
             part = None if saved is None else Part.from_bytes(saved)
             if part and (part.rows is None or self._steps[step].evaluation.newest_column in part.rows.column_names):
                 yield part
             else:
-                chunk = Chunk(self.loaded(), self.loaded().images.decode(run))
-                yield self._run(step, weights, number, chunk, prepared)
+                loaded = self._loaded_for(step)
+                yield self._run(step, weights, number, Chunk(loaded, loaded.images.decode(run)), prepared)
 
     def finish(self, ids: list[str]) -> Failures:
         """Join each evaluation's results over all chunks of images, compute its metrics, and store it as finished."""
@@ -254,8 +277,9 @@ class CellEvaluations:
         assert planned.identity is not None
         result = tally(planned.evaluation, self._parts(step, weights, prepared), prepared)
         tables = {layout.ROWS: parquet_bytes(result.rows), layout.SCORES: parquet_bytes(result.scores)}
-        skipped = self.cell.data.eval.count - result.readable
-        check_skipped(self.cell.setup.dataset, skipped, self.cell.data.eval.count, "evaluation")
+        images = self._image_count(planned.dataset)
+        skipped = images - result.readable
+        check_skipped(self.cell.setup.on(planned.dataset).dataset, skipped, images, "evaluation")
         summary = StepResult(metrics=result.metrics, skipped=skipped, seconds=result.seconds)
         if self.cell.setup.model.architecture.backend.runs_users_code and planned.record().defence:
             summary["probe"] = probe_logits(self.loaded().model, self.cell.setup.size)

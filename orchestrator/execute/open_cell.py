@@ -24,6 +24,7 @@ from tasks.data.data_info import Selection
 from tasks.data.loader import Images
 from tasks.data.prefetch import Workers
 from tasks.data.source import Source
+from tasks.models.setup import ModelSetup
 from tasks.training.drop_path import with_drop_path
 from tasks.training.team import Team
 
@@ -36,7 +37,11 @@ class ReplicaResources:
     team: Team = field(default_factory=Team)
     threads: int = 1
     sources: dict[str, Source] = field(default_factory=dict)
-    """The last data set that was opened, which the next cell is likely to want."""
+    """The data sets of the last cell, which the next one is likely to want."""
+
+
+def _source_key(setup: ModelSetup) -> str:
+    return setup.dataset.kind + setup.dataset.model_dump_json()
 
 
 class OpenCell:
@@ -73,20 +78,27 @@ class OpenCell:
         model = with_drop_path(self.setup.model, training.recipe.drop_path if training else None)
         return self.store.files.outlast(lambda: model.build(self.setup.outputs, self.planned.seed))
 
-    def images(self, selection: Selection, keep: bool = False, rows: np.ndarray | None = None) -> Images:
-        """Return an `Images` reader for some of the cell's data set, such as its training or evaluation images.
+    def images(
+        self, selection: Selection, keep: bool = False, rows: np.ndarray | None = None, dataset: str | None = None
+    ) -> Images:
+        """Return an `Images` reader for some of the cell's data set, or of another that one of its evaluations names.
 
         `selection` says which images, and `rows` can narrow it to some positions. `keep` caches decoded images.
         """
-        key = self.setup.dataset.kind + self.setup.dataset.model_dump_json()
+        setup = self.setup.on(dataset)
+        key = _source_key(setup)
         if key not in self.resources.sources:
-            self.resources.sources = {key: self.setup.dataset.source(download=True)}
+            wanted = set(map(_source_key, (self.setup, *self.setup.elsewhere.values())))
+            self.resources.sources = {
+                known: source for known, source in self.resources.sources.items() if known in wanted
+            }
+            self.resources.sources[key] = setup.dataset.source(download=True)
         index = self.store.files.read_sealed(layout.index(selection.fingerprint))
         if index is None:
             raise InputError("the dataset's index has gone from the store. Run the same command again.")
         workers = Workers.for_device(self.resources.device, self.resources.threads)
         table = parquet_table(index) if rows is None else parquet_table(index).take(rows)
-        return self.setup.images(self.resources.sources[key], selection, table, workers, keep)
+        return setup.images(self.resources.sources[key], selection, table, workers, keep)
 
     def provenance(self) -> Provenance:
         """Describe the software, device and hardware use behind the training or evaluation that has just finished."""

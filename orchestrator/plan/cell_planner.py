@@ -17,9 +17,10 @@ from orchestrator.plan.identities import (
 from orchestrator.plan.inputs import Inputs
 from orchestrator.plan.recipe_checks import check_fits_model, note_on_ema, notes_on
 from orchestrator.plan.steps import Cell, EvaluationStep, TrainingStep, UnmaskedStep
-from orchestrator.plan.titles import with_distinct_titles
+from orchestrator.plan.titles import on_other_dataset, with_distinct_titles
 from orchestrator.store.sweep_map import ARGS_PREFIX
 from orchestrator.sweep.document import Value
+from orchestrator.sweep.evaluation_entries import WrittenEvaluation
 from orchestrator.sweep.grid import Entry, Grid, GridCell
 from orchestrator.sweep.validation import located
 from tasks.core.errors import InputError, NotApplicable
@@ -33,8 +34,6 @@ from tasks.training.phases import UNMASKED, phases
 from tasks.training.recipe import Recipe
 
 T = TypeVar("T")
-WrittenEvaluation = tuple[Evaluation, Value]
-"""An evaluation as the sweep file asks for it, with its place in the file for error messages."""
 
 
 class CellPlanner:
@@ -153,7 +152,7 @@ class CellPlanner:
         """Choose what is measured on the holdout between epochs, or return None if there is no holdout."""
         if setup is None or setup.holdout is None:
             return None
-        evaluations = [evaluation for evaluation, _ in self.grid.evaluations]
+        evaluations = [written.evaluation for written in self.grid.evaluations]
         if self.grid.tuning:
             evaluations.insert(0, self.grid.tuning.criteria[0].evaluation)
         certificate = cheap_certificate(evaluations, setup)
@@ -168,11 +167,24 @@ class CellPlanner:
 
         They are in the order in which they will run. Their ids, which depend on the weights and seed, are added later.
         """
+        steps = []
+        for dataset in dict.fromkeys([None, *(written.dataset for written in wanted)]):
+            on_it = [written for written in wanted if written.dataset is dataset]
+            other = dataset.name if dataset else None
+            about = f"{cell.model.name} on {other or cell.dataset.name}"
+            planned = self._evaluations_on(setup and setup.on(other), on_it, about)
+            steps += [on_other_dataset(step, other) for step in planned] if other else planned
+        return steps
+
+    def _evaluations_on(
+        self, setup: ModelSetup | None, wanted: list[WrittenEvaluation], about: str
+    ) -> list[EvaluationStep]:
+        """Plan the evaluations of one model on one data set, which `about` names for error messages."""
         steps: dict[str, EvaluationStep] = {}
-        all_need_labels = all(evaluation.needs_labels for evaluation, _ in wanted)
-        for written, at in wanted:
+        all_need_labels = all(written.evaluation.needs_labels for written in wanted)
+        for written, at, _ in wanted:
             reason = None
-            with located(at, f"{written.kind} of {cell.model.name} on {cell.dataset.name}"):
+            with located(at, f"{written.kind} of {about}"):
                 try:
                     resolved = _resolve(written, setup, all_need_labels)
                 except NotApplicable as error:

@@ -7,7 +7,7 @@ different sweeps can therefore be concatenated.
 from collections.abc import Iterable
 from typing import Any
 
-from orchestrator.store.sweep_map import ARGS_COLUMN, CellRecord
+from orchestrator.store.sweep_map import ARGS_COLUMN, DATASET_COLUMN, CellRecord
 from tasks.core.errors import InputError
 from tasks.core.registry import ATTACK_METHODS, DEFENCES, EVALUATIONS, STRATEGIES
 from tasks.core.settings import Settings, value_types
@@ -23,7 +23,7 @@ _DERIVED = ("train_patch_h", "train_patch_w", "patch_h", "patch_w", "mask_rows",
 _RESERVED = {
     *("dataset", "model", "strategy", "seed", "evaluation", "split", "title", "selected", "step_id", "training_id"),
     *("metric", "value", "n", "ci_low", "ci_high", "skipped", "search_passes", "training_seconds", "status", "note"),
-    *("image", "label", "class_name"),
+    *("image", "label", "class_name", DATASET_COLUMN),
 }
 
 
@@ -33,7 +33,7 @@ def column_types() -> dict[str, str]:
     Raises:
         InputError: A plug-in has a setting whose column is reserved, or already has another type.
     """
-    types = dict.fromkeys(_DERIVED, "int64")
+    types = dict.fromkeys(_DERIVED, "int64") | {DATASET_COLUMN: "string"}
     for prefix, owner in _classes_with_settings():
         renamed = owner.renamed_columns if issubclass(owner, Evaluation) else {}
         if issubclass(owner, Strategy):

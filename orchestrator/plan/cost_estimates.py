@@ -33,7 +33,8 @@ def disk_bytes(cell: Cell, step: TrainingStep | EvaluationStep) -> float:
     assert cell.setup is not None and cell.setup.data is not None
     if isinstance(step, TrainingStep):
         return 4 * cell.setup.model.anatomy.parameters
-    images = cell.setup.data.eval.count
+    data = cell.setup_of(step).data
+    images = data.eval.count if data else 0
     size = cell.setup.size
     pictures = misses.expected_bytes(images, size) if _keeps_misses(type(step.evaluation)) else 0
     return BYTES_PER_ROW * images + 8 * int(np.prod(size)) + pictures + 10_000
@@ -56,7 +57,7 @@ class Stopwatch:
         self.waits_for_decoding = False
         """Whether decoding is slower than the model in some step that was timed."""
         self._known: dict[Any, float] = {}
-        self._loaded: tuple[str, LoadedModel] | None = None
+        self._loaded: tuple[tuple[str, str | None], LoadedModel] | None = None
         self._decoding: dict[Any, float] = {}
 
     def __str__(self) -> str:
@@ -91,8 +92,8 @@ class Stopwatch:
         else:
             key = cell.model_key, step.evaluation.kind, step.evaluation.timing_key()
             if key not in self._known:
-                if self._loaded is None or self._loaded[0] != cell.model_key:
-                    self._loaded = cell.model_key, load_untrained(cell, self.device)
+                if self._loaded is None or self._loaded[0] != (cell.model_key, step.dataset):
+                    self._loaded = (cell.model_key, step.dataset), load_untrained(cell, self.device, step.dataset)
                 self._known[key] = self._evaluation(self._loaded[1], step)
         return self._known[key]
 
@@ -101,7 +102,7 @@ class Stopwatch:
         return 1 / max(self._decoding.values()) if self._decoding else None
 
     def _decoding_seconds(self, cell: Cell, step: TrainingStep | EvaluationStep) -> float:
-        setup = cell.setup
+        setup = cell.setup if isinstance(step, TrainingStep) else cell.setup_of(step)
         assert setup is not None and setup.data is not None
         selection = setup.data.train if isinstance(step, TrainingStep) else setup.data.eval
         assert selection is not None
@@ -110,7 +111,7 @@ class Stopwatch:
             images = setup.images(setup.dataset.source(download=True), selection, selection.index, self.workers)
             self._decoding[key] = decoding_seconds_per_image(images)
         if isinstance(step, EvaluationStep):  # a cell's evaluations share each decoded image
-            rounds = 1 / sum(other.id is not None for other in cell.evaluations)
+            rounds = 1 / sum(other.dataset == step.dataset and not other.not_applicable for other in cell.evaluations)
         elif fits_in_pixel_cache(selection.count, setup.size) and step.recipe.augment == "none":
             rounds = 1
         else:

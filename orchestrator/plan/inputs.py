@@ -1,6 +1,7 @@
 """Inspects a sweep's data sets and models, each of them once however many cells use it."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -10,10 +11,12 @@ from orchestrator.sweep.document import Value
 from orchestrator.sweep.grid import Entry, Grid, GridCell
 from orchestrator.sweep.validation import located
 from tasks.core.errors import MissingInput, some
-from tasks.data.data_info import DataInfo, inspect_dataset, inspect_for_tuning, with_test_split
+from tasks.data.copies import hashes_in
+from tasks.data.data_info import DataInfo, inspect_dataset, inspect_for_tuning, with_test_split, without_seen_images
 from tasks.data.dataset import Dataset
 from tasks.models.inspection import inspect_model
 from tasks.models.model import Model, ModelInfo
+from tasks.models.other_datasets import set_up_elsewhere
 from tasks.models.setup import ModelSetup, set_up_model
 from tasks.scoring.model_examination import examined
 
@@ -53,8 +56,10 @@ class Inputs:
         self._is_tuned = grid.tuning is not None
         self._models: dict[str, ModelInfo | None] = {}
         self.parent_images = ParentImages(grid.store)
-        learns = any(evaluation.learns for evaluation, _ in grid.evaluations)
-        self._training_sets = {cell.dataset for cell in grid.cells if learns or cell.strategy.settings.trains}
+        self._other_datasets = grid.other_datasets
+        learnt_from = {written.dataset for written in grid.evaluations if written.evaluation.learns}
+        own = {cell.dataset for cell in grid.cells if None in learnt_from or cell.strategy.settings.trains}
+        self._training_sets = own | learnt_from
 
     def add_notes(self, notes: Iterable[str]) -> None:
         """Collect messages to show to the user, each of them once."""
@@ -81,7 +86,7 @@ class Inputs:
         """
         if entry not in self._data:
             inspect = partial(inspect_dataset, entry.settings, self._download, entry in self._training_sets)
-            if self._is_tuned:
+            if self._is_tuned and entry not in self._other_datasets:
                 inspect = partial(inspect_for_tuning, entry.settings, self._download)
             self._data[entry] = self._inspect(f"dataset {entry.name}", entry.at, inspect)
         return self._data[entry]
@@ -130,11 +135,7 @@ class Inputs:
         with located(cell.model.at, about):
             if data:
                 whole = data
-                dataset = cell.dataset.settings
-                if cell.model.parent:
-                    data = self.parent_images.kept_apart(cell.model.parent, dataset, whole)
-                else:
-                    data = self.parent_images.kept_apart_from_saved(model, dataset, whole)
+                data = self._unseen_by_starting_weights(cell, model, cell.dataset.settings, whole)
                 self.add_notes(f"{about}: {note}" for note in data.notes if note not in whole.notes)
             setup = set_up_model(
                 cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains
@@ -142,4 +143,30 @@ class Inputs:
         for note in (setup.note, *setup.model.notes):
             if note and note not in model.notes:
                 self.add_notes([f"{about}: {note}"])
+        return replace(
+            setup, elsewhere={other.name: self._elsewhere(cell, setup, other) for other in self._other_datasets}
+        )
+
+    def _unseen_by_starting_weights(
+        self, cell: GridCell, model: ModelInfo, dataset: Dataset, data: DataInfo
+    ) -> DataInfo:
+        if cell.model.parent:
+            return self.parent_images.kept_apart(cell.model.parent, dataset, data)
+        return self.parent_images.kept_apart_from_saved(model, dataset, data)
+
+    def _elsewhere(self, cell: GridCell, own: ModelSetup, other: Entry[Dataset]) -> ModelSetup:
+        """Set a cell's model up for another data set, which may hold no image that it was trained or tuned on."""
+        about = f"{cell.model.name} on {other.name}"
+        data = whole = self.data(other)
+        with located(other.at, about):
+            if data and whole:
+                data = self._unseen_by_starting_weights(cell, own.model, other.settings, data)
+                if own.data and own.data.train:
+                    seen = [own.data.train, own.holdout] if self._is_tuned else [own.data.train]
+                    hashes = hashes_in(*(selection.index for selection in seen if selection))
+                    what = f"{cell.dataset.name}'s {'training or holdout' if self._is_tuned else 'training'} images"
+                    data = without_seen_images(other.settings, data, hashes, what, "Evaluate on other images")
+                self.add_notes(f"{about}: {note}" for note in data.notes if note not in whole.notes)
+            setup = set_up_elsewhere(own, other.settings, data)
+        self.add_notes([f"{about}: {setup.note}"] if setup.note else [])
         return setup

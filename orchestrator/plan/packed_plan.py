@@ -27,7 +27,7 @@ class PackedCell:
     batch_size: int | None
     """The training's batch size, or None if the cell does not train."""
     chunks: int
-    """The number of chunks into which the evaluation images are cut."""
+    """The number of chunks into which the evaluation images are cut, over all the datasets that it is evaluated on."""
 
 
 @dataclass(frozen=True)

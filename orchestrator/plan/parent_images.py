@@ -15,6 +15,8 @@ from tasks.data.data_info import DataInfo, recovered_hashes, without_seen_images
 from tasks.data.dataset import Dataset
 from tasks.models.model import ModelInfo
 
+_REMEDY = "Give both sweeps the same holdout:, or evaluate on other images"
+
 
 def _record_beside(model: ModelInfo) -> bytes | None:
     """Return the file of training-image hashes that `save-model` wrote beside a model's weights, if there is one."""
@@ -52,7 +54,9 @@ class ParentImages:
             if fingerprint not in self.hashes:
                 self.hashes[fingerprint] = self._look_up(fingerprint, parent, dataset)
         seen = np.concatenate([self.hashes[fingerprint] for fingerprint in parent.trained_on])
-        return without_seen_images(dataset, data, seen, f"images that '{parent.label}' or its own parents trained on")
+        return without_seen_images(
+            dataset, data, seen, f"images that '{parent.label}' or its own parents trained on", _REMEDY
+        )
 
     def kept_apart_from_saved(self, model: ModelInfo, dataset: Dataset, data: DataInfo) -> DataInfo:
         """Return `data` after checking its evaluation images against those that a model from `save-model` trained on.
@@ -67,7 +71,7 @@ class ParentImages:
         except (ValueError, KeyError) as error:
             raise InputError(f"the {layout.TRAINED_ON} of {model.origin} is damaged. Save the model again.") from error
         self.hashes[hashlib.sha256(record).hexdigest()] = seen
-        return without_seen_images(dataset, data, seen, f"images that {model.origin} was trained on")
+        return without_seen_images(dataset, data, seen, f"images that {model.origin} was trained on", _REMEDY)
 
     def _look_up(self, fingerprint: str, parent: Parent, dataset: Dataset) -> np.ndarray:
         assert self._store is not None  # or there would be no parent

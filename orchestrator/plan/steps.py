@@ -6,7 +6,7 @@ step's data or weights are not on this machine. `passes` is the most forward pas
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -78,6 +78,8 @@ class EvaluationStep:
     passes: float | None = None
     parts: list[TitlePart] = field(default_factory=list)
     """The settings that its label shows."""
+    dataset: str | None = None
+    """The name of the dataset that it runs on, if that is not its cell's own."""
 
     @property
     def label(self) -> str:
@@ -197,6 +199,19 @@ class Cell:
         sentences = (f"{subject}: {note.rstrip('.')}." for subject, notes in by_subject.items() for note in notes)
         return list(dict.fromkeys(sentences))
 
+    def setup_of(self, step: EvaluationStep) -> ModelSetup:
+        """Return the model and the data set of one of the cell's evaluations."""
+        assert self.setup is not None
+        return self.setup.on(step.dataset)
+
+    def _evaluation_record(self, step: EvaluationStep) -> EvaluationRecord:
+        if step.dataset is None or self.setup is None:
+            return step.record()
+        other = self.setup_of(step)
+        notes = [*(other.data.notes if other.data else []), *([other.note] if other.note else [])]
+        sentences = [f"Dataset {step.dataset}: {note.rstrip('.')}." for note in notes]
+        return replace(step.record(), split=other.split, notes=sentences)
+
     def record(self) -> CellRecord:
         """Return the plain values that describe this cell in the sweep's stored record."""
         training = self.training
@@ -207,7 +222,7 @@ class Cell:
             facts=self.facts(),
             training=training.id if training else None,
             train=training.columns if training else {},
-            evaluations=[step.record() for step in self.evaluations],
+            evaluations=[self._evaluation_record(step) for step in self.evaluations],
             model_key=self.model_key,
             not_applicable=training.not_applicable if training else None,
             unmasked=training.unmasked.id if training and training.unmasked else None,

@@ -37,7 +37,8 @@ def recheck_finished_steps(plan: Plan) -> None:
 def _has_a_guard(cell: Cell) -> bool:
     if cell.setup is None or cell.setup.data is None:
         return False
-    return cell.setup.dataset.on_corrupt == "skip" or (cell.training is None and is_guarded(cell.setup))
+    skips = any(setup.dataset.on_corrupt == "skip" for setup in (cell.setup, *cell.setup.elsewhere.values()))
+    return skips or (cell.training is None and is_guarded(cell.setup))
 
 
 def _recheck(cell: Cell, manifests: dict[str, Manifest], tried: set[str]) -> None:
@@ -50,11 +51,12 @@ def _recheck(cell: Cell, manifests: dict[str, Manifest], tried: set[str]) -> Non
     if cell.training and cell.training.id in manifests and setup.data.train:
         trained = manifests[cell.training.id]
         check_skipped(setup.dataset, trained.result["skipped"], setup.data.train.count, "training")
-    finished = [
-        manifests[step.id] for step in cell.evaluations if step.id in manifests and step.evaluation.needs_labels
-    ]
-    for manifest in finished:
-        check_skipped(setup.dataset, manifest.result["skipped"], setup.data.eval.count, "evaluation")
+    finished = []
+    for step in cell.evaluations:
+        evaluated = cell.setup_of(step)
+        if step.id in manifests and step.evaluation.needs_labels and evaluated.data:
+            finished.append(manifests[step.id])
+            check_skipped(evaluated.dataset, finished[-1].result["skipped"], evaluated.data.eval.count, "evaluation")
     if finished and cell.training is None and is_guarded(setup) and cell.model_key not in tried:
         tried.add(cell.model_key)
         assert setup.data.eval.index is not None

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from orchestrator.plan.steps import EvaluationStep
+from orchestrator.store.sweep_map import DATASET_COLUMN
 from tasks.evaluations.declarations import TitlePart
 from tasks.evaluations.titles import joined
 
@@ -26,6 +27,13 @@ def with_distinct_titles(steps: list[EvaluationStep]) -> list[EvaluationStep]:
         else:
             titled.append(replace(step, parts=evaluation.label_parts(varying)))
     return titled
+
+
+def on_other_dataset(step: EvaluationStep, dataset: str) -> EvaluationStep:
+    """Return a planned evaluation that runs on another dataset than its cell's, and says so in its title."""
+    part = TitlePart(DATASET_COLUMN, f"on {dataset}".replace("/", ":"))
+    columns = step.columns | {DATASET_COLUMN: dataset}
+    return replace(step, dataset=dataset, title=joined(step.title, [part]), parts=[*step.parts, part], columns=columns)
 
 
 def _varying_settings(steps: list[EvaluationStep]) -> dict[str, list[str]]:

@@ -74,7 +74,7 @@ def _strategy_columns(cells: list[Cell], chunk: Chunk) -> ImageColumns:
 def _occlusion_columns(cell: Cell, chunk: Chunk) -> ImageColumns:
     """Yield a column of example images as altered by each kind of evaluation, at a few of its settings."""
     for same_kind in grouped(cell.evaluations, lambda step: step.evaluation.kind).values():
-        applicable = [step for step in same_kind if not step.not_applicable]
+        applicable = [step for step in same_kind if not step.not_applicable and not step.dataset]
         for step in evenly_spaced(applicable, MOST_LEVELS):
             images = step.evaluation.illustrate(chunk)
             if images is not None:

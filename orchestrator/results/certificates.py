@@ -21,6 +21,7 @@ def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = 
 
     If the selector `evaluation` is given, only the defence that it matches is returned. Certificates that an earlier
     masksweep release may have got wrong are left out, and so are those of a kind of defence that an attack has broken.
+    Those on other datasets count only if there is none on the cell's own.
     """
     finished = [] if sweep.may_be_falsely_certified(state.record) else state.finished_evaluations()
     broken = _broken_defences(state)
@@ -34,6 +35,7 @@ def certificates_of(sweep: SweepMap, state: CellState, evaluation: str | None = 
         if broken and not steps:
             raise InputError(f"{state.record.label} has no certificate to save. {state.cause}")
         steps = [select_certification(steps, evaluation)]
+    steps = [step for step in steps if not step.dataset] or steps
     return [certificates[step.id] for step in steps]
 
 
@@ -61,8 +63,8 @@ def _certificate(sweep: SweepMap, state: CellState, step: EvaluationRecord, mani
     metrics = manifest.metrics
     headline = metrics[defence.metric]
 
-    images = f"{headline['n']:,} images of {state.record.names['dataset']}"
-    split = state.record.facts.get("split")
+    images = f"{headline['n']:,} images of {state.record.dataset_of(step)}"
+    split = state.record.split_of(step)
     if split not in (None, "all"):
         images += f" ({split})"
     sentences = [
@@ -88,6 +90,6 @@ def _certificate(sweep: SweepMap, state: CellState, step: EvaluationRecord, mani
         sentences.append(f"Unreadable images that were left out: {manifest.result['skipped']:,}.")
     if sweep.doubts:
         sentences.append(NOT_CHECKED_AGAIN)
-    sentences += sweep.notes_on(state.record)
+    sentences += [*sweep.notes_on(state.record), *step.notes]
     probe = manifest.result.get("probe")
     return Claim(defence.settings, headline["value"], sentences, is_empirical, probe, defence.preference, code)

@@ -10,7 +10,7 @@ from tasks.evaluations.declarations import Declarations
 
 def conditions_of(sweep: SweepMap, state: CellState, step: EvaluationRecord) -> list[str]:
     """Return the caveats to show beside one evaluation's results: on its data, model, tuning and skipped images."""
-    return [*sweep.notes_on(state.record), *skipped_images(state, step)]
+    return [*sweep.notes_on(state.record), *step.notes, *skipped_images(state, step)]
 
 
 def drawbacks_of(declared: Declarations, shown: Collection[str]) -> list[str]:
@@ -26,11 +26,14 @@ def skipped_images(state: CellState, step: EvaluationRecord) -> list[str]:
 
     There is no sentence for one that skipped none.
     """
-    images = "the holdout" if state.record.facts.get("split") == "holdout" else "the evaluation"
-    steps = {"training": state.training, images: state.manifest_of(step)}
-    dataset = state.record.names["dataset"]
+    record = state.record
+    images = "the holdout" if record.split_of(step) == "holdout" else "the evaluation"
+    steps = (
+        (record.names["dataset"], "training", state.training),
+        (record.dataset_of(step), images, state.manifest_of(step)),
+    )
     return [
         f"Dataset {dataset}: skipped {count(manifest.result['skipped'], 'unreadable image')} in {where}."
-        for where, manifest in steps.items()
+        for dataset, where, manifest in steps
         if manifest and manifest.result["skipped"]
     ]

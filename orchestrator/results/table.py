@@ -57,7 +57,7 @@ def _step_columns(sweep: SweepMap, cell: CellRecord, step: EvaluationRecord) -> 
         **_settings(sweep, cell, step),
         "evaluation": step.kind,
         "step_id": step.id,
-        "split": cell.facts.get("split"),
+        "split": cell.split_of(step),
         "training_id": cell.training,
         "title": step.title,
         "selected": cell.selected,

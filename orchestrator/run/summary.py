@@ -123,7 +123,7 @@ def _show_every_result(terminal: Terminal, sweep: SweepMap, states: list[CellSta
         for step in state.record.evaluations:
             values = _values_in_words(state, step, sweep.declarations[step.kind])
             if shows_split:
-                values["split"] = state.record.facts.get("split") or ""
+                values["split"] = state.record.split_of(step) or ""
             key = step.kind, step.row.meaning if step.row else ""
             tables.setdefault(key, []).append(_Row(state.record.label, step.shown, values))
     for (_, meaning), rows in tables.items():
@@ -160,10 +160,10 @@ def _show_digest(terminal: Terminal, sweep: SweepMap, states: list[CellState]) -
     """Print, for each data set and evaluation, the lowest and the highest value of its main metric over the cells."""
     found: dict[tuple[str, str, Metric], list[tuple[float, str]]] = {}
     for state in states:
-        dataset = state.record.names["dataset"]
-        if state.record.facts.get("split") == "holdout":
-            dataset += " (holdout)"
         for step in state.record.evaluations:
+            dataset = state.record.names["dataset"]
+            if state.record.split_of(step) == "holdout":
+                dataset += " (holdout)"
             manifest = state.manifest_of(step)
             if manifest is None:
                 continue
@@ -197,7 +197,9 @@ def _show_conditions(terminal: Terminal, sweep: SweepMap, states: list[CellState
     """Print the caveats on the results: notes about each cell's data and model, and counts of unreadable images."""
     finished = [state for state in states if state.manifests]
     tested = [state for state in finished if not state.record.candidate]
-    notes = list(dict.fromkeys(note for state in tested for note in sweep.notes_on(state.record)))
+    on_cells = [note for state in tested for note in sweep.notes_on(state.record)]
+    on_steps = [note for state in tested for step in state.record.evaluations for note in step.notes]
+    notes = list(dict.fromkeys(on_cells + on_steps))
     for note in notes[:MOST_LINES]:
         terminal.say(f"Note: {note}")
     if len(notes) > MOST_LINES:

@@ -78,6 +78,7 @@ def select_certification(steps: list[EvaluationRecord], selector: str) -> Evalua
     if not matches:
         asked = _selector_words(selector.replace("/", ","))
         matches = [step for step in steps if _all_match(asked, _evaluation_words(step))]
+        matches = [step for step in matches if not step.dataset] or matches
     if len(matches) != 1:
         titles = some((step.title for step in matches or steps), 12)
         remedy = f"Choose from: {titles}." if steps else "Run the sweep first."

@@ -24,6 +24,8 @@ ARGS_PREFIX = "args."
 """What precedes the name of a model's argument in a cell's label."""
 ARGS_COLUMN = "args_"
 """What precedes it in the results table."""
+DATASET_COLUMN = "evaluation_dataset"
+"""The column that names the dataset of an evaluation that runs on another one than its cell's."""
 
 
 class CellNames(TypedDict):
@@ -89,6 +91,15 @@ class EvaluationRecord:
     """The defence that the evaluation certifies, if any."""
     row: RowLabel | None = None
     """The settings that label its row in tables, if any do."""
+    split: str | None = None
+    """For an evaluation on another dataset than its cell's: the split that is evaluated."""
+    notes: list[str] = field(default_factory=list)
+    """For such an evaluation: what planning noted about that dataset."""
+
+    @property
+    def dataset(self) -> str | None:
+        """The name of the dataset that the evaluation runs on, if that is not its cell's own."""
+        return self.columns.get(DATASET_COLUMN)
 
     @property
     def shown(self) -> str:
@@ -135,6 +146,14 @@ class CellRecord:
     def epochs(self) -> float:
         """The epochs with masks of the whole training, or 0 if there is none."""
         return self.budget_epochs or self.train.get("epochs", 0)
+
+    def dataset_of(self, step: EvaluationRecord) -> str:
+        """Return the name of the dataset that one of the cell's evaluations runs on."""
+        return step.dataset or self.names["dataset"]
+
+    def split_of(self, step: EvaluationRecord) -> str | None:
+        """Return the split that one of the cell's evaluations runs on, if that is known."""
+        return step.split if step.dataset else self.facts.get("split")
 
     @property
     def stop(self) -> Stop | None:

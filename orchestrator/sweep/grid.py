@@ -20,17 +20,17 @@ from orchestrator.sweep.entries import (
     take_preprocess,
     with_distinct_names,
 )
+from orchestrator.sweep.evaluation_entries import WrittenEvaluation, read_evaluations
 from orchestrator.sweep.resources import Resources
 from orchestrator.sweep.train_section import merged_train, take_train
 from orchestrator.sweep.tune_section import MAX_TRIALS, Tuning, read_tuning
-from orchestrator.sweep.validation import MAX_CELLS, Scalars, read_evaluations, take_patch, validated
+from orchestrator.sweep.validation import MAX_CELLS, Scalars, take_patch, validated
 from orchestrator.sweep.values import Value
 from tasks.core import user_code
 from tasks.core.errors import suggest
 from tasks.core.registry import UserCode
 from tasks.core.settings import spelling
 from tasks.data.dataset import Dataset
-from tasks.evaluations.base import Evaluation
 from tasks.evaluations.published_results import PUBLISHED
 from tasks.models.model import Model
 from tasks.training.base import Strategy
@@ -75,12 +75,17 @@ class Grid:
     cells: list[GridCell]
     """With tuning, there is one cell per study and seed, and its recipe has yet to be chosen."""
     excluded: list[CellNames]
-    evaluations: list[tuple[Evaluation, Value]]
+    evaluations: list[WrittenEvaluation]
     resources: Resources
     published: str | None
     """The paper whose figures the report shows beside the results."""
     tuning: Tuning | None
     store: Store | None
+
+    @property
+    def other_datasets(self) -> list[Entry[Dataset]]:
+        """The datasets that evaluations name, to run on in place of a cell's own."""
+        return list(dict.fromkeys(written.dataset for written in self.evaluations if written.dataset))
 
 
 def _read_exclusion(rule: Value, axes: dict[str, list[Any]]) -> Exclusion:
@@ -143,6 +148,17 @@ def _check_ranges(space: CellSpace, tuning: Tuning | None) -> None:
         space.refuse_ranges("needs a number of candidates. Add trials: to tune, like trials: 16.")
 
 
+def _check_other_datasets(evaluations: list[WrittenEvaluation], datasets: list[Entry[Dataset]]) -> None:
+    """Refuse an evaluation's dataset that has the name of one under `datasets:`, since results are shown by name."""
+    names = {dataset.name for dataset in datasets}
+    for other in (written.dataset for written in evaluations):
+        if other and other.name in names:
+            other.at.refuse(
+                f"'{other.name}' is already under datasets:. Leave dataset: out to evaluate on that one, or give this "
+                f"one another name, as in {{name: {other.name}-2, kind: {other.settings.kind}, ...}}."
+            )
+
+
 def _check_cell_count(cells: int, evaluations: int, root: Value) -> None:
     limit = min(MAX_CELLS, MAX_STEPS // evaluations)
     if cells > limit:
@@ -188,11 +204,12 @@ def expand(document: Document, store: Store | None = None) -> Grid:
     strategies = with_distinct_names(map(read_strategy, given("strategies", "pretrained").each()))
     seeds = list(dict.fromkeys(validated(Scalars, {"seeds": seed}, seed).seeds for seed in given("seeds", 0).each()))
     evaluations = read_evaluations(given("evaluations", "certify"), Path(document.base))
+    _check_other_datasets(evaluations, datasets)
     sweep_patch = take_patch(top)
     train = take_train(top)
     tuning = None
     if given("tune").content is not None:
-        tuning = read_tuning(top["tune"], [evaluation for evaluation, _ in evaluations], Path(document.base))
+        tuning = read_tuning(top["tune"], [written.evaluation for written in evaluations], Path(document.base))
     resources = validated(Resources, given("resources").mapping(), given("resources"))
     published = _read_published(given("published"))
     axes: dict[str, list[Any]] = {

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from orchestrator.sweep.document import Value
-from orchestrator.sweep.validation import read_evaluations, validated
+from orchestrator.sweep.evaluation_entries import read_evaluations
+from orchestrator.sweep.validation import validated
 from tasks.core.errors import suggest
 from tasks.core.settings import Positive, Settings
 from tasks.evaluations.base import Evaluation
@@ -53,7 +54,9 @@ def read_tuning(tune: Value, evaluations: list[Evaluation], folder: Path) -> Tun
 def _read_criterion(at: Value, folder: Path) -> Criterion:
     by = at.mapping("kind")
     asked = by.pop("metric", None)
-    (evaluation, _), *others = read_evaluations(Value(by, at.where), folder)
+    if "dataset" in by:
+        by["dataset"].refuse("candidates are scored on their own dataset's holdout. Move dataset: to evaluations.")
+    (evaluation, *_), *others = read_evaluations(Value(by, at.where), folder)
     if others:
         at.refuse(f"by must be one evaluation, and this is {len(others) + 1}. Give each of its settings one value.")
     declared = type(evaluation).declarations()

@@ -4,20 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TypeVar
 
 from pydantic import ValidationError
 
 from orchestrator.sweep.values import Value
 from tasks.core.errors import InputError, suggest
-from tasks.core.registry import DEFENCES, EVALUATIONS
 from tasks.core.settings import Count, Patch, Settings
-from tasks.evaluations.base import Evaluation
-from tasks.evaluations.defence_settings import WithDefence
 
 MAX_CELLS = 100_000
-MAX_EVALUATIONS = 2_000
 MAX_MODELS = 1_000  # from one grid of args, each of which planning builds and inspects
 S = TypeVar("S", bound=Settings)
 Pairs = dict[str, Value]
@@ -71,49 +66,3 @@ def take_patch(pairs: Pairs) -> str | None:
     """Remove the `patch` key from a mapping, and return its validated patch size, or None if the key is absent."""
     value = pairs.pop("patch", None)
     return validated(Scalars, {"patch": value}, value).patch if value else None
-
-
-def _each_component(components: Value) -> Value:
-    """Expand the lists among the settings under a key such as `defence`, into a list of single components."""
-    expanded = []
-    for written in components.each():
-        if isinstance(written.content, dict):
-            expanded += [
-                Value(pairs, written.where) for pairs in combinations(written.content, written, MAX_EVALUATIONS)
-            ]
-        else:
-            expanded.append(written)
-    return Value(expanded, components.where)
-
-
-def _evaluation_class(kind: Value) -> type[Evaluation]:
-    defence = DEFENCES.get(kind.content)
-    if defence and not defence.certifies and not EVALUATIONS.get(kind.content):
-        kind.refuse(f"{defence.kind} certifies nothing, so attack it: {{kind: attack, defence: {defence.kind}}}.")
-    with located(kind):
-        return EVALUATIONS.find(kind.content)
-
-
-def read_evaluations(values: Value, folder: Path) -> list[tuple[Evaluation, Value]]:
-    """Read a sweep file's `evaluations:`, and return each evaluation with the entry that it came from.
-
-    An entry whose settings are lists gives one evaluation for each combination of their values. Relative paths start
-    from `folder`.
-    """
-    found = []
-    for at in values.each():
-        pairs = at.mapping("kind")
-        kind = pairs.pop("kind", None) or pairs.pop("name", None)
-        if kind is None:
-            at.refuse(f"an evaluation needs a kind:. {suggest('', EVALUATIONS.all())}")
-        cls = _evaluation_class(kind)
-        default_lists = {
-            key: Value([Value(level, at.where) for level in levels], at.where) for key, levels in cls.levels.items()
-        }
-        if issubclass(cls, WithDefence):
-            pairs |= {key: _each_component(pairs[key]) for key in cls.held_components() if key in pairs}
-        for combination in combinations(default_lists | pairs, at, MAX_EVALUATIONS):
-            found.append((validated(cls, combination, at).in_folder(folder), at))
-        if len(found) > MAX_EVALUATIONS:
-            at.refuse(f"a sweep may have at most {MAX_EVALUATIONS:,} evaluations. Split it.")
-    return found

@@ -1,7 +1,7 @@
 """MLflow tags and inputs that say where a cell's results come from: the sweep file, user, datasets and device."""
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.store.states import CellState
 from orchestrator.store.sweep_map import SweepMap
@@ -20,17 +20,31 @@ def source_tags(sweep: SweepMap) -> dict[str, str]:
     return tags
 
 
-def _fingerprints(state: CellState) -> dict[str, str]:
-    """Return hashes of the image sets that a cell's finished work used, under "training" and "eval"."""
-    return {
-        "training" if step == state.record.training else "eval": manifest.identity["data"]
-        for step, manifest in state.manifests.items()
-    }
+class _Images(NamedTuple):
+    """A set of images that a cell's finished work used."""
+
+    role: str
+    """Either "training" or "eval"."""
+    dataset: str
+    split: str | None
+    fingerprint: str
+
+
+def _images_used(state: CellState) -> list[_Images]:
+    record = state.record
+    used = [
+        _Images("eval", record.dataset_of(step), record.split_of(step), manifest.identity["data"])
+        for step, manifest in state.finished_evaluations()
+    ]
+    if state.training:
+        used.insert(0, _Images("training", record.names["dataset"], None, state.training.identity["data"]))
+    return list(dict.fromkeys(used))
 
 
 def provenance_tags(state: CellState) -> dict[str, str]:
     """Return MLflow tags for the data hashes, devices and masksweep versions behind a cell's finished results."""
-    tags = {f"masksweep.{role}_fingerprint": fingerprint for role, fingerprint in _fingerprints(state).items()}
+    own = [images for images in _images_used(state) if images.dataset == state.record.names["dataset"]]
+    tags = {f"masksweep.{images.role}_fingerprint": images.fingerprint for images in own}
     provenances = [manifest.provenance for manifest in state.manifests.values()]
     if provenances:
         devices = {provenance["device"] for provenance in provenances}
@@ -44,12 +58,10 @@ def datasets(state: CellState) -> list["DatasetInput"]:
     """Describe the training and evaluation images behind a cell's finished results as MLflow dataset inputs."""
     from mlflow.entities import Dataset, DatasetInput, InputTag
 
-    name = state.record.names["dataset"]
-    split = state.record.facts.get("split")
     inputs = []
-    for role, fingerprint in _fingerprints(state).items():
+    for role, name, split, fingerprint in _images_used(state):
         facts = {"fingerprint": fingerprint}
-        if role == "eval" and split:
+        if split:
             facts["split"] = split
         digest = fingerprint[:DIGEST_LENGTH]
         dataset = Dataset(name, digest, "code", json.dumps({"tags": facts}), profile=json.dumps(facts))

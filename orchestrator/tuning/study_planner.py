@@ -17,6 +17,7 @@ from orchestrator.store.errors import Damaged
 from orchestrator.store.states import DONE, CellState, read_states
 from orchestrator.store.studies import Candidate, StudyRecord
 from orchestrator.sweep.cell_space import CellSpace, Variant
+from orchestrator.sweep.evaluation_entries import WrittenEvaluation
 from orchestrator.sweep.grid import GridCell
 from orchestrator.sweep.tune_section import Tuning
 from orchestrator.tuning.algorithms import rungs_for
@@ -162,7 +163,9 @@ class _StudyPlanner:
     def _candidate_cell(self, chosen: Variant) -> Cell:
         """Plan a cell that trains with these hyperparameters, and whose one evaluation scores it for tuning."""
         at = self._tuning.at
-        cell = self._planner.cell(self._first.with_variant(chosen), by=(self._criterion.evaluation, at))
+        cell = self._planner.cell(
+            self._first.with_variant(chosen), by=WrittenEvaluation(self._criterion.evaluation, at)
+        )
         if cell.training is not None and cell.training.not_applicable:
             return cell
         step, *others = cell.evaluations

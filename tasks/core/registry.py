@@ -102,6 +102,7 @@ ATTACK_METHODS = Registry("attack method", "tasks.attacks.gradient", "tasks.atta
 EVALUATIONS = Registry(
     "evaluation",
     "tasks.evaluations.certify",
+    "tasks.evaluations.classify",
     "tasks.evaluations.attack",
     "tasks.evaluations.occlusion",
     "tasks.evaluations.salient_drop",

@@ -64,7 +64,12 @@ def _eval_split(dataset: Dataset, source: Source) -> str:
 
 
 def _handle_copies(
-    selector: ImageSelector, test: Selection, seen: np.ndarray, what: str, same_dataset: bool = True
+    selector: ImageSelector,
+    test: Selection,
+    seen: np.ndarray,
+    what: str,
+    same_dataset: bool = True,
+    remedy: str = "Remove them",
 ) -> Selection:
     """Look for evaluation images that are copies of images the model has seen, and return the images to evaluate on.
 
@@ -90,7 +95,6 @@ def _handle_copies(
     if is_published_test and (is_official_copy or is_usual_copy_count(copies.sum(), test.count)):
         selector.note(f"{found}, and are kept, as in published results")
         return test
-    remedy = "Remove them" if same_dataset else "Give both sweeps the same holdout:, or evaluate on other images"
     if not copies.all():
         remedy += ", or set on_copies: skip on the dataset to leave them out of the evaluation"
     examples = some(test.index["image"].filter(copies).to_pylist(), 2)
@@ -98,14 +102,14 @@ def _handle_copies(
     raise InputError(f"{found} ({examples}{place}), so a model would be scored on what it has seen. {remedy}.")
 
 
-def without_seen_images(dataset: Dataset, data: DataInfo, seen: np.ndarray, what: str) -> DataInfo:
-    """Check `data` for evaluation images that a model's starting weights were trained on, and return it updated.
+def without_seen_images(dataset: Dataset, data: DataInfo, seen: np.ndarray, what: str, remedy: str) -> DataInfo:
+    """Check `data` for evaluation images that a model has seen in another data set or sweep, and return it updated.
 
     Such images are left out if the data set has `on_copies: skip`, and otherwise usually raise `InputError`. `seen`
-    holds the hashes of the weights' training images, and `what` describes those images for messages.
+    holds the hashes of the images that the model has seen. `what` describes them, and `remedy` ends the error.
     """
     selector = ImageSelector(dataset, dataset.source(download=False))
-    evaluation = _handle_copies(selector, data.eval, seen, what, same_dataset=False)
+    evaluation = _handle_copies(selector, data.eval, seen, what, same_dataset=False, remedy=remedy)
     return replace(data, eval=evaluation, notes=list(dict.fromkeys([*data.notes, *selector.notes()])))
 
 

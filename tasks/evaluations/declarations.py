@@ -147,6 +147,7 @@ class Declarations:
         beside_headline: Metrics that curves draw together with the headline, each model in a panel of its own.
         convergence: How to draw an attack's success against its steps.
         gallery: Whether to show the example pictures of many results together, instead of those of one.
+        name: What captions call the evaluation, such as "double masking". Default: its kind.
     """
 
     metrics: dict[str, Metric] = field(default_factory=dict)
@@ -166,6 +167,7 @@ class Declarations:
     beside_headline: tuple[str, ...] = ()
     convergence: Convergence | None = None
     gallery: bool = False
+    name: str = ""
 
     def metric(self, name: str) -> Metric:
         """Return how to show the metric with this key, whether or not it was declared. The result has a label."""

@@ -41,7 +41,7 @@ def output_names(data: DataInfo, model: ModelInfo, outputs: int, class_outputs: 
     return names | dict(zip(places, data.classes, strict=True))
 
 
-def _positions(classes: list[str], names: list[str]) -> list[int | None]:
+def positions_among(classes: list[str], names: list[str]) -> list[int | None]:
     """Return each class's position among `names`, or None for a class that is absent or ambiguous.
 
     An exact match is tried first, and then one that ignores letter case and separators. An ImageNet synset id, such as
@@ -67,7 +67,7 @@ def _positions(classes: list[str], names: list[str]) -> list[int | None]:
 
 def match_by_name(data: DataInfo, model: ModelInfo) -> ClassMatch | None:
     """Match a data set's classes to the head's outputs by name. Return None unless each class finds its own output."""
-    places = _positions(data.classes, head_class_names(model))
+    places = positions_among(data.classes, head_class_names(model))
     if data.counts_from_one and places[0] is None and set(places[1:]) == set(range(model.outputs or 1)):
         return ClassMatch([place or 0 for place in places])  # no image has the label 0
     found = [place for place in places if place is not None]
@@ -121,7 +121,7 @@ def refuse_conflicting_positions(data: DataInfo, model: ModelInfo, outputs: list
     compared, and names that are numbers are ignored, since they may be placeholders.
     """
     names = head_class_names(model)
-    pairs = zip(data.classes, _positions(data.classes, names), outputs, strict=True)
+    pairs = zip(data.classes, positions_among(data.classes, names), outputs, strict=True)
     known = {name: place == output for name, place, output in pairs if place is not None and not name.isdecimal()}
     if 2 * sum(known.values()) < len(known):
         moved = [name for name, agrees in known.items() if not agrees]
@@ -142,7 +142,7 @@ def refuse_conflicting_names(data: DataInfo, model: ModelInfo) -> None:
     if len(names) == 1000 and all(name in imagenet_indices() for name in data.classes):
         return refuse_conflicting_positions(data, model, list(range(1000)))
     # A Parquet file's repeated names carry their numbers.
-    places = _positions([re.sub(r" \(\d+\)$", "", name) for name in data.classes], names)
+    places = positions_among([re.sub(r" \(\d+\)$", "", name) for name in data.classes], names)
     agreeing = sum(place == number for number, place in enumerate(places))
     if agreeing + places.count(None) < len(names) or agreeing < 0.9 * len(names):
         missing = [name for name, place in zip(data.classes, places, strict=True) if place is None]

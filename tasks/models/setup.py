@@ -1,7 +1,7 @@
 """Sets a model up for a data set: matches its head to the classes, and settles its preprocessing and the patch."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -47,6 +47,10 @@ class ModelSetup:
     """What the user is told about how the head was matched to the classes."""
     order_is_guessed: bool = False
     """Whether the head's outputs are taken in the classes' order only because nothing says which is which."""
+    elsewhere: "dict[str, ModelSetup]" = field(default_factory=dict)
+    """The same model's setup for each other data set that an evaluation names, by that data set's name."""
+    fixed_names: dict[int, str] | None = None
+    """In such a setup: the class name of each output, as the model's own data set gives it."""
 
     @property
     def size(self) -> Size:
@@ -98,8 +102,14 @@ class ModelSetup:
             return "the weights have no head"
         return None
 
+    def on(self, dataset: str | None) -> "ModelSetup":
+        """Return the setup for the other data set of this name or, given None, this one."""
+        return self if dataset is None else self.elsewhere[dataset]
+
     def output_names(self) -> dict[int, str]:
         """Return the class name of each model output whose name is known, keyed by the output's index."""
+        if self.fixed_names is not None:
+            return self.fixed_names
         return heads.output_names(self.data, self.model, self.outputs, self.class_outputs) if self.data else {}
 
     def local_paths(self) -> list[str]:
@@ -107,6 +117,7 @@ class ModelSetup:
         paths = [getattr(self.dataset, key) for key in self.dataset.paths]
         origin = self.model.origin
         paths += [part.location for part in (origin, origin and origin.adapter) if part and part.kind == "path"]
+        paths += [path for other in self.elsewhere.values() for path in other.local_paths()]
         return [path for path in paths if path]
 
     def input_identity(self) -> Identity:
@@ -151,7 +162,8 @@ class ModelSetup:
             train=data.train and replace(data.train, index=None),
             tuned_on=data.tuned_on and replace(data.tuned_on, index=None),
         )
-        return replace(self, data=light)
+        elsewhere = {name: other.without_indexes() for name, other in self.elsewhere.items()}
+        return replace(self, data=light, elsewhere=elsewhere)
 
 
 def set_up_model(
