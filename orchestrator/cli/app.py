@@ -16,6 +16,7 @@ from orchestrator.cli import (
     export,
     init,
     plan,
+    predict,
     preview,
     prune,
     report,
@@ -46,6 +47,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "init": init.init,
     "preview": preview.preview,
     "save-model": save_model.save_model,
+    "predict": predict.predict,
     "prune": prune.prune,
 }
 for _name, _command in COMMANDS.items():

@@ -21,6 +21,8 @@ from tasks.core.atomic_files import replacing
 
 DATA_FOLDER = "data"
 NOTE_FILE = "weights.json"
+DETAILS = "details"
+"""The parameter of a logged model that asks for class names, alerts and certificates besides the labels."""
 
 
 @dataclass(frozen=True)

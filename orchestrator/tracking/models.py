@@ -36,6 +36,7 @@ ID_TAG = "masksweep.model_id"
 STAMP_TAG = "masksweep.model_stamp"  # a digest of the logged model's config and weights
 WHERE_TAG = "masksweep.model_weights"  # SELF_CONTAINED, or the store that the model reads its weights from
 SELF_CONTAINED = "with the model, or named by it"
+SIGNATURE_VERSION = 2  # raise it when the signature changes, so that models are logged again
 MAX_PARAMETER_LENGTH = 6000  # MLflow's limit
 
 
@@ -55,7 +56,7 @@ class CellModel:
             given = GivenWeights.of(sweep.models[state.record.model_key], state.record.names["seed"])
             self.weights = given.found_in(str(store))
             weights_identity = repr(given)  # with the recorded path, so that moving the store logs nothing again
-        self.stamp = digest_of([json.dumps(self.config), weights_identity])
+        self.stamp = digest_of([json.dumps(self.config), weights_identity, SIGNATURE_VERSION])
 
     @classmethod
     def of(cls, store: Store, sweep: SweepMap, state: CellState) -> "CellModel | None":
@@ -95,12 +96,14 @@ class CellModel:
         """Write all files of the MLflow model into a folder, apart from the weights."""
         from mlflow import pyfunc
         from mlflow.models import Model, ModelSignature
-        from mlflow.types import Schema, TensorSpec
+        from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
         from mlflow.utils.environment import _PythonEnv
 
-        images = TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))
+        images = TensorSpec(np.dtype(object), (-1,))  # MLflow passes any array for this, so pixels and files both fit
         labels = TensorSpec(np.dtype(np.int64), (-1,))
-        model = Model(NAME, run_id, signature=ModelSignature(Schema([images]), Schema([labels])), model_id=model_id)
+        params = ParamSchema([ParamSpec(model_files.DETAILS, "boolean", False)])
+        signature = ModelSignature(Schema([images]), Schema([labels]), params)
+        model = Model(NAME, run_id, signature=signature, model_id=model_id)
         pyfunc.add_to_model(model, LOADER, data=model_files.DATA_FOLDER, python_env="python_env.yaml")
         model.save(str(folder / "MLmodel"))
         _PythonEnv.current().to_yaml(str(folder / "python_env.yaml"))

@@ -1,5 +1,6 @@
-"""Loads a model that masksweep logged to MLflow, as a function from images to the defended model's labels."""
+"""Loads a model that masksweep logged to MLflow, as a function from images to the defended model's answers."""
 
+import base64
 import hashlib
 import json
 import os
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
@@ -15,10 +17,11 @@ from orchestrator.results.model_export import given_weights
 from orchestrator.results.model_sources import GivenWeights
 from orchestrator.store import layout
 from orchestrator.store.files import Files
-from orchestrator.tracking.model_files import TrainedWeights, read_note
+from orchestrator.tracking.model_files import DETAILS, TrainedWeights, read_note
 from tasks.core.devices import best_device, upload
 from tasks.core.errors import InputError
 from tasks.core.saved_code import CONFIG_FILE, CodeLookup
+from tasks.defences.predictions import Prediction, predict_certified
 from tasks.defences.saved_model import SavedModel
 
 IMAGES_AT_ONCE = 64
@@ -45,13 +48,24 @@ def _read_trained_weights(data: Path, weights: TrainedWeights) -> bytes:
     )
 
 
-def _as_pil_image(image: Any) -> Image.Image:
-    """Convert an array of RGB bytes [H, W, 3] to a PIL image. A PIL image is returned as it is."""
-    if isinstance(image, Image.Image):
-        return image
-    pixels = np.asarray(image)
-    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
-        raise InputError(f"an image must be RGB bytes [H, W, 3], not {pixels.dtype} {list(pixels.shape)}.")
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError as error:
+        raise InputError("text must be an image file in base64, and not a path or a URL.") from error
+
+
+def _from_pixels(image: Any) -> Image.Image:
+    """Convert RGB bytes [H, W, 3] to a PIL image. From a server they arrive as Python's own numbers."""
+    try:
+        pixels = np.asarray(image)
+        if pixels.dtype == object or isinstance(image, list):
+            numbers = pixels.astype(np.float64)
+            pixels = numbers.astype(np.uint8) if np.isin(numbers, np.arange(256)).all() else numbers
+    except (TypeError, ValueError) as error:
+        raise InputError("it must be RGB bytes [H, W, 3], or an image file as bytes or in base64.") from error
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
+        raise InputError(f"an image must be RGB bytes (uint8) [H, W, 3], not {pixels.dtype} {list(pixels.shape)}.")
     return Image.fromarray(pixels)
 
 
@@ -75,19 +89,40 @@ class LoggedModel:
         """Return the underlying `SavedModel`. MLflow's method of the same name calls this."""
         return self.saved
 
-    def predict(self, images: np.ndarray, params: dict[str, Any] | None = None) -> np.ndarray:
+    def _input(self, image: Any, number: int) -> torch.Tensor:
+        """Turn one of a request's images, in any form that `predict` takes, into the model's input [3, H, W]."""
+        try:
+            if isinstance(image, str | bytes | bytearray):
+                return self.saved.transform_file(_from_base64(image) if isinstance(image, str) else bytes(image))
+            return self.saved.transform(image if isinstance(image, Image.Image) else _from_pixels(image))
+        except InputError as error:
+            from mlflow.exceptions import MlflowException  # a server answers this with status 400 and no traceback
+
+            raise MlflowException.invalid_parameter_value(f"image {number}: {error}") from error
+
+    def predict(self, images: np.ndarray, params: dict[str, Any] | None = None) -> np.ndarray | pd.DataFrame:
         """Classify images with the defended model.
 
         Args:
-            images: RGB bytes [N, H, W, 3], or an object array of N images of any sizes.
-            params: Not used. MLflow's interface requires it.
+            images: RGB bytes [N, H, W, 3], or an object array of N images. Each of those is RGB bytes of any size, a
+                PIL image, or an image file as bytes or in base64.
+            params: With `{"details": True}`, each prediction is also certified.
 
         Returns:
-            The labels [N], with -1 where the defence raises an alert.
+            The labels [N], with -1 where the defence raises an alert. With `details`, a table with the columns
+            `class_name`, `label`, `alert` and `certified`.
         """
-        labels = np.zeros(len(images), np.int64)
-        for start in range(0, len(images), IMAGES_AT_ONCE):
-            part = slice(start, start + IMAGES_AT_ONCE)
-            batch = torch.stack([self.saved.transform(_as_pil_image(image)) for image in images[part]])
-            labels[part] = self.saved.defended(upload(batch, self.device)).cpu().numpy()
-        return labels
+        if images.ndim == 2 and images.shape[1] == 1:  # a table with one column
+            images = images[:, 0]
+        batches = (
+            [self._input(image, number) for number, image in enumerate(images[start : start + IMAGES_AT_ONCE], start)]
+            for start in range(0, len(images), IMAGES_AT_ONCE)
+        )
+        if params and params.get(DETAILS):
+            rows = [row for batch in batches for row in predict_certified(self.saved, batch)]
+            table = pd.DataFrame(rows, columns=list(Prediction.__annotations__))
+            return table.assign(
+                class_name=pd.Series([row["class_name"] for row in rows], dtype=object)
+            )  # None, not NaN
+        labels = [self.saved.defended(upload(torch.stack(batch), self.device)).cpu().numpy() for batch in batches]
+        return np.concatenate([np.zeros(0, np.int64), *labels])

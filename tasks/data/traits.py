@@ -20,7 +20,7 @@ from tasks.core.hashing import digest_of
 from tasks.data.decoding import exif_turn, is_deep
 from tasks.data.source import DECODING_ERRORS, ArraySource, Source, check_size, short_hash, short_hashes
 
-_VERSION = 2  # increase this whenever `_traits_of_file` changes, so that cached results are not reused
+_VERSION = 2  # increase this whenever `traits_of_file` changes, so that cached results are not reused
 _BATCH = 256
 
 
@@ -75,7 +75,7 @@ def _rgba_if_transparent(image: Image.Image) -> np.ndarray | None:
     return rgba if rgba[..., 3].min() < 255 else None
 
 
-def _traits_of_file(content: bytes) -> _Traits:
+def traits_of_file(content: bytes) -> _Traits:
     """Decode the bytes of an image file, and measure its size, pixel range, transparency and hashes."""
     file_hash = short_hash(content)
     with Image.open(io.BytesIO(content)) as image:
@@ -110,7 +110,7 @@ def _measure(source: Source, split: str, keys: Sequence[str]) -> np.ndarray:
             found.append(_Traits(file_hash=pixel_hash, pixel_hash=pixel_hash, side=max(item.shape[:2])))
             continue
         try:
-            found.append(_traits_of_file(item if isinstance(item, bytes) else Path(item).read_bytes()))
+            found.append(traits_of_file(item if isinstance(item, bytes) else Path(item).read_bytes()))
         except DECODING_ERRORS:  # the image is reported or skipped later, when it is read for a model
             found.append(_Traits())
     mark_activity()

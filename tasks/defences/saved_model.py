@@ -23,6 +23,7 @@ from tasks.core.sizes import PIXELS, MaskUnit, Size
 from tasks.core.values import DEFENCE_CODE, ZERO_SHOT, CodeRecord, DefenceSettings
 from tasks.data.decoding import Decoding
 from tasks.data.preprocess import Preprocess
+from tasks.data.single_images import decoded
 from tasks.defences.base import Defence
 from tasks.defences.claims import (
     Claim,
@@ -82,6 +83,8 @@ def model_config(setup: ModelSetup) -> Config:
         config["label_names"] = setup.data.classes
     elif setup.model.label_names:  # the model's head has its own order of the classes
         config["label_names"] = list(setup.model.label_names)
+    elif len(names := setup.output_names()) == setup.outputs > 0:  # an ImageNet head, with some of its classes
+        config["label_names"] = [names[output] for output in range(setup.outputs)]
     return config
 
 
@@ -220,6 +223,14 @@ class SavedModel:
     defended: DefendedModel
     transform: Callable[[Image.Image], torch.Tensor]
     config: Config
+
+    def transform_file(self, content: bytes) -> torch.Tensor:
+        """Turn the bytes of an image file, such as a JPEG or a PNG, into the input [3, H, W] of the model.
+
+        Raises:
+            InputError: The file cannot be read, or this model would see it as blank or black.
+        """
+        return self.transform(decoded(content, Decoding(**self.config.get("decoding", {}))))
 
     @classmethod
     def from_parts(cls, config: Config, weights: bytes, lookup: CodeLookup) -> "SavedModel":
