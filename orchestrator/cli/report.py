@@ -1,7 +1,7 @@
 """The `masksweep report` command, which writes a sweep's results as tables, figures and an HTML page."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,6 +18,24 @@ from orchestrator.cli.arguments import (
 )
 from orchestrator.console.terminal import Terminal
 from orchestrator.tracking.connection import Tracking
+from tasks.core.errors import InputError, some
+
+if TYPE_CHECKING:
+    from orchestrator.results.opened_sweep import OpenedSweep
+
+
+def _reference_ids(opened: "OpenedSweep", selector: str, is_part: bool) -> frozenset[str]:
+    """Return the ids of the cells that `--reference` names, after checking that there are others to test."""
+    from orchestrator.store.selection import select_cells
+
+    cells = opened.tested_cells
+    references = select_cells(cells, selector, "--reference, within --only" if is_part else "--reference")
+    if len(references) == len(cells):
+        raise InputError(f"--reference {selector} fits every cell, which leaves none to test. Name one strategy.")
+    strategies = {cell.names["strategy"] for cell in references}
+    if len(strategies) > 1:
+        raise InputError(f"--reference {selector} fits the strategies {some(sorted(strategies))}. Name one.")
+    return frozenset(cell.id for cell in references)
 
 
 def report(
@@ -26,6 +44,14 @@ def report(
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="The folder to write. Default: sweeps/NAME/report/ in the store."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CELLS", help="Report only on these cells, such as digits,greedy,rand. May be repeated."),
+    ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="STRATEGY", help="Test every other strategy against this one, such as greedy."),
     ] = None,
     intervals: Intervals = True,
     figures: Figures = DEFAULT_FIGURES,
@@ -41,7 +67,10 @@ def report(
     from orchestrator.report.page import ReportOptions, write_report
     from orchestrator.tracking.background import BackgroundMirror
 
-    page = write_report({opened.sweep.name: opened}, ReportOptions(output, intervals, figures), terminal)
+    shown = opened.only(only) if only else opened
+    references = frozenset() if reference is None else _reference_ids(shown, reference, bool(only))
+    options = ReportOptions(output, intervals, figures, references, "; ".join(only or ()))
+    page = write_report({opened.sweep.name: shown}, options, terminal)
     terminal.say(f"Report: {page}")
     if not opened.store.files.read_only:
         # A report never uploads weights, since the run may have had --no-upload-weights.

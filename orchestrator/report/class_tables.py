@@ -3,7 +3,8 @@
 import pandas as pd
 
 from orchestrator.report.conditions import conditions_among, conditions_of_result
-from orchestrator.report.estimates import PooledResult, describe_images, grouped, short_names
+from orchestrator.report.configurations import short_names
+from orchestrator.report.estimates import PooledResult, describe_images, grouped
 from orchestrator.report.headline import Headline
 from orchestrator.report.palette import best_of_each_hue
 from orchestrator.report.plots import evenly_spaced
@@ -69,9 +70,8 @@ def _class_table(headline: Headline, results: list[PooledResult]) -> Table | Non
 
     names = short_names([result.config for result in results])
     table = Table(
-        slug(f"{headline.kind} by class {first.config.dataset} {first.settings_label}"),
-        f"{headline.axis_label} by class, on {describe_images(results)}. "
-        f"Evaluation: {', '.join([headline.kind, *first.setting_words()])}.",
+        slug(f"{headline.kind} by class {first.config.dataset} {first.settings_in_file_names}"),
+        f"{headline.axis_label} by class, on {describe_images(results)}. Evaluation: {first.description}.",
         [("Class",), ("Images",), *((names[result.config],) for result in kept)],
         records=_csv_records(headline.name, results, means, counts),
         folded=True,

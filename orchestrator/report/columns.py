@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.store.states import NOT_APPLICABLE
 from tasks.evaluations.declarations import Declarations
+from tasks.evaluations.phrases import phrase
 
 HeadingWords = tuple[tuple[str, ...], ...]
 """The words that describe a column, for each of the header's three rows from the top down."""
@@ -35,12 +36,12 @@ def _heading_words(result: PooledResult, declared: Declarations, bottom_setting:
     The dataset goes in the top row, unless the evaluation declares its own grouping of columns.
     """
     dataset = result.config.dataset
-    texts = dict(result.evaluation.parts)
+    texts = {part.setting: phrase(part) for part in result.evaluation.parts}
     if declared.column_groups and texts.keys() >= set(declared.column_groups):
         above, below = declared.column_groups
-        top = (f"{texts[above]} {above}", *result.setting_words(without=(above, below)))
-        return top, (dataset,), (f"{texts[below]} {below}",)
-    bottom = tuple(part.text for part in result.evaluation.parts if part.setting == bottom_setting)
+        top = (texts[above], *result.setting_words(without=(above, below)))
+        return top, (dataset,), (texts[below],)
+    bottom = tuple(phrase(part) for part in result.evaluation.parts if part.setting == bottom_setting)
     middle = tuple(result.column_words(without=bottom_setting))
     return (dataset,), middle, bottom
 

@@ -4,21 +4,24 @@ The choice depends only on what each evaluation declares about its results, neve
 reported in the same way as built-in evaluations.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from orchestrator.report.class_tables import class_tables
 from orchestrator.report.comparison import merged_results
 from orchestrator.report.conditions import conditions_among
+from orchestrator.report.configurations import Configuration
 from orchestrator.report.convergence import convergence_plots
 from orchestrator.report.costs import defence_plots, training_cost_plots
 from orchestrator.report.curves import curve_plots
-from orchestrator.report.estimates import Configuration, PooledResult, grouped
+from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.report.evaluation_tables import EvaluationTables
 from orchestrator.report.galleries import gallery_plots
 from orchestrator.report.headline import Headline
 from orchestrator.report.palette import Palette
 from orchestrator.report.pictures import mask_map_plots, picture_plots
 from orchestrator.report.plots import Plot
+from orchestrator.report.reference_tables import reference_tables
 from orchestrator.report.setup_table import setup_table
 from orchestrator.report.table import Table
 from orchestrator.report.training_figures import training_plots
@@ -40,11 +43,17 @@ class Section:
 
 
 def _evaluation_section(
-    results: list[PooledResult], declared: Declarations, headline: Headline | None, intervals: bool
+    results: list[PooledResult],
+    declared: Declarations,
+    headline: Headline | None,
+    intervals: bool,
+    references: Collection[str],
 ) -> Section:
     """Build the report's section for one kind of evaluation, with all its tables and figures."""
     builder = EvaluationTables(results, declared, intervals)
-    section = Section(upper_first(builder.kind.replace("_", " ")), list(builder.tables()))
+    section = Section(
+        upper_first(results[0].evaluation_name), [*reference_tables(builder, references), *builder.tables()]
+    )
     if headline:
         by_class, notes = class_tables(headline)
         section.tables += by_class
@@ -74,8 +83,11 @@ def _tuning_sections(sweeps: dict[str, OpenedSweep]) -> list[Section]:
     return sections
 
 
-def build_sections(sweeps: dict[str, OpenedSweep], intervals: bool) -> list[Section]:
-    """Return the sections of a report on one or more sweeps, with tables built but figures not yet drawn."""
+def build_sections(sweeps: dict[str, OpenedSweep], intervals: bool, references: Collection[str] = ()) -> list[Section]:
+    """Return the sections of a report on one or more sweeps, with tables built but figures not yet drawn.
+
+    `references` holds the ids of any cells against which the others are to be tested.
+    """
     results = merged_results(sweeps)
     warnings = [f"Warning about {name}: {note}" for name, opened in sweeps.items() for note in opened.notes]
     sections = [Section("Notes", notes=warnings + conditions_among(results)), *_tuning_sections(sweeps)]
@@ -85,7 +97,7 @@ def build_sections(sweeps: dict[str, OpenedSweep], intervals: bool) -> list[Sect
     for kind, same_kind in grouped(results, lambda result: result.evaluation.kind).items():
         declared = same_kind[-1].sweep.declarations[kind]
         headline = Headline.of(same_kind, declared, palette)
-        sections.append(_evaluation_section(same_kind, declared, headline, intervals))
+        sections.append(_evaluation_section(same_kind, declared, headline, intervals, references))
         if headline and not merits:
             merits = headline.merits()
         if declared.against_passes:

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.report.charts import Trace, line_chart
-from orchestrator.report.estimates import PooledResult, describe_images, grouped, short_names
+from orchestrator.report.configurations import short_names
+from orchestrator.report.estimates import PooledResult, describe_images, grouped
 from orchestrator.report.headline import Headline
 from orchestrator.report.plots import Plot, chart_plots
 from orchestrator.report.wording import lower_first, slug
@@ -62,10 +63,15 @@ def convergence_plots(headline: Headline) -> Iterator[Plot]:
             trace = Trace(names[result.config], headline.palette.hue(result.config), list(work), list(shares))
             panels.setdefault(f"{row.heading}: {result.row_name}" if row else "", []).append(trace)
         caption = (
-            f"Success of {headline.kind} ({words}) on {describe_images(results)}, against "
+            f"Success of the {results[0].evaluation_name} ({words}) on {describe_images(results)}, against "
             f"{lower_first(declared.axis)}. {declared.caption}"
         )
         draw = partial(
             line_chart, x_label=declared.axis, y_label=f"{declared.measure} (%)", x_is_setting=True, markers=False
         )
-        yield from chart_plots(slug(f"{headline.kind} success {words}"), caption, panels, draw, sign=-1)
+        first = results[0]
+        settings = [part.text for part in first.evaluation.parts if part.setting not in first.row_settings]
+        meaning = first.evaluation.row.meaning if first.evaluation.row else ""
+        yield from chart_plots(
+            slug(" ".join([headline.kind, "success", *settings, meaning])), caption, panels, draw, sign=-1
+        )

@@ -7,7 +7,8 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from orchestrator.report.charts import SHAPES, Point, Trace, line_chart, scatter_chart
-from orchestrator.report.estimates import Configuration, PooledResult, describe_images, grouped, short_names
+from orchestrator.report.configurations import Configuration, short_names
+from orchestrator.report.estimates import PooledResult, describe_images, grouped
 from orchestrator.report.headline import Headline
 from orchestrator.report.palette import Palette, best_of_each_hue
 from orchestrator.report.plots import MOST_NAMES, Plot, best_only_note, chart_plots, evenly_spaced, split_panels
@@ -15,6 +16,7 @@ from orchestrator.report.wording import join_sentences, join_with_and, slug, sub
 from orchestrator.store import layout
 from orchestrator.store.steps import Manifest, Store
 from tasks.core.arrays import from_npz
+from tasks.evaluations.phrases import phrase
 
 MOST_EVALUATIONS = 3
 
@@ -24,6 +26,8 @@ def training_passes(store: Store, training: Manifest) -> float:
 
     So a view of an image that is trained on counts as three, and one that the mask search only scores counts as one.
     """
+    if "passes" in training.result:
+        return training.result["passes"]
     masked_views = from_npz(store.read(training, layout.PICKS))["boxes"].shape[1]
     total = 0.0
     for point in store.table(training, layout.CURVES).to_pylist():
@@ -98,8 +102,8 @@ def _defence_name(result: PooledResult) -> str:
     A setting that trades accuracy for cost is named without its value, which is printed beside the point.
     """
     parts = [part for part in result.evaluation.parts if part.setting not in ("patch", "patches", "shape", "asked")]
-    words = [part.setting if part.setting == _cost_setting(result) else part.text for part in parts]
-    return ", ".join([result.evaluation.kind, *words])
+    words = [part.setting if part.setting == _cost_setting(result) else phrase(part) for part in parts]
+    return ", ".join([result.evaluation_name, *words])
 
 
 def _guarantee(result: PooledResult) -> str:

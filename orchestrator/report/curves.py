@@ -8,14 +8,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from orchestrator.report.charts import HeatMap, Trace, heat_maps, line_chart
-from orchestrator.report.estimates import Configuration, PooledResult, grouped, short_names
+from orchestrator.report.configurations import Configuration, short_names
+from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.report.headline import Headline, Points
 from orchestrator.report.plots import Plot, chart_plots, split_panels
 from orchestrator.report.wording import label_with_unit, lower_first, slug, upper_first
-from orchestrator.results.series import progressions
-from tasks.core.values import Columns
-from tasks.evaluations.axes import axis_of, levels_in, settings_in
+from orchestrator.results.series import Progression, progressions
+from orchestrator.store.sweep_map import ARGS_PREFIX
+from tasks.evaluations.axes import levels_in
 from tasks.evaluations.declarations import Axis, Declarations
+from tasks.evaluations.phrases import figure_axis, phrase
 
 Curves = dict[tuple[Configuration, str], Points]
 """The points of each curve, by its configuration and a label for the evaluation settings that are held fixed."""
@@ -54,6 +56,12 @@ def _curve_charts(headline: Headline, name: str, axis: Axis, curves: Curves) -> 
     return chart_plots(slug(name), headline.caption(lower_first(axis.label)), panels, draw, headline.sign)
 
 
+def _curve_label(progression: Progression, result: PooledResult) -> str:
+    """Put the settings that are held fixed along a curve into a paper's words."""
+    phrases = {part.text: phrase(part) for part in result.evaluation.parts}
+    return ", ".join(phrases.get(word, word) for word in progression.words)
+
+
 def _evaluation_setting_plots(headline: Headline, declared: Declarations) -> Iterator[Plot]:
     """Yield charts of the main metric against each of the evaluation's own numeric settings that varies."""
     groups = grouped(headline.estimates, lambda result: (result.evaluation.title, result.settings_label)).values()
@@ -65,44 +73,26 @@ def _evaluation_setting_plots(headline: Headline, declared: Declarations) -> Ite
         for progression in along_setting:
             for level, evaluation in progression.steps.items():
                 for result in group_of[id(evaluation)]:
-                    curves.setdefault((result.config, ", ".join(progression.words)), []).append((level, result))
+                    curves.setdefault((result.config, _curve_label(progression, result)), []).append((level, result))
         name = f"{headline.kind} {headline.name}"
         if list(declared.axes) != [setting]:
             name += f" by {setting}"
-        yield from _curve_charts(headline, name, axis_of(setting, declared), curves)
-
-
-def _varying_settings(settings: dict[Configuration, Columns]) -> dict[Configuration, list[str]]:
-    """Return, for each configuration, the training settings that vary within its dataset, model and strategy."""
-    varying: dict[Configuration, list[str]] = {}
-    for configs in grouped(settings, lambda config: replace(config, variant="")).values():
-        keys = [key for key in settings[configs[0]] if len({repr(settings[config].get(key)) for config in configs}) > 1]
-        varying |= dict.fromkeys(configs, keys)
-    return varying
+        yield from _curve_charts(headline, name, figure_axis(setting, declared), curves)
 
 
 def _training_setting_plots(headline: Headline) -> Iterator[Plot]:
-    """Yield charts of the main metric against each numeric training setting that varies, such as the learning rate."""
-    recipes = {result.config: result.states[0].record.train for result in headline.estimates}
-    levels = {config: levels_in(recipe) for config, recipe in recipes.items()}
-    settings = {config: settings_in(recipe) for config, recipe in recipes.items()}
-    varying = _varying_settings(settings)
-    for setting in dict.fromkeys(key for keys in varying.values() for key in keys):
-        # Configurations that differ only in this setting lie on one curve, which is named by their other settings.
-        curve_of = {}
-        for config, keys in varying.items():
-            if setting in levels[config]:
-                others = " ".join(f"{key}={settings[config].get(key)}" for key in keys if key != setting)
-                curve_of[config] = replace(config, variant=others)
+    """Yield charts of the main metric against each swept number of the training, the strategy or the model."""
+    levels = {result.config: levels_in(result.states[0].record.settings) for result in headline.estimates}
+    for key in dict.fromkeys(setting.key for config in levels for setting in config.varied):
         curves: Curves = {}
         for result in headline.estimates:
-            if result.config in curve_of:
-                point = (levels[result.config][setting], result)
-                curves.setdefault((curve_of[result.config], result.settings_label), []).append(point)
-        axis = axis_of(setting)
-        if setting == "patch":
-            axis = replace(axis, label=f"{axis.label} in training")
-        yield from _curve_charts(headline, f"{headline.kind} {headline.name} by train {setting}", axis, curves)
+            config = result.config
+            if key in levels[config]:
+                # Configurations that differ only in this setting lie on one curve, named by their other settings.
+                others = replace(config, varied=tuple(setting for setting in config.varied if setting.key != key))
+                curves.setdefault((others, result.settings_label), []).append((levels[config][key], result))
+        name = key if key.startswith(ARGS_PREFIX) else f"train {key}"
+        yield from _curve_charts(headline, f"{headline.kind} {headline.name} by {name}", figure_axis(key), curves)
 
 
 def _heat_map(headline: Headline, results: list[PooledResult], axes: dict[str, Axis]) -> HeatMap:

@@ -3,28 +3,28 @@
 Only seeds are ever averaged. Evaluations that differ in anything else are kept apart.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from orchestrator.report.wording import join_with_and
+from orchestrator.report.configurations import Configuration, configurations_of
+from orchestrator.report.wording import join_sentences, join_with_and
 from orchestrator.store import layout
 from orchestrator.store.states import DONE, FAILED, NOT_APPLICABLE, CellState
 from orchestrator.store.steps import Manifest, Store
-from orchestrator.store.sweep_map import EvaluationRecord, SweepMap
+from orchestrator.store.sweep_map import DATASET_COLUMN, EvaluationRecord, SweepMap
 from tasks.core.arrays import Arrays, from_npz
 from tasks.core.statistics import wilson_interval
 from tasks.evaluations.declarations import ARRAYS_FILE
+from tasks.evaluations.phrases import evaluation_name, phrase
 from tasks.evaluations.published_results import PUBLISHED, PublishedResult
 
 T = TypeVar("T")
 K = TypeVar("K")
-_SQUARE_PATCH = re.compile(r"patch_h=(\d+) patch_w=\1\b")
 _SPLIT_NAMES = {"all": "no split", "holdout": "holdout"}
 
 
@@ -34,44 +34,6 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
-
-
-@dataclass(frozen=True)
-class Configuration:
-    """A dataset, model, strategy and training hyperparameters: all that identifies an experiment except its seed."""
-
-    dataset: str
-    model: str
-    strategy: str
-    variant: str
-    """The training settings that vary within the sweep, such as "lr=0.01"."""
-    sweep: str = ""
-    """The sweep's name, if the report compares several sweeps."""
-
-    @property
-    def method(self) -> str:
-        """The strategy followed by any training settings that vary, such as "greedy lr=0.01"."""
-        variant = _SQUARE_PATCH.sub(r"patch=\1px", self.variant)
-        return f"{self.strategy} {variant}".strip()
-
-    @property
-    def columns(self) -> dict[str, str]:
-        """The configuration's fields as columns of a CSV file, with `sweep` only if several sweeps are compared."""
-        return {key: value for key, value in vars(self).items() if value or key != "sweep"}
-
-    def __str__(self) -> str:
-        name = f"{self.dataset} {self.model} {self.method}"
-        return f"{self.sweep}: {name}" if self.sweep else name
-
-
-def short_names(
-    configs: Collection[Configuration], keys: Iterable[str] = ("sweep", "dataset", "model", "method")
-) -> dict[Configuration, str]:
-    """Return a name for each configuration, for legends and headings, made of only the fields that differ."""
-    varying = [key for key in keys if len({getattr(config, key) for config in configs}) > 1]
-    if not varying:
-        return {config: f"{config.model} {config.method}" for config in configs}
-    return {config: " ".join(getattr(config, key) for key in varying) for config in configs}
 
 
 @dataclass(frozen=True)
@@ -115,13 +77,38 @@ class PooledResult:
         return self.status == DONE and set(self.statuses) != {DONE}
 
     def setting_words(self, without: Collection[str] = ()) -> list[str]:
-        """Return the evaluation's settings in words, such as ["5px", "3x3"], except those named in `without`."""
-        return [part.text for part in self.evaluation.parts if part.setting not in without]
+        """Return the evaluation's settings in words, such as ["5 px patch"], except those named in `without`."""
+        return [phrase(part) for part in self.evaluation.parts if part.setting not in without]
 
     @property
     def settings_label(self) -> str:
-        """The evaluation's settings as one label, such as "5px, 3x3", or "default" if there are none to show."""
+        """The evaluation's settings as one label, or "default" if there are none to show."""
         return ", ".join(self.setting_words()) or "default"
+
+    @property
+    def settings_in_file_names(self) -> str:
+        """The evaluation's settings as its title has them, such as "5px 3x3"."""
+        return " ".join(part.text for part in self.evaluation.parts) or "default"
+
+    @property
+    def evaluation_name(self) -> str:
+        """What a paper would call this kind of evaluation, such as "double masking"."""
+        return evaluation_name(self.evaluation.kind, self.sweep.declarations[self.evaluation.kind])
+
+    @property
+    def description(self) -> str:
+        """The evaluation's name and settings in words."""
+        return ", ".join([self.evaluation_name, *self.setting_words()])
+
+    @property
+    def trained_on(self) -> str:
+        """The name of the cell's own dataset, which is not `config.dataset` if the evaluation names another."""
+        return self.states[0].record.names["dataset"]
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether the evaluation ran on another dataset than its cell's."""
+        return any(evaluation.dataset for evaluation in self.evaluations)
 
     @property
     def row_settings(self) -> tuple[str, ...]:
@@ -130,12 +117,14 @@ class PooledResult:
 
     @property
     def row_name(self) -> str:
-        """Those settings in words, such as "double masking, 3x3". It is empty for most evaluations."""
+        """Those settings in words, such as "double masking, challenger game". It is empty for most evaluations."""
         row = self.evaluation.row
         if row is None:
             return ""
         # The first of the settings is the one that the name stands for.
-        return ", ".join([row.name, *(part.text for part in self.evaluation.parts if part.setting in row.settings[1:])])
+        return ", ".join(
+            [row.name, *(phrase(part) for part in self.evaluation.parts if part.setting in row.settings[1:])]
+        )
 
     def column_words(self, without: str | None = None) -> list[str]:
         """Return the settings that label no row in words, except `without`, and any special meaning of the numbers."""
@@ -145,7 +134,7 @@ class PooledResult:
     @property
     def split(self) -> str | None:
         """The dataset split that was evaluated, or None if the sweep last ran before splits were recorded."""
-        return next((state.record.facts.get("split") for state in self.states), None)
+        return self.states[0].record.split_of(self.evaluations[0]) if self.states else None
 
     @property
     def first_manifest(self) -> Manifest:
@@ -235,10 +224,10 @@ class PooledResult:
 
         A sweep file chooses the paper with its `published` key.
         """
-        if self.sweep.published not in PUBLISHED or self.split == "holdout":
+        if self.sweep.published not in PUBLISHED or self.split == "holdout" or self.is_elsewhere:
             return None
         columns = (self.states[0].record.columns if self.states else {}) | self.evaluation.columns
-        settings = vars(self.config) | columns | {"evaluation": self.evaluation.kind}
+        settings = self.config.columns | columns | {"evaluation": self.evaluation.kind}
         figures = PUBLISHED[self.sweep.published].figures
         return next((figure for figure in figures if figure.metric == metric and figure.applies_to(settings)), None)
 
@@ -249,19 +238,13 @@ def with_row_name(name: str, result: PooledResult) -> str:
     return f"{name}, {row.heading.lower()}: {result.row_name}" if row else name
 
 
-def _configurations(states: list[CellState]) -> list[Configuration]:
-    """Return each cell's configuration, naming the training settings that vary for its dataset, model and strategy."""
-    records = [state.record for state in states]
-    groups = [(record.names["dataset"], record.names["model"], record.names["strategy"]) for record in records]
-    values_seen: dict[tuple[str, ...], set[str]] = {}
-    for group, record in zip(groups, records, strict=True):
-        for key, value in record.train.items():
-            values_seen.setdefault((*group, key), set()).add(str(value))
-    configs = []
-    for group, record in zip(groups, records, strict=True):
-        varying = (f"{key}={value}" for key, value in record.train.items() if len(values_seen[*group, key]) > 1)
-        configs.append(Configuration(*group, " ".join(varying)))
-    return configs
+def _as_its_own_dataset(evaluation: EvaluationRecord) -> EvaluationRecord:
+    """Return an evaluation without the words that name its dataset, which a report shows as a dataset of its own."""
+    if evaluation.dataset is None:
+        return evaluation
+    title, label = (text.rpartition("/")[0] for text in (evaluation.title, evaluation.shown))
+    columns = {key: value for key, value in evaluation.columns.items() if key != DATASET_COLUMN}
+    return replace(evaluation, title=title, label=label, parts=evaluation.parts[:-1], columns=columns)
 
 
 def pool_seeds(store: Store, sweep: SweepMap, states: list[CellState]) -> list[PooledResult]:
@@ -271,9 +254,19 @@ def pool_seeds(store: Store, sweep: SweepMap, states: list[CellState]) -> list[P
     """
     results: dict[tuple[Configuration, str], PooledResult] = {}
     states = [state for state in states if not state.record.candidate]
-    for config, state in zip(_configurations(states), states, strict=True):
+    # What varies is judged on the whole sweep, so that a report on a part of it still names those settings.
+    tested = [cell for cell in sweep.cells if not cell.candidate]
+    configs = dict(zip((cell.id for cell in tested), configurations_of(tested), strict=True))
+    has_one_dataset = len({cell.names["dataset"] for cell in tested}) == 1
+    for state in states:
+        own = configs[state.record.id]
         for evaluation in state.record.evaluations:
-            result = results.setdefault((config, evaluation.title), PooledResult(store, sweep, config, evaluation))
+            config = own
+            if evaluation.dataset:
+                name = evaluation.dataset if has_one_dataset else f"{own.dataset} \u2192 {evaluation.dataset}"
+                config = replace(own, dataset=name)
+            shown = _as_its_own_dataset(evaluation)
+            result = results.setdefault((config, shown.title), PooledResult(store, sweep, config, shown))
             result.states.append(state)
             result.evaluations.append(evaluation)
             result.statuses.append(state.status_of(evaluation))
@@ -296,3 +289,25 @@ def describe_images(results: list[PooledResult]) -> str:
             facts.append(f"{min(counts):,} to {max(counts):,} images")
         descriptions.append(f"{dataset} ({', '.join(facts)})" if facts else dataset)
     return join_with_and(descriptions)
+
+
+def describe_training(results: list[PooledResult]) -> str:
+    """Say in a sentence or two what the trainings behind some results share: their data, budget and tuning."""
+    trained = [result for result in results if result.states[0].record.train]
+    sentences = []
+    sources = dict.fromkeys(result.trained_on for result in trained)
+    if len(sources) == 1 and any(result.is_elsewhere for result in trained):
+        sentences.append(f"Training is on {min(sources)}.")
+    budgets = {
+        dataset: {result.states[0].record.train.get("passes") for result in on_it}
+        for dataset, on_it in grouped(trained, lambda result: result.trained_on).items()
+    }
+    if budgets and all(len(budget) == 1 and None not in budget for budget in budgets.values()):
+        amounts = {dataset: f"{budget.pop():,}" for dataset, budget in budgets.items()}
+        text = join_with_and([f"{amount} on {dataset}" for dataset, amount in amounts.items()])
+        if len(set(amounts.values())) == 1:
+            text = min(amounts.values())
+        sentences.append(f"Every strategy has the same budget of forward passes for search and training: {text}.")
+    if trained and all(result.states[0].record.selected for result in trained):
+        sentences.append("Hyperparameters were tuned on held-out training images.")
+    return join_sentences(*sentences)

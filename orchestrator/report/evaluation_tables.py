@@ -2,40 +2,49 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from orchestrator.report.columns import Column, arrange_columns
 from orchestrator.report.conditions import conditions_among, conditions_of_result
-from orchestrator.report.estimates import Configuration, PooledResult, describe_images, grouped
+from orchestrator.report.estimates import PooledResult, describe_images, describe_training
 from orchestrator.report.paired_tests import paired_tests_table
 from orchestrator.report.ranking import Ranking, comparable_groups, rank, ranks_across_models
-from orchestrator.report.table import NAME, Table, TableEntry, name_entries
-from orchestrator.report.wording import format_value, join_with_and, label_with_unit, slug, upper_first
+from orchestrator.report.rows import DASH, Row, Rows, row_of
+from orchestrator.report.table import NAME, Table, TableEntry
+from orchestrator.report.wording import (
+    format_spread,
+    format_value,
+    join_sentences,
+    join_with_and,
+    label_with_unit,
+    slug,
+    upper_first,
+)
 from orchestrator.results.conditions import drawbacks_of
 from orchestrator.store.states import NOT_APPLICABLE
 from tasks.core.values import Columns
-from tasks.evaluations.declarations import Declarations
+from tasks.evaluations.declarations import Declarations, Metric
 from tasks.evaluations.published_results import PUBLISHED
 
-_PLACEHOLDERS = {NOT_APPLICABLE: "n/a", "excluded": "\u2013"}
+_PLACEHOLDERS = {NOT_APPLICABLE: "n/a", "excluded": DASH}
 _SEARCH_PASSES = "Search passes"
-_ROW_NAME_COLUMN = 3
-
-
-class _Row(NamedTuple):
-    """The key of a table row. Its configuration leaves out the dataset, because datasets are columns."""
-
-    config: Configuration
-    name: str = ""
-    """Any of the evaluation's settings that label rows, such as an attack's defence."""
-
-
-def _row_of(result: PooledResult) -> _Row:
-    return _Row(replace(result.config, dataset=""), result.row_name)
 
 
 def _placeholder(status: str, published: str = "") -> TableEntry:
     return TableEntry(_PLACEHOLDERS.get(status, status), slug(status), published=published)
+
+
+def value_text(result: PooledResult, metric: str, about: Metric) -> str | None:
+    """Return a metric's mean as a table prints it, with any spread over seeds, or None if the result lacks it."""
+    estimate = result.estimate(metric)
+    if estimate is None:
+        return None
+    text = format_value(estimate.value, about)
+    if estimate.spread is not None:
+        text += f" \u00b1{format_spread(estimate.spread, about)}"
+    if result.lacks_seeds or estimate.seeds < len(result.manifests):
+        text += "\u2020"
+    return text
 
 
 def _search_passes_entry(results: list[PooledResult]) -> TableEntry:
@@ -84,20 +93,19 @@ class EvaluationTables:
         self.declared = declared
         self.intervals = intervals
         self.kind = results[0].evaluation.kind
-        self.row_heading = next((result.evaluation.row.heading for result in results if result.evaluation.row), "")
+        self.rows = Rows(results)
         self.across_models = ranks_across_models(results)
         self.columns, self.shared_settings = arrange_columns(results, declared)
         self.metrics = declared.in_order(
             metric for result in results for metric in result.metrics if _is_worth_showing(result, metric, declared)
         )
-        sweeps = {result.config.sweep: result.sweep for result in results}
-        self.excluded = {
-            Configuration(cell["dataset"], cell["model"], cell["strategy"], "", name)
-            for name, sweep in sweeps.items()
-            for cell in sweep.excluded
-        }
         self.conditions = _notes_on_older_results(results, declared) + conditions_among(results)
         self.rankings = {metric: list(self._rank(metric)) for metric in self.metrics}
+
+    @property
+    def evaluation_sentence(self) -> str:
+        """The sentence of a caption that names the evaluation and the settings that all the columns share."""
+        return f"Evaluation: {', '.join([self.results[0].evaluation_name, *self.shared_settings])}."
 
     def tables(self) -> Iterator[Table]:
         """Yield every report table for this kind of evaluation.
@@ -128,15 +136,6 @@ class EvaluationTables:
                 if len(rivals) > 1:
                     yield rank(rivals, metric, lowest_wins=better == "lower")
 
-    def _rows(self) -> dict[_Row, list[PooledResult]]:
-        """Return the results in each table row, grouped by model. A strategy that was excluded gets an empty row."""
-        rows = grouped(self.results, _row_of)
-        present = {replace(row.config, variant="") for row in rows}
-        excluded = sorted((replace(config, dataset="") for config in self.excluded), key=str)
-        rows |= {_Row(config): [] for config in excluded if config not in present}
-        by_model = grouped(rows, lambda row: (row.config.sweep, row.config.model))
-        return {row: rows[row] for same_model in by_model.values() for row in same_model}
-
     def _entry(self, result: PooledResult, metric: str, standings: _Standings) -> tuple[TableEntry, Columns]:
         """Return the printed table entry and the CSV row for one metric of one result."""
         record: Columns = {
@@ -157,11 +156,7 @@ class EvaluationTables:
             status = NOT_APPLICABLE if result.manifests else result.status
             return _placeholder(status, published), record | {"status": status}
         about = self.declared.metric(metric)
-        text = format_value(estimate.value, about)
-        if estimate.spread is not None:
-            text += f" \u00b1{format_value(estimate.spread, about)}"
-        if result.lacks_seeds or estimate.seeds < len(result.manifests):
-            text += "\u2020"
+        text = value_text(result, metric, about) or ""
         interval = ""
         if self.intervals and estimate.low is not None and estimate.high is not None:
             interval = f"[{format_value(estimate.low, about)}, {format_value(estimate.high, about)}]"
@@ -172,13 +167,13 @@ class EvaluationTables:
         return TableEntry(text, detail=interval, published=published, mark=standings.mark(result)), record
 
     def _missing_entry(
-        self, row: _Row, in_row: list[PooledResult], column: Column, metric: str
+        self, row: Row, in_row: list[PooledResult], column: Column, metric: str
     ) -> tuple[TableEntry, Columns]:
         """Return the printed entry and the CSV row for a place in a table that has no result, saying why not."""
         config = replace(row.config, dataset=column.dataset)
         applies = all(result.status != NOT_APPLICABLE for result in in_row if result.config == config)
         was_not_asked_for = bool(config.sweep or row.name) and applies
-        is_excluded = replace(config, variant="") in self.excluded or was_not_asked_for
+        is_excluded = config.without_settings in self.rows.excluded or was_not_asked_for
         status = "excluded" if is_excluded else NOT_APPLICABLE
         title = column.results[0].evaluation.title
         return _placeholder(status), {**config.columns, "evaluation": title, "metric": metric, "status": status}
@@ -197,7 +192,7 @@ class EvaluationTables:
                 yield f"{upper_first(label_with_unit(about))} of these results: {' to '.join(ends)}."
 
     def _header(self, metrics: dict[str, str]) -> list[tuple[str, ...]]:
-        header: list[tuple[str, ...]] = [("Sweep",), ("Model",), ("Strategy",), (self.row_heading,), (_SEARCH_PASSES,)]
+        header: list[tuple[str, ...]] = [*self.rows.header, (_SEARCH_PASSES,)]
         for column in self.columns:
             if len(metrics) == 1 and column.headings:
                 header.append(column.headings)  # the caption names the metric
@@ -216,10 +211,9 @@ class EvaluationTables:
         conditions = [*self._drawback_notes(metrics), *self.conditions]
         table = Table(slug(name), "", self._header(metrics), conditions=conditions)
         standings = {metric: _Standings(self.rankings.get(metric, [])) for metric in metrics}
-        results_by_row = [{_row_of(result): result for result in column.results} for column in self.columns]
-        for row, in_row in self._rows().items():
-            names = name_entries(row.config.sweep, row.config.model, row.config.method, row.name)
-            entries = [*names, _search_passes_entry(in_row)]
+        results_by_row = [{row_of(result): result for result in column.results} for column in self.columns]
+        for row, in_row in self.rows.results.items():
+            entries = [*self.rows.labels(row), _search_passes_entry(in_row)]
             for column, by_row in zip(self.columns, results_by_row, strict=True):
                 result = by_row.get(row)
                 for metric in metrics:
@@ -230,17 +224,14 @@ class EvaluationTables:
                     entries.append(entry)
                     table.records.append(record)
             table.rows.append(entries)
-        if not self.row_heading:
-            table.remove_column(_ROW_NAME_COLUMN)
-        constants = table.drop_constant_columns("Sweep", "Model", "Strategy", _SEARCH_PASSES)
-        common_names = [constants[heading] for heading in ("Model", "Strategy") if heading in constants]
-        if common_names:
-            subject += f" of {', '.join(common_names)}"
-        table.caption = (
-            f"{upper_first(subject)} on {describe_images(self.results)}. "
-            f"Evaluation: {', '.join([self.kind, *self.shared_settings])}."
+        subject += self.rows.drop_shared_labels(table)
+        search_passes = table.drop_constant_columns(_SEARCH_PASSES).get(_SEARCH_PASSES)
+        table.caption = join_sentences(
+            f"{upper_first(subject)} on {describe_images(self.results)}.",
+            self.evaluation_sentence,
+            describe_training(self.results),
         )
-        table.note = " ".join(self._legend(table, metrics, constants.get(_SEARCH_PASSES)))
+        table.note = " ".join(self._legend(table, metrics, search_passes))
         return table
 
     def _legend(self, table: Table, metrics: Collection[str], constant_search_passes: str | None) -> Iterator[str]:
@@ -255,7 +246,8 @@ class EvaluationTables:
         if any(entry.detail for entry in entries):
             yield "Brackets: 95% Wilson interval over images."
         if any("\u00b1" in entry.text for entry in entries):
-            yield "\u00b1: standard deviation over seeds."
+            seeds = {len(result.manifests) for result in self.results if len(result.manifests) > 1}
+            yield f"\u00b1: standard deviation over {f'{min(seeds)} seeds' if len(seeds) == 1 else 'seeds'}."
         if any("\u2020" in entry.text for entry in entries):
             yield "\u2020: some seeds have not finished, or lack this metric."
         if any(entry.mark == "best" for entry in entries):
@@ -266,7 +258,7 @@ class EvaluationTables:
         if any(entry.state == "excluded" for entry in entries):
             yield "\u2013: not in the sweep."
         if any(result.evaluation.columns.get("precision") == "mixed" for result in self.results):
-            yield "Mixed: scored in half precision, with close calls scored again in float32."
+            yield "Mixed precision: scored in half precision, with close calls scored again in float32."
         if any(not ranking.tests for metric in metrics for ranking in self.rankings.get(metric, [])):
             yield "Rows scored on different images are not compared."
         if any(len({result.patched_input_size for result in column.results}) > 1 for column in self.columns):

@@ -23,6 +23,9 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\u00b1": r"$\pm$",
     "\u2020": r"\dag{}",
     "\u2013": "--",
+    "\u00d7": r"$\times$",
+    "\u2192": r"$\rightarrow$",
+    "\u2212": "$-$",
 }
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi "
 _GREEK += "o pi rho varsigma sigma tau upsilon phi chi psi omega"

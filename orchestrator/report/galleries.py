@@ -6,7 +6,8 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from orchestrator.console.terminal import count
-from orchestrator.report.estimates import PooledResult, short_names
+from orchestrator.report.configurations import short_names
+from orchestrator.report.estimates import PooledResult
 from orchestrator.report.headline import Headline
 from orchestrator.report.palette import Palette
 from orchestrator.report.plots import Plot, evenly_spaced
@@ -87,7 +88,8 @@ def gallery_plots(headline: Headline, rankings: list[Ranking]) -> tuple[list[Plo
             misses = [miss for miss in _saved_misses(loser) if miss.image in images]
             if misses:
                 groups.append(_Examples(heading, loser, evenly_spaced(misses, MOST_PICTURES)))
-        subject = f"{pair.best.config.dataset}, {pair.best.config.model}, {pair.best.settings_label}"
+        config = pair.best.config
+        subject = f"{config.dataset}, {config.model}, {pair.best.settings_label}"
         caption = f"{subject}, first seed: {'; '.join(headings)}."
         if groups:
             caption += (
@@ -95,7 +97,8 @@ def gallery_plots(headline: Headline, rankings: list[Ranking]) -> tuple[list[Plo
                 " true class to the prediction."
             )
             left_out = subset_note(len(shown), len(decided), "comparisons as galleries")
-            plots.append(Plot(slug(f"gallery {subject}"), caption, partial(_draw_gallery, groups), "gallery", left_out))
+            name = slug(f"gallery {config.dataset} {config.model} {pair.best.settings_in_file_names}")
+            plots.append(Plot(name, caption, partial(_draw_gallery, groups), "gallery", left_out))
         elif MISSES_FILE in pair.other.first_manifest.files:
             notes.append(f"{caption} None of these images is among the near misses that were saved as pictures.")
         else:

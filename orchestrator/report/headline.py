@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from orchestrator.report.charts import Trace
-from orchestrator.report.estimates import Configuration, Estimate, PooledResult, describe_images, grouped, short_names
+from orchestrator.report.configurations import Configuration, short_names
+from orchestrator.report.estimates import Estimate, PooledResult, describe_images, grouped
 from orchestrator.report.palette import Palette
 from orchestrator.report.wording import label_with_unit, upper_first
 from tasks.evaluations.declarations import Declarations, Metric
@@ -60,7 +61,7 @@ class Headline:
     @cached_property
     def subject(self) -> str:
         """The opening words of a figure's caption: the metric, the model if there is only one, and the data."""
-        text = f"{upper_first(self.metric.label)} ({self.kind})"
+        text = f"{upper_first(self.metric.label)} ({next(iter(self.estimates)).evaluation_name})"
         if len(self._models) == 1:
             text += f" of {min(self._models)}"
         return f"{text} on {describe_images(list(self.estimates))}"

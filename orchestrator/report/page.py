@@ -38,6 +38,10 @@ class ReportOptions:
     """The folder to write to, or None for the report's own folder in the store."""
     intervals: bool
     most_figures: int
+    references: frozenset[str] = frozenset()
+    """The ids of the cells against which the others are tested."""
+    only: str = ""
+    """The words that chose a part of the sweep, if the report does not cover all of it."""
 
 
 class _RenderedTable(NamedTuple):
@@ -156,9 +160,9 @@ def _render_page(name: str, sweeps: dict[str, OpenedSweep], sections: list[_Rend
 def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, terminal: Terminal) -> str:
     """Write the report of one or more sweeps, and return the location of its HTML page.
 
-    The keys of `sweeps` are the names that the report uses for them. If one sweep's report is written to a folder of
-    the user's choice, its page is also copied to the store for MLflow to show. That copy is skipped if the store cannot
-    be written, or if it would replace a file of the user's.
+    The keys of `sweeps` are the names that the report uses for them. If a whole sweep's report is written to a folder
+    of the user's choice, its page is also copied to the store for MLflow to show. That copy is skipped if the store
+    cannot be written, or if it would replace a file of the user's.
     """
     name = ", ".join(sweeps)
     stores = [opened.store for opened in sweeps.values()]
@@ -175,11 +179,14 @@ def write_report(sweeps: dict[str, OpenedSweep], options: ReportOptions, termina
 
     cells = sum(len(opened.states) for opened in sweeps.values())
     terminal.say(f"Making the tables for {count(cells, 'cell')}.")
-    files = _ReportFiles(name)
-    sections = _render_sections(build_sections(sweeps, options.intervals), files, options.most_figures, terminal)
+    files = _ReportFiles(f"{name} {options.only}".strip())
+    contents = build_sections(sweeps, options.intervals, options.references)
+    if options.only:
+        contents.insert(0, Section("Selection", notes=[f"This report covers only these cells: {options.only}."]))
+    sections = _render_sections(contents, files, options.most_figures, terminal)
     page_file = {layout.REPORT_PAGE: _render_page(name, sweeps, sections)}
     destination.write(files.contents | page_file)
-    if options.folder and len(sweeps) == 1:
+    if options.folder and len(sweeps) == 1 and not options.only:
         with suppress(InputError, StoreError):
             in_store.write(page_file, keep_the_rest=True)
     return f"{destination.folder}/{layout.REPORT_PAGE}"

@@ -1,10 +1,11 @@
 """Builds the table of significance tests between the results of one kind of evaluation."""
 
 from orchestrator.report.conditions import conditions_among
-from orchestrator.report.estimates import PooledResult, describe_images, short_names, with_row_name
+from orchestrator.report.configurations import short_names
+from orchestrator.report.estimates import PooledResult, describe_images, with_row_name
 from orchestrator.report.ranking import Ranking
 from orchestrator.report.table import Table, TableEntry, name_entries
-from orchestrator.report.wording import format_value, slug
+from orchestrator.report.wording import format_p_value, format_value, slug
 from tasks.evaluations.declarations import PERCENT, Declarations
 
 
@@ -26,7 +27,7 @@ def paired_tests_table(
     kind = results[0].evaluation.kind
     lead = "Lead (points)" if all(declared.metric(metric).unit == PERCENT for metric, _ in tests) else "Lead"
     headings = ("Dataset", "Model", "Evaluation", "Metric", "Best", "Compared with", lead, "p", "Adjusted p")
-    caption = f"Paired significance tests for {kind} on {describe_images(results)}."
+    caption = f"Paired significance tests for {results[0].evaluation_name} on {describe_images(results)}."
     table = Table(slug(f"{kind} paired tests"), caption, [(heading,) for heading in headings], folded=True)
     table.note = (
         "The test is McNemar's exact test on the same images, or a paired t-test on each image's mean where there "
@@ -51,7 +52,7 @@ def paired_tests_table(
             "against": with_row_name(names[other], test.other),
         }
         shown = texts | {"metric": about.label}
-        numbers = (format_value(test.lead, about), f"{test.p_value:.2g}", f"{test.adjusted:.2g}")
+        numbers = (format_value(test.lead, about), format_p_value(test.p_value), format_p_value(test.adjusted))
         table.rows.append([*name_entries(*shown.values()), *map(TableEntry, numbers)])
         table.records.append({**texts, "lead": test.lead, "p": test.p_value, "holm_p": test.adjusted})
     table.drop_constant_columns("Dataset")

@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from matplotlib.colors import to_rgb
 
-from orchestrator.report.estimates import Configuration, grouped
+from orchestrator.report.configurations import Configuration
+from orchestrator.report.estimates import grouped
 
 T = TypeVar("T")
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers and dashes differ too, for print.

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from orchestrator.report.charts import PAGE_INCHES, HeatMap, heat_maps
-from orchestrator.report.estimates import Configuration, PooledResult, grouped, short_names, with_row_name
+from orchestrator.report.configurations import Configuration, short_names
+from orchestrator.report.estimates import PooledResult, grouped, with_row_name
 from orchestrator.report.palette import Palette, best_of_each_hue
 from orchestrator.report.plots import MOST_PANELS, Plot
 from orchestrator.report.sheets import Strip, sheet
@@ -77,7 +78,7 @@ def mask_map_plots(
         caption = f"{mask_map.heading} at {settings_label}: {mask_map.caption}."
         draw = partial(_draw_mask_maps, chosen, mask_map)
         left_out = subset_note(len(chosen), len(by_config), "configurations")
-        yield Plot(slug(f"failures {settings_label}"), caption, draw, "failures", left_out)
+        yield Plot(slug(f"failures {same_settings[0].settings_in_file_names}"), caption, draw, "failures", left_out)
 
 
 def _image_name(image: str) -> str:
@@ -128,7 +129,7 @@ def _map_labels(result: PooledResult, declared: Declarations, maps: ImageMaps) -
 def _picture_heading(result: PooledResult, declared: Declarations) -> str:
     """Return a picture's heading: the model and evaluation that it comes from, and the first seed's main metric."""
     metrics = result.first_manifest.metrics
-    heading = ", ".join([with_row_name(str(result.config), result), result.evaluation.kind, *result.column_words()])
+    heading = ", ".join([with_row_name(str(result.config), result), result.evaluation_name, *result.column_words()])
     if metrics:
         name = declared.in_order(metrics)[0]
         about = declared.metric(name)
@@ -188,10 +189,10 @@ def _picture_caption(result: PooledResult, declared: Declarations, name: str) ->
     maps = _image_maps(declared, name)
     if maps:
         return (
-            f"{maps.caption}: {result.config}, {result.evaluation.shown}, first seed. Above each image is its value "
+            f"{maps.caption}: {result.config}, {result.description}, first seed. Above each image is its value "
             f"of {declared.metric(maps.metric).label}."
         )
-    caption = f"{subject}: {result.config}, {result.evaluation.shown}, first seed."
+    caption = f"{subject}: {result.config}, {result.description}, first seed."
     if declared.gallery:
         caption += f" Its file in the store is {layout.step_file(next(iter(result.manifests)), name)}."
     if name == EXAMPLES_FILE or name in declared.sheets:

@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
-from orchestrator.report.estimates import Configuration, PooledResult, describe_images, grouped
+from orchestrator.report.configurations import Configuration, settings_of
+from orchestrator.report.estimates import PooledResult, describe_images, grouped
 from orchestrator.report.table import Table, name_entries
+from orchestrator.store.sweep_map import ARGS_PREFIX
 from tasks.core.errors import some
 from tasks.core.values import Columns
-from tasks.evaluations.axes import settings_in
+from tasks.evaluations.phrases import setting_name, setting_value
 
 _NAME_FIELDS = ("sweep", "dataset", "model", "strategy")
 _OFF_VALUES = {
@@ -18,16 +20,11 @@ _OFF_VALUES = {
     "ema": 0,
     "clip_grad": 0,
     "freeze": "none",
+    "margin": 0,
 }
 """The value that turns each optional setting off. A setting that is off everywhere is left out of the table."""
 MOST_VALUES = 6
 MOST_NAMES = 4
-
-
-def _text(value: object) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(_text, value))
-    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _architecture_arguments(result: PooledResult) -> str:
@@ -35,9 +32,15 @@ def _architecture_arguments(result: PooledResult) -> str:
 
     Without them, a reader would take a modified model for the standard architecture that it is named after.
     """
-    saved = result.sweep.models.get(result.states[0].record.model_key)
-    given = saved["config"]["model_args"] if saved else {}
-    return "; ".join(f"{key.removeprefix('masksweep_')} {_text(given[key])}" for key in given if key != "img_size")
+    record = result.states[0].record
+    saved = result.sweep.models.get(record.model_key)
+    args = saved["config"]["model_args"] if saved else {}
+    given = {key: value for key, value in args.items() if key not in record.args}  # those have rows of their own
+    return "; ".join(
+        f"{key.removeprefix('masksweep_').replace('_', ' ')} {setting_value(given[key])}"
+        for key in given
+        if key != "img_size"
+    )
 
 
 def _settings(result: PooledResult) -> Columns:
@@ -47,17 +50,20 @@ def _settings(result: PooledResult) -> Columns:
     model = {
         "architecture": ".".join(filter(None, (facts.get("arch"), facts.get("tag")))),
         "architecture's arguments": _architecture_arguments(result) or "none",
+        **{ARGS_PREFIX + key: value for key, value in record.args.items()},
         "starting weights": facts.get("parent") or facts.get("weights"),
-        "input": f"{facts['image_size']} px, {facts['interpolation']}" if facts.get("image_size") else None,
+        "input": f"{setting_value(facts['image_size'])} px, {facts['interpolation']}"
+        if facts.get("image_size")
+        else None,
         **{key: facts.get(key) for key in ("resize", "crop", "mean", "std", "channels")},
         "seeds": sorted({state.record.names["seed"] for state in result.states}),
     }
-    train = settings_in(record.train)
-    if "patch" in train:
-        train["patch"] = f"{train['patch']} px"
+    train = {key: value for key, value in settings_of(record).items() if not key.startswith(ARGS_PREFIX)}
+    if train.get("step_epochs", 0) is None:
+        train["step_epochs"] = "half of the training"
     settings = model | {f"train.{key}": value for key, value in train.items()}
     return {
-        key: _text(value) if isinstance(value, list) else value
+        key: setting_value(value) if isinstance(value, list) else value
         for key, value in settings.items()
         if value not in (None, "")
     }
@@ -67,10 +73,10 @@ def _summarise(values: set[object]) -> str:
     """Describe the values that a setting took: all of them if they are few, or else their range or the first few."""
     numbers = [value for value in values if isinstance(value, int | float)]
     if len(numbers) < len(values):
-        return some(sorted(map(_text, values)), MOST_VALUES)
+        return some(sorted(map(setting_value, values)), MOST_VALUES)
     if len(numbers) > MOST_VALUES:
-        return f"{len(numbers)} values from {_text(min(numbers))} to {_text(max(numbers))}"
-    return _text(sorted(numbers))
+        return f"{len(numbers)} values from {setting_value(min(numbers))} to {setting_value(max(numbers))}"
+    return setting_value(sorted(numbers))
 
 
 def _values_with_users(values: dict[Configuration, object]) -> Iterator[tuple[list[str], str]]:
@@ -102,7 +108,7 @@ def setup_table(results: list[PooledResult]) -> Table:
         if set(values.values()) == {_OFF_VALUES.get(name)}:
             continue
         for users, text in _values_with_users(values):
-            table.rows.append(name_entries(name.replace("_", " "), some(users, MOST_NAMES) or "all", text))
+            table.rows.append(name_entries(setting_name(name), some(users, MOST_NAMES) or "all", text))
             table.records.append({"setting": key, "for": ", ".join(users), "value": text})
         if key.startswith("train."):
             table.note = "A training setting applies only to the strategies that use it."

@@ -23,6 +23,8 @@ class TableEntry:
     published: str = ""
     """Small print that gives a paper's value."""
     mark: Literal["best", "tied", ""] = ""
+    always_shown: bool = False
+    """Whether a name is printed even where it repeats the one above, as a setting's value must be."""
 
 
 @dataclass
@@ -74,7 +76,7 @@ class Table:
         shown = [list(row) for row in self.rows]
         for shown_row, row, above in zip(shown[1:], self.rows[1:], self.rows, strict=False):
             for column in range(self.name_columns - 1):
-                if row[column].text != above[column].text:
+                if row[column].text != above[column].text or row[column].always_shown:
                     break
                 shown_row[column] = replace(row[column], text="")
         return shown

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from orchestrator.report.charts import Trace, line_chart
-from orchestrator.report.estimates import Configuration, PooledResult, grouped, short_names
+from orchestrator.report.configurations import Configuration, short_names
+from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.report.palette import Palette, best_of_each_hue
 from orchestrator.report.plots import MOST_NAMES, Plot, best_only_note
 from orchestrator.report.sheets import image_columns
@@ -80,7 +82,11 @@ def training_plots(results: list[PooledResult], palette: Palette, merits: dict[C
     `merits` scores each configuration, and higher is better. If a figure has no room for all configurations, it shows
     the best of those that share a hue in `palette`, which usually means the best of each strategy.
     """
-    trained = {result.config: result for result in results if result.trainings}
+    trained = {
+        replace(result.config, dataset=result.trained_on) if result.is_elsewhere else result.config: result
+        for result in results
+        if result.trainings
+    }
 
     def best(configs: list[Configuration], most: int) -> dict[Configuration, PooledResult]:
         chosen = best_of_each_hue(configs, palette.hue, lambda config: merits.get(config, -np.inf), most)

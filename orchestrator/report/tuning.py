@@ -3,11 +3,13 @@
 Tuning scores its candidates on the holdout, so these scores are kept apart from the test results in the other tables.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from orchestrator.report.charts import Trace, line_chart
+from orchestrator.report.configurations import Setting, settings_of
 from orchestrator.report.estimates import grouped
 from orchestrator.report.plots import Plot, split_panels
 from orchestrator.report.table import Table, TableEntry, name_entries
@@ -19,6 +21,7 @@ from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import SweepMap
 from orchestrator.tuning.summary import StudySummary
 from tasks.core.values import Curve
+from tasks.evaluations.phrases import evaluation_name, phrase
 
 _DRAWN_OUTCOMES = ("winner", "finished", STOPPED)
 _STUDY_HEADINGS = ("Dataset", "Model", "Strategy", "Scored by")
@@ -41,13 +44,21 @@ def _detailed_outcome(candidate: CellState) -> str:
     return _outcome(candidate)
 
 
-def _study_columns(study: StudySummary) -> dict[str, str]:
+def _settings_in_words(study: StudySummary, candidate: CellState) -> str:
+    """Return a candidate's values of the tuned settings, such as "learning rate 0.01, epochs 3"."""
+    settings = {} if candidate.record.pending else settings_of(candidate.record)
+    return ", ".join(str(Setting.of(key, settings[key])) for key in study.record.settings if key in settings)
+
+
+def _study_columns(sweep: SweepMap, study: StudySummary) -> dict[str, str]:
     names = study.candidates[0].record.names
+    by = study.candidates[0].record.evaluations[0]
+    words = [evaluation_name(by.kind, sweep.declarations[by.kind]), *map(phrase, by.parts)]
     return {
         "dataset": names["dataset"],
         "model": names["model"],
         "strategy": names["strategy"],
-        "by": f"{label_with_unit(study.metric)} of {study.scored_by}",
+        "by": f"{label_with_unit(study.metric)}, {', '.join(words)}",
     }
 
 
@@ -81,10 +92,11 @@ def _winners_table(sweep: SweepMap, studies: list[StudySummary]) -> Table:
             settings = "none"
         else:
             settings = "not chosen yet"
-        texts = _study_columns(study) | {"winner": settings}
+        texts = _study_columns(sweep, study) | {"winner": settings}
         counts = {"candidates": len(study.candidates), "stopped": study.stopped, "epochs": study.epochs_spent}
         numbers = [_score_entry(study, winner), *(TableEntry(str(value)) for value in counts.values())]
-        table.rows.append(name_entries(*texts.values()) + numbers)
+        shown = texts | {"winner": _settings_in_words(study, winner) if winner else settings}
+        table.rows.append(name_entries(*shown.values()) + numbers)
         table.records.append(texts | {"holdout": study.score(winner) if winner else None} | counts)
     table.conditions = [upper_first(study.failure) for study in studies if study.failure]
     table.conditions += _conditions(sweep, [study.winner for study in studies if study.winner])
@@ -98,11 +110,13 @@ def _candidates_table(sweep: SweepMap, studies: list[StudySummary]) -> Table:
     for study in studies:
         for candidate in study.candidates:
             outcome = _detailed_outcome(candidate)
-            texts = _study_columns(study) | {"settings": study.settings(candidate), "outcome": outcome}
-            entries = name_entries(*texts.values())
+            texts = _study_columns(sweep, study) | {"settings": study.settings(candidate), "outcome": outcome}
+            entries = name_entries(*(texts | {"settings": _settings_in_words(study, candidate)}).values())
             if outcome == "winner":
                 entries[-1] = replace(entries[-1], mark="best")
-            table.rows.append([*entries, TableEntry(f"{study.epochs(candidate):g}"), _score_entry(study, candidate)])
+            table.rows.append(
+                [*entries, TableEntry(f"{round(study.epochs(candidate), 1):g}"), _score_entry(study, candidate)]
+            )
             numbers = {"epochs": study.epochs(candidate), "holdout": study.score(candidate)}
             table.records.append(texts | numbers | {"note": " ".join(_conditions(sweep, [candidate]))})
     table.conditions = _conditions(sweep, [candidate for study in studies for candidate in study.candidates])
@@ -124,12 +138,13 @@ def _score_trace(store: Store, study: StudySummary, candidate: CellState) -> Tra
         curve = store.table(candidate.training, layout.CURVES).to_pylist()
     elif candidate.record.stop:
         curve = candidate.record.stop.curve
-    epoch_ends = [point for point in curve if point["phase"] == "masked" and point["epoch"] % 1 == 0]
+    masked = [point for point in curve if point["phase"] == "masked"]
+    epochs_before = math.ceil(masked[0]["epoch"]) - 1 if masked else 0
     # A training that was reused from another sweep has no scores by this criterion.
     criterion = f"{candidate.record.evaluations[0].title}/{study.record.metric}"
     scores = {
-        epoch: study.metric.scale * point["score"]
-        for epoch, point in enumerate(epoch_ends, 1)
+        point["epoch"] - epochs_before: study.metric.scale * point["score"]
+        for point in masked
         if point.get("scored_by") == criterion
     }
     outcome = _outcome(candidate)

@@ -15,7 +15,27 @@ def label_with_unit(declared: Metric | Axis) -> str:
 
 def format_value(value: float, metric: Metric) -> str:
     """Format a metric's value without its unit: a percentage to one decimal place, or else four significant figures."""
-    return f"{100 * value:.1f}" if metric.unit == PERCENT else f"{value:.4g}"
+    if metric.unit == PERCENT:
+        return f"{100 * value:.1f}"
+    return f"{value:.4g}" if float(value).is_integer() else f"{value:#.4g}".removesuffix(".")
+
+
+def format_spread(value: float, metric: Metric) -> str:
+    """Format a standard deviation or a difference: like a percentage's own value, or else to two significant figures."""
+    return format_value(value, metric) if metric.unit == PERCENT else f"{float(f'{value:.2g}'):g}"
+
+
+def format_difference(value: float, metric: Metric) -> str:
+    """Format a difference between two of a metric's values, with its sign unless it rounds to zero."""
+    text = format_spread(abs(value), metric)
+    if float(text) == 0:
+        return text
+    return ("+" if value > 0 else "\u2212") + text
+
+
+def format_p_value(p_value: float) -> str:
+    """Format a p-value with two significant figures, or as "<0.001"."""
+    return "<0.001" if p_value < 0.001 else f"{p_value:.2g}"
 
 
 def upper_first(text: str) -> str:

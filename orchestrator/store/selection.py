@@ -8,7 +8,7 @@ from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 
 from orchestrator.store.states import CellState
-from orchestrator.store.sweep_map import CellRecord, EvaluationRecord, SweepMap
+from orchestrator.store.sweep_map import ARGS_PREFIX, CellRecord, EvaluationRecord, SweepMap
 from tasks.core.errors import InputError, some, suggest
 from tasks.core.settings import spelling
 from tasks.core.values import setting_word
@@ -63,6 +63,36 @@ def select_cell(states: list[CellState], selector: str) -> CellState:
             f"'{selector}' fits {len(matches)} cells. Choose one by words of its label, joined by commas: {labels}."
         )
     return matches[0]
+
+
+def _axis_of(word: str, cells: list[CellRecord]) -> str:
+    """Return what a selector's word chooses by: a setting's name, or "dataset", "model" or "strategy"."""
+    if "=" in word:
+        return spelling(word.partition("=")[0].removeprefix(ARGS_PREFIX))
+    wanted = spelling(word)
+    axes = ("strategy", "model", "dataset")
+    return next((axis for axis in axes if any(spelling(cell.names.get(axis)) == wanted for cell in cells)), "label")
+
+
+def select_cells(cells: list[CellRecord], selector: str, option: str) -> list[CellRecord]:
+    """Return the cells that a selector matches, or raise `InputError` about the command's `option` if there are none.
+
+    Words of one sort are alternatives, so `digits,greedy,rand` selects both strategies on digits.
+    """
+    words = [_cell_words(cell) for cell in cells]
+    known = set().union(*words)
+    by_axis: dict[str, set[int]] = {}
+    for word in sorted(_selector_words(selector)):
+        matches = [word in own if word in known else _all_match([word], own) for own in words]
+        if not any(matches):
+            names = known - {cell.label for cell in cells}
+            raise InputError(f"{option}: no cell has '{word}'. {suggest(word, names)}")
+        by_axis.setdefault(_axis_of(word, cells), set()).update(row for row, match in enumerate(matches) if match)
+    chosen = set.intersection(*by_axis.values()) if by_axis else set()
+    if not chosen:
+        labels = some((f"'{cell.label}'" for cell in cells), 8)
+        raise InputError(f"{option} '{selector}' fits no cell. Use words from the cells' labels: {labels}.")
+    return [cells[row] for row in sorted(chosen)]
 
 
 def _evaluation_words(step: EvaluationRecord) -> set[str]:

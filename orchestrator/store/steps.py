@@ -47,6 +47,8 @@ class StepResult(TypedDict):
     """The number of images that could not be read."""
     search_passes: NotRequired[float]
     """For a training: the forward passes per image that the mask search took in a masked epoch."""
+    passes: NotRequired[float]
+    """For a training: all its forward passes, with a backward pass counted as two. Older ones lack this."""
     metrics: NotRequired[list[MetricValue]]
     """For an evaluation: its metrics."""
     probe: NotRequired[list[float]]

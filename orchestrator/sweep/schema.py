@@ -29,6 +29,8 @@ _PATCH: Schema = {
 _TRAIN: Schema = {"$ref": "#/$defs/train"}
 _PREPROCESS: Schema = {"$ref": "#/$defs/preprocess"}
 
+_OTHER_DATASETS: Schema = {"$ref": "#/$defs/other_datasets"}
+
 
 def _one_or_list(schema: Schema) -> Schema:
     described = {"description": schema["description"]} if "description" in schema else {}
@@ -81,7 +83,7 @@ def _evaluation(definitions: Schema) -> Schema:
     rules = [
         {
             "if": {"properties": {"kind": {"const": kind}}},
-            "then": _object({"kind": _TEXT} | _fields(cls, definitions, allow_lists=True)),
+            "then": _object({"kind": _TEXT, "dataset": _OTHER_DATASETS} | _fields(cls, definitions, allow_lists=True)),
         }
         for kind, cls in _built_in(EVALUATIONS).items()
     ]
@@ -94,12 +96,15 @@ def json_schema() -> Schema:
     _define_train(definitions)
     model = _fields(Model, definitions)
     parent = _object(_fields(ParentCell, definitions)) | {"required": ["sweep"]}
+    model["args"]["description"] += " {grid: [...]} sweeps one of them."
     model["weights"] = {"anyOf": [model["weights"], parent]}
     definitions["preprocess"] = _object(_fields(Preprocess, definitions))
     evaluation = _evaluation(definitions)
     criterion = _object({"kind": _names(EVALUATIONS), "metric": _TEXT}, closed=False) | {"required": ["kind"]}
     entry = {"name": _TEXT, "patch": _PATCH, "preprocess": _PREPROCESS, "train": _TRAIN}
     dataset = _object(entry | {"kind": _names(DATASETS)} | _fields(Dataset, definitions), closed=False)
+    other = {"anyOf": [_names(DATASETS), dataset, {"type": "null"}], "description": "Another dataset to evaluate on."}
+    definitions["other_datasets"] = _one_or_list(other)
     strategy = _object({"name": _TEXT, "kind": _names(STRATEGIES), "train": _TRAIN}, closed=False)
     exclusion = _object(
         {key: _one_or_list({"type": ["string", "integer"]}) for key in ("dataset", "model", "strategy", "seed")}

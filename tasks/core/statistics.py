@@ -36,6 +36,28 @@ def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
     return float(stats.ttest_rel(first, second).pvalue)
 
 
+def paired_interval(first: np.ndarray, second: np.ndarray, confidence: float = 0.95) -> tuple[float, float] | None:
+    """Return a confidence interval for the mean of `first - second`, two models' scores [images] on the same images.
+
+    Scores that are all 0 or 1 get Agresti and Min's interval, and any others Student's. The result is None if those
+    others differ by the same amount on every image, which leaves their spread unknown.
+    """
+    differences = first - second
+    if np.isin(first, (0, 1)).all() and np.isin(second, (0, 1)).all():
+        images = len(differences) + 2
+        gained, lost = (differences > 0).sum() + 0.5, (differences < 0).sum() + 0.5
+        centre = (gained - lost) / images
+        error = (gained + lost - (gained - lost) ** 2 / images) ** 0.5 / images
+        half = NormalDist().inv_cdf((1 + confidence) / 2) * error
+        return float(max(centre - half, -1)), float(min(centre + half, 1))
+    if np.ptp(differences) == 0:
+        return None
+    from scipy import stats
+
+    low, high = stats.ttest_rel(first, second).confidence_interval(confidence)
+    return float(low), float(high)
+
+
 def holm(p_values: Sequence[float] | np.ndarray) -> np.ndarray:
     """Adjust p-values by Holm's method, which bounds the chance of any false finding among all the tests."""
     order = np.argsort(p_values)

@@ -149,7 +149,7 @@ class ImageSelector:
         images = f"{limit:,} of the {available:,} {'training' if role == 'train' else 'evaluation'} images"
         if self.source.labelled:
             images += ", balanced by class"
-        self._notes.append(f"limit keeps {images}")
+        self._notes.append(f"only {images}, are used" if self.source.labelled else f"only {images} are used")
         if limit < len(self.classes):
             self._notes.append(f"limit.{role} is {limit}, so some of the {len(self.classes):,} classes have no image")
 

@@ -18,7 +18,6 @@ _DEFAULT_AXES = {
     "band": Axis("Band", "px"),
     "mass": Axis("Attention mass", PERCENT),
     "drop": DROP_AXIS,
-    "lr": Axis("Learning rate"),
 }
 _PATCH_COLUMNS = ("patch_h", "patch_w", "patch_area")
 _DERIVED_COLUMNS = (*_PATCH_COLUMNS, "mask_rows", "mask_columns")

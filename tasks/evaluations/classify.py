@@ -33,7 +33,6 @@ class Classify(Evaluation):
             side_by_side={"accuracy": "Top-1", "top5_accuracy": "Top-5", "loss": "Loss"},
             subject="top-1 and top-5 accuracy (%) and cross-entropy loss (nats)",
             answer="prediction",
-            name="no masks and no defence",
         )
 
     def is_random(self) -> bool:

@@ -31,7 +31,16 @@ from tasks.training.checkpointer import Checkpointer
 from tasks.training.frozen_layers import freeze
 from tasks.training.hooks import TrainingHooks
 from tasks.training.optimiser import Optimiser
-from tasks.training.phases import MASKED, SEARCH, UNMASKED, Phase, phases
+from tasks.training.phases import (
+    MASKED,
+    SEARCH,
+    TRAINING_COST,
+    UNMASKED,
+    Phase,
+    cost_of_views,
+    phases,
+    search_pass_cost,
+)
 from tasks.training.recipe import Recipe
 from tasks.training.state import TrainingState
 from tasks.training.strategies import Plain
@@ -76,6 +85,8 @@ class TrainingSummary(TypedDict):
     seconds: float
     search_passes: float
     """The mean number of forward passes that the mask search took, per image and masked epoch."""
+    passes: float
+    """All the forward passes of every phase, with a backward pass counted as two."""
     skipped: int
     """The number of training images that could not be read."""
 
@@ -182,9 +193,12 @@ class Training:
         curve = self.state.curve
         trained_on = sum(point["images"] for point in curve if point["phase"] == MASKED)
         skipped = self._count_skipped()
-        passes = sum(point["search_passes"] * point["images"] for point in curve) / trained_on
+        searched = sum(point["search_passes"] * point["images"] for point in curve)
+        unmasked = sum(point["images"] for point in curve if point["phase"] == UNMASKED)
+        passes = searched * search_pass_cost(self.strategy) + trained_on * cost_of_views(self.strategy)
+        passes += unmasked * TRAINING_COST
         seconds = sum(point["seconds"] for point in curve)
-        return {"seconds": seconds, "search_passes": passes, "skipped": skipped}
+        return {"seconds": seconds, "search_passes": searched / trained_on, "passes": passes, "skipped": skipped}
 
     def example_picks(self, count: int = 6) -> tuple[np.ndarray, np.ndarray]:
         """Return a few fixed uint8 images [N, C, H, W], and the masks [N, views, masks, 4] now chosen for them."""

@@ -11,7 +11,7 @@ from tasks.training.recipe import Recipe
 UNMASKED = "unmasked"
 SEARCH = "search"
 MASKED = "masked"
-_TRAINING_COST = 3  # of training on one view: a forward pass, and a backward pass that counts as two
+TRAINING_COST = 3  # of training on one view: a forward pass, and a backward pass that counts as two
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,16 @@ class Phase:
     """The number of batches."""
 
 
+def search_pass_cost(strategy: Strategy) -> int:
+    """Return what one view of a strategy's search costs, in forward passes."""
+    return TRAINING_COST if strategy.searches_with_gradients else 1
+
+
+def cost_of_views(strategy: Strategy) -> int:
+    """Return what it costs, in forward passes, to train on the views that a strategy gives one image."""
+    return TRAINING_COST * (strategy.views + strategy.uses_unmasked)
+
+
 def phases(
     recipe: Recipe, strategy: Strategy, images: int, image: Size, patch: Size, unit: MaskUnit = PIXELS
 ) -> list[Phase]:
@@ -43,13 +53,11 @@ def phases(
         InputError: If the strategy cannot work with these sizes, or the budget is too small.
     """
     steps_per_epoch = math.ceil(images / recipe.batch_size)
-    search_cost = strategy.views_searched(image, patch, unit)
-    if strategy.searches_with_gradients:
-        search_cost *= _TRAINING_COST
-    masked_cost = _TRAINING_COST * (strategy.views + strategy.uses_unmasked)
+    search_cost = strategy.views_searched(image, patch, unit) * search_pass_cost(strategy)
+    masked_cost = cost_of_views(strategy)
     found = []
     if recipe.unmasked_epochs:
-        found.append(Phase(UNMASKED, _TRAINING_COST, recipe.unmasked_epochs, recipe.unmasked_epochs * steps_per_epoch))
+        found.append(Phase(UNMASKED, TRAINING_COST, recipe.unmasked_epochs, recipe.unmasked_epochs * steps_per_epoch))
     spent_first = 0
     if strategy.searches and recipe.search == "frozen":
         found.append(Phase(SEARCH, search_cost, 1, steps_per_epoch))

@@ -227,7 +227,7 @@ def test_class_order_as_a_word_or_a_list(here):
 
 def test_a_limit_is_noted(here):
     images(here, "data/{c}/{i}.png")
-    assert inspected(limit=3).notes == ["limit keeps 3 of the 6 evaluation images, balanced by class"]
+    assert inspected(limit=3).notes == ["only 3 of the 6 evaluation images, balanced by class, are used"]
 
 
 @pytest.mark.parametrize("ending", ["tar.gz", "tar.part", "tgz"])
