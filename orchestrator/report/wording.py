@@ -21,7 +21,7 @@ def format_value(value: float, metric: Metric) -> str:
 
 
 def format_spread(value: float, metric: Metric) -> str:
-    """Format a standard deviation or a difference: like a percentage's own value, or else to two significant figures."""
+    """Format a standard deviation or a difference: as a percentage, or else to two significant figures."""
     return format_value(value, metric) if metric.unit == PERCENT else f"{float(f'{value:.2g}'):g}"
 
 

@@ -1,5 +1,6 @@
 """A cell's defended model, loaded through MLflow."""
 
+import base64
 import contextlib
 import json
 import os
@@ -144,8 +145,9 @@ def test_a_served_model_gives_eight_clients_the_labels_that_it_gives_one(here, p
     )
     (logged,), port = mirror.client.search_logged_models([mirror.experiment]), free_port()
 
-    def ask(image):
-        body, headers = json.dumps({"inputs": [image.tolist()]}).encode(), {"Content-Type": "application/json"}
+    def ask(image, **more):
+        inputs = [image if isinstance(image, str) else image.tolist()]
+        body, headers = json.dumps({"inputs": inputs} | more).encode(), {"Content-Type": "application/json"}
         with urllib.request.urlopen(
             urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, headers)
         ) as reply:
@@ -162,6 +164,11 @@ def test_a_served_model_gives_eight_clients_the_labels_that_it_gives_one(here, p
         alone = list(map(ask, images))
         assert len(set(alone)) > 2
         assert list(clients.map(ask, images)) == alone
+        Image.fromarray(images[0]).save("first.png")
+        answer = ask(base64.b64encode(Path("first.png").read_bytes()).decode(), params={"details": True})
+        assert (answer["label"], answer["class_name"], answer["alert"]) == (alone[0], "abcde"[alone[0]], False)
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            ask("first.png")
 
 
 def copies_of_weights(store):

@@ -29,7 +29,7 @@ class Mine(masksweep.{base}):
         ("Occlusion", "mine", "split: float = 0.5", "'split' of Mine clashes with the result column 'split'"),
         ("Occlusion", "mine", "status: str = 'a'", "'status' of Mine clashes with the result column 'status'"),
         ("Occlusion", "mine", "patch_area: str = 'a'", "clashes with the result column 'patch_area'"),
-        ("Strategy", "mine", "ema: float = 0.5", "'ema' of Mine clashes with the result column 'train_ema'"),
+        ("Strategy", "mine", "holes: str = 'a'", "'holes' of Mine clashes with the result column 'train_holes'"),
     ],
 )
 def test_a_clash_is_refused(here, base, kind, setting, message):

@@ -17,14 +17,18 @@ from tasks.data.augmentation import Augmentation
 from tasks.data.prefetch import Workers
 from tasks.data.preprocess import Preprocess
 from tasks.training.optimiser import Optimiser
+from tasks.training.phases import phases
 from tasks.training.recipe import Recipe
+from tasks.training.strategies import Plain
 from tests.helpers import CNN, WINDOWED, command, on_host, plan_of, training_of, write_sweep
 
 AUGMENTS = ["flip", "crop_flip", "rand-m9-mstd0.5", "augmix-m5", "original", "3a"]
 
 
 def rates(steps_per_epoch=2, masked=True, **recipe):
-    optimiser = Optimiser(torch.nn.Linear(1, 1), Recipe(**{"lr": 1} | recipe), masked, steps_per_epoch)
+    recipe = Recipe(**{"lr": 1, "batch_size": 1} | recipe)
+    phase = phases(recipe, Plain(), steps_per_epoch, (32, 32), (5, 5))[-1 if masked else 0]
+    optimiser = Optimiser(torch.nn.Linear(1, 1), recipe, phase, steps_per_epoch)
     return [(optimiser.rate, optimiser.step())[0] for _ in range(optimiser.steps)]
 
 

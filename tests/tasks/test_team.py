@@ -21,7 +21,9 @@ from tasks.checks.suite import team_check
 from tasks.core.errors import TeamBroken
 from tasks.scoring.scorer import ViewScorer
 from tasks.training.backward import Backward
+from tasks.training.losses import Objective
 from tasks.training.team import Team
+from tests.own_loss import Steady
 from tests.standin import StandIn
 
 pytestmark = pytest.mark.heavy
@@ -66,6 +68,19 @@ def two_steps(team, most=8, shared=False):
             events.clear()
             backward(IMAGES[own], LABELS[own], np.zeros((8, 1, 0, 4), int)[own], seed=0)
     return backward.gradients.buffer.numpy(), events
+
+
+def own_loss_gradients(team, images):
+    """One batch's gradients under a strategy's own loss, with batch norm. With one image, a replica has none."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 4))
+    own = slice(team.rank, images, team.size)
+    objective = Objective(Steady(), margin=3)
+    boxes = np.array([[[[0, 0, 1, 2]], [[0, 1, 2, 2]]]] * 8)
+    inputs, boxes = objective.with_unmasked_view(IMAGES[own], IMAGES[own], boxes[own])
+    backward = Backward(ViewScorer(model), 8, team, mixed=False, bucket_values=20)
+    backward(inputs, LABELS[own], boxes, 0, objective)
+    return backward.gradients.buffer.numpy()
 
 
 def replica_at(rank, places, share, scratch=None):
@@ -113,6 +128,7 @@ def member(rank, scratch):
     results["timeout"] = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
     results["plain"], results["shared"] = two_steps(team), two_steps(team, shared=True)
     results["tight"] = two_steps(team, most=1 if rank else 8)
+    results["own loss"] = [own_loss_gradients(team, images) for images in (7, 1)]
     return results
 
 
@@ -137,6 +153,12 @@ def test_the_teams_gradients_are_the_whole_batchs(members, case):
     for found in members:
         np.testing.assert_allclose(found[case][0], two_steps(Team())[0], rtol=1e-4, atol=1e-6)
     assert members[1]["tight"][1] == ["sum", "sum", *["first layer"] * 7, "sum"]
+
+
+def test_a_strategys_own_loss_gives_a_team_the_gradients_of_one_replica(members):
+    for found in members:
+        alone = [own_loss_gradients(Team(), images) for images in (7, 1)]
+        np.testing.assert_allclose(found["own loss"], alone, rtol=1e-4, atol=1e-5)
 
 
 def test_a_collective_outwaits_a_download(members):
