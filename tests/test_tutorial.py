@@ -17,7 +17,13 @@ from tests.helpers import ROOT, command, without_ray
 
 SET_UP = ("make", "source", "mkdir", "cd")  # the `here` fixture and the installed package stand in for these
 SERVING = ("MLFLOW_TRACKING_URI=", "python ask.py")  # test_logged_models.py starts a real server
-SMALLER = {"passes: 1e5": "passes: 5e3", "trials: 4": "trials: 2"}
+# Part 2 on a twentieth of its budget. So short a training certifies nothing, so its one candidate is scored unmasked.
+SMALLER = {
+    "passes: 1e5": "passes: 5e3",
+    "trials: 4": "trials: 1, by: classify",
+    "[2e-3, 3e-2]": "[2e-4, 4e-4]",
+    "unmasked_epochs: 2\n": "unmasked_epochs: 4\n",
+}
 
 
 def thin_out_the_images():

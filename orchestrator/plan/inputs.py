@@ -135,7 +135,8 @@ class Inputs:
         with located(cell.model.at, about):
             if data:
                 whole = data
-                data = self._unseen_by_starting_weights(cell, model, cell.dataset.settings, whole)
+                only_tunes = self._is_tuned and not on_test_split
+                data = self._unseen_by_starting_weights(cell, model, cell.dataset.settings, whole, only_tunes)
                 self.add_notes(f"{about}: {note}" for note in data.notes if note not in whole.notes)
             setup = set_up_model(
                 cell.dataset.settings, data, model, overrides, cell.patch, cell.strategy.settings.trains
@@ -148,11 +149,17 @@ class Inputs:
         )
 
     def _unseen_by_starting_weights(
-        self, cell: GridCell, model: ModelInfo, dataset: Dataset, data: DataInfo
+        self, cell: GridCell, model: ModelInfo, dataset: Dataset, data: DataInfo, only_tunes: bool = False
     ) -> DataInfo:
-        if cell.model.parent:
-            return self.parent_images.kept_apart(cell.model.parent, dataset, data)
-        return self.parent_images.kept_apart_from_saved(model, dataset, data)
+        """Check evaluation images against those that a model's starting weights were trained on, or chosen on.
+
+        Images that `only_tunes` this sweep's own candidates may well have served an earlier tuning too.
+        """
+        parent = cell.model.parent
+        if parent is None:
+            return self.parent_images.kept_apart_from_saved(model, dataset, data)
+        data = self.parent_images.kept_apart(parent, dataset, data)
+        return data if only_tunes else self.parent_images.kept_apart_from_holdout(parent, dataset, data)
 
     def _elsewhere(self, cell: GridCell, own: ModelSetup, other: Entry[Dataset]) -> ModelSetup:
         """Set a cell's model up for another data set, which may hold no image that it was trained or tuned on."""

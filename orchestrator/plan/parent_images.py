@@ -11,6 +11,7 @@ from orchestrator.store.steps import Store
 from orchestrator.store.training_hashes import parse_training_hashes, read_training_hashes
 from orchestrator.sweep.parents import Parent
 from tasks.core.errors import InputError
+from tasks.data.copies import HASH_COLUMNS, hashes_in
 from tasks.data.data_info import DataInfo, recovered_hashes, without_seen_images
 from tasks.data.dataset import Dataset
 from tasks.models.model import ModelInfo
@@ -57,6 +58,20 @@ class ParentImages:
         return without_seen_images(
             dataset, data, seen, f"images that '{parent.label}' or its own parents trained on", _REMEDY
         )
+
+    def kept_apart_from_holdout(self, parent: Parent, dataset: Dataset, data: DataInfo) -> DataInfo:
+        """Return `data` after checking its evaluation images against those on which tuning chose an earlier model."""
+        if parent.chosen_on is None:
+            return data
+        assert self._store is not None
+        index = self._store.files.read_sealed(layout.index(parent.chosen_on))
+        listed = parquet_table(index) if index else None
+        if listed is None or not set(HASH_COLUMNS) <= set(listed.column_names):
+            raise InputError(
+                f"the store does not say which images '{parent.label}' was tuned on. Run that sweep again."
+            )
+        what = f"the holdout on which '{parent.label}' won its tuning"
+        return without_seen_images(dataset, data, hashes_in(listed), what, "Leave holdout: out to use the test split")
 
     def kept_apart_from_saved(self, model: ModelInfo, dataset: Dataset, data: DataInfo) -> DataInfo:
         """Return `data` after checking its evaluation images against those that a model from `save-model` trained on.

@@ -19,6 +19,7 @@ from orchestrator.store.steps import Manifest, Store
 from orchestrator.store.sweep_map import DATASET_COLUMN, EvaluationRecord, SweepMap
 from tasks.core.arrays import Arrays, from_npz
 from tasks.core.statistics import wilson_interval
+from tasks.core.values import Columns
 from tasks.evaluations.declarations import ARRAYS_FILE
 from tasks.evaluations.phrases import evaluation_name, phrase
 from tasks.evaluations.published_results import PUBLISHED, PublishedResult
@@ -291,6 +292,12 @@ def describe_images(results: list[PooledResult]) -> str:
     return join_with_and(descriptions)
 
 
+def _have_one_budget(recipes: list[Columns]) -> bool:
+    """Return whether trainings have the same `passes`, and as many of the unmasked epochs, which it does not cover."""
+    lengths = {(recipe.get("passes"), recipe.get("unmasked_epochs")) for recipe in recipes}
+    return len(lengths) == 1 and "passes" in recipes[0]
+
+
 def describe_training(results: list[PooledResult]) -> str:
     """Say in a sentence or two what the trainings behind some results share: their data, budget and tuning."""
     trained = [result for result in results if result.states[0].record.train]
@@ -298,12 +305,12 @@ def describe_training(results: list[PooledResult]) -> str:
     sources = dict.fromkeys(result.trained_on for result in trained)
     if len(sources) == 1 and any(result.is_elsewhere for result in trained):
         sentences.append(f"Training is on {min(sources)}.")
-    budgets = {
-        dataset: {result.states[0].record.train.get("passes") for result in on_it}
+    recipes = {
+        dataset: [result.states[0].record.train for result in on_it]
         for dataset, on_it in grouped(trained, lambda result: result.trained_on).items()
     }
-    if budgets and all(len(budget) == 1 and None not in budget for budget in budgets.values()):
-        amounts = {dataset: f"{budget.pop():,}" for dataset, budget in budgets.items()}
+    if recipes and all(map(_have_one_budget, recipes.values())):
+        amounts = {dataset: f"{on_it[0]['passes']:,}" for dataset, on_it in recipes.items()}
         text = join_with_and([f"{amount} on {dataset}" for dataset, amount in amounts.items()])
         if len(set(amounts.values())) == 1:
             text = min(amounts.values())

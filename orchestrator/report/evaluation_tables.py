@@ -12,7 +12,7 @@ from orchestrator.report.ranking import Ranking, comparable_groups, rank, ranks_
 from orchestrator.report.rows import DASH, Row, Rows, row_of
 from orchestrator.report.table import NAME, Table, TableEntry
 from orchestrator.report.wording import (
-    format_spread,
+    format_beside,
     format_value,
     join_sentences,
     join_with_and,
@@ -30,7 +30,8 @@ _PLACEHOLDERS = {NOT_APPLICABLE: "n/a", "excluded": DASH}
 _SEARCH_PASSES = "Search passes"
 
 
-def _placeholder(status: str, published: str = "") -> TableEntry:
+def placeholder(status: str, published: str = "") -> TableEntry:
+    """Return the entry for a place in a table that has no result, which says why not."""
     return TableEntry(_PLACEHOLDERS.get(status, status), slug(status), published=published)
 
 
@@ -41,7 +42,7 @@ def value_text(result: PooledResult, metric: str, about: Metric) -> str | None:
         return None
     text = format_value(estimate.value, about)
     if estimate.spread is not None:
-        text += f" \u00b1{format_spread(estimate.spread, about)}"
+        text += f" \u00b1{format_beside(estimate.spread, about, estimate.value)}"
     if result.lacks_seeds or estimate.seeds < len(result.manifests):
         text += "\u2020"
     return text
@@ -154,7 +155,7 @@ class EvaluationTables:
         estimate = result.estimate(metric)
         if estimate is None:
             status = NOT_APPLICABLE if result.manifests else result.status
-            return _placeholder(status, published), record | {"status": status}
+            return placeholder(status, published), record | {"status": status}
         about = self.declared.metric(metric)
         text = value_text(result, metric, about) or ""
         interval = ""
@@ -176,7 +177,7 @@ class EvaluationTables:
         is_excluded = config.without_settings in self.rows.excluded or was_not_asked_for
         status = "excluded" if is_excluded else NOT_APPLICABLE
         title = column.results[0].evaluation.title
-        return _placeholder(status), {**config.columns, "evaluation": title, "metric": metric, "status": status}
+        return placeholder(status), {**config.columns, "evaluation": title, "metric": metric, "status": status}
 
     def _drawback_notes(self, shown: Collection[str]) -> Iterator[str]:
         """Yield a footnote for each downside of a defence, such as its alert rate, that a table has no column for.

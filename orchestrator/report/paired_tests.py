@@ -30,8 +30,8 @@ def paired_tests_table(
     caption = f"Paired significance tests for {results[0].evaluation_name} on {describe_images(results)}."
     table = Table(slug(f"{kind} paired tests"), caption, [(heading,) for heading in headings], folded=True)
     table.note = (
-        "The test is McNemar's exact test on the same images, or a paired t-test on each image's mean where there "
-        "are several seeds or repeats. Adjusted p: after Holm's correction. The tests ask whether these trained "
+        "The test is McNemar's exact test on the same images or, with several seeds, repeats or a continuous metric, a "
+        "paired t-test on each image's mean. Adjusted p: after Holm's correction. The tests ask whether these trained "
         "models differ on new images, not whether they would differ if trained with new seeds."
     )
     table.conditions = conditions_among(results)

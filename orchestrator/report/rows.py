@@ -31,16 +31,21 @@ def _values(key: str, results: list[PooledResult]) -> list[str]:
     return list(dict.fromkeys(setting_value(settings[key]) for settings in all_settings if key in settings))
 
 
+def _excluded(results: list[PooledResult]) -> set[Configuration]:
+    """Return the configurations that the sweeps exclude, on their own datasets and on any that evaluations name."""
+    found = set()
+    for result in {(result.config.sweep, result.config.dataset): result for result in results}.values():
+        for cell in result.sweep.excluded:
+            dataset = result.config.dataset if cell["dataset"] == result.trained_on else cell["dataset"]
+            found.add(Configuration(dataset, cell["model"], cell["strategy"], (), result.config.sweep))
+    return found
+
+
 class Rows:
     """The rows of the tables of one kind of evaluation, and the columns at their left that say which is which."""
 
     def __init__(self, results: list[PooledResult]) -> None:
-        self.excluded = {
-            Configuration(dataset, cell["model"], cell["strategy"], (), result.config.sweep)
-            for result in {(result.config.sweep, result.config.dataset): result for result in results}.values()
-            for cell in result.sweep.excluded
-            for dataset in (result.config.dataset if cell["dataset"] == result.trained_on else cell["dataset"],)
-        }
+        self.excluded = _excluded(results)
         rows = grouped(results, row_of)
         present = {row.config.without_settings for row in rows}
         excluded = sorted((replace(config, dataset="") for config in self.excluded), key=str)
@@ -77,6 +82,9 @@ class Rows:
         """Remove the labelling columns that are the same in all rows. Return them for the caption, as in " of vit"."""
         settings = {upper_first(setting_name(key)): setting_name(key) for key in self._keys}
         constants = table.drop_constant_columns("Sweep", "Model", "Strategy", *settings)
+        trains = any(result.states[0].record.train for in_row in self.results.values() for result in in_row)
+        if "Model" not in constants and not trains:  # "the accuracy of pretrained" would say nothing
+            constants.pop("Strategy", None)
         names = ", ".join(constants[heading] for heading in ("Model", "Strategy") if heading in constants)
         shared = ", ".join(f"{name} {constants[heading]}" for heading, name in settings.items() if heading in constants)
         return (f" of {names}" if names else "") + (f" with {shared}" if shared else "")

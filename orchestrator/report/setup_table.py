@@ -21,6 +21,9 @@ _OFF_VALUES = {
     "clip_grad": 0,
     "freeze": "none",
     "margin": 0,
+    "epochs": "as the budget allows",
+    "passes": "none",
+    "drop_path": "the model's own",
 }
 """The value that turns each optional setting off. A setting that is off everywhere is left out of the table."""
 MOST_VALUES = 6
@@ -47,21 +50,26 @@ def _settings(result: PooledResult) -> Columns:
     """Return the model, preprocessing and training settings behind a result, leaving out those that are not set."""
     record = result.states[0].record
     facts = record.facts
+    parents = list(
+        dict.fromkeys(state.record.facts["parent"] for state in result.states if "parent" in state.record.facts)
+    )
     model = {
         "architecture": ".".join(filter(None, (facts.get("arch"), facts.get("tag")))),
         "architecture's arguments": _architecture_arguments(result) or "none",
-        **{ARGS_PREFIX + key: value for key, value in record.args.items()},
-        "starting weights": facts.get("parent") or facts.get("weights"),
+        "starting weights": some(parents, MOST_NAMES) or facts.get("weights"),
         "input": f"{setting_value(facts['image_size'])} px, {facts['interpolation']}"
         if facts.get("image_size")
         else None,
         **{key: facts.get(key) for key in ("resize", "crop", "mean", "std", "channels")},
         "seeds": sorted({state.record.names["seed"] for state in result.states}),
     }
-    train = {key: value for key, value in settings_of(record).items() if not key.startswith(ARGS_PREFIX)}
+    # A cell that waits for its tuning has only stand-ins for its settings.
+    train = {} if record.pending else settings_of(record)
+    if "batch_size" in train:
+        train = train | {key: train.get(key, _OFF_VALUES[key]) for key in ("epochs", "passes", "drop_path")}
     if train.get("step_epochs", 0) is None:
         train["step_epochs"] = "half of the training"
-    settings = model | {f"train.{key}": value for key, value in train.items()}
+    settings = model | {key if key.startswith(ARGS_PREFIX) else f"train.{key}": value for key, value in train.items()}
     return {
         key: setting_value(value) if isinstance(value, list) else value
         for key, value in settings.items()
@@ -100,6 +108,7 @@ def setup_table(results: list[PooledResult]) -> Table:
     """Build the table of the architectures, preprocessing and training settings that produced a report's results."""
     by_config = grouped(results, lambda result: result.config)
     settings = {config: _settings(group[0]) for config, group in by_config.items()}
+    trained = {config for config, group in by_config.items() if group[0].states[0].record.train}
     caption = f"Set-up and training recipe for {describe_images(results)}."
     table = Table("setup", caption, [("Setting",), ("Applies to",), ("Value",)])
     for key in dict.fromkeys(key for config_settings in settings.values() for key in config_settings):
@@ -107,7 +116,10 @@ def setup_table(results: list[PooledResult]) -> Table:
         name = key.removeprefix("train.")
         if set(values.values()) == {_OFF_VALUES.get(name)}:
             continue
+        strategies = list(dict.fromkeys(config.strategy for config in values))
         for users, text in _values_with_users(values):
+            if users == [""] and len(strategies) < len({config.strategy for config in trained}):
+                users = strategies
             table.rows.append(name_entries(setting_name(name), some(users, MOST_NAMES) or "all", text))
             table.records.append({"setting": key, "for": ", ".join(users), "value": text})
         if key.startswith("train."):

@@ -20,14 +20,17 @@ def format_value(value: float, metric: Metric) -> str:
     return f"{value:.4g}" if float(value).is_integer() else f"{value:#.4g}".removesuffix(".")
 
 
-def format_spread(value: float, metric: Metric) -> str:
-    """Format a standard deviation or a difference: as a percentage, or else to two significant figures."""
-    return format_value(value, metric) if metric.unit == PERCENT else f"{float(f'{value:.2g}'):g}"
+def format_beside(value: float, metric: Metric, mean: float) -> str:
+    """Format a standard deviation or a difference with as many decimals as the mean that it stands beside."""
+    shown = format_value(mean, metric)
+    if metric.unit == PERCENT or "e" in shown or "." not in shown:
+        return format_value(value, metric)
+    return f"{value:.{len(shown.partition('.')[2])}f}"
 
 
-def format_difference(value: float, metric: Metric) -> str:
-    """Format a difference between two of a metric's values, with its sign unless it rounds to zero."""
-    text = format_spread(abs(value), metric)
+def format_difference(value: float, metric: Metric, mean: float) -> str:
+    """Format the difference of a metric's `mean` from another, with its sign unless it rounds to zero."""
+    text = format_beside(abs(value), metric, mean)
     if float(text) == 0:
         return text
     return ("+" if value > 0 else "\u2212") + text

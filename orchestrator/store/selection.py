@@ -3,6 +3,7 @@
 A cell or step matches a selector if it has every one of the words.
 """
 
+import re
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
@@ -69,21 +70,26 @@ def _axis_of(word: str, cells: list[CellRecord]) -> str:
     """Return what a selector's word chooses by: a setting's name, or "dataset", "model" or "strategy"."""
     if "=" in word:
         return spelling(word.partition("=")[0].removeprefix(ARGS_PREFIX))
-    wanted = spelling(word)
-    axes = ("strategy", "model", "dataset")
-    return next((axis for axis in axes if any(spelling(cell.names.get(axis)) == wanted for cell in cells)), "label")
+    for axis in ("strategy", "model", "dataset"):
+        names = {str(cell.names.get(axis)) for cell in cells}
+        if any(_all_match([word], [name, *name.split()]) for name in names):
+            return axis
+    return "label"
 
 
 def select_cells(cells: list[CellRecord], selector: str, option: str) -> list[CellRecord]:
     """Return the cells that a selector matches, or raise `InputError` about the command's `option` if there are none.
 
-    Words of one sort are alternatives, so `digits,greedy,rand` selects both strategies on digits.
+    Words of one sort are alternatives, so `digits,greedy,rand` selects both strategies on digits. A word
+    that is no whole name may be one word of a longer name.
     """
     words = [_cell_words(cell) for cell in cells]
     known = set().union(*words)
     by_axis: dict[str, set[int]] = {}
     for word in sorted(_selector_words(selector)):
         matches = [word in own if word in known else _all_match([word], own) for own in words]
+        if not any(matches):
+            matches = [_all_match([word], cell.label.split()) for cell in cells]
         if not any(matches):
             names = known - {cell.label for cell in cells}
             raise InputError(f"{option}: no cell has '{word}'. {suggest(word, names)}")
@@ -108,6 +114,7 @@ def select_certification(steps: list[EvaluationRecord], selector: str) -> Evalua
     if not matches:
         asked = _selector_words(selector.replace("/", ","))
         matches = [step for step in steps if _all_match(asked, _evaluation_words(step))]
+        matches = matches or [step for step in steps if _all_match(asked, re.split("[/ ]", step.shown))]
         matches = [step for step in matches if not step.dataset] or matches
     if len(matches) != 1:
         titles = some((step.title for step in matches or steps), 12)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from orchestrator.store.studies import Dimension, Point
 from orchestrator.store.sweep_map import ARGS_PREFIX
 from orchestrator.sweep.entries import Entry
-from orchestrator.sweep.setting_space import SettingSpace, is_range
+from orchestrator.sweep.setting_space import SettingSpace
 from orchestrator.sweep.train_section import read_recipe, recipe_space
 from orchestrator.sweep.validation import MAX_CELLS, Pairs
 from orchestrator.sweep.values import Value
@@ -86,13 +86,6 @@ class CellSpace:
         """Raise `InputError` if any setting is a range. `why` completes the message "lr is a range, which ..."."""
         self._own.refuse_ranges(why)
         self._train.refuse_ranges(why)
-
-    def refuse_ranges_in_args(self) -> None:
-        """Raise `InputError` if one of the model's `args` is written as a range, which would reach it as a mapping."""
-        written = self._model.at.mapping("name").get("args")
-        for key, value in written.mapping().items() if written else ():
-            if is_range(value):
-                value.refuse(f"args take no ranges. List the values, as in {key}: {{grid: [...]}}.")
 
     def written(self) -> dict[str, Any]:
         """Return the `train:` section, and the other settings that vary, as plain values."""

@@ -19,7 +19,8 @@ KEYS = (
 )
 
 
-def _entry_name(entry: Value) -> str:
+def entry_name(entry: Value) -> str:
+    """Return the name of an entry in one of a sweep file's lists, as it is written."""
     plain = entry.plain()
     return str(plain.get("name", plain.get("kind")) if isinstance(plain, dict) else plain)
 
@@ -33,7 +34,7 @@ def _with_override(value: Value, keys: Sequence[str], new: Value) -> Value:
         return new
     key, *rest = keys
     if isinstance(value.content, list):
-        names = [_entry_name(item) for item in value.content]
+        names = [entry_name(item) for item in value.content]
         if key not in names and not (key.isdecimal() and int(key) < len(names)):
             new.refuse(f"the list has no entry '{key}'. Use its position from 0, or its name. {suggest(key, names)}")
         index = names.index(key) if key in names else int(key)

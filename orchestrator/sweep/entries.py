@@ -1,6 +1,6 @@
 """Reads and validates the entries of a sweep file's `datasets:`, `models:` and `strategies:` lists."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -37,6 +37,8 @@ class Entry(Generic[S]):
     """For a model, the earlier training whose weights it starts from."""
     seed: int | None = None
     """For a model that stands for one seed of an earlier sweep, that seed, which is the only one that it runs with."""
+    group: str = ""
+    """For a model, the name that the sweep file gives it, which may stand for many models of an earlier sweep."""
     variants: "tuple[Entry[S], ...]" = ()
     """For a model with `{grid: [...]}` among its `args`, an entry for each combination of those values."""
     grid_args: dict[str, Any] = field(default_factory=dict)
@@ -114,28 +116,33 @@ def _with_variants(model: Entry[Model], pairs: Pairs) -> Entry[Model]:
     return replace(variants[0], variants=tuple(variants))
 
 
-def read_models(at: Value, sweep: str, store: Store | None, inherits_seeds: bool) -> list[Entry[Model]]:
+def read_models(
+    at: Value, sweep: str, datasets: Collection[str], store: Store | None, inherits_seeds: bool
+) -> list[Entry[Model]]:
     """Read one entry of a sweep file's `models:`, looking in the store for any earlier trainings that it starts from.
 
     `weights: {sweep: ...}` can stand for many models. With `inherits_seeds`, those that differ only in their seed
-    share a name, and each keeps its seed.
+    share a name, and each keeps its seed. `sweep` and `datasets` are the names of this sweep and of its datasets.
     """
     pairs = at.mapping("name")
     name = _take_name(pairs, at, "arch")
     overrides = _take_overrides(pairs)
     parents: list[Parent] = []
     if "weights" in pairs and isinstance(pairs["weights"].content, dict):
-        parents = read_parents(pairs.pop("weights"), sweep, store)
+        weights = pairs.pop("weights")
+        parents = read_parents(weights, sweep, datasets, store)
+        inherits_seeds = inherits_seeds and "cell" not in weights.content
     for key in {"arch", "weights"} & pairs.keys():
         pairs[key] = Value(pairs[key].path(), pairs[key].where)
 
     def entry(own_name: str, parent: Parent | None, seed: int | None = None) -> Entry[Model]:
         arch = Value(parent.config["architecture"] if parent else Value(name, at.where).path(), at.where)
         settings = validated(Model, {"arch": arch} | pairs, at, ("name", "train", "patch", "preprocess"))
-        return _with_variants(Entry(own_name, settings, at, **overrides, parent=parent, seed=seed), pairs)
+        model = Entry(own_name, settings, at, **overrides, parent=parent, seed=seed, group=name)
+        return _with_variants(model, pairs)
 
-    if len(parents) < 2:
-        return [entry(name, parents[0] if parents else None)]
+    if not parents:
+        return [entry(name, None)]
     if inherits_seeds:
         return [entry(" ".join([name, *parent.words]), parent, parent.names["seed"]) for parent in parents]
     seeds = {parent.names["seed"] for parent in parents}

@@ -11,7 +11,7 @@ from typing import Any
 from orchestrator.store.steps import Store
 from orchestrator.store.sweep_map import CellNames
 from orchestrator.sweep.cell_space import CellSpace, Variant
-from orchestrator.sweep.document import Document
+from orchestrator.sweep.document import Document, entry_name
 from orchestrator.sweep.entries import (
     Entry,
     read_dataset,
@@ -115,7 +115,8 @@ def _read_exclusion(rule: Value, axes: dict[str, list[Any]]) -> Exclusion:
 def _is_excluded(cell: GridCell, rules: list[Exclusion]) -> bool:
     if cell.model.parent and cell.dataset.name in cell.model.parent.other_datasets:
         return True
-    return any(all(cell.names().get(key) in names for key, names in rule.items()) for rule in rules)
+    own = {key: {name} for key, name in cell.names().items()} | {"model": {cell.model.name, cell.model.group}}
+    return any(all(own[key] & names for key, names in rule.items()) for rule in rules)
 
 
 def _load_user_code(document: Document, models: list[Entry[Model]]) -> None:
@@ -142,9 +143,7 @@ def _check_ranges(space: CellSpace, tuning: Tuning | None) -> None:
     """Refuse any range that cannot be tuned."""
     if tuning is None:
         space.refuse_ranges("needs tune:. Add that, or give a list of values.")
-        return
-    space.refuse_ranges_in_args()
-    if tuning.settings.trials is None:
+    elif tuning.settings.trials is None:
         space.refuse_ranges("needs a number of candidates. Add trials: to tune, like trials: 16.")
 
 
@@ -194,8 +193,11 @@ def expand(document: Document, store: Store | None = None) -> Grid:
 
     # Models come first because they may name the user's modules. The other sections may name plug-ins.
     inherits_seeds = "seeds" not in top and given("tune").content is None
+    dataset_names = list(map(entry_name, top["datasets"].each()))
     models = with_distinct_names(
-        model for value in top["models"].each() for model in read_models(value, name, store, inherits_seeds)
+        model
+        for value in top["models"].each()
+        for model in read_models(value, name, dataset_names, store, inherits_seeds)
     )
     _load_user_code(document, models)
     datasets = with_distinct_names(read_dataset(value, Path(document.base)) for value in top["datasets"].each())
@@ -214,7 +216,7 @@ def expand(document: Document, store: Store | None = None) -> Grid:
     published = _read_published(given("published"))
     axes: dict[str, list[Any]] = {
         "dataset": [dataset.name for dataset in datasets],
-        "model": [model.name for model in models],
+        "model": list(dict.fromkeys(name for model in models for name in (model.group, model.name))),
         "strategy": [strategy.name for strategy in strategies],
         "seed": list(dict.fromkeys([*seeds, *(model.seed for model in models if model.seed is not None)])),
     }

@@ -1,5 +1,6 @@
 """Reads `weights: {sweep: ..., cell: ...}`, which starts models from the weights that an earlier sweep trained."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -8,11 +9,12 @@ from orchestrator.store import layout
 from orchestrator.store.selection import select_cell
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import CellNames, CellRecord, ModelFacts, SweepMap
+from orchestrator.store.sweep_map import ARGS_PREFIX, CellNames, CellRecord, ModelFacts, SweepMap
 from orchestrator.sweep.validation import located, validated
 from orchestrator.sweep.values import Value
 from tasks.core.errors import InputError, some
-from tasks.core.settings import Settings
+from tasks.core.settings import Settings, spelling
+from tasks.core.values import setting_word
 from tasks.models.weights import Origin
 
 
@@ -38,6 +40,8 @@ class Parent:
     trained_on: tuple[str, ...]
     """The fingerprints of the images used by this training, and by any earlier ones that it started from."""
     names: CellNames
+    chosen_on: str | None = None
+    """For the winner of a tuning study: the fingerprint of the held-out images on which it won."""
     words: tuple[str, ...] = ()
     """The names and settings that tell it from the sweep's other models, apart from the seed."""
     other_datasets: frozenset[str] = frozenset()
@@ -61,6 +65,16 @@ def _earlier_training_data(store: Store, sweep: SweepMap, cell: CellRecord) -> l
     return fingerprints
 
 
+def _chosen_on(store: Store, sweep: SweepMap, cell: CellRecord) -> str | None:
+    """Return the fingerprint of the holdout on which tuning chose a cell's settings, or None if it did not."""
+    if not cell.selected:
+        return None
+    same_study = (other for other in sweep.cells if other.names | {"seed": 0} == cell.names | {"seed": 0})
+    scored = [other.evaluations[0].id for other in same_study if other.candidate and other.selected]
+    manifest = store.manifest(scored[0]) if scored and scored[0] else None
+    return manifest.identity["data"] if manifest else None
+
+
 def _parent(store: Store, sweep: SweepMap, state: CellState) -> Parent:
     record = state.record
     label = f"{sweep.name}: {record.label}"
@@ -75,26 +89,25 @@ def _parent(store: Store, sweep: SweepMap, state: CellState) -> Parent:
         origin = Origin("path", str(Path(store.files.root, weights_file)))
     else:
         origin = Origin("store", store.files.location, weights_file, trained.weights)
-    return Parent(label, trained.id, origin, sweep.models[record.model_key]["config"], trained_on, record.names)
+    config = sweep.models[record.model_key]["config"]
+    return Parent(label, trained.id, origin, config, trained_on, record.names, _chosen_on(store, sweep, record))
 
 
-def _telling_words(cell: CellRecord, cells: list[CellRecord]) -> tuple[str, ...]:
+def _telling_words(cell: CellRecord, cells: list[CellRecord], with_dataset: bool) -> tuple[str, ...]:
     """Return those of a cell's names and settings that are needed to tell it from the others, apart from its seed."""
-
-    def names(record: CellRecord) -> tuple[str, ...]:
-        return record.names["dataset"], record.names["model"], record.names["strategy"]
-
-    def settings(record: CellRecord) -> list[str]:
-        words = record.label.removeprefix(" ".join(names(record))).split()
-        return [word for word in words if not word.startswith("seed=")]
-
-    words = [name for axis, name in enumerate(names(cell)) if any(names(other)[axis] != name for other in cells)]
-    if any(names(other) == names(cell) and settings(other) != settings(cell) for other in cells):
-        words += settings(cell)
+    axes = ("dataset", "model", "strategy")
+    varying = [axis for axis in axes if any(other.names.get(axis) != cell.names.get(axis) for other in cells)]
+    words = [str(cell.names.get(axis)) for axis in varying if with_dataset or axis != "dataset"]
+    namesakes = [
+        other.settings for other in cells if all(other.names.get(axis) == cell.names.get(axis) for axis in axes)
+    ]
+    for key, value in cell.settings.items():
+        if any(settings.get(key) != value for settings in namesakes):
+            words.append(setting_word(key.removeprefix(ARGS_PREFIX), value))
     return tuple(words)
 
 
-def _tested_models(store: Store, sweep: SweepMap) -> list[Parent]:
+def _tested_models(store: Store, sweep: SweepMap, own_datasets: Collection[str]) -> list[Parent]:
     """Return every model that a sweep trained and tested. Of a tuned sweep, those are the winners with each seed."""
     tested = [cell for cell in sweep.cells if not cell.candidate and not cell.not_applicable]
     cells = [cell for cell in tested if cell.train]
@@ -105,10 +118,12 @@ def _tested_models(store: Store, sweep: SweepMap) -> list[Parent]:
     if untrained:
         note = f"{sweep.name} has no weights of its own for {some(untrained)}. To include that, list it under models"
     datasets = frozenset(cell.names["dataset"] for cell in cells)
+    # If each dataset gets only its own models, their names need not say which that is.
+    is_paired = set(map(spelling, own_datasets)) <= set(map(spelling, datasets))
     return [
         replace(
             _parent(store, sweep, state),
-            words=_telling_words(state.record, cells),
+            words=_telling_words(state.record, cells, with_dataset=not is_paired),
             other_datasets=datasets - {state.record.names["dataset"]},
             note=note,
         )
@@ -116,7 +131,7 @@ def _tested_models(store: Store, sweep: SweepMap) -> list[Parent]:
     ]
 
 
-def read_parents(at: Value, own_sweep: str, store: Store | None) -> list[Parent]:
+def read_parents(at: Value, own_sweep: str, own_datasets: Collection[str], store: Store | None) -> list[Parent]:
     """Find the finished trainings that a model's `weights: {sweep: ..., cell: ...}` refers to.
 
     Without a store, check only that the setting is well formed, and return none.
@@ -131,5 +146,5 @@ def read_parents(at: Value, own_sweep: str, store: Store | None) -> list[Parent]
     with located(at, "weights"):
         sweep = SweepMap.load(store, wanted.sweep)
         if not wanted.cell:
-            return _tested_models(store, sweep)
+            return _tested_models(store, sweep, own_datasets)
         return [_parent(store, sweep, select_cell(read_states(store, sweep.cells), wanted.cell))]

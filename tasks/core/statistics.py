@@ -19,6 +19,11 @@ def wilson_interval(share: float, images: int, confidence: float = 0.95) -> tupl
     return min(max((centre - half) / scale, 0.0), share), max(min((centre + half) / scale, 1.0), share)
 
 
+def are_hits(first: np.ndarray, second: np.ndarray) -> bool:
+    """Return whether two models' scores are all 0 or 1, as those of one seed's accuracy are."""
+    return bool(np.isin(first, (0, 1)).all() and np.isin(second, (0, 1)).all())
+
+
 def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
     """Return the two-sided p-value for a difference between two models' scores [images] on the same images.
 
@@ -29,7 +34,7 @@ def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
         return 1.0
     from scipy import stats
 
-    if np.isin(first, (0, 1)).all() and np.isin(second, (0, 1)).all():
+    if are_hits(first, second):
         return float(stats.binomtest(int((differences > 0).sum()), int(np.count_nonzero(differences))).pvalue)
     if np.ptp(differences) == 0:  # the t statistic is undefined, so fall back on the signs
         return min(1.0, 2 * 0.5 ** len(differences))
@@ -43,7 +48,7 @@ def paired_interval(first: np.ndarray, second: np.ndarray, confidence: float = 0
     others differ by the same amount on every image, which leaves their spread unknown.
     """
     differences = first - second
-    if np.isin(first, (0, 1)).all() and np.isin(second, (0, 1)).all():
+    if are_hits(first, second):
         images = len(differences) + 2
         gained, lost = (differences > 0).sum() + 0.5, (differences < 0).sum() + 0.5
         centre = (gained - lost) / images

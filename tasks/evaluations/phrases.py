@@ -76,7 +76,8 @@ _SETTINGS = {
     "fill": "fill in training",
     "patch": "patch in training",
     "margin": "logit margin",
-    "std": "standard deviation",
+    "mean": "input mean",
+    "std": "input standard deviation",
 }
 _VALUES = {
     "sgd": "SGD",

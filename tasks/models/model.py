@@ -151,7 +151,10 @@ class Architecture:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"cannot build {self.name}: {error!r}. Check args: and image_size:.") from error
+            remedy = "Check args: and image_size:."
+            if any(isinstance(value, list | dict) for value in self.args.values()):
+                remedy += " A list under args is one value. To sweep or tune an argument, write {grid: [...]}."
+            raise InputError(f"cannot build {self.name}: {error!r}. {remedy}") from error
 
 
 @dataclass(frozen=True)

@@ -230,7 +230,10 @@ def test_the_documented_plug_ins_and_their_report(attack):
     assert re.search(r"Defence.*Attacked \(upper bound\).*Clean.*Certified \(lower bound\).*Attack success", header)
     assert "correct label or alert" in header
     assert "No gradient" not in header
-    assert all(f"| {name}" in table for name in ("none", "blur, side 5", "double masking, 3x3", "detection, 3x3"))
+    assert all(
+        f"| {name}" in table
+        for name in ("none", "blur, side 5", "double masking, 3\u00d73 masks", "detection, 3\u00d73 masks")
+    )
     figures = {path.stem for path in Path("out/figures").glob("*.pdf")}
     assert "attack-gallery-digits-tiny" in figures
     assert any(name.startswith("attack-success") for name in figures)

@@ -44,7 +44,7 @@ def test_a_plug_ins_metrics_are_shown_as_it_declares_them_even_once_it_has_gone(
     assert "Ink used (ml)" in table
     assert "| 250 | 500 |" in table
     assert "%)" not in table.splitlines()[0]
-    assert "| 0.25 | 0.5 |" in (here / "out/tables/ink-undeclared.md").read_text()
+    assert "| 0.2500 | 0.5000 |" in (here / "out/tables/ink-undeclared.md").read_text()
     assert re.search("Ink used .* against gain", (here / "out/index.html").read_text())
 
 

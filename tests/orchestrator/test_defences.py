@@ -156,7 +156,16 @@ def test_a_cascade_is_saved_only_if_chosen_and_is_drawn_as_a_curve(here):
 
     write_quick_report("out")
     figure = (here / "out/figures/defences-digits.pdf").read_text()
-    assert all(text in figure for text in ("'certify, 6x6, cascade'", "'certify, 3x3", "'0.3'", "'0.4'", "'0.6'"))
+    assert all(
+        text in figure
+        for text in (
+            "'double masking, 6\u00d76 masks, cascade'",
+            "'double masking, 3\u00d73",
+            "'0.3'",
+            "'0.4'",
+            "'0.6'",
+        )
+    )
     (maps,) = (here / "out/figures").glob("*-tiny-positions.pdf")
     assert f"{every_row['certified_positions'].dropna()[:4].max():.1%}" in maps.read_text()
 

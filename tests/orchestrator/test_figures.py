@@ -50,7 +50,7 @@ def test_certified_accuracy_is_a_curve_against_each_numeric_setting(grid, plots)
     results = masksweep.results("s", store=str(grid.store)).query("metric == 'certified_accuracy'")
     values = 100 * results.set_index(["masks", "strategy", "train_lr", "patch_h"])["value"]
     figure = plots["certify-certified-accuracy-by-patch"].draw()
-    assert [axis.get_title() for axis in figure.axes] == ["2x2", "3x3"]
+    assert [axis.get_title() for axis in figure.axes] == ["2\u00d72 masks", "3\u00d73 masks"]
     assert values.nunique() > 3
     for masks, axis in zip((2, 3), figure.axes, strict=True):
         assert [line.get_xydata().tolist() for line in axis.lines] == [
@@ -103,7 +103,8 @@ def test_a_gallery_counts_the_images_that_only_one_certifies(grid, plots):
     gallery = plots["gallery-digits-linear-1px-3x3"]
     rows = masksweep.rows("s", store=str(grid.store)).query("patch_h == 1 and masks == 3")
     certified = rows.pivot(index="image", columns=["strategy", "train_lr"], values="certified")
-    claims = re.findall(r"(\w+) lr=(\S+) certifies (\d+) images? that (\w+) lr=(\S+) does not", gallery.caption)
+    name = r"(\w+), learning rate (\S+)"
+    claims = re.findall(rf"{name} certifies (\d+) images? that {name} does not", gallery.caption)
     assert len(claims) == 2
     assert gallery.draw().axes[0].images
     for one, its_rate, count, other, others_rate in claims:

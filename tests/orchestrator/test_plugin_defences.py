@@ -80,7 +80,7 @@ def test_the_documented_defence_is_certified_attacked_and_reported(finished, her
     write_quick_report("out")
     figure = (here / "out/figures/defences-digits.pdf").read_text()
     assert figure.count("Certified against") == 1, "one panel, since the promises are the same"
-    assert all(name in figure for name in ("agree, side 4", "detect, 3x3", "(correct label or"))
+    assert all(name in figure for name in ("agree, side 4", "certified detection, 3\u00d73", "(correct label or"))
 
 
 @pytest.mark.heavy

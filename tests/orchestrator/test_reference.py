@@ -122,3 +122,20 @@ def test_a_plug_ins_settings_keep_their_values_in_words():
         "grid fine",
     ]
     assert list(map(setting_value, (0.10000001, 2e6, [16, 32], None))) == ["0.10000001", "2,000,000", "16, 32", "none"]
+
+
+def test_an_unfinished_reference_is_not_replaced_and_unequal_recipes_are_not_called_equal(here):
+    longer = {"name": "rand", "train": {"unmasked_epochs": 1, "drop_path": 0.1}}
+    train = {"passes": 400, "batch_size": 16, "lr": [0.01, 0.1]}
+    opened = run_here(strategies=["plain", longer], train=train, evaluations=["classify"])
+    shutil.rmtree(here / "results/steps" / opened.sweep.cells[1].evaluations[0].id)
+    assert report("results", "--reference", "plain").code == 0
+    text = Path("paper/tables/classify-loss-vs-reference.md").read_text()
+    rows = [
+        [entry.strip(" *") for entry in line.split("|")[2:5]] for line in text.splitlines() if line.startswith("|")
+    ][2:]
+    assert (rows[0][2], rows[1][1], rows[3][::2]) == ("reference", "unfinished", ["0.1", "n/a"])
+    assert "same budget" not in text
+    assert "p: a paired t-test" in text
+    setup = pd.read_csv("paper/tables/setup.csv").query("setting == 'train.drop_path'")
+    assert setup[["for", "value"]].values.tolist() == [["plain", "the model's own"], ["rand", "0.1"]]

@@ -1,12 +1,14 @@
 """Lists and ranges in a strategy, grids in a model's `args`, and `weights: {sweep: ...}` for a whole sweep."""
 
+from pathlib import Path
+
 import pytest
 
 import masksweep
 from orchestrator.report.contents import build_sections
 from orchestrator.tracking.connection import Tracking
 from orchestrator.tracking.mirror import sync_sweep
-from tests.helpers import TINY, VIT_ARGS, command, plan_of, run_here, step_ids, write_sweep
+from tests.helpers import TINY, VIT_ARGS, command, plan_of, run_here, step_ids, write_folders, write_sweep
 
 MINE = """
 import numpy as np
@@ -110,8 +112,12 @@ def test_tuning_gives_each_strategy_one_winner_over_all_that_varies(mine):
     assert [(cell.training, cell.settings) for cell in tested] == [(cell.training, cell.settings) for cell in winners]
     assert "to do" not in command("plan", "s.yaml").text
 
-    (model, _) = plan_of(file="child.yaml", models=[{"name": "w", "weights": {"sweep": "s"}}], **LEARNS).cells
+    child = LEARNS | {"file": "child.yaml", "models": [{"name": "w", "weights": {"sweep": "s"}}]}
+    (model, _) = plan_of(**child | {"datasets": [{"name": "digits", "limit": 30}]}).cells
     assert (model.names["model"], model.parent.training) == ("w mine", tested[0].training)
+    with pytest.raises(masksweep.InputError, match="copies of the holdout on which .* won its tuning"):
+        plan_of(**child)
+    assert plan_of(**child, strategies=[strategies[1]], tune={}).studies  # tuning may use that holdout again
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,8 @@ def test_tuning_gives_each_strategy_one_winner_over_all_that_varies(mine):
         ),
         ({"models": [TINY | {"args": {"depth": {"grid": []}}}]}, "grid is empty"),
         ({"models": [TINY | {"args": {key: {"grid": list(range(40))} for key in "ab"}}]}, "over the limit of 1,000"),
-        ({"models": [TINY | {"args": {"depth": {"uniform": [1, 4]}}}], "tune": {}}, "args take no ranges"),
+        ({"models": [TINY | {"args": {"depth": {"uniform": [1, 4]}}}], "tune": None}, "write {grid: [...]}"),
+        ({"models": [TINY | {"args": {"depth": [1, 4]}}]}, "write {grid: [...]}"),
     ],
 )
 def test_a_mistake_is_refused_with_its_line(mine, changes, message):
@@ -153,5 +160,28 @@ def test_a_sweep_without_a_cell_stands_for_each_of_its_models(here):
     }
     assert len(set(expected.values())) == 4
     assert losses("child", "model") == pytest.approx(expected)
+    assert command("report", "child", "--reference", "plain", "--figures", 0, "-o", "paper").code == 0
+    caption = Path("paper/tables/classify-loss-vs-reference.md").read_text().splitlines()[0]
+    assert caption.startswith(
+        "Cross-entropy loss (nats) on digits (test split, 12 images), compared with winners plain."
+    )
     with_seeds = plan_of(**child, seeds=[0])
     assert [cell.names["model"] for cell in with_seeds.cells][:2] == ["winners plain seed-1", "winners plain seed-2"]
+
+
+def test_with_the_same_datasets_each_model_stays_on_its_own(here):
+    datasets = [
+        {"name": name, "path": write_folders(name, classes=classes)} for name, classes in (("a", "xy"), ("b", "uv"))
+    ]
+    run_here(datasets=datasets, strategies=["plain", "rand"], evaluations=["classify"])
+    child = {
+        "file": "child.yaml",
+        "datasets": datasets,
+        "models": [{"name": "w", "weights": {"sweep": "s"}}],
+        "strategies": None,
+    }
+    found = [(cell.label, cell.parent.label) for cell in plan_of(**child).cells]
+    assert found == [
+        (f"{name} w {how} pretrained", f"s: {name} tiny {how}") for name in "ab" for how in ("plain", "rand")
+    ]
+    assert len(plan_of(**child, exclude=[{"dataset": "a", "model": "w"}]).cells) == 2

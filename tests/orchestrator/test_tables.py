@@ -84,8 +84,8 @@ def test_a_table_states_shared_settings_once_and_has_no_idle_column(here):
     corners = ["top_left", "top_right"]
     attention = {"kind": "attention", "under": "corner", "corner": corners}
     table = tables_of(run_here(models=[TINY, CNN], strategies=None, evaluations=[attention]))["attention-accuracy"]
-    assert table.caption.endswith("Evaluation: attention, corner, fill black.")
-    assert [column[-1] for column in table.header] == ["Model", *corners]
+    assert table.caption.endswith("Evaluation: attention, corner, black fill.")
+    assert [column[-1] for column in table.header] == ["Model", "top left", "top right"]
     assert texts(table)[1] == ["cnn", "n/a", "n/a"]
 
 
@@ -112,7 +112,7 @@ def test_only_seeds_are_pooled(grid):
 
 def test_clean_and_certified_stand_side_by_side(grid):
     table, results = tables_of(grid)["certify"], masksweep.results("s", store=str(grid.store))
-    assert table.header[1:] == [(f"{side}px patch", kind) for side in (1, 2) for kind in ("Clean", "Certified")]
+    assert table.header[1:] == [(f"{side} px patch", kind) for side in (1, 2) for kind in ("Clean", "Certified")]
     values = results.groupby(["train_lr", "patch_h", "metric"])["value"].mean()
     metrics = ("defended_accuracy", "certified_accuracy")
     assert [[text.split()[0] for text in row[1:]] for row in texts(table)] == [
@@ -133,7 +133,9 @@ def test_accuracy_by_class_is_that_of_the_rows(grid):
 
 def test_the_set_up_gives_the_recipe(grid):
     recipe = {row[0]: row[-1] for row in texts(tables_of(grid)["setup"])}
-    assert recipe.items() >= {"lr": "0.003, 0.01", "optimizer": "adamw", "epochs": "4", "seeds": "0, 1"}.items()
+    assert (
+        recipe.items() >= {"learning rate": "0.003, 0.01", "optimiser": "AdamW", "epochs": "4", "seeds": "0, 1"}.items()
+    )
 
 
 def test_a_table_too_large_for_a_page_goes_on_in_further_floats():
@@ -205,6 +207,6 @@ def test_one_patch_on_two_input_sizes_is_not_ranked(here):
     assert "other input sizes" in tables["certify"].note
     assert "certify-paired-tests" not in tables
     assert "corner-paired-tests" in tables
-    assert ["architecture's arguments", "all", "patch_size 8; embed_dim 16; depth 2; num_heads 2"] in texts(
+    assert ["architecture's arguments", "all", "patch size 8; embed dim 16; depth 2; num heads 2"] in texts(
         tables["setup"]
     )

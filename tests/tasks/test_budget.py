@@ -30,7 +30,7 @@ def test_a_budget_buys_as_many_batches_as_fit(strategy, images, batch_size, pass
 
 
 @pytest.mark.parametrize(("strategy", "search"), [("rand", "live"), ("grid_3x3", "live"), ("grid_3x3", "frozen")])
-def test_the_model_really_runs_that_many_passes(strategy, search):
+def test_the_model_really_runs_that_many_passes(here, strategy, search):
     training = training_of(strategy, passes=1700, search=search, epochs=99)
     with_gradients = []
     training.model.register_forward_hook(
@@ -45,14 +45,14 @@ def test_the_model_really_runs_that_many_passes(strategy, search):
     assert training.summary()["skipped"] == 0
 
 
-def test_whole_epochs_worth_of_passes_train_as_those_epochs_do():
+def test_whole_epochs_worth_of_passes_train_as_those_epochs_do(here):
     by_epochs = training_of("rand", epochs=2, schedule="cosine")
     by_passes = training_of("rand", passes=2 * 20 * 6, schedule="cosine")
     by_epochs.run(), by_passes.run()
     torch.testing.assert_close(on_host(by_passes.model), on_host(by_epochs.model), rtol=0, atol=0)
 
 
-def test_a_training_that_ends_mid_epoch_resumes_exactly_and_is_validated_at_its_end():
+def test_a_training_that_ends_mid_epoch_resumes_exactly_and_is_validated_at_its_end(here):
     class Interrupted(TrainingHooks):
         saved = None
         stops = iter([False, False, False, True])
@@ -83,14 +83,14 @@ def test_a_training_that_ends_mid_epoch_resumes_exactly_and_is_validated_at_its_
     ]
 
 
-def test_the_step_schedule_drops_once_halfway_however_cheap_the_epochs():
+def test_the_step_schedule_drops_once_halfway_however_cheap_the_epochs(here):
     training = training_of("plain", passes=16 * 20 * 3)
     training.run()
     assert [point["lr"] for point in training.state.curve] == pytest.approx([0.01] * 8 + [0.001] * 8)
     assert Recipe(passes=1000, step_epochs=2).step_epochs == 2
 
 
-def test_a_search_that_is_not_declared_cannot_overspend():
+def test_a_search_that_is_not_declared_cannot_overspend(here):
     class Modest(Greedy3):
         def search_cost(self, sets):
             return 5

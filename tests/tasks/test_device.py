@@ -35,6 +35,7 @@ CHUNK_WAITS = {
     "adversarial_patch": ({"masks": 3, "steps": 20}, 40),
     "patch_drop": ({"drop": 0.5, "grid": 5, "offset": 2}, 2),
     "pixel_drop": ({"drop": 0.5, "repeats": 2}, 3),
+    "classify": ({}, 4),
     "shuffle": ({"grid": 4}, 2),
     "corner": ({"corner": "top_left"}, 2),
     "salient_drop": ({"drop": 0.5, "region": "foreground"}, 3),

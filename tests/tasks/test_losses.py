@@ -29,7 +29,7 @@ BOXES = np.array([[[[0, 0, 32, 8]], [[0, 16, 32, 32]]]] * 5)
 
 @pytest.mark.parametrize("micro_batch", [5, 2, 1])
 @pytest.mark.parametrize(("model", "drops"), [(TINY, False), (TINY, True), (WINDOWED, True)])
-def test_the_gradients_are_those_of_the_plain_loss_in_any_micro_batches(model, drops, micro_batch):
+def test_the_gradients_are_those_of_the_plain_loss_in_any_micro_batches(here, model, drops, micro_batch):
     network = plan_of(models=[model], strategies=["plain"], evaluations=["classify"]).cells[0].setup.model.build(10)
     scorer = scorer_for(network, 0.0, drops, guard=False)
     masked = scorer.with_gradients(IMAGES, np.arange(5).repeat(2), BOXES.reshape(10, 1, 4)).view(5, 2, 10)
