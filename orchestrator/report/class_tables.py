@@ -2,9 +2,10 @@
 
 import pandas as pd
 
+from orchestrator.report.captions import describe_images
 from orchestrator.report.conditions import conditions_among, conditions_of_result
 from orchestrator.report.configurations import short_names
-from orchestrator.report.estimates import PooledResult, describe_images, grouped
+from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.report.headline import Headline
 from orchestrator.report.palette import best_of_each_hue
 from orchestrator.report.plots import evenly_spaced

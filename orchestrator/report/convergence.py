@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from orchestrator.report.captions import describe_images
 from orchestrator.report.charts import Trace, line_chart
 from orchestrator.report.configurations import short_names
-from orchestrator.report.estimates import PooledResult, describe_images, grouped
+from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.report.headline import Headline
 from orchestrator.report.plots import Plot, chart_plots
 from orchestrator.report.wording import lower_first, slug

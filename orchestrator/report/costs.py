@@ -6,9 +6,10 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
+from orchestrator.report.captions import describe_images
 from orchestrator.report.charts import SHAPES, Point, Trace, line_chart, scatter_chart
 from orchestrator.report.configurations import Configuration, short_names
-from orchestrator.report.estimates import PooledResult, describe_images, grouped
+from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.report.headline import Headline
 from orchestrator.report.palette import Palette, best_of_each_hue
 from orchestrator.report.plots import MOST_NAMES, Plot, best_only_note, chart_plots, evenly_spaced, split_panels

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Literal
 
+from orchestrator.report.captions import describe_images, describe_training
 from orchestrator.report.columns import Column, arrange_columns
 from orchestrator.report.conditions import conditions_among, conditions_of_result
-from orchestrator.report.estimates import PooledResult, describe_images, describe_training
+from orchestrator.report.estimates import PooledResult
 from orchestrator.report.paired_tests import paired_tests_table
 from orchestrator.report.ranking import Ranking, comparable_groups, rank, ranks_across_models
 from orchestrator.report.rows import DASH, Row, Rows, row_of

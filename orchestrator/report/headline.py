@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from orchestrator.report.captions import describe_images
 from orchestrator.report.charts import Trace
 from orchestrator.report.configurations import Configuration, short_names
-from orchestrator.report.estimates import Estimate, PooledResult, describe_images, grouped
+from orchestrator.report.estimates import Estimate, PooledResult, grouped
 from orchestrator.report.palette import Palette
 from orchestrator.report.wording import label_with_unit, upper_first
 from tasks.evaluations.declarations import Declarations, Metric

@@ -1,8 +1,9 @@
 """Builds the table of significance tests between the results of one kind of evaluation."""
 
+from orchestrator.report.captions import describe_images
 from orchestrator.report.conditions import conditions_among
 from orchestrator.report.configurations import short_names
-from orchestrator.report.estimates import PooledResult, describe_images, with_row_name
+from orchestrator.report.estimates import PooledResult, with_row_name
 from orchestrator.report.ranking import Ranking
 from orchestrator.report.table import Table, TableEntry, name_entries
 from orchestrator.report.wording import format_p_value, format_value, slug

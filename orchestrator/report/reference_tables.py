@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from orchestrator.report.captions import describe_images, describe_training
 from orchestrator.report.columns import Column
 from orchestrator.report.configurations import settings_of
-from orchestrator.report.estimates import PooledResult, describe_images, describe_training
+from orchestrator.report.estimates import PooledResult
 from orchestrator.report.evaluation_tables import EvaluationTables, placeholder, value_text
 from orchestrator.report.ranking import ALPHA
 from orchestrator.report.rows import row_of

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
+from orchestrator.report.captions import describe_images
 from orchestrator.report.configurations import Configuration, settings_of
-from orchestrator.report.estimates import PooledResult, describe_images, grouped
+from orchestrator.report.estimates import PooledResult, grouped
 from orchestrator.report.table import Table, name_entries
 from orchestrator.store.sweep_map import ARGS_PREFIX
 from tasks.core.errors import some

@@ -62,7 +62,7 @@ def export_rows(tables: Iterator[pa.Table], path: Path) -> int:
     try:
         if path.is_file() and path.stat().st_size and not _is_an_export(path, first.column_names):
             raise InputError(
-                f"{path} exists, and is not a file of rows as export writes them. Move or delete it, or choose "
+                f"{path} exists, and is not an earlier output of this command. Move or delete it, or choose "
                 "another name with -o."
             )
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -129,9 +129,7 @@ def read_models(
     overrides = _take_overrides(pairs)
     parents: list[Parent] = []
     if "weights" in pairs and isinstance(pairs["weights"].content, dict):
-        weights = pairs.pop("weights")
-        parents = read_parents(weights, sweep, datasets, store)
-        inherits_seeds = inherits_seeds and "cell" not in weights.content
+        parents = read_parents(pairs.pop("weights"), sweep, datasets, store)
     for key in {"arch", "weights"} & pairs.keys():
         pairs[key] = Value(pairs[key].path(), pairs[key].where)
 
@@ -141,8 +139,8 @@ def read_models(
         model = Entry(own_name, settings, at, **overrides, parent=parent, seed=seed, group=name)
         return _with_variants(model, pairs)
 
-    if not parents:
-        return [entry(name, None)]
+    if len(parents) < 2:
+        return [entry(name, parents[0] if parents else None)]
     if inherits_seeds:
         return [entry(" ".join([name, *parent.words]), parent, parent.names["seed"]) for parent in parents]
     seeds = {parent.names["seed"] for parent in parents}

@@ -8,7 +8,7 @@ a "step" is one batch.
 import math
 import time
 from collections.abc import Iterator
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -34,16 +34,14 @@ from tasks.training.optimiser import Optimiser
 from tasks.training.phases import (
     MASKED,
     SEARCH,
-    TRAINING_COST,
     UNMASKED,
     Phase,
-    cost_of_views,
     phases,
-    search_pass_cost,
 )
 from tasks.training.recipe import Recipe
 from tasks.training.state import TrainingState
 from tasks.training.strategies import Plain
+from tasks.training.summary import TrainingSummary, summarise
 from tasks.training.team import Team
 
 TRAINING_VERSION = 1  # part of every training's id: raise it whenever the loop computes something else
@@ -77,18 +75,6 @@ class Choice(NamedTuple):
     """The masks, as boxes [N, views, masks, 4]."""
     memory: np.ndarray
     """The remembered integers [N, memory_size]."""
-
-
-class TrainingSummary(TypedDict):
-    """The totals of a finished training that are stored with its weights."""
-
-    seconds: float
-    search_passes: float
-    """The mean number of forward passes that the mask search took, per image and masked epoch."""
-    passes: float
-    """All the forward passes of every phase, with a backward pass counted as two."""
-    skipped: int
-    """The number of training images that could not be read."""
 
 
 class Training:
@@ -190,15 +176,7 @@ class Training:
 
     def summary(self) -> TrainingSummary:
         """Return a finished training's time, the cost of its mask search, and how many images were unreadable."""
-        curve = self.state.curve
-        trained_on = sum(point["images"] for point in curve if point["phase"] == MASKED)
-        skipped = self._count_skipped()
-        searched = sum(point["search_passes"] * point["images"] for point in curve)
-        unmasked = sum(point["images"] for point in curve if point["phase"] == UNMASKED)
-        passes = searched * search_pass_cost(self.strategy) + trained_on * cost_of_views(self.strategy)
-        passes += unmasked * TRAINING_COST
-        seconds = sum(point["seconds"] for point in curve)
-        return {"seconds": seconds, "search_passes": searched / trained_on, "passes": passes, "skipped": skipped}
+        return summarise(self.state.curve, self.strategy, self._count_skipped())
 
     def example_picks(self, count: int = 6) -> tuple[np.ndarray, np.ndarray]:
         """Return a few fixed uint8 images [N, C, H, W], and the masks [N, views, masks, 4] now chosen for them."""
