@@ -10,12 +10,14 @@ strategies:
   - cutout
   - greedy
   - {name: greedy-drop, kind: greedy, train: {fill: drop}}
+  # The winner of beat-greedy, with the passes of greedy's 10 epochs: 32 for each of 1.28 million images in each.
+  - {name: recall-margin, kind: recall, train: {margin: 3, passes: 4.1e8}}
   - {name: band, band: 19, train: {fill: drop}}
   - rand_6x6
   - grid_6x6
 exclude:
   - {model: vit-b, strategy: [rand_6x6, grid_6x6]}
-  - {model: [windows-3, windows-12], strategy: [cutout, greedy, greedy-drop, band]}
+  - {model: [windows-3, windows-12], strategy: [cutout, greedy, greedy-drop, recall-margin, band]}
 patch: 2%
 train: {batch_size: 128, precision: mixed}
 evaluations:

@@ -125,7 +125,7 @@ def _note(table: Table, about: Metric, used: list[tuple[PooledResult, Difference
     )
     texts = [entry.text for row in table.rows for entry in row]
     return join_sentences(
-        f"Difference: from the reference{unit}, with its 95% interval, paired by image.",
+        f"Difference: from the reference{unit}, with its uncorrected 95% interval, paired by image.",
         f"p: {join_with_and(sorted(tests))}, after Holm's correction within the column.",
         "Both describe new images, not new seeds. Bold: p below 0.05.",
         "\u00b1: standard deviation over seeds." if any("\u00b1" in text for text in texts) else "",
