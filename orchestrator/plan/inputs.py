@@ -153,7 +153,7 @@ class Inputs:
     ) -> DataInfo:
         """Check evaluation images against those that a model's starting weights were trained on, or chosen on.
 
-        Images that `only_tunes` this sweep's own candidates may well have served an earlier tuning too.
+        `only_tunes` says that the images only score this sweep's candidates. They may have served an earlier tuning.
         """
         parent = cell.model.parent
         if parent is None:

@@ -44,10 +44,8 @@ def _reference_for(result: PooledResult, references: list[PooledResult]) -> Pool
 
     def is_comparable(other: PooledResult) -> bool:
         has_same_images = other.fingerprint in (None, result.fingerprint)  # None while it is unfinished
-        return has_same_images and (other.patched_input_size, other.row_name) == (
-            result.patched_input_size,
-            result.row_name,
-        )
+        has_same_size = other.patched_input_size == result.patched_input_size
+        return has_same_images and has_same_size and other.row_name == result.row_name
 
     def traits(of: PooledResult) -> Columns:
         return {"model": of.config.model} | settings_of(of.states[0].record)
@@ -101,6 +99,13 @@ def _difference_entries(difference: Difference, about: Metric, size: float) -> l
     ]
 
 
+def _why_missing(result: PooledResult | None) -> str:
+    """Return the status of a place in the table that has no value."""
+    if result is None:
+        return "excluded"
+    return NOT_APPLICABLE if result.manifests else result.status
+
+
 def _record(result: PooledResult, metric: str, difference: Difference | None) -> Columns:
     """Return the CSV row for one result."""
     estimate = result.estimate(metric)
@@ -152,8 +157,7 @@ def _table(builder: EvaluationTables, metric: str, references: Collection[str]) 
             result = results.get(row)
             text = value_text(result, metric, about) if result else None
             if result is None or text is None:
-                status = "excluded" if result is None else NOT_APPLICABLE if result.manifests else result.status
-                entries += [placeholder(status), TableEntry(""), TableEntry("")]
+                entries += [placeholder(_why_missing(result)), TableEntry(""), TableEntry("")]
                 continue
             entries.append(TableEntry(text))
             if result in differences:

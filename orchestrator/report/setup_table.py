@@ -54,20 +54,19 @@ def _settings(result: PooledResult) -> Columns:
     parents = list(
         dict.fromkeys(state.record.facts["parent"] for state in result.states if "parent" in state.record.facts)
     )
+    size = facts.get("image_size")
     model = {
         "architecture": ".".join(filter(None, (facts.get("arch"), facts.get("tag")))),
         "architecture's arguments": _architecture_arguments(result) or "none",
         "starting weights": some(parents, MOST_NAMES) or facts.get("weights"),
-        "input": f"{setting_value(facts['image_size'])} px, {facts['interpolation']}"
-        if facts.get("image_size")
-        else None,
+        "input": f"{setting_value(size)} px, {facts['interpolation']}" if size else None,
         **{key: facts.get(key) for key in ("resize", "crop", "mean", "std", "channels")},
         "seeds": sorted({state.record.names["seed"] for state in result.states}),
     }
     # A cell that waits for its tuning has only stand-ins for its settings.
     train = {} if record.pending else settings_of(record)
-    if "batch_size" in train:
-        train = train | {key: train.get(key, _OFF_VALUES[key]) for key in ("epochs", "passes", "drop_path")}
+    if record.train and not record.pending:  # these have no column while they are off
+        train |= {key: train.get(key, _OFF_VALUES[key]) for key in ("epochs", "passes", "drop_path")}
     if train.get("step_epochs", 0) is None:
         train["step_epochs"] = "half of the training"
     settings = model | {key if key.startswith(ARGS_PREFIX) else f"train.{key}": value for key, value in train.items()}

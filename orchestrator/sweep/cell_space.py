@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from orchestrator.store.studies import Dimension, Point
 from orchestrator.store.sweep_map import ARGS_PREFIX
 from orchestrator.sweep.entries import Entry
-from orchestrator.sweep.setting_space import SettingSpace
 from orchestrator.sweep.train_section import read_recipe, recipe_space
 from orchestrator.sweep.validation import MAX_CELLS, Pairs
 from orchestrator.sweep.values import Value
@@ -26,9 +25,13 @@ class Variant(NamedTuple):
     """The size of the adversarial patch to train for. None means the cell's own patch."""
 
     def sort_key(self) -> tuple[str, ...]:
-        """Return a key that orders variants in the same way whatever the order of the sweep file's keys."""
-        settings = (self.strategy.settings.model_dump_json(), repr(sorted(self.model.grid_args.items())))
-        return self.recipe.model_dump_json(), self.patch or "", *settings
+        """Return a key that orders variants in the same way whatever the order of the sweep file's keys.
+
+        Stored studies know their candidates by this order, so whatever is added to the key must come last.
+        """
+        first = self.recipe.model_dump_json(exclude={"passes", "margin", "drop_path"})
+        others = self.recipe.model_dump_json(), self.strategy.settings.model_dump_json()
+        return first, self.patch or "", *others, repr(sorted(self.model.grid_args.items()))
 
 
 class CellSpace:
@@ -56,7 +59,7 @@ class CellSpace:
         self.has_ranges = bool(self._train.ranges or self._own.ranges)
 
         models = model.variants or (model,)
-        strategies = [self._with_settings(self._own, pairs) for pairs in self._own.corners()][: None if trains else 1]
+        strategies = [self._strategy_with(pairs) for pairs in self._own.corners()] if trains else [strategy]
         recipes = [read_recipe(self._train, pairs) for pairs in self._train.corners()]
         count = len(models) * len(strategies) * len(recipes)
         if count > MAX_CELLS:
@@ -67,8 +70,8 @@ class CellSpace:
         ]
         """Every combination of the lists and of the ranges' ends. Without ranges, that is the whole grid."""
 
-    def _with_settings(self, space: SettingSpace, pairs: Pairs) -> Entry[Strategy]:
-        return replace(self._strategy, settings=space.settings(pairs))
+    def _strategy_with(self, pairs: Pairs) -> Entry[Strategy]:
+        return replace(self._strategy, settings=self._own.settings(pairs))
 
     def at_point(self, point: Point) -> Variant:
         """Return the variant with the values that tuning has sampled."""
@@ -80,7 +83,7 @@ class CellSpace:
         )
         own = self._own.at_point({key: point[column] for key, column in self._column_of.items()})
         recipe = read_recipe(self._train, self._train.at_point(point))
-        return Variant(model, self._with_settings(self._own, own), *recipe)
+        return Variant(model, self._strategy_with(own), *recipe)
 
     def refuse_ranges(self, why: str) -> None:
         """Raise `InputError` if any setting is a range. `why` completes the message "lr is a range, which ..."."""

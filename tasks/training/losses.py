@@ -1,16 +1,13 @@
 """The training loss: what a strategy's `loss` is given, and the checks that keep its gradients right."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from tasks.core.errors import InputError, one_line
-
-if TYPE_CHECKING:
-    from tasks.training.base import Strategy
 
 _SAMPLE_IMAGES = 4
 
@@ -54,6 +51,16 @@ class Outputs:
         return F.cross_entropy(logits, labels, reduction="none", label_smoothing=self._smoothing).view(images, views)
 
 
+class HasLoss(Protocol):
+    """The part of a `Strategy` that defines its loss."""
+
+    views: ClassVar[int]
+    uses_unmasked: ClassVar[bool]
+
+    def loss(self, outputs: Outputs) -> torch.Tensor:
+        """Return one loss for each image."""
+
+
 @dataclass(frozen=True)
 class Objective:
     """What one phase of a training minimises: a strategy's loss, with the recipe's margin and label smoothing.
@@ -61,7 +68,7 @@ class Objective:
     Without a strategy, it is the mean cross-entropy of each image's views.
     """
 
-    strategy: "Strategy | None" = None
+    strategy: HasLoss | None = None
     margin: float = 0.0
     smoothing: float = 0.0
 

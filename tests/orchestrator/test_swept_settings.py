@@ -185,3 +185,8 @@ def test_with_the_same_datasets_each_model_stays_on_its_own(here):
         (f"{name} w {how} pretrained", f"s: {name} tiny {how}") for name in "ab" for how in ("plain", "rand")
     ]
     assert len(plan_of(**child, exclude=[{"dataset": "a", "model": "w"}]).cells) == 2
+
+
+def test_a_grids_candidates_keep_the_numbers_by_which_stored_studies_know_them(here):
+    plan = plan_of(datasets=LEARNS["datasets"], train={"step_epochs": [1, 10, 2]}, tune={})
+    assert [cell.training.recipe.step_epochs for cell in plan.cells if cell.candidate] == [1, 2, 10]
