@@ -15,12 +15,11 @@ import pandas as pd
 import pyarrow as pa
 
 from orchestrator import DEFAULT_STORE, STORE_VARIABLE
-from orchestrator.results.model_sources import sweep_folders
 from orchestrator.results.opened_sweep import OpenedSweep
 from orchestrator.results.table import results_table
 from orchestrator.store.provenance import CODE_ROOT
 from tasks.core.errors import InputError
-from tasks.core.saved_code import CONFIG_FILE, CodeLookup
+from tasks.core.saved_code import CONFIG_FILE
 
 if TYPE_CHECKING:
     from tasks.defences.saved_model import SavedModel
@@ -193,14 +192,11 @@ def load_model(
             the folder is not a saved model, or the model's own code is missing or has changed.
         StoreError: The store cannot be read.
     """
-    from orchestrator.results.model_export import model_parts
+    from orchestrator.results.model_export import model_of_cell
     from tasks.defences.saved_model import SavedModel
 
     if Path(_path_text(file), CONFIG_FILE).is_file():
         if evaluation is not None:
             raise InputError(f"{file} holds one defence. Choose it with masksweep save-model --evaluation.")
         return SavedModel.read(Path(file), trust_code)
-    opened = _open_sweep(file, store)
-    code = CodeLookup(sweep_folders(opened.store, opened.sweep), trust_code=trust_code)
-    config, weights = model_parts(opened, cell, code, evaluation=evaluation)
-    return SavedModel.from_parts(config, weights, code)
+    return model_of_cell(_open_sweep(file, store), cell, evaluation, trust_code)

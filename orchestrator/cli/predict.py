@@ -8,14 +8,32 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator import DEFAULT_STORE
-from orchestrator.cli.arguments import StoreLocation
+from orchestrator.cli.arguments import StoreLocation, open_sweep
 from orchestrator.console.terminal import Terminal, count
 from tasks.core.errors import InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from tasks.defences.saved_model import SavedModel
+
 _YES_OR_NO = {True: "yes", False: "no"}
+
+
+def _load(model: str, cell: str, evaluation: str | None, trust_code: bool, store: str) -> "SavedModel":
+    """Load the model that the command names, from a saved folder or from a sweep's results."""
+    from orchestrator.results.model_export import model_of_cell
+    from orchestrator.store.steps import Store
+    from tasks.core.saved_code import CONFIG_FILE
+    from tasks.defences.saved_model import SavedModel
+
+    if Path(model, CONFIG_FILE).is_file():
+        if cell or evaluation:
+            raise InputError(f"{model} holds one model, with one defence. Choose those with masksweep save-model.")
+        return SavedModel.read(Path(model), trust_code)
+    if Path(model).is_dir() and model not in Store(store).sweep_names():
+        raise InputError(f"{model} is not a folder from masksweep save-model. Give the model first, then the images.")
+    return model_of_cell(open_sweep(model, None, store), cell, evaluation, trust_code)
 
 
 def predict(
@@ -39,21 +57,13 @@ def predict(
 
     No true labels are needed. The exit code is 1 if some files could not be read.
     """
-    from orchestrator.api import load_model
     from orchestrator.results.export import export_rows
     from orchestrator.results.prediction_table import meaning_of_certified, prediction_tables
-    from orchestrator.store.steps import Store
-    from tasks.core.saved_code import CONFIG_FILE
     from tasks.data.single_images import image_files
 
     terminal = Terminal()
     files = image_files(images)
-    is_saved = Path(model, CONFIG_FILE).is_file()
-    if is_saved and cell:
-        raise InputError(f"{model} holds one model. Leave --cell out.")
-    if Path(model).is_dir() and not is_saved and model not in Store(store).sweep_names():
-        raise InputError(f"{model} is not a folder from masksweep save-model. Give the model first, then the images.")
-    saved = load_model(model, cell, evaluation=evaluation, store=store, trust_code=trust_code)
+    saved = _load(model, cell, evaluation, trust_code, store)
     terminal.say(f"Predicting for {count(len(files), 'image')}.")
     totals = Counter[str]()
 

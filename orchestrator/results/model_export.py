@@ -20,6 +20,7 @@ from tasks.core.values import ZERO_SHOT
 from tasks.defences.saved_model import (
     WEIGHTS_FILE,
     Config,
+    SavedModel,
     architecture_of,
     building,
     describe_defence,
@@ -67,6 +68,13 @@ def model_parts(
         raise InputError(f"{state.record.label} has not finished training. Run the sweep first.")
     given = GivenWeights.of(saved, state.record.names["seed"])
     return config, given_weights(config, given.found_in(str(opened.store)), lookup)
+
+
+def model_of_cell(opened: OpenedSweep, cell: str, evaluation: str | None, trust_code: bool) -> SavedModel:
+    """Load one cell's model from the store, with its preprocessing and its defence."""
+    lookup = CodeLookup(sweep_folders(opened.store, opened.sweep), trust_code=trust_code)
+    config, weights = model_parts(opened, cell, lookup, evaluation=evaluation)
+    return SavedModel.from_parts(config, weights, lookup)
 
 
 def _record_of_training(opened: OpenedSweep, state: CellState) -> dict[str, bytes]:
