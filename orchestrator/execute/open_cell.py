@@ -88,7 +88,7 @@ class OpenCell:
         setup = self.setup.on(dataset)
         key = _source_key(setup)
         if key not in self.resources.sources:
-            wanted = set(map(_source_key, (self.setup, *self.setup.elsewhere.values())))
+            wanted = set(map(_source_key, self.setup.on_every_dataset))
             self.resources.sources = {
                 known: source for known, source in self.resources.sources.items() if known in wanted
             }

@@ -1,6 +1,5 @@
 """Packs a plan into plain values for the launcher, and unpacks a cell again on a replica."""
 
-import itertools
 import pickle
 from dataclasses import replace
 
@@ -46,10 +45,6 @@ def unpack(packed: PackedCell) -> Cell:
     return replace(pickle.loads(packed.pickled_cell), setup=pickle.loads(packed.pickled_setup))
 
 
-def _with_others(setup: ModelSetup) -> list[ModelSetup]:
-    return [setup, *setup.elsewhere.values()]
-
-
 def _pack_cell(cell: Cell, record: CellRecord, pickled_setup: bytes) -> PackedCell:
     assert cell.setup is not None and cell.setup.data is not None
     steps = [step for step in (cell.training, *cell.evaluations) if step]
@@ -64,13 +59,13 @@ def _pack_cell(cell: Cell, record: CellRecord, pickled_setup: bytes) -> PackedCe
         passes=passes,
         total_passes=sum(step.passes or 0 for step in steps),
         batch_size=cell.training.recipe.batch_size if cell.training else None,
-        chunks=sum(chunk_count(setup.data.eval.count) for setup in _with_others(cell.setup) if setup.data),
+        chunks=sum(chunk_count(setup.data.eval.count) for setup in cell.setup.on_every_dataset if setup.data),
     )
 
 
 def _index_files(setups: list[ModelSetup]) -> dict[str, bytes]:
     selections = {}
-    for setup in itertools.chain.from_iterable(map(_with_others, setups)):
+    for setup in (each for own in setups for each in own.on_every_dataset):
         if setup.data is None:
             continue
         for selection in (setup.data.eval, setup.data.train, setup.data.tuned_on):

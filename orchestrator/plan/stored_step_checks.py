@@ -37,7 +37,7 @@ def recheck_finished_steps(plan: Plan) -> None:
 def _has_a_guard(cell: Cell) -> bool:
     if cell.setup is None or cell.setup.data is None:
         return False
-    skips = any(setup.dataset.on_corrupt == "skip" for setup in (cell.setup, *cell.setup.elsewhere.values()))
+    skips = any(setup.dataset.on_corrupt == "skip" for setup in cell.setup.on_every_dataset)
     return skips or (cell.training is None and is_guarded(cell.setup))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from orchestrator.store.sweep_map import CellRecord
+from orchestrator.store.sweep_map import CellRecord, without_seed
 from tasks.core.settings import pixels
 from tasks.core.values import Columns, setting_word
 from tasks.evaluations.phrases import setting_name, setting_value
@@ -82,7 +82,7 @@ def settings_of(record: CellRecord) -> Columns:
 
 def configurations_of(records: list[CellRecord]) -> list[Configuration]:
     """Return each cell's configuration, naming the settings that vary for its dataset, model and strategy."""
-    groups = [(record.names["dataset"], record.names["model"], record.names["strategy"]) for record in records]
+    groups = [without_seed(record.names) for record in records]
     all_settings = [settings_of(record) for record in records]
     values_seen: dict[tuple[str, ...], set[str]] = {}
     for group, record, settings in zip(groups, records, all_settings, strict=True):

@@ -10,7 +10,7 @@ from orchestrator.results.table import image_rows
 from orchestrator.store.selection import select_cells
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import CellNames, CellRecord, SweepMap
+from orchestrator.store.sweep_map import CellRecord, SweepMap, without_seed
 from orchestrator.sweep.document import KEYS, Document, overridden_keys
 from orchestrator.sweep.source import KEYS_WITHOUT_EFFECT, differences, setting_digests
 from tasks.core.errors import InputError, some, suggest
@@ -77,27 +77,23 @@ class OpenedSweep:
         """Return the part of the sweep that any of the selectors matches, with the tuning studies behind it."""
         cells = [cell for selector in selectors for cell in select_cells(self.tested_cells, selector, "--only")]
         ids = {cell.id for cell in cells}
-        studies = {_without_seed(cell.names) for cell in cells}
+        studies = {without_seed(cell.names) for cell in cells}
         states = [
             state
             for state in self.states
-            if state.record.id in ids or (state.record.candidate and _without_seed(state.record.names) in studies)
+            if state.record.id in ids or (state.record.candidate and without_seed(state.record.names) in studies)
         ]
         shown = [set(names) for names in zip(*studies, strict=True)]
         excluded = [
             names
             for names in self.sweep.excluded
-            if all(name in axis for name, axis in zip(_without_seed(names), shown, strict=True))
+            if all(name in axis for name, axis in zip(without_seed(names), shown, strict=True))
         ]
         return replace(self, sweep=replace(self.sweep, excluded=excluded), states=states)
 
     def image_rows(self, evaluation: str | None) -> Iterator[pa.Table]:
         """Yield a table of per-image results for each finished evaluation of the given kind."""
         return image_rows(self.store, self.sweep, self.states, evaluation)
-
-
-def _without_seed(names: CellNames) -> tuple[str, str, str]:
-    return names["dataset"], names["model"], names["strategy"]
 
 
 def _selected_states(opened: OpenedSweep, document: Document) -> list[CellState]:

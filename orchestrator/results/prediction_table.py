@@ -12,7 +12,7 @@ from tasks.core.errors import InputError
 from tasks.core.values import Columns
 from tasks.defences.claims import RIGHT_OR_ALERT, describe_threat
 from tasks.defences.predictions import predict_certified
-from tasks.defences.saved_model import SavedModel
+from tasks.defences.saved_model import SavedModel, architecture_of
 
 SCHEMA = pa.schema(
     {
@@ -24,13 +24,11 @@ SCHEMA = pa.schema(
         "error": pa.string(),
     }
 )
-_IMAGES_AT_ONCE = {"cpu": 16}  # few enough that progress shows often
-_IMAGES_AT_ONCE_ELSEWHERE = 64
 
 
 def meaning_of_certified(saved: SavedModel) -> str:
     """Return a sentence that says what `certified` guarantees for this model."""
-    height, width = saved.defended.image_size or ("?", "?")
+    height, width = architecture_of(saved.config).size
     ending = " without an alert" if saved.defended.defence.promise == RIGHT_OR_ALERT else ""
     text = (
         f"Certified: {describe_threat(saved.config['defence'])} in the model's {height}x{width} px input cannot change "
@@ -48,7 +46,7 @@ def prediction_tables(saved: SavedModel, files: list[Path], terminal: Terminal) 
     """
     device = best_device()
     saved.defended.to(device)
-    at_once = _IMAGES_AT_ONCE.get(device.type, _IMAGES_AT_ONCE_ELSEWHERE)
+    at_once = 16 if device.type == "cpu" else 64  # few enough that progress shows often
     with ProgressBars(terminal) as progress:
         for start in range(0, len(files), at_once):
             progress.update("images", f"{start:,} of {len(files):,}", start / len(files))

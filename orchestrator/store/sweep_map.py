@@ -37,6 +37,11 @@ class CellNames(TypedDict):
     seed: int
 
 
+def without_seed(names: CellNames) -> tuple[str, str, str]:
+    """Return a cell's dataset, model and strategy, which all the cells of one tuning study share."""
+    return names["dataset"], names["model"], names["strategy"]
+
+
 class ModelFacts(TypedDict, total=False):
     """A summary of a cell's model and preprocessing, for display.
 
@@ -273,7 +278,8 @@ class SweepMap:
         """
         candidate = cell.candidate
         if candidate is None and cell.selected:
-            candidate = self._winner_behind(cell)
+            winner = self.winner_behind(cell)
+            candidate = winner.candidate if winner else None
         if candidate is None:
             return []
         study = self.studies[candidate.study].label
@@ -282,11 +288,11 @@ class SweepMap:
         who = "the winner" if cell.selected else cell.label.removeprefix(study).strip()
         return [f"Tuning of {study}: {who} {candidate.flaw}."] if candidate.flaw else []
 
-    def _winner_behind(self, cell: CellRecord) -> Candidate | None:
+    def winner_behind(self, cell: CellRecord) -> CellRecord | None:
         """Find the winning tuning candidate that has a cell's dataset, model and strategy."""
         for other in self.cells:
-            if other.selected and other.candidate and other.names | {"seed": 0} == cell.names | {"seed": 0}:
-                return other.candidate
+            if other.selected and other.candidate and without_seed(other.names) == without_seed(cell.names):
+                return other
         return None
 
     def save(self, store: Store) -> None:

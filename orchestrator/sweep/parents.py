@@ -9,7 +9,7 @@ from orchestrator.store import layout
 from orchestrator.store.selection import select_cell
 from orchestrator.store.states import CellState, read_states
 from orchestrator.store.steps import Store
-from orchestrator.store.sweep_map import ARGS_PREFIX, CellNames, CellRecord, ModelFacts, SweepMap
+from orchestrator.store.sweep_map import ARGS_PREFIX, CellNames, CellRecord, ModelFacts, SweepMap, without_seed
 from orchestrator.sweep.validation import located, validated
 from orchestrator.sweep.values import Value
 from tasks.core.errors import InputError, some
@@ -67,11 +67,9 @@ def _earlier_training_data(store: Store, sweep: SweepMap, cell: CellRecord) -> l
 
 def _chosen_on(store: Store, sweep: SweepMap, cell: CellRecord) -> str | None:
     """Return the fingerprint of the holdout on which tuning chose a cell's settings, or None if it did not."""
-    if not cell.selected:
-        return None
-    same_study = (other for other in sweep.cells if other.names | {"seed": 0} == cell.names | {"seed": 0})
-    scored = [other.evaluations[0].id for other in same_study if other.candidate and other.selected]
-    manifest = store.manifest(scored[0]) if scored and scored[0] else None
+    winner = sweep.winner_behind(cell) if cell.selected else None
+    scored = winner.evaluations[0].id if winner else None
+    manifest = store.manifest(scored) if scored else None
     return manifest.identity["data"] if manifest else None
 
 
@@ -98,9 +96,7 @@ def _telling_words(cell: CellRecord, cells: list[CellRecord], with_dataset: bool
     axes = ("dataset", "model", "strategy")
     varying = [axis for axis in axes if any(other.names.get(axis) != cell.names.get(axis) for other in cells)]
     words = [str(cell.names.get(axis)) for axis in varying if with_dataset or axis != "dataset"]
-    namesakes = [
-        other.settings for other in cells if all(other.names.get(axis) == cell.names.get(axis) for axis in axes)
-    ]
+    namesakes = [other.settings for other in cells if without_seed(other.names) == without_seed(cell.names)]
     for key, value in cell.settings.items():
         if any(settings.get(key) != value for settings in namesakes):
             words.append(setting_word(key.removeprefix(ARGS_PREFIX), value))

@@ -106,6 +106,11 @@ class ModelSetup:
         """Return the setup for the other data set of this name or, given None, this one."""
         return self if dataset is None else self.elsewhere[dataset]
 
+    @property
+    def on_every_dataset(self) -> "list[ModelSetup]":
+        """This setup, followed by those for the other data sets."""
+        return [self, *self.elsewhere.values()]
+
     def output_names(self) -> dict[int, str]:
         """Return the class name of each model output whose name is known, keyed by the output's index."""
         if self.fixed_names is not None:

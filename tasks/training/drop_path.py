@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from tasks.core.errors import InputError
-from tasks.models.model import Architecture, ModelInfo
+from tasks.models.model import ModelInfo
 
 
 def _highest_rate(model: nn.Module) -> float:
@@ -17,11 +17,8 @@ def with_drop_path(model: ModelInfo, rate: float | None) -> ModelInfo:
     """Return the model that a training with this `drop_path` builds. It has the same weights, under the same names."""
     if rate is None or (rate == 0 and _highest_rate(model.architecture.skeleton(2)) == 0):
         return model
-    return replace(model, architecture=_with_rate(model.architecture, rate))
-
-
-def _with_rate(architecture: Architecture, rate: float) -> Architecture:
-    return replace(architecture, args=architecture.args | {"drop_path_rate": rate})
+    args = model.architecture.args | {"drop_path_rate": rate}
+    return replace(model, architecture=replace(model.architecture, args=args))
 
 
 def check_drop_path(model: ModelInfo, rate: float | None) -> None:
